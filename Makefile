@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# Development builds add the 512-bit lane layout in a form that any CPU can test.
+export KSTGP_FAST_GENERIC512 := 1
+
+.PHONY: demo test bench build lint format clean
+
+demo: build
+	$(BIN)/kstgp-fast demo $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest -n auto tests bench --benchmark-disable $(ARGS)
+
+bench: build $(VENV)/requirements-bench.stamp
+	$(BIN)/python -m bench $(ARGS)
+
+build: $(VENV)/package.stamp
+
+lint: $(VENV)/requirements-dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run -Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/requirements-dev.stamp
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+clean:
+	rm -rf build dist kstgp_fast/*.so $(VENV)/package.stamp
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/requirements-%.stamp: requirements-%.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp setup.py pyproject.toml $(NATIVE_SOURCES)
+	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@

@@ -1,0 +1,71 @@
+// The plain structs that cross from Python to the kernels. Python checks every shape first.
+#pragma once
+
+#include <cstdint>
+
+namespace kstgp {
+
+using Index = std::int64_t;
+using Address = std::uintptr_t;  // Tensor.data_ptr(); 0 marks a result that nobody asked for.
+
+constexpr int kMaxPoints = 64;
+
+enum class Dtype { kFloat32, kFloat64 };
+
+// A solved layer is one "curves" array [inputs, field_count(points), outputs]. Its fields are
+// these four, then the centres, then the weights:
+//   curve(x) = level + slope (x - centre[0]) + sum_j weight[j] k(x, centre[j])
+enum Field { kLevel, kSlope, kLengthscale, kAlpha, kCentres };
+constexpr int field_count(int points) { return kCentres + 2 * points; }
+
+// A parameter [outputs, inputs] or [outputs, inputs, points]. A stride of 0 broadcasts.
+struct Strided {
+  Address data;
+  Index output_stride, input_stride, point_stride;
+};
+
+struct SolveArgs {
+  Dtype dtype;
+  Index outputs, inputs;
+  int points;
+  bool linear_mean;
+  double gain;  // multiplies control_y
+  Strided control_x, control_y, lengthscale, alpha, noise;
+  Address curves;  // [inputs, fields, outputs]: the forward's result, or the backward's gradient
+  // Backward only, contiguous.
+  Address grad_control_x, grad_control_y;            // [outputs, inputs, points]
+  Address grad_lengthscale, grad_alpha, grad_noise;  // [outputs, inputs]
+};
+
+enum class Layout {
+  kSummed,    // x [rows, inputs] -> y [rows, outputs]
+  kChannels,  // x and y [rows / inner, outputs, inner]; inputs = 1
+  kFeatures,  // x [rows, inputs] -> y [inputs, outputs, rows]; an input's curves share one kernel
+};
+
+enum class Method { kExact, kTable, kAuto };
+
+// Every array is contiguous.
+struct EvaluateArgs {
+  Dtype dtype;
+  Layout layout;
+  Method method;
+  Index rows, inputs, outputs, inner;
+  int points;
+  Address x;
+  Address curves;  // [inputs, fields, outputs]
+  Address y;       // the forward's result, or the backward's incoming gradient
+  // Backward only.
+  Address grad_x;       // like x
+  Address grad_curves;  // like curves
+  bool kernel_grads;    // false leaves the gradients of kLengthscale and kAlpha at zero
+};
+
+// What the table method does with one call's forward pass. Costs are in vectors of kernel values.
+struct TableReport {
+  double tabled_pairs;  // (row, neuron) pairs served by interpolation
+  double tabled_inputs, grid_nodes, outliers, sharp_neurons;
+  double exact_cost, table_cost;
+};
+
+}  // namespace kstgp

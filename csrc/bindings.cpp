@@ -1,0 +1,70 @@
+// The only file that knows Python. It does not link libtorch: tensors arrive as addresses.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "args.h"
+#include "cpu/driver.h"
+
+namespace py = pybind11;
+using namespace kstgp;
+
+namespace {
+
+using StridedTuple = std::tuple<Address, Index, Index, Index>;
+
+Strided strided(const StridedTuple& fields) {
+  return std::apply([](auto... field) { return Strided{field...}; }, fields);
+}
+
+SolveArgs solve_args(Dtype dtype, Index outputs, Index inputs, int points, bool linear_mean,
+                     double gain, const std::array<StridedTuple, 5>& parameters, Address curves,
+                     const std::array<Address, 5>& grads) {
+  const auto& [x, y, lengthscale, alpha, noise] = parameters;
+  return {dtype,          outputs,        inputs,
+          points,         linear_mean,    gain,
+          strided(x),     strided(y),     strided(lengthscale),
+          strided(alpha), strided(noise), curves,
+          grads[0],       grads[1],       grads[2],
+          grads[3],       grads[4]};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::enum_<Dtype>(module, "Dtype")
+      .value("float32", Dtype::kFloat32)
+      .value("float64", Dtype::kFloat64);
+  py::enum_<Layout>(module, "Layout")
+      .value("summed", Layout::kSummed)
+      .value("channels", Layout::kChannels)
+      .value("features", Layout::kFeatures);
+  py::enum_<Method>(module, "Method")
+      .value("exact", Method::kExact)
+      .value("table", Method::kTable)
+      .value("auto", Method::kAuto);
+
+  py::class_<SolveArgs>(module, "SolveArgs").def(py::init(&solve_args));
+  py::class_<EvaluateArgs>(module, "EvaluateArgs")
+      .def(py::init<Dtype, Layout, Method, Index, Index, Index, Index, int, Address, Address,
+                    Address, Address, Address, bool>());
+  py::class_<TableReport>(module, "TableReport")
+      .def_readonly("tabled_pairs", &TableReport::tabled_pairs)
+      .def_readonly("tabled_inputs", &TableReport::tabled_inputs)
+      .def_readonly("grid_nodes", &TableReport::grid_nodes)
+      .def_readonly("outliers", &TableReport::outliers)
+      .def_readonly("sharp_neurons", &TableReport::sharp_neurons)
+      .def_readonly("exact_cost", &TableReport::exact_cost)
+      .def_readonly("table_cost", &TableReport::table_cost);
+
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("cpu_instruction_sets", &cpu::instruction_sets);
+  module.def("cpu_has_openmp", &cpu::has_openmp);
+  module.def("cpu_solve", &cpu::solve, without_gil);
+  module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
+  module.def("cpu_evaluate", &cpu::evaluate, without_gil);
+  module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
+  module.def("cpu_report_table", &cpu::report_table, without_gil);
+  module.def("cpu_multiply_add_loop", &cpu::multiply_add_loop, without_gil);
+}

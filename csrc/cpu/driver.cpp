@@ -1,0 +1,181 @@
+#include "driver.h"
+
+#include <cstring>
+
+#include "partition.h"
+#include "team.h"
+
+// The build defines KSTGP_HAS_<SET> for each object that it links.
+namespace kstgp {
+#define KSTGP_DECLARE(target)         \
+  namespace target {                  \
+  extern const cpu::Kernels kKernels; \
+  }
+KSTGP_DECLARE(avx512)
+KSTGP_DECLARE(avx2)
+KSTGP_DECLARE(baseline)
+KSTGP_DECLARE(generic512)
+}  // namespace kstgp
+
+namespace kstgp::cpu {
+namespace {
+
+const std::vector<const Kernels*>& usable_kernels() {
+  static const std::vector<const Kernels*> usable = [] {
+    std::vector<const Kernels*> found;
+#ifdef KSTGP_HAS_AVX512
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+      found.push_back(&avx512::kKernels);
+    }
+#endif
+#ifdef KSTGP_HAS_AVX2
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+      found.push_back(&avx2::kKernels);
+    }
+#endif
+    found.push_back(&baseline::kKernels);
+#ifdef KSTGP_HAS_GENERIC512
+    found.push_back(&generic512::kKernels);
+#endif
+    return found;
+  }();
+  return usable;
+}
+
+const Kernels& kernels(int instruction_set) { return *usable_kernels().at(instruction_set); }
+
+// An array [outer, middle, inner] that tiles add to. Tiles that overlap in it get a copy each, and
+// the copies are added in a fixed order, so no result depends on timing.
+class Accumulator {
+ public:
+  Accumulator(Address array, int copies, Dtype dtype, Index outer, Index middle, Index inner)
+      : array_(array),
+        copies_(copies),
+        element_bytes_(dtype == Dtype::kFloat32 ? 4 : 8),
+        middle_(middle),
+        inner_(inner),
+        size_(outer * middle * inner) {
+    if (copies <= 1) return;
+    extra_ = allocate((copies - 1) * size_ * element_bytes_);
+    if (!extra_) throw std::bad_alloc();
+  }
+
+  // Zeroes a tile's part of its copy, and returns that copy.
+  Address open(int copy, Range outer, Range inner) const {
+    if (!copies_ || !size_) return array_;
+    char* base = address(copy);
+    const Index first = outer.begin * middle_, last = outer.end * middle_;
+    const Index lines = inner.size() == inner_ ? last - first : 1;  // cleared by one memset
+    for (Index line = first; line < last; line += lines) {
+      std::memset(base + (line * inner_ + inner.begin) * element_bytes_, 0,
+                  lines * inner.size() * element_bytes_);
+    }
+    return reinterpret_cast<Address>(base);
+  }
+
+  void add_copies(int tasks) const {
+    if (copies_ <= 1) return;
+    run_tasks(tasks, [&](int task, ScratchBlock) {
+      const Range part = share(size_, task, tasks, 16);
+      element_bytes_ == 4 ? add_copies<float>(part) : add_copies<double>(part);
+    });
+  }
+
+ private:
+  char* address(int copy) const {
+    return copy ? extra_.get() + (copy - 1) * size_ * element_bytes_
+                : reinterpret_cast<char*>(array_);
+  }
+
+  template <class T>
+  void add_copies(Range part) const {
+    T* total = reinterpret_cast<T*>(address(0));
+    for (int copy = 1; copy < copies_; ++copy) {
+      const T* partial = reinterpret_cast<const T*>(address(copy));
+      for (Index k = part.begin; k < part.end; ++k) total[k] += partial[k];
+    }
+  }
+
+  Address array_;
+  int copies_;
+  Index element_bytes_, middle_, inner_, size_;
+  Memory extra_;
+};
+
+bool run_solve(SolveKernel kernel, const SolveArgs& args, int threads) {
+  if (!args.inputs || !args.outputs) return true;
+  const Partition cut = partition_solve(args, threads);
+  std::atomic<bool> valid{true};
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
+    if (!kernel(args, cut.tile(task, 1, args.inputs, args.outputs), scratch)) valid = false;
+  });
+  return valid;
+}
+
+void run_evaluate(EvaluateKernel kernel, const EvaluateArgs& args, bool backward, int threads) {
+  const Partition cut = partition_evaluate(args, backward, threads);
+  const Copies copies(args, backward, cut);
+  const Accumulator y(args.y, copies.y, args.dtype, args.rows, 1, args.outputs);
+  const Accumulator grad_x(args.grad_x, copies.grad_x, args.dtype, args.rows, 1, args.inputs);
+  const Accumulator grad_curves(args.grad_curves, copies.grad_curves, args.dtype, args.inputs,
+                                field_count(args.points), args.outputs);
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
+    const Tile tile = cut.tile(task, args.rows, args.inputs, args.outputs);
+    EvaluateArgs own = args;
+    own.y = y.open(cut.input_part(task), tile.rows, tile.outputs);
+    own.grad_x = grad_x.open(cut.output_part(task), tile.rows, tile.inputs);
+    own.grad_curves = grad_curves.open(cut.row_part(task), tile.inputs, tile.outputs);
+    if (tile.rows.size() && tile.inputs.size() && tile.outputs.size()) kernel(own, tile, scratch);
+  });
+  for (const Accumulator* array : {&y, &grad_x, &grad_curves}) array->add_copies(cut.tasks());
+}
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const Kernels* usable : usable_kernels()) names.push_back(usable->name);
+  return names;
+}
+
+bool has_openmp() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+bool solve(const SolveArgs& args, int instruction_set, int threads) {
+  return run_solve(kernels(instruction_set).solve, args, threads);
+}
+
+void solve_backward(const SolveArgs& args, int instruction_set, int threads) {
+  run_solve(kernels(instruction_set).solve_backward, args, threads);
+}
+
+void evaluate(const EvaluateArgs& args, int instruction_set, int threads) {
+  run_evaluate(kernels(instruction_set).evaluate, args, false, threads);
+}
+
+void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads) {
+  run_evaluate(kernels(instruction_set).evaluate_backward, args, true, threads);
+}
+
+TableReport report_table(const EvaluateArgs& args, int instruction_set) {
+  const Kernels& chosen = kernels(instruction_set);
+  TableReport report{};
+  if (!args.inputs || !args.outputs) return report;
+  run_tasks(1, [&](int, ScratchBlock scratch) { report = chosen.report_table(args, scratch); });
+  return report;
+}
+
+double multiply_add_loop(Index steps, int instruction_set, int threads) {
+  const Kernels& chosen = kernels(instruction_set);
+  std::atomic<double> each{0};
+  run_tasks(threads, [&](int, ScratchBlock) { each = chosen.multiply_add_loop(steps); });
+  return each * threads;
+}
+
+}  // namespace kstgp::cpu

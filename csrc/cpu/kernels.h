@@ -1,0 +1,40 @@
+// What each instruction set's object offers to the threading driver: serial kernels over one tile.
+#pragma once
+
+#include <cstddef>
+
+#include "../args.h"
+
+namespace kstgp::cpu {
+
+struct Range {
+  Index begin, end;
+  __attribute__((always_inline)) Index size() const { return end - begin; }
+};
+
+struct Tile {
+  Range rows, inputs, outputs;
+};
+
+// One thread's working memory, aligned to 64 bytes and of at least kSmallestScratch bytes.
+constexpr std::size_t kSmallestScratch = std::size_t{6} << 20;
+struct ScratchBlock {
+  char* data;
+  std::size_t bytes;
+};
+
+// Returns whether every lengthscale, alpha and noise was valid.
+using SolveKernel = bool (*)(const SolveArgs&, Tile, ScratchBlock);
+// Summed outputs, their input gradients and every grad_curves are added to; the driver zeroes them.
+using EvaluateKernel = void (*)(const EvaluateArgs&, Tile, ScratchBlock);
+
+struct Kernels {
+  const char* name;
+  int vector_bytes;
+  SolveKernel solve, solve_backward;
+  EvaluateKernel evaluate, evaluate_backward;
+  TableReport (*report_table)(const EvaluateArgs&, ScratchBlock);
+  double (*multiply_add_loop)(Index steps);  // Returns how many float32 multiply-adds it did.
+};
+
+}  // namespace kstgp::cpu

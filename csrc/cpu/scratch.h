@@ -1,0 +1,46 @@
+// A bump allocator over one thread's scratch block. Passing it by value frees on return.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+using cpu::Range;
+using cpu::Tile;
+
+class Scratch {
+ public:
+  explicit Scratch(cpu::ScratchBlock block) : next_(block.data), left_(block.bytes) {}
+
+  Index left() const { return left_; }
+
+  template <class T>
+  T* take(Index count) {
+    const Index bytes = ceil_div(count * Index(sizeof(T)), 64) * 64;
+    if (bytes > left_) __builtin_trap();  // Kernels size their blocks by left().
+    T* taken = reinterpret_cast<T*>(next_);
+    next_ += bytes;
+    left_ -= bytes;
+    return taken;
+  }
+
+ private:
+  char* next_;
+  Index left_;
+};
+
+// Calls visit(piece) on consecutive pieces of `range`, each of at most `size`.
+template <class Visit>
+KSTGP_INLINE void for_pieces(Range range, Index size, Visit visit) {
+  for (Index begin = range.begin; begin < range.end; begin += size) {
+    visit(Range{begin, smaller(begin + size, range.end)});
+  }
+}
+
+template <class T>
+KSTGP_INLINE T* pointer(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+}  // namespace kstgp::KSTGP_TARGET

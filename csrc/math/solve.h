@@ -1,0 +1,176 @@
+// One neuron per lane: from control points to a curve's line and weights, and back.
+// docs/architecture.md derives the backward pass.
+#pragma once
+
+#include "kernel.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// A curve's fields (args.h), or their gradients.
+template <class V, int Capacity>
+struct CurveFields {
+  V level, slope, lengthscale, alpha;
+  V centre[Capacity], weight[Capacity];
+};
+
+// Fixed says that there are exactly Capacity points, which lets every loop unroll.
+template <class V, int Capacity, bool Fixed>
+struct Neuron {
+  using T = Scalar<V>;
+
+  // The caller fills these, and the curve's centre, lengthscale and alpha.
+  int runtime_points;
+  V value[Capacity];
+  V noise;
+  CurveFields<V, Capacity> curve;
+
+  KSTGP_INLINE int points() const { return Fixed ? Capacity : runtime_points; }
+
+  // Fills the curve's level, slope and weights. `value` becomes the residual about the line.
+  KSTGP_INLINE void solve(bool linear_mean, T gain) {
+    for (int i = 0; i < points(); ++i) value[i] *= gain;
+    curve.level = curve.slope = V(T(0));
+    if (linear_mean) subtract_line();
+    const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
+    for (int i = 1; i < points(); ++i) {
+      for (int j = 0; j < i; ++j) at(j, i) = kernel.value(curve.centre[i] - curve.centre[j]);
+    }
+    factor_with_jitter();
+    for (int i = 0; i < points(); ++i) curve.weight[i] = value[i];
+    substitute(curve.weight);
+    curve.level += poison();
+  }
+
+  // 0 for a positive lengthscale and alpha and a noise of zero or more, all finite; otherwise NaN.
+  KSTGP_INLINE V poison() const {
+    const V zero(T(0)), nan(T(__builtin_nanf("")));
+    const V finite = curve.lengthscale * zero + curve.alpha * zero + noise * zero;
+    return select(zero < at_most(curve.lengthscale, curve.alpha), select(noise < zero, nan, finite),
+                  nan);
+  }
+
+  // Call after solve(). `grad` comes in as the gradient of the curve. It leaves with that of
+  // control_x in `centre`, of control_y in `weight`, and of lengthscale and alpha. Returns noise's.
+  KSTGP_INLINE V backward(CurveFields<V, Capacity>& grad, bool linear_mean, T gain,
+                          bool kernel_grads) {
+    substitute(grad.weight);
+    const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
+    const V inverse_square = T(1) / (curve.lengthscale * curve.lengthscale);
+    V grad_noise(T(0));
+    for (int i = 0; i < points(); ++i) {
+      grad_noise -= grad.weight[i] * curve.weight[i];
+      for (int j = 0; j < i; ++j) {
+        const V d = curve.centre[i] - curve.centre[j];
+        const V pull = kernel.pull(d);
+        const V pair =
+            (grad.weight[i] * curve.weight[j] + grad.weight[j] * curve.weight[i]) * at(j, i);
+        const V push = pair * pull * inverse_square;
+        grad.centre[i] += push;
+        grad.centre[j] -= push;
+        if (kernel_grads) {
+          grad.lengthscale -= push * d / curve.lengthscale;
+          grad.alpha += pair * kernel.gap(d, pull, kernel.log_base(d));
+        }
+      }
+    }
+    if (linear_mean) line_backward(grad);
+    for (int i = 0; i < points(); ++i) grad.weight[i] *= gain;
+    return grad_noise;
+  }
+
+ private:
+  // K above the diagonal; its factors L (below) and 1 / D (on it), with K + noise I = L D L^T.
+  V matrix_[Capacity * Capacity];
+  V mean_offset_, inverse_spread_;
+
+  KSTGP_INLINE V& at(int row, int column) { return matrix_[row * points() + column]; }
+
+  // Measured from the first point, coinciding points have a spread of exactly zero.
+  KSTGP_INLINE V offset(int i) const { return curve.centre[i] - curve.centre[0]; }
+
+  KSTGP_INLINE void subtract_line() {
+    V offsets(T(0)), values(T(0)), spread(T(0)), covariance(T(0));
+    for (int i = 0; i < points(); ++i) {
+      offsets += offset(i);
+      values += value[i];
+    }
+    mean_offset_ = offsets / T(points());
+    const V mean_value = values / T(points());
+    for (int i = 0; i < points(); ++i) {
+      const V deviation = offset(i) - mean_offset_;
+      value[i] -= mean_value;
+      spread += deviation * deviation;
+      covariance += deviation * value[i];
+    }
+    inverse_spread_ = select(V(Limits<T>::kSmallestSpread) < spread, T(1) / spread, V(T(0)));
+    curve.slope = covariance * inverse_spread_;
+    curve.level = mean_value - curve.slope * mean_offset_;
+    for (int i = 0; i < points(); ++i) value[i] -= curve.slope * (offset(i) - mean_offset_);
+  }
+
+  KSTGP_INLINE void line_backward(CurveFields<V, Capacity>& grad) const {
+    for (int i = 0; i < points(); ++i) {
+      grad.level -= grad.weight[i];
+      grad.slope -= grad.weight[i] * offset(i);
+    }
+    const V by_mean = grad.level / T(points());
+    const V by_slope = (grad.slope - grad.level * mean_offset_) * inverse_spread_;
+    V grad_offsets(T(0));
+    for (int i = 0; i < points(); ++i) {
+      const V deviation = offset(i) - mean_offset_;
+      grad.weight[i] += by_mean + by_slope * deviation;
+      const V grad_offset = by_slope * value[i] - curve.slope * grad.weight[i];
+      grad.centre[i] += grad_offset;
+      grad_offsets += grad_offset;
+    }
+    grad.centre[0] -= grad_offsets;
+  }
+
+  // Returns the smallest pivot.
+  KSTGP_INLINE V factor(V diagonal) {
+    V smallest = diagonal;
+    for (int i = 0; i < points(); ++i) {
+      for (int j = 0; j < i; ++j) {  // Row i holds L D until the next loop.
+        V sum = at(j, i);
+        for (int k = 0; k < j; ++k) sum -= at(i, k) * at(j, k);
+        at(i, j) = sum;
+      }
+      V pivot = diagonal;
+      for (int j = 0; j < i; ++j) {
+        const V multiplier = at(i, j) * at(j, j);
+        pivot -= multiplier * at(i, j);
+        at(i, j) = multiplier;
+      }
+      at(i, i) = T(1) / pivot;
+      smallest = at_most(pivot, smallest);
+    }
+    return smallest;
+  }
+
+  // With next to no noise, rounding can leave the matrix indefinite. Only the lanes where it did
+  // get more noise, so a well-posed neuron is never disturbed.
+  KSTGP_INLINE void factor_with_jitter() {
+    const V epsilon(Limits<T>::kEpsilon);
+    V jitter(T(0));
+    for (int attempt = 0; attempt < 12; ++attempt) {
+      const auto broken = factor(T(1) + (noise + jitter)) < epsilon;
+      if (!any(broken)) return;
+      jitter = select(broken, T(4) * (jitter + epsilon), jitter);
+    }
+  }
+
+  KSTGP_INLINE void substitute(V* vector) {
+    for (int i = 1; i < points(); ++i) {
+      V sum = vector[i];
+      for (int j = 0; j < i; ++j) sum -= at(i, j) * vector[j];
+      vector[i] = sum;
+    }
+    for (int i = points() - 1; i >= 0; --i) {
+      V sum = vector[i] * at(i, i);
+      for (int j = points() - 1; j > i; --j) sum -= at(j, i) * vector[j];
+      vector[i] = sum;
+    }
+  }
+};
+
+}  // namespace kstgp::KSTGP_TARGET

@@ -1,0 +1,48 @@
+// The headers under math/ are templates over a lane type V: a SIMD vector or one GPU thread's
+// scalar. V has arithmetic and comparisons with itself and with scalars, and its target declares,
+// before it includes them:
+//
+//   Scalar<V>               float or double
+//   select(mask, a, b), any(mask)
+//   at_most(v, limit)       the minimum; limit where v is NaN
+//   log2_1p(z)              log2(1 + z) for z >= 0, accurate relative to the result
+//   exp2_product(a, b)      2^(a b) for a b in [-kExponentRange, 0]
+//
+// Each target compiles them into a namespace of its own, so that the linker can never hand one
+// instruction set another's copy of a function.
+#pragma once
+
+#ifndef KSTGP_TARGET
+#error "KSTGP_TARGET must name the namespace of this instruction set or device"
+#endif
+
+#ifdef __CUDACC__
+#define KSTGP_INLINE __device__ __forceinline__
+#define KSTGP_UNROLL _Pragma("unroll")
+#else
+#define KSTGP_INLINE inline __attribute__((always_inline))
+#define KSTGP_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+namespace kstgp::KSTGP_TARGET {
+
+template <class T>
+struct Limits;
+
+template <>
+struct Limits<float> {
+  static constexpr float kEpsilon = 0x1p-23f;
+  static constexpr float kExponentRange = 125;
+  static constexpr float kSmallestSpread = 1e-30f;
+  static constexpr float kSeriesBelow = 1.0f / 16;
+};
+
+template <>
+struct Limits<double> {
+  static constexpr double kEpsilon = 0x1p-52;
+  static constexpr double kExponentRange = 1021;
+  static constexpr double kSmallestSpread = 1e-280;
+  static constexpr double kSeriesBelow = 1.0 / 1024;
+};
+
+}  // namespace kstgp::KSTGP_TARGET

@@ -1,0 +1,69 @@
+from collections.abc import Sequence
+from enum import Enum
+
+class Dtype(Enum):
+    float32 = ...
+    float64 = ...
+
+class Layout(Enum):
+    summed = ...
+    channels = ...
+    features = ...
+
+class Method(Enum):
+    exact = ...
+    table = ...
+    auto = ...
+
+class SolveArgs:
+    def __init__(
+        self,
+        dtype: Dtype,
+        outputs: int,
+        inputs: int,
+        points: int,
+        linear_mean: bool,
+        gain: float,
+        parameters: Sequence[tuple[int, int, int, int]],
+        curves: int,
+        grads: Sequence[int],
+        /,
+    ) -> None: ...
+
+class EvaluateArgs:
+    def __init__(
+        self,
+        dtype: Dtype,
+        layout: Layout,
+        method: Method,
+        rows: int,
+        inputs: int,
+        outputs: int,
+        inner: int,
+        points: int,
+        x: int,
+        curves: int,
+        y: int,
+        grad_x: int,
+        grad_curves: int,
+        kernel_grads: bool,
+        /,
+    ) -> None: ...
+
+class TableReport:
+    tabled_pairs: float
+    tabled_inputs: float
+    grid_nodes: float
+    outliers: float
+    sharp_neurons: float
+    exact_cost: float
+    table_cost: float
+
+def cpu_instruction_sets() -> list[str]: ...
+def cpu_has_openmp() -> bool: ...
+def cpu_solve(args: SolveArgs, instruction_set: int, threads: int, /) -> bool: ...
+def cpu_solve_backward(args: SolveArgs, instruction_set: int, threads: int, /) -> None: ...
+def cpu_evaluate(args: EvaluateArgs, instruction_set: int, threads: int, /) -> None: ...
+def cpu_evaluate_backward(args: EvaluateArgs, instruction_set: int, threads: int, /) -> None: ...
+def cpu_report_table(args: EvaluateArgs, instruction_set: int, /) -> TableReport: ...
+def cpu_multiply_add_loop(steps: int, instruction_set: int, threads: int, /) -> float: ...

@@ -1,0 +1,97 @@
+"""Finds the backends, and picks one for each call."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+
+import torch
+
+from .. import checks
+from . import cpu
+from .base import Backend
+from .reference import REFERENCE
+
+__all__ = ["NAMES", "available_backends", "backend_for", "use_backend", "why_missing"]
+
+# Best first. Each is a module here with why_missing(device) and load(), imported on first use.
+_DEVICE_TYPES = {
+    name: device_type
+    for name, device_type in {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}.items()
+    if importlib.util.find_spec(f".{name}", __name__)
+}
+NAMES = (*_DEVICE_TYPES, "reference")
+
+_chosen: ContextVar[Backend | None] = ContextVar("kstgp_fast_backend", default=None)
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f".{name}", __name__)
+
+
+def _load(name: str) -> Backend:
+    backend: Backend = REFERENCE if name == "reference" else _module(name).load()
+    return backend
+
+
+@functools.cache
+def why_missing(name: str, device: torch.device) -> str | None:
+    """Why a backend cannot serve a device, or None if it can."""
+    return None if name == "reference" else _module(name).why_missing(device)
+
+
+def available_backends(device: torch.device | str = "cpu") -> list[str]:
+    """The backends that can serve tensors on `device`, best first."""
+    return [name for name in NAMES if why_missing(name, torch.device(device)) is None]
+
+
+@functools.cache
+def _best(device: torch.device) -> Backend:
+    name = next(name for name in NAMES if why_missing(name, device) is None)
+    if name == "reference":
+        meant = [other for other in NAMES if _DEVICE_TYPES.get(other) == device.type]
+        causes = "; ".join(f"{other}: {why_missing(other, device)}" for other in meant)
+        warnings.warn(
+            f"kstgp_fast has no fast kernels for {device} ({causes or 'none exist for it'}), so it "
+            "uses the reference backend, which is far slower. `kstgp-fast info` has the details.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return _load(name)
+
+
+def backend_for(device: torch.device) -> Backend:
+    """The backend that a call on `device` uses now."""
+    chosen = _chosen.get()
+    if chosen is None:
+        return _best(device)
+    if cause := why_missing(chosen.name, device):
+        raise RuntimeError(f"the {chosen.name} backend cannot serve tensors on {device}: {cause}")
+    return chosen
+
+
+def use_backend(name: str, *, instruction_set: str | None = None) -> AbstractContextManager[None]:
+    """A context in which this thread's calls use one backend, or raise if it cannot serve them.
+
+    A backward pass follows its forward. `instruction_set` forces one of the CPU backend's.
+    """
+    checks.option("the backend", name, NAMES)
+    if instruction_set is not None and name != "cpu":
+        raise ValueError(f"instruction_set belongs to the cpu backend; got backend {name!r}")
+    devices = {torch.device("cpu"), torch.device(_DEVICE_TYPES.get(name, "cpu"))}
+    if all(why_missing(name, device) for device in devices):
+        cause = why_missing(name, torch.device(_DEVICE_TYPES[name]))
+        raise RuntimeError(f"the {name} backend is not available: {cause}")
+    return _using(_load(name) if instruction_set is None else cpu.load(instruction_set))
+
+
+@contextmanager
+def _using(backend: Backend) -> Iterator[None]:
+    token = _chosen.set(backend)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)

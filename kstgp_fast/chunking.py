@@ -1,0 +1,134 @@
+"""Runs a torch formula in chunks, in bounded memory, differentiably to any order.
+
+A formula's gradient is another formula, so every order recomputes its chunks and none stores them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import torch_private
+
+Tensors = tuple[Tensor, ...]
+
+# Elements in one temporary. A CPU likes them in its cache; a GPU likes few launches.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 19, 1 << 22
+
+
+class Formula(NamedTuple):
+    """`inputs` and `outputs` name each tensor's dimensions with letters, or "." for uncut ones.
+
+    An output is summed over the letters that it lacks. `width` is the size of a temporary for one
+    element of all the letters together.
+    """
+
+    function: Callable[..., Tensors]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    width: int
+
+    def __call__(self, *tensors: Tensor) -> Tensors:
+        if self._dimension_to_cut(tensors) is None or _needs_plain_operations(tensors):
+            return self.in_chunks(tensors)
+        results: Tensors = _Recomputed.apply(self, *tensors)
+        return results
+
+    def gradients(
+        self, tensors: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """The gradients of the wanted inputs, given those of the outputs."""
+        chosen = [index for index, want in enumerate(wanted) if want]
+        if not chosen:
+            return [None] * len(wanted)
+
+        def pull_back(*operands: Tensor) -> Tensors:
+            return _vjp(self.function, operands[: len(wanted)], operands[len(wanted) :], chosen)
+
+        outputs = tuple(self.inputs[index] for index in chosen)
+        formula = Formula(pull_back, self.inputs + self.outputs, outputs, self.width)
+        results = iter(formula(*tensors, *grads))
+        return [next(results) if want else None for want in wanted]
+
+    def in_chunks(self, tensors: Sequence[Tensor]) -> Tensors:
+        """Halves the longest dimension until a chunk fits, which also makes sums pairwise."""
+        letter = self._dimension_to_cut(tensors)
+        if letter is None:
+            return self.function(*tensors)
+        halves = [
+            tensor.chunk(2, letters.index(letter)) if letter in letters else (tensor, tensor)
+            for tensor, letters in zip(tensors, self.inputs, strict=True)
+        ]
+        first = self.in_chunks([half[0] for half in halves])
+        second = self.in_chunks([half[1] for half in halves])
+        return tuple(
+            torch.cat([a, b], letters.index(letter)) if letter in letters else a + b
+            for a, b, letters in zip(first, second, self.outputs, strict=True)
+        )
+
+    def _dimension_to_cut(self, tensors: Sequence[Tensor]) -> str | None:
+        sizes = {
+            letter: size
+            for tensor, letters in zip(tensors, self.inputs, strict=True)
+            for letter, size in zip(letters, tensor.shape, strict=True)
+            if letter != "."
+        }
+        elements = math.prod(sizes.values())
+        limit = _CPU_CHUNK if tensors[0].device.type == "cpu" else _GPU_CHUNK
+        if elements <= 1 or elements * self.width <= limit:
+            return None
+        return max(sizes, key=lambda letter: sizes[letter])
+
+
+def _needs_plain_operations(tensors: Sequence[Tensor]) -> bool:
+    """Transforms and tracers see through plain operations, but not through a Function."""
+    return (
+        torch_private.in_transform()
+        or not torch_private.is_untraced(*tensors)
+        or any(map(torch_private.is_batched_gradient, tensors))
+    )
+
+
+def _vjp(
+    function: Callable[..., Tensors], tensors: Tensors, grads: Tensors, chosen: list[int]
+) -> Tensors:
+    def of_chosen(*variables: Tensor) -> Tensors:
+        replaced = dict(zip(chosen, variables, strict=True))
+        return function(*(replaced.get(index, tensor) for index, tensor in enumerate(tensors)))
+
+    variables = [tensors[index] for index in chosen]
+    if torch_private.in_func_transform():  # torch.func forbids requires_grad_().
+        results: Tensors = torch.func.vjp(of_chosen, *variables)[1](grads)
+        return results
+    create_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors + grads)
+    with torch_private.autograd_restored():
+        # Aliases give partial derivatives, even where one tensor was computed from another.
+        variables = [
+            t.view_as(t)
+            if create_graph and t.requires_grad
+            else t.clone().detach().requires_grad_()
+            for t in variables
+        ]
+        live = [
+            pair for pair in zip(of_chosen(*variables), grads, strict=True) if pair[0].requires_grad
+        ]
+        if not live:
+            return tuple(map(torch.zeros_like, variables))
+        outputs, seeds = zip(*live, strict=True)
+        return torch.autograd.grad(
+            outputs, variables, seeds, create_graph=create_graph, materialize_grads=True
+        )
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, *tensors: Tensor) -> Tensors:
+        ctx.formula = formula
+        ctx.save_for_backward(*tensors)
+        return formula.in_chunks(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.formula.gradients(ctx.saved_tensors, grads, ctx.needs_input_grad[1:])

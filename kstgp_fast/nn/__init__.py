@@ -1,0 +1,1 @@
+"""The layers. Their public names are in the top-level package."""

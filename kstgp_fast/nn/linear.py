@@ -1,0 +1,85 @@
+"""The layer that goes where nn.Linear would."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import checks, functional
+from ..backends.base import MethodChoice
+from ..curves import METHODS
+from .base import CurveModule, Device
+from .initial import CurveInit
+
+
+class GPLinear(CurveModule):
+    """``y[o] = gain * sum_i curve[o, i](x[i]) + bias[o]``, for x of shape ``(..., in_features)``.
+
+    Args:
+        num_points: control points per curve, from 1 to 64.
+        domain: where the control points start. Inputs may leave it.
+        mean: beyond its points a curve tends to their ``"linear"`` fit, or to ``"zero"``.
+        tied: the curves of an input share their control_x and kernel, which is faster.
+        learn_kernel: train lengthscale, alpha and noise too, inside their bounds.
+        method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`.
+        gain: by default ``1 / sqrt(in_features)``, without which wide layers do not train.
+        init: how the curves start.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        num_points: int = 6,
+        *,
+        bias: bool = True,
+        domain: tuple[float, float] = (-1, 1),
+        mean: str = "linear",
+        tied: bool = False,
+        learn_kernel: bool = False,
+        method: str = "auto",
+        gain: float | None = None,
+        init: CurveInit | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        in_features = checks.integer("in_features", in_features)
+        out_features = checks.integer("out_features", out_features)
+        checks.option("method", method, METHODS)
+        super().__init__(
+            (out_features, in_features),
+            num_points,
+            domain=domain,
+            mean=mean,
+            tied=tied,
+            learn_kernel=learn_kernel,
+            init=init,
+            device=device,
+            dtype=dtype,
+        )
+        self.in_features, self.out_features, self.method = in_features, out_features, method
+        self.gain = in_features**-0.5 if gain is None else checks.real("gain", gain)
+        offsets = nn.Parameter(self.control_y.new_empty(out_features)) if bias else None
+        self.register_parameter("bias", offsets)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.affine_gp_linear(
+            x, self.curve_parameters(), self.mean, self.method, self.gain, self.bias
+        )
+
+    def choose_method(self, x: Tensor) -> MethodChoice:
+        """What `forward` does with x on the current backend, and why."""
+        parameters = self.curve_parameters()
+        return functional.choose_method(x, *parameters, mean=self.mean, method=self.method)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_features}, {self.out_features}, {super().extra_repr()}, "
+            f"bias={self.bias is not None}, method={self.method!r}"
+        )

@@ -1,0 +1,39 @@
+"""Optimizer settings that suit the layers."""
+
+from typing import Any
+
+from torch import nn
+
+from .. import checks
+from .base import CurveModule
+
+
+def parameter_groups(
+    model: nn.Module, lr: float, *, weight_decay: float = 0.0, position_lr_scale: float = 0.1
+) -> list[dict[str, Any]]:
+    """Groups for any torch optimizer, covering every parameter of `model` once.
+
+    control_x and learned kernels move at ``position_lr_scale * lr`` and have no weight decay, which
+    would pull a curve's points together. Everything else gets `lr` and `weight_decay`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module; got {type(model).__name__}")
+    lr = checks.real("lr", lr, least=0)
+    weight_decay = checks.real("weight_decay", weight_decay, least=0)
+    slow_lr = lr * checks.real("position_lr_scale", position_lr_scale, least=0)
+    slow = {
+        id(parameter)
+        for module in model.modules()
+        if isinstance(module, CurveModule)
+        for name, parameter in module.named_parameters(recurse=False)
+        if name == "control_x" or name.startswith("raw_")
+    }
+    groups = [
+        {
+            "params": [p for p in model.parameters() if (id(p) in slow) == is_slow],
+            "lr": slow_lr if is_slow else lr,
+            "weight_decay": 0.0 if is_slow else weight_decay,
+        }
+        for is_slow in (False, True)
+    ]
+    return [group for group in groups if group["params"]]

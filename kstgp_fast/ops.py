@@ -1,0 +1,118 @@
+"""The layer as torch.library operators, for whatever traces or compiles it.
+
+Anyone can call an operator, so each checks its operands again before a kernel sees them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .backends import backend_for
+from .curves import LAYOUTS, MEANS, METHODS, Neurons, Spec, field_count
+
+_OPERANDS = (
+    "Tensor x, Tensor control_x, Tensor control_y, Tensor lengthscale, Tensor alpha, Tensor noise, "
+    "Tensor? bias, str layout, str mean, str method, float gain"
+)
+_library = torch.library.Library("kstgp_fast", "FRAGMENT")
+_library.define(f"layer({_OPERANDS}) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
+_library.define(
+    f"layer_backward(Tensor grad, Tensor curves, bool[] wanted, {_OPERANDS}) -> Tensor[]",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+layer = torch.ops.kstgp_fast.layer.default
+layer_backward = torch.ops.kstgp_fast.layer_backward.default
+
+
+def _expect(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    if (tuple(tensor.shape), tensor.dtype, tensor.device) != (
+        tuple(shape),
+        like.dtype,
+        like.device,
+    ):
+        raise ValueError(
+            f"{name} must be {like.dtype} of shape {tuple(shape)} on {like.device}; "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+
+
+class _Call:
+    """An operator's checked operands, and the shapes of its results."""
+
+    def __init__(self, x: Tensor, *operands: object) -> None:
+        self.x = x
+        self.neurons = Neurons._make(operands[:5])
+        self.bias: Tensor | None = operands[5]  # type: ignore[assignment]
+        self.spec = Spec._make(operands[6:])
+        for name, allowed in (("layout", LAYOUTS), ("mean", MEANS), ("method", METHODS)):
+            checks.option(name, getattr(self.spec, name), allowed)
+        checks.operands(("x", *Neurons._fields), (x, *self.neurons))
+
+        control_y, layout = self.neurons.control_y, self.spec.layout
+        if control_y.dim() != 3 or control_y.dtype != checks.compute_dtype(x.dtype):
+            raise ValueError("control_y must have three dimensions and x's compute dtype")
+        outputs, inputs, points = control_y.shape
+        checks.point_limit("control_y", points)
+        own = (1 if layout == "tied" else outputs, inputs, points)
+        for name, tensor in self.neurons._asdict().items():
+            if name != "control_y":
+                shape = own if name == "control_x" else own[:2]
+                _expect(
+                    name, tensor, checks.broadcast_to_rank(name, tensor, shape).shape, control_y
+                )
+        if self.bias is not None:
+            _expect("bias", self.bias, (outputs,), control_y)
+
+        channels = layout == "channels"
+        fits = x.dim() == 2 + channels and x.shape[1] == (outputs if channels else inputs)
+        if not fits or (channels and inputs != 1) or (self.bias is not None and inputs == 0):
+            raise ValueError(
+                f"x of shape {tuple(x.shape)} does not fit a {layout} layer whose control_y has "
+                f"shape {tuple(control_y.shape)}"
+            )
+        self.y_shape = x.shape if channels else (x.shape[0], outputs)
+        self.curves_shape = (inputs, field_count(points), points if layout == "tied" else outputs)
+
+    def check_backward(self, grad: Tensor, curves: Tensor, wanted: Sequence[bool]) -> None:
+        _expect("grad", grad, self.y_shape, self.x)
+        _expect("curves", curves, self.curves_shape, self.neurons.control_y)
+        if len(wanted) != 7 or (wanted[6] and self.bias is None):
+            raise ValueError(f"wanted must have a flag for each of the 7 tensors; got {wanted}")
+
+
+def _layer(x: Tensor, *operands: object) -> tuple[Tensor, Tensor]:
+    call = _Call(x, *operands)
+    with torch.no_grad():
+        return backend_for(x.device).forward(x, call.neurons, call.bias, call.spec)
+
+
+def _layer_shapes(x: Tensor, *operands: object) -> tuple[Tensor, Tensor]:
+    call = _Call(x, *operands)
+    return x.new_empty(call.y_shape), call.neurons.control_y.new_empty(call.curves_shape)
+
+
+def _layer_backward(
+    grad: Tensor, curves: Tensor, wanted: list[bool], x: Tensor, *operands: object
+) -> list[Tensor]:
+    call = _Call(x, *operands)
+    call.check_backward(grad, curves, wanted)
+    with torch.no_grad():
+        grads = backend_for(x.device).backward(grad, x, call.neurons, curves, call.spec, wanted)
+    return [found for found in grads if found is not None]
+
+
+def _layer_backward_shapes(
+    grad: Tensor, curves: Tensor, wanted: list[bool], x: Tensor, *operands: object
+) -> list[Tensor]:
+    call = _Call(x, *operands)
+    call.check_backward(grad, curves, wanted)
+    tensors = zip((x, *call.neurons, call.bias), wanted, strict=True)
+    return [t.new_empty(t.shape) for t, want in tensors if want and t is not None]
+
+
+_library.impl("layer", _layer, "CompositeExplicitAutograd")
+_library.impl("layer_backward", _layer_backward, "CompositeExplicitAutograd")
+torch.library.register_fake(layer, _layer_shapes, lib=_library)
+torch.library.register_fake(layer_backward, _layer_backward_shapes, lib=_library)

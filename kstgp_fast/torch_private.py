@@ -1,0 +1,62 @@
+"""Every private torch call of the project, so that an upgrade has one file to check."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_Key = torch._C.DispatchKey
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_transform() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return in_func_transform() or forward_ad._current_level >= 0
+
+
+def is_batched_gradient(grad: Tensor) -> bool:
+    """Whether it comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
+    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def is_untraced(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary tensors with memory, and nothing records what is done to them."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
+            return False
+    return True
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The values under torch.func's wrappers, with any vmap dimensions."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def any_autocast() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+@contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Turns autograd on, also inside an operator, which torch runs with it switched off."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(_Key.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield

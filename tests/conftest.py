@@ -1,0 +1,71 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from kstgp_fast.backends import backend_for
+from kstgp_fast.backends.base import Backend
+
+from .routes import USABLE_ROUTES
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("KSTGP_FAST_EXAMPLES", 25)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated_torch():
+    """A seed and one thread for each test."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def _poisoned_buffers():
+    """torch.empty() gives NaN, so an element that a kernel forgets to write shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def _activated(route, monkeypatch):
+    ran = []
+    forward = Backend.forward
+
+    def spy(backend, *args):
+        ran.append(backend)
+        return forward(backend, *args)
+
+    monkeypatch.setattr(Backend, "forward", spy)
+    with route.activate():
+        backend = backend_for(torch.device(route.device))
+        yield route
+    assert backend in ran, f"the test never reached {route.name}"
+
+
+@pytest.fixture(params=USABLE_ROUTES, ids=lambda route: route.name)
+def route(request, monkeypatch, _poisoned_buffers):
+    """Runs a test on each backend and instruction set, and checks that it really ran there."""
+    yield from _activated(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[r for r in USABLE_ROUTES if r.name.startswith("cpu")], ids=lambda r: r.name)
+def cpu_route(request, monkeypatch, _poisoned_buffers):
+    """As `route`, for the CPU kernels alone."""
+    yield from _activated(request.param, monkeypatch)
+
+
+@pytest.fixture
+def banknote_path():
+    path = os.environ.get("KSTGP_FAST_BANKNOTE")
+    if not path or not Path(path).is_file():
+        pytest.skip("set KSTGP_FAST_BANKNOTE to a copy of the UCI banknote authentication data")
+    return Path(path)
