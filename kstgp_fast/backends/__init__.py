@@ -15,7 +15,14 @@ from . import cpu
 from .base import Backend
 from .reference import REFERENCE
 
-__all__ = ["NAMES", "available_backends", "backend_for", "use_backend", "why_missing"]
+__all__ = [
+    "NAMES",
+    "available_backends",
+    "backend_for",
+    "home_device",
+    "use_backend",
+    "why_missing",
+]
 
 # Best first. Each is a module here with why_missing(device) and load(), imported on first use.
 _DEVICE_TYPES = {
@@ -41,6 +48,12 @@ def _load(name: str) -> Backend:
 def why_missing(name: str, device: torch.device) -> str | None:
     """Why a backend cannot serve a device, or None if it can."""
     return None if name == "reference" else _module(name).why_missing(device)
+
+
+def home_device(name: str) -> torch.device:
+    """The device that a backend is meant for, or the CPU where it runs only there."""
+    meant, host = torch.device(_DEVICE_TYPES.get(name, "cpu")), torch.device("cpu")
+    return host if why_missing(name, meant) and not why_missing(name, host) else meant
 
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
@@ -81,9 +94,7 @@ def use_backend(name: str, *, instruction_set: str | None = None) -> AbstractCon
     checks.option("the backend", name, NAMES)
     if instruction_set is not None and name != "cpu":
         raise ValueError(f"instruction_set belongs to the cpu backend; got backend {name!r}")
-    devices = {torch.device("cpu"), torch.device(_DEVICE_TYPES.get(name, "cpu"))}
-    if all(why_missing(name, device) for device in devices):
-        cause = why_missing(name, torch.device(_DEVICE_TYPES[name]))
+    if cause := why_missing(name, home_device(name)):
         raise RuntimeError(f"the {name} backend is not available: {cause}")
     return _using(_load(name) if instruction_set is None else cpu.load(instruction_set))
 
