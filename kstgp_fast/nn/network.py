@@ -1,10 +1,14 @@
 """The paper's topology."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import checks
+from .base import Device
+from .config import check_keys, layer_arguments, layer_config
 from .initial import CurveInit
 from .linear import GPLinear
 
@@ -60,6 +64,29 @@ class KSTNetwork(nn.Module):
             outer_init=init(checks.integer("repetitions", repetitions, least=0) + 1),
             **options,
         )
+
+    def config(self) -> dict[str, Any]:
+        """The architecture as it is now, in JSON's types. `from_config` rebuilds it."""
+        return {name: layer_config(name, getattr(self, name)) for name in ("inner", "outer")}
+
+    @classmethod
+    def from_config(
+        cls, config: Mapping[str, Any], device: Device = None, dtype: torch.dtype | None = None
+    ) -> "KSTNetwork":
+        """A newly initialised network of the architecture that `config()` described."""
+        check_keys("config", config, ("inner", "outer"))
+        inner = layer_arguments("config['inner']", config["inner"])
+        outer = layer_arguments("config['outer']", config["outer"])
+        if inner["out_features"] != outer["in_features"]:
+            raise ValueError(
+                f"config has {inner['out_features']} inner outputs, "
+                f"but {outer['in_features']} outer inputs"
+            )
+        network = cls.__new__(cls)
+        nn.Module.__init__(network)
+        network.inner = GPLinear(**inner, device=device, dtype=dtype)
+        network.outer = GPLinear(**outer, device=device, dtype=dtype)
+        return network
 
     @property
     def in_features(self) -> int:
