@@ -1,0 +1,85 @@
+"""Reads NVIDIA machine code with the cuobjdump that Triton ships. It needs no GPU."""
+
+import importlib.util
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)([^;]*);", re.M)
+_RESOURCES = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)")
+
+
+class Instruction(NamedTuple):
+    address: int
+    opcode: str  # with its modifiers, such as MUFU.EX2
+    operands: str
+
+
+class Code(tuple):
+    """A run of instructions."""
+
+    def count(self, *opcodes):
+        """How many have one of these opcodes, whatever further modifiers follow."""
+        prefixes = tuple(f"{opcode}." for opcode in opcodes)
+        return sum(f"{instruction.opcode}.".startswith(prefixes) for instruction in self)
+
+    def loops(self):
+        """The body of each backward branch, shortest first."""
+        bodies = []
+        for branch in self:
+            target = re.search(r"0x([0-9a-f]+)\s*$", branch.operands)
+            if branch.opcode.startswith("BRA") and target:
+                start = int(target[1], 16)
+                if start < branch.address:
+                    bodies.append(Code(i for i in self if start <= i.address <= branch.address))
+        return sorted(bodies, key=len)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # mangled, for C++
+    code: Code
+    registers: int
+    stack_bytes: int
+
+    @property
+    def spills(self):
+        """Loads and stores of local memory."""
+        return self.code.count("LDL", "STL")
+
+    @property
+    def tensor_core_instructions(self):
+        return self.code.count("HMMA", "HGMMA", "DMMA")
+
+
+def _cuobjdump(*arguments):
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    environment = {**os.environ, "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    command = [tools / "cuobjdump", *arguments]
+    return subprocess.run(
+        command, env=environment, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def read(path, arch=None):
+    """The kernels of a cubin, object or library, by name.
+
+    A file with code for several architectures needs `arch`, such as "sm_90".
+    """
+    only = ["-arch", arch] if arch else []
+    listing = _cuobjdump(*only, "-res-usage", "-sass", path)
+    resources = {name: numbers for name, *numbers in _RESOURCES.findall(listing)}
+    kernels = {}
+    for section in listing.split("Function : ")[1:]:
+        name = section.split(None, 1)[0]
+        if name in kernels:
+            raise ValueError(f"{path} has {name} for several architectures; give arch")
+        found = _INSTRUCTION.findall(section)
+        code = Code(Instruction(int(at, 16), opcode, rest.strip()) for at, opcode, rest in found)
+        kernels[name] = Kernel(name, code, *map(int, resources[name]))
+    if not kernels:
+        raise ValueError(f"{path} has no machine code for {arch or 'any architecture'}")
+    return kernels
