@@ -1,8 +1,11 @@
 """A GPLinear's architecture as plain data, and back."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
+
+import torch
 
 from .. import checks
 from .initial import CurveInit
@@ -10,6 +13,7 @@ from .linear import GPLinear
 
 _FLAGS = ("bias", "tied", "learn_kernel")
 _KEYS = ("in_features", "out_features", "num_points", "domain", "mean", "method", "gain", "init")
+_MOST_NEURONS = 1 << 53  # Beyond this, torch cannot even count a tensor's bytes.
 
 
 def layer_config(name: str, layer: object) -> dict[str, Any]:
@@ -36,6 +40,14 @@ def layer_config(name: str, layer: object) -> dict[str, Any]:
     }
 
 
+def planned_layer(arguments: Mapping[str, Any], dtype: torch.dtype | None = None) -> GPLinear:
+    """The layer on the meta device: its arguments are checked, and nothing is allocated."""
+    neurons = math.prod(checks.integer(name, arguments[name]) for name in _KEYS[:2])
+    if neurons > _MOST_NEURONS:
+        raise ValueError(f"a layer of {neurons:,} neurons is beyond any memory")
+    return GPLinear(**arguments, device="meta", dtype=dtype)
+
+
 def check_keys(name: str, config: object, keys: Collection[str]) -> None:
     if not isinstance(config, Mapping):
         raise TypeError(f"{name} must be a dict; got {type(config).__name__}")
@@ -55,7 +67,7 @@ def layer_arguments(name: str, config: Any) -> dict[str, Any]:
                 raise TypeError(f"{flag} must be true or false; got {config[flag]!r}")
         checks.real("gain", config["gain"])
         arguments = {**config, "init": CurveInit(**config["init"])}
-        GPLinear(**arguments, device="meta")
+        planned_layer(arguments)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
     return arguments

@@ -1,7 +1,9 @@
 """A layer's first control points and kernels."""
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +11,7 @@ from .. import checks, formulas
 from .kernel_fit import PRIOR_MEDIANS, fit_kernel
 
 _POOL_ELEMENTS = 1 << 17
+_POOL_TIED_CURVES = 64
 
 
 @dataclass(frozen=True)
@@ -52,37 +55,111 @@ def draw_neurons(
     A fit ignores a curve's sign, and under a linear mean its slope too. So a large layer fits a
     pool of draws, and gives each of its curves a sign and a slope of its own.
     """
-    groups, curves, points = shape
-    pool = min(groups, max(8, min(1024, _POOL_ELEMENTS // (points * (points + curves)))))
-    spacing = torch.full((pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu")
-    middle = sum(domain) / 2
-    offsets = _offsets(init, spacing, points, domain[1] - middle)
-
-    lengthscale, alpha, noise = (torch.full_like(spacing, median) for median in PRIOR_MEDIANS)
-    factor = formulas.cholesky_factor(offsets, lengthscale * spacing, alpha, noise)
-    values = init.scale * (factor @ spacing.new_empty(pool, points, curves).normal_()).mT
-    if mean == "zero":
-        _add_slopes(values, offsets, init.slope_sd)
-    kernels = fit_kernel(offsets, values, spacing, mean)
-
-    control_x, offsets, values = (t.to(dtype) for t in (offsets + middle, offsets, values))
-    if pool < groups:
-        picks = torch.randint(pool, (groups,), device="cpu")
+    groups, curves, _ = shape
+    offsets, values, kernels = _draw_pool(init, shape, domain, mean, None)
+    control_x, offsets, values = (t.to(dtype) for t in (offsets + sum(domain) / 2, offsets, values))
+    if len(values) < groups:
+        picks = torch.randint(len(values), (groups,), device="cpu")
         control_x, offsets, values = control_x[picks], offsets[picks], values[picks]
         kernels = kernels.to(dtype)[picks]
         values *= values.new_empty(groups, curves, 1).bernoulli_().mul_(2).sub_(1)
     if mean == "linear":
-        _add_slopes(values, offsets, init.slope_sd)
+        _add_slopes(values, offsets, init.slope_sd, None)
     return control_x, values, kernels
 
 
-def _offsets(init: CurveInit, like: Tensor, points: int, half_width: float) -> Tensor:
+class SeededNeurons:
+    """A layer's first values as a function of a seed, so that any part can be drawn alone.
+
+    As in `draw_neurons`, each curve is a pick from a fitted pool with its own sign and slope.
+    `dim` is the dimension of ``shape = (outputs, inputs, n)`` along which parts are taken.
+    """
+
+    def __init__(
+        self,
+        init: CurveInit,
+        shape: tuple[int, int, int],
+        domain: tuple[float, float],
+        mean: str,
+        *,
+        tied: bool,
+        dim: int,
+        seed: int,
+    ) -> None:
+        outputs, self._inputs, points = shape
+        curves = min(outputs, _POOL_TIED_CURVES) if tied else 1
+        groups = self._inputs if tied else outputs * self._inputs
+        generator = torch.Generator().manual_seed(seed)
+        self._pool = _draw_pool(init, (groups, curves, points), domain, mean, generator)
+        self._input_picks = None
+        if tied:
+            self._input_picks = torch.arange(groups, device="cpu") % len(self._pool[0])
+        self._slope_sd = init.slope_sd if mean == "linear" else 0.0
+        self._middle, self._width, self._dim, self._seed = (
+            sum(domain) / 2,
+            shape[1 - dim],
+            dim,
+            seed,
+        )
+
+    def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+        """control_x, control_y and the kernels of these outputs or inputs, in float64."""
+        # torch's generator cannot skip ahead. NumPy's takes exactly one step for each number.
+        bits = np.random.PCG64(self._seed).advance(start * self._width * 4)
+        numbers = np.random.Generator(bits).random((stop - start, self._width, 4))
+        group, curve, sign, slope = torch.from_numpy(numbers).movedim(0, self._dim).unbind(-1)
+
+        offsets, values, kernels = self._pool
+        if self._input_picks is None:
+            picks = (group * len(values)).long()
+        else:
+            picks = self._input_picks[None, start:stop] if self._dim else self._input_picks[None]
+        values = values[picks, (curve * values.shape[1]).long()]
+        values *= torch.where(sign < 0.5, -1, 1)[..., None]
+        slopes = torch.special.ndtri(slope.clamp(min=2**-54))[..., None]
+        values.addcmul_(slopes, offsets[picks], value=self._slope_sd)
+        return offsets[picks] + self._middle, values, kernels[picks]
+
+
+def sum_sd(init: CurveInit, domain: tuple[float, float], inputs: int) -> float:
+    """The sd of a sum of new curves, one for each input, where inputs are even over the domain."""
+    return math.sqrt(inputs * (init.scale**2 + (init.slope_sd * (domain[1] - domain[0])) ** 2 / 12))
+
+
+def _draw_pool(
+    init: CurveInit,
+    shape: tuple[int, int, int],
+    domain: tuple[float, float],
+    mean: str,
+    generator: torch.Generator | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Offsets from mid-domain, values and fitted kernels, for at most ``shape[0]`` groups."""
+    groups, curves, points = shape
+    pool = min(groups, max(8, min(1024, _POOL_ELEMENTS // (points * (points + curves)))))
+    spacing = torch.full((pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu")
+    offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
+
+    lengthscale, alpha, noise = (torch.full_like(spacing, median) for median in PRIOR_MEDIANS)
+    factor = formulas.cholesky_factor(offsets, lengthscale * spacing, alpha, noise)
+    normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)
+    values = init.scale * (factor @ normal).mT
+    if mean == "zero":
+        _add_slopes(values, offsets, init.slope_sd, generator)
+    return offsets, values, fit_kernel(offsets, values, spacing, mean)
+
+
+def _offsets(
+    init: CurveInit, like: Tensor, points: int, half_width: float, generator: torch.Generator | None
+) -> Tensor:
     if init.points == "random":
-        return like.new_empty(len(like), points).uniform_(-half_width, half_width).sort().values
+        offsets = like.new_empty(len(like), points)
+        return offsets.uniform_(-half_width, half_width, generator=generator).sort().values
     end = half_width if points > 1 else 0.0
     return torch.linspace(-end, end, points, dtype=like.dtype, device="cpu").repeat(len(like), 1)
 
 
-def _add_slopes(values: Tensor, offsets: Tensor, sd: float) -> None:
-    slopes = values.new_empty(*values.shape[:2], 1).normal_()
+def _add_slopes(
+    values: Tensor, offsets: Tensor, sd: float, generator: torch.Generator | None
+) -> None:
+    slopes = values.new_empty(*values.shape[:2], 1).normal_(generator=generator)
     values.addcmul_(slopes, offsets[:, None], value=sd)

@@ -1,52 +1,113 @@
 """The paper's topology."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import checks
+from .. import checks, torch_private
+from . import footprint, growth
 from .base import Device
-from .config import check_keys, layer_arguments, layer_config
-from .initial import CurveInit
+from .config import check_keys, layer_arguments, layer_config, planned_layer
+from .initial import CurveInit, sum_sd
 from .linear import GPLinear
+from .units import Placement, sum_units
 
 _SHALLOW_INIT = CurveInit(slope_sd=0.5)
+_ONE_PROCESS = Placement()
+
+
+def _unit_count(repetitions: int | str, in_features: int) -> int:
+    if isinstance(repetitions, str):
+        checks.option("repetitions, unless an integer,", repetitions, ("kolmogorov",))
+        return 2 * checks.integer("in_features", in_features) + 1
+    return checks.integer("repetitions", repetitions, least=0) + 1
+
+
+def _covering_domain(inner: GPLinear) -> tuple[float, float]:
+    """Two standard deviations of a new layer's sums either way, and at least (-1, 1)."""
+    reach = 2 * abs(inner.gain) * sum_sd(inner.init, inner.domain, inner.in_features)
+    reach = max(1.0, float(f"{reach:.2g}"))
+    return -reach, reach
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether calling the layer does nothing more than GPLinear.forward."""
+    hooks = (
+        layer._forward_pre_hooks,
+        layer._forward_hooks,
+        layer._backward_pre_hooks,
+        layer._backward_hooks,
+    )
+    return type(layer).forward is GPLinear.forward and not any(hooks)
 
 
 class KSTNetwork(nn.Module):
     """``F(x) = sum_r outer_r(sum_d inner_rd(x_d))``, over ``repetitions + 1`` units.
 
-    `domain` is the range of the inputs, `bias` is the output's, and `outer_init` replaces `init`
-    for the outer curves. Other keywords go to both GPLinear layers, `inner` and `outer`.
+    A network that the device's memory cannot hold is refused before anything is allocated.
+
+    Args:
+        repetitions: the paper's R, or ``"kolmogorov"`` for the theorem's ``2 * in_features``.
+        bias: whether the output has one.
+        domain: the range of the inputs.
+        outer_domain: where the outer curves' points start; by default it covers the inner sums.
+        outer_init: replaces `init` for the outer curves.
+        block_size: how many units to work on at a time, which bounds the memory for activations
+            and costs a second forward pass in the backward. None is all at once, and ``"auto"``
+            uses blocks for large networks only.
+        options: other keywords go to both GPLinear layers, `inner` and `outer`.
     """
+
+    inner: GPLinear
+    outer: GPLinear
 
     def __init__(
         self,
         in_features: int,
         out_features: int = 1,
         *,
-        repetitions: int = 1,
+        repetitions: int | str = 1,
         num_points: int = 6,
         bias: bool = True,
         domain: tuple[float, float] = (-1, 1),
+        outer_domain: tuple[float, float] | None = None,
         init: CurveInit = _SHALLOW_INIT,
         outer_init: CurveInit | None = None,
+        block_size: int | str | None = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        units = checks.integer("repetitions", repetitions, least=0) + 1
-        self.inner = GPLinear(
-            in_features, units, num_points, bias=False, domain=domain, init=init, **options
-        )
-        self.outer = GPLinear(
-            units, out_features, num_points, bias=bias, init=outer_init or init, **options
-        )
+        self.block_size = block_size
+        units = _unit_count(repetitions, in_features)
+        inner = dict(in_features=in_features, out_features=units, num_points=num_points, **options)
+        outer = {**inner, "in_features": units, "out_features": out_features}
+        inner.update(bias=False, domain=domain, init=init)
+        if outer_domain is None:
+            outer_domain = _covering_domain(planned_layer(inner))
+        outer.update(bias=bias, domain=outer_domain, init=outer_init or init)
+        self._build(inner, outer, device, dtype)
+
+    def _build(
+        self,
+        inner: dict[str, Any],
+        outer: dict[str, Any],
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        planned = planned_layer(inner, dtype), planned_layer(outer, dtype)
+        target = torch.empty(0, device=device).device
+        footprint.require_room(*planned, planned[0].out_features, target)
+        self.inner = GPLinear(**inner, device=device, dtype=dtype)
+        self.outer = GPLinear(**outer, device=device, dtype=dtype)
 
     @classmethod
     def paper(
-        cls, in_features: int, out_features: int = 1, *, repetitions: int = 1, **options: Any
+        cls, in_features: int, out_features: int = 1, *, repetitions: int | str = 1, **options: Any
     ) -> "KSTNetwork":
         """The paper's model as it stands: zero prior mean, plain sums and no bias."""
 
@@ -61,20 +122,21 @@ class KSTNetwork(nn.Module):
             mean="zero",
             gain=1.0,
             init=init(checks.integer("in_features", in_features)),
-            outer_init=init(checks.integer("repetitions", repetitions, least=0) + 1),
+            outer_init=init(_unit_count(repetitions, in_features)),
             **options,
         )
 
     def config(self) -> dict[str, Any]:
         """The architecture as it is now, in JSON's types. `from_config` rebuilds it."""
-        return {name: layer_config(name, getattr(self, name)) for name in ("inner", "outer")}
+        layers = {name: layer_config(name, getattr(self, name)) for name in ("inner", "outer")}
+        return {**layers, "block_size": self.block_size}
 
     @classmethod
     def from_config(
         cls, config: Mapping[str, Any], device: Device = None, dtype: torch.dtype | None = None
     ) -> "KSTNetwork":
         """A newly initialised network of the architecture that `config()` described."""
-        check_keys("config", config, ("inner", "outer"))
+        check_keys("config", config, ("inner", "outer", "block_size"))
         inner = layer_arguments("config['inner']", config["inner"])
         outer = layer_arguments("config['outer']", config["outer"])
         if inner["out_features"] != outer["in_features"]:
@@ -84,8 +146,8 @@ class KSTNetwork(nn.Module):
             )
         network = cls.__new__(cls)
         nn.Module.__init__(network)
-        network.inner = GPLinear(**inner, device=device, dtype=dtype)
-        network.outer = GPLinear(**outer, device=device, dtype=dtype)
+        network.block_size = config["block_size"]
+        network._build(inner, outer, device, dtype)
         return network
 
     @property
@@ -100,6 +162,42 @@ class KSTNetwork(nn.Module):
     def repetitions(self) -> int:
         return self.inner.out_features - 1
 
+    @property
+    def block_size(self) -> int | str | None:
+        return self._block_size
+
+    @block_size.setter
+    def block_size(self, setting: int | str | None) -> None:
+        if isinstance(setting, str):
+            checks.option("block_size, unless an integer or None,", setting, ("auto",))
+        elif setting is not None:
+            setting = checks.integer("block_size", setting)
+        self._block_size = setting
+
+    def estimate(self, rows: int = 256, *, ranks: int = 1) -> footprint.Estimate:
+        """Parameters, memory and work for batches of `rows`, with the units spread over `ranks`.
+
+        Call it on a network built with ``device="meta"`` to know before anything is allocated.
+        """
+        rows, ranks = checks.integer("rows", rows, least=0), checks.integer("ranks", ranks)
+        self.config()  # It refuses layers of other kinds.
+        return footprint.estimate(self.inner, self.outer, self.block_size, rows, ranks)
+
+    def grow(self, repetitions: int | str, *optimizers: torch.optim.Optimizer) -> None:
+        """Raises R to `repetitions`. The new units start with no effect on the output.
+
+        The parameters are replaced, so pass every optimizer that trains them: each keeps its state
+        for the old units and takes on the new ones.
+        """
+        units, present = _unit_count(repetitions, self.in_features), self.repetitions + 1
+        if units < present:
+            raise ValueError(f"repetitions must be at least {present - 1}; got {units - 1}")
+        self.config()  # It refuses layers of other kinds.
+        if any(type(parameter) is not nn.Parameter for parameter in self.parameters()):
+            raise TypeError("a sharded network cannot grow: grow it whole, then shard it again")
+        if units > present:
+            growth.add_units(self.inner, self.outer, units - present, optimizers)
+
     def reset_parameters(self) -> None:
         self.inner.reset_parameters()
         self.outer.reset_parameters()
@@ -110,5 +208,24 @@ class KSTNetwork(nn.Module):
         self.outer.fit_kernel()
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.inner, GPLinear) and isinstance(self.outer, GPLinear):
+            block_size = self._block_size_for(x, self.inner.out_features)
+            if block_size is not None:
+                if _is_plain(self.inner) and _is_plain(self.outer):
+                    return sum_units(x, self.inner, self.outer, block_size, _ONE_PROCESS)
+                warnings.warn(
+                    "a layer of this KSTNetwork has hooks or its own forward, so all units run at "
+                    "once, in more memory. block_size=None asks for that.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         y: Tensor = self.outer(self.inner(x))
         return y
+
+    def _block_size_for(self, x: Tensor, units: int) -> int | None:
+        if self._block_size == "auto" and units <= footprint.BLOCK_GRAIN:
+            return None
+        checks.float_tensor("x", x)
+        # A traced graph must not depend on the number of rows.
+        rows = x.numel() // self.in_features if torch_private.is_untraced(x) else 0
+        return footprint.choose_block_size(self._block_size, self.inner, self.outer, rows, units)

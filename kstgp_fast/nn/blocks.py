@@ -1,0 +1,101 @@
+"""Sums a function over blocks of its operands, holding one block's intermediates at a time."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .. import checks, torch_private
+
+
+class BlockedSum(NamedTuple):
+    """`dims` has the dimension along which each operand is cut, or None where blocks share it."""
+
+    function: Callable[..., Tensor]
+    dims: tuple[int | None, ...]
+    size: int
+
+    def total(self, *tensors: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            recomputed = functools.partial(checkpoint, self.function, use_reentrant=False)
+            return self.loop(recomputed, tensors)
+        if torch_private.in_transform() or not torch_private.is_untraced(*tensors):
+            return self.loop(self.function, tensors)
+        total: Tensor = _Recomputed.apply(self, *tensors)
+        return total
+
+    def loop(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
+        first, *others = self.blocks(tensors)
+        total = function(*first)
+        for block in others:
+            total = total + function(*block)
+        return total
+
+    def blocks(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        # split, since every slice would have a gradient of the whole tensor's size.
+        pieces = [
+            None if dim is None else tensor.split(self.size, dim)
+            for tensor, dim in zip(tensors, self.dims, strict=True)
+        ]
+        count = max([len(cut) for cut in pieces if cut is not None])
+        for index in range(count):
+            yield [t if cut is None else cut[index] for t, cut in zip(tensors, pieces, strict=True)]
+
+    def gradients(self, tensors: Sequence[Tensor], grad: Tensor, wanted: list[int]) -> list[Tensor]:
+        """Writes each block's gradients into place; joining them at the end would take twice."""
+        totals = [
+            torch.zeros_like(tensors[k], dtype=checks.compute_dtype(tensors[k].dtype))
+            if self.dims[k] is None
+            else torch.empty_like(tensors[k])
+            for k in wanted
+        ]
+        start = 0
+        for block in self.blocks([tensor.detach() for tensor in tensors]):
+            for k in wanted:
+                block[k] = block[k].detach().requires_grad_()
+            with torch.enable_grad():
+                parts = torch.autograd.grad(self.function(*block), [block[k] for k in wanted], grad)
+            for k, total, part in zip(wanted, totals, parts, strict=True):
+                if (dim := self.dims[k]) is None:
+                    total.add_(part)
+                else:
+                    total.narrow(dim, start, part.shape[dim]).copy_(part)
+            start += self.size
+        return totals
+
+    def differentiable_gradients(
+        self, tensors: Sequence[Tensor], grad: Tensor, wanted: list[int]
+    ) -> Sequence[Tensor]:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases give partial derivatives, even where one tensor was computed from another.
+            aliases = [tensor.view_as(tensor) for tensor in tensors]
+            total = self.loop(self.function, aliases)
+        variables = [aliases[k] for k in wanted]
+        return torch.autograd.grad(total, variables, grad, create_graph=create_graph)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, blocked: BlockedSum, *tensors: Tensor) -> Tensor:
+        ctx.blocked = blocked
+        ctx.context = contextvars.copy_context()  # It holds the choice of backend.
+        ctx.save_for_backward(*tensors)
+        return blocked.loop(blocked.function, tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[1:]
+        wanted = [k for k, need in enumerate(needed) if need]
+        ordinary = not (
+            torch.is_grad_enabled()
+            or torch_private.in_transform()
+            or torch_private.is_batched_gradient(grad)
+        )
+        route = ctx.blocked.gradients if ordinary else ctx.blocked.differentiable_gradients
+        grads = iter(ctx.context.copy().run(route, ctx.saved_tensors, grad, wanted))
+        return None, *(next(grads) if need else None for need in needed)

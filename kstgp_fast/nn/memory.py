@@ -1,0 +1,58 @@
+"""How much memory a device has left, and the refusal of what needs more."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_ALWAYS_FITS = 1 << 24  # Small models are built without reading any system file.
+_PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
+
+
+def in_words(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"
+
+
+def available_bytes(device: torch.device) -> int | None:
+    """None where it cannot be known."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return min(_host_limits(), default=None) if device.type == "cpu" else None
+
+
+def _host_limits() -> list[int]:
+    limits = []
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError):
+        found = re.findall(r"MemAvailable:\s+(\d+) kB", (_PROC / "meminfo").read_text())
+        limits += [1024 * int(kilobytes) for kilobytes in found]
+    # A container sees the host's memory above, and is killed at its control group's limit.
+    with suppress(OSError):
+        groups = re.findall(r"^\d+:(memory|):/(.*)$", (_PROC / "self/cgroup").read_text(), re.M)
+        for controller, group in groups:
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):
+                    limits.append(int((_CGROUP / controller / folder / name).read_text()))
+    return [limit for limit in limits if limit > 0]
+
+
+def refusal(what: str, size: int, left: int, device: torch.device) -> ValueError:
+    return ValueError(
+        f"{what} needs {in_words(size)} of memory on {device}, but {in_words(left)} is available. "
+        "Use fewer units, or build it on the meta device and spread it over more ranks with "
+        "kstgp_fast.distributed.shard_units."
+    )
+
+
+def require(what: str, size: int, device: torch.device) -> None:
+    if size > _ALWAYS_FITS and (left := available_bytes(device)) is not None and size > left:
+        raise refusal(what, size, left, device)
