@@ -1,0 +1,227 @@
+"""A folder of torch.distributed.checkpoint checkpoints, each either whole or absent."""
+
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.checkpoint.stateful import Stateful
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .. import checks
+from ..nn.network import KSTNetwork
+
+Folder = str | os.PathLike[str]
+
+_MANIFEST, _FORMAT = "manifest.json", 1
+_UNFINISHED = "unfinished"
+# These change a network's function without changing the shape of any tensor.
+_MUST_MATCH = ("in_features", "out_features", "num_points", "bias", "mean", "tied", "gain")
+
+
+def latest_step(folder: Folder) -> int | None:
+    """The step of the newest checkpoint in the folder, or None if there is none."""
+    return max(_steps(folder), default=None)
+
+
+def saved_config(folder: Folder, module: str = "") -> dict[str, Any]:
+    """The newest checkpoint's ``config()`` of the KSTNetwork with this name in the model.
+
+    With ``KSTNetwork.from_config`` it resumes a network that grew during its run.
+    """
+    if (step := latest_step(folder)) is None:
+        raise ValueError(f"{folder} has no checkpoint")
+    networks = _manifest(_path(folder, step))["networks"]
+    checks.option("module", module, networks)
+    config: dict[str, Any] = networks[module]
+    return config
+
+
+def save_checkpoint(
+    folder: Folder,
+    step: int,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Stateful] | None = None,
+    keep: int | None = 2,
+) -> None:
+    """Every rank calls this, and writes its own shards to a folder that all of them see.
+
+    Args:
+        extra: anything else with ``state_dict`` and ``load_state_dict``, such as a scheduler.
+        keep: older checkpoints beyond this many are deleted afterwards. None keeps all.
+    """
+    step = checks.integer("step", step, least=0)
+    keep = None if keep is None else checks.integer("keep", keep)
+    _check_objects(model, optimizer, extra)
+    if (latest := latest_step(folder)) is not None and latest >= step:
+        raise ValueError(f"step must be above {latest}, the newest in {folder}; got {step}")
+    unfinished = Path(folder, _UNFINISHED)
+    manifest = {
+        "format": _FORMAT,
+        "networks": _configs(model),
+        "optimizer_state": optimizer is not None and bool(optimizer.state),
+    }
+
+    def finish() -> None:
+        manifest["files"] = {file.name: file.stat().st_size for file in unfinished.iterdir()}
+        with open(unfinished / _MANIFEST, "w") as file:
+            json.dump(manifest, file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.rename(_path(folder, step))
+        for old in _steps(folder)[:-keep] if keep else ():
+            shutil.rmtree(_path(folder, old))
+
+    _on_first_rank(lambda: shutil.rmtree(unfinished, ignore_errors=True))
+    state = _state(model, optimizer, extra, bool(manifest["optimizer_state"]))
+    with _plain_errors(OSError, f"cannot write a checkpoint in {folder}"):
+        dcp.save(state, checkpoint_id=unfinished)
+    _on_first_rank(finish)
+
+
+def load_checkpoint(
+    folder: Folder,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Stateful] | None = None,
+) -> int | None:
+    """Loads the newest checkpoint in place and returns its step, or None if there is none.
+
+    Every rank calls this. Their number and the kind of parallelism need not be the saving run's.
+    torch's format contains pickles, so load only checkpoints that you trust.
+    """
+    _check_objects(model, optimizer, extra)
+    if (step := latest_step(folder)) is None:
+        return None
+    path = _path(folder, step)
+    manifest = _manifest(path)
+    for name, size in manifest["files"].items():
+        if not (path / name).is_file() or (path / name).stat().st_size != size:
+            raise ValueError(f"{path / name} is missing or cut short; it had {size} bytes")
+    _check_architecture(path, manifest["networks"], _configs(model))
+
+    if optimizer is not None:
+        optimizer.zero_grad()  # With gradients present, torch would not create state to load into.
+    state = _state(model, optimizer, extra, manifest["optimizer_state"])
+    with _plain_errors(ValueError, f"{path} does not fit this model and optimizer"):
+        dcp.load(state, checkpoint_id=path)
+    states.set_model_state_dict(model, state["model"])
+    if optimizer is not None:
+        states.set_optimizer_state_dict(model, optimizer, state["optimizer"])
+    for name, stateful in (extra or {}).items():
+        stateful.load_state_dict(state["extra"][name])
+    return step
+
+
+def _path(folder: Folder, step: int) -> Path:
+    return Path(folder, f"step-{step:09d}")
+
+
+def _steps(folder: Folder) -> list[int]:
+    names = os.listdir(folder) if os.path.exists(folder) else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{9,}", name))
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads((path / _MANIFEST).read_text())
+        version = manifest["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} has no readable {_MANIFEST}: {error}") from None
+    if version != _FORMAT:
+        raise ValueError(f"{path} has format {version}, but this version reads format {_FORMAT}")
+    return manifest
+
+
+def _check_objects(model: object, optimizer: object, extra: Mapping[str, object] | None) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module; got {type(model).__name__}")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("model is on the meta device: call shard_units or to_empty first")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}")
+    for name, value in (extra or {}).items():
+        if not isinstance(value, Stateful):
+            raise TypeError(
+                f"extra[{name!r}] must have state_dict and load_state_dict; "
+                f"got {type(value).__name__}"
+            )
+
+
+def _configs(model: nn.Module) -> dict[str, dict[str, Any]]:
+    if isinstance(model, DistributedDataParallel):
+        return _configs(model.module)
+    return {
+        ".".join(part for part in name.split(".") if part != "_orig_mod"): module.config()
+        for name, module in model.named_modules()
+        if isinstance(module, KSTNetwork)
+    }
+
+
+def _check_architecture(path: Path, saved: dict[str, Any], live: dict[str, Any]) -> None:
+    for name in saved.keys() & live.keys():
+        for layer in ("inner", "outer"):
+            for key in _MUST_MATCH:
+                if (was := saved[name][layer][key]) != (now := live[name][layer][key]):
+                    raise ValueError(
+                        f"{path} has {layer}.{key} = {was!r}, but the model has {now!r}. Build it "
+                        f"with KSTNetwork.from_config(saved_config(folder, {name!r}))."
+                    )
+
+
+def _state(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    extra: Mapping[str, Stateful] | None,
+    optimizer_state: bool,
+) -> dict[str, Any]:
+    state: dict[str, Any] = {"model": states.get_model_state_dict(model)}
+    state["extra"] = {name: stateful.state_dict() for name, stateful in (extra or {}).items()}
+    if optimizer is not None:
+        unused = not optimizer.state
+        state["optimizer"] = states.get_optimizer_state_dict(model, optimizer)
+        if unused:
+            optimizer.state.clear()  # torch made it by taking a step, which Adam would count.
+        if not optimizer_state:
+            state["optimizer"]["state"] = {}
+    return state
+
+
+def _on_first_rank(action: Callable[[], None]) -> None:
+    """The other ranks wait for it, and fail if it does."""
+    failure: list[OSError | None] = [None]
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            action()
+        except OSError as error:
+            failure[0] = error
+    if dist.is_initialized():
+        dist.barrier()
+        dist.broadcast_object_list(failure, src=0)
+    if failure[0] is not None:
+        raise failure[0]
+
+
+@contextmanager
+def _plain_errors(kind: type[Exception], message: str) -> Iterator[None]:
+    """torch's CheckpointException is no Exception, and holds a traceback from every rank."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise kind(f"{message}: {cause}") from error

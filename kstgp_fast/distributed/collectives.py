@@ -1,0 +1,60 @@
+"""The two all-reduces of unit parallelism. Each is the backward of the other, to any order."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DeviceMesh, DTensor
+
+from .. import checks
+from ..nn.units import Placement
+
+
+class _Sum(torch.autograd.Function):
+    """From each rank's part to the total, which all ranks then use in the same way."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        dtype = checks.compute_dtype(part.dtype)
+        total = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        dist.all_reduce(total, group=group)
+        return total if dtype == part.dtype else total.to(part.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Share.apply(grad, ctx.group), None
+
+
+class _Share(torch.autograd.Function):
+    """From a tensor that all ranks have to each rank's own use of it."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(grad, ctx.group), None
+
+
+class MeshPlacement(Placement):
+    """The units are spread over a 1-D mesh."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def operand(self, tensor: Tensor, dim: int | None) -> Tensor:
+        local = self.whole(tensor)
+        if dim is None and local.requires_grad:
+            local = _Share.apply(local, self.mesh.get_group())
+        return local
+
+    def add_up(self, partial: Tensor) -> Tensor:
+        total: Tensor = _Sum.apply(partial, self.mesh.get_group())
+        return total

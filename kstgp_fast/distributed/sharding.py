@@ -1,0 +1,224 @@
+"""Spreads a KSTNetwork's units over a DeviceMesh, and brings them together again."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
+
+from ..nn import footprint, memory
+from ..nn.config import planned_layer
+from ..nn.initial import SeededNeurons, point_spacing
+from ..nn.linear import GPLinear
+from ..nn.network import KSTNetwork
+from ..nn.units import (
+    INNER,
+    OUTER,
+    named_tensors,
+    resized_arguments,
+    set_tensor,
+    sum_units,
+    unit_dim,
+)
+from .collectives import MeshPlacement
+
+_DRAW_ELEMENTS = 1 << 18  # of control_y, at a time
+
+
+class ShardedKSTNetwork(KSTNetwork):
+    """What `shard_units` turns a network into. Its parameters and buffers are DTensors."""
+
+    placement: MeshPlacement
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, DTensor):
+            raise TypeError("x must be a plain tensor, equal on the ranks that share the units")
+        units = _units_per_rank(self, self.placement.mesh)
+        block_size = self._block_size_for(x, units)
+        return sum_units(x, self.inner, self.outer, block_size, self.placement)
+
+    def reset_parameters(self) -> None:
+        raise TypeError("a sharded network cannot be reset: shard a new one from the meta device")
+
+    def fit_kernel(self) -> None:
+        raise TypeError("a sharded network cannot fit its kernels: call gather_units first")
+
+
+def shard_units(network: KSTNetwork, mesh: DeviceMesh, **fully_shard_options: Any) -> KSTNetwork:
+    """Spreads the units over the mesh's last dimension, in place. Make the optimizer afterwards.
+
+    Ranks along that dimension pass the same batch and get the same output. Any earlier dimensions
+    are data parallel, through ``fully_shard(network, **fully_shard_options)``.
+
+    A network on the meta device is initialised here, each rank drawing only its own units, and the
+    first rank's seed gives the same network on any mesh. Otherwise its values are kept.
+    """
+    _check(network, mesh, fully_shard_options)
+    names = mesh.mesh_dim_names or ()
+    units_mesh = mesh if mesh.ndim == 1 else mesh[names[-1]]
+    device = torch.empty(0, device=mesh.device_type).device
+    layers = {INNER: network.inner, OUTER: network.outer}
+
+    if network.inner.control_y.is_meta:
+        per_rank, units = _units_per_rank(network, units_mesh), network.repetitions + 1
+        _require_room(network, per_rank, mesh, device)
+        start = min(units_mesh.get_local_rank() * per_rank, units)
+        own = range(start, min(start + per_rank, units))
+        seeds = _from_first_rank(torch.randint(1 << 62, (2,), device="cpu").to(device), mesh)
+        sharded = {
+            side: _drawn_shards(layer, side, own, int(seeds[side]), units_mesh, device)
+            for side, layer in layers.items()
+        }
+    else:
+        sharded = {
+            side: {
+                name: distribute_tensor(
+                    _from_first_rank(tensor.detach().to(device), mesh, skip_last=True),
+                    units_mesh,
+                    _placements(layer, side, name),
+                )
+                for name, tensor in named_tensors(layer).items()
+            }
+            for side, layer in layers.items()
+        }
+
+    for side, layer in layers.items():
+        for name, old in named_tensors(layer).items():
+            new = sharded[side][name]
+            is_parameter = isinstance(old, nn.Parameter)
+            set_tensor(layer, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
+    kind: type = type(network)
+    network.__class__ = _sharded_class(kind)
+    network.placement = MeshPlacement(units_mesh)  # type: ignore[assignment]
+    if mesh.ndim > 1:
+        fully_shard(network, mesh=mesh[names[:-1]], **fully_shard_options)
+    return network
+
+
+def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KSTNetwork:
+    """An ordinary copy of a sharded network, to explain, edit or save. Every rank must call it."""
+    if not isinstance(network, KSTNetwork):
+        raise TypeError(f"network must be a KSTNetwork; got {type(network).__name__}")
+    whole = KSTNetwork.from_config(network.config(), device="meta")
+    parameters, _, buffers = footprint.held_bytes(
+        network.inner, network.outer, network.repetitions + 1
+    )
+    memory.require("the whole network", parameters + buffers, torch.device(device))
+    for source, target in ((network.inner, whole.inner), (network.outer, whole.outer)):
+        for name, tensor in named_tensors(source).items():
+            full = tensor.detach()
+            full = (full.full_tensor() if isinstance(full, DTensor) else full).to(device, copy=True)
+            if isinstance(tensor, nn.Parameter):
+                full = nn.Parameter(full, tensor.requires_grad)
+            set_tensor(target, name, full)
+    return whole.train(network.training)
+
+
+def _check(network: KSTNetwork, mesh: DeviceMesh, options: dict[str, Any]) -> None:
+    if not isinstance(network, KSTNetwork):
+        raise TypeError(f"network must be a KSTNetwork; got {type(network).__name__}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh; got {type(mesh).__name__}")
+    network.config()  # It refuses layers of other kinds.
+    if any(isinstance(parameter, DTensor) for parameter in network.parameters()):
+        raise ValueError("network is sharded already")
+    if mesh.ndim > 3 or (mesh.ndim > 1 and not mesh.mesh_dim_names):
+        raise ValueError(f"mesh must have one dimension, or two or three with names; got {mesh}")
+    units, ranks = network.inner.out_features, mesh.size(mesh.ndim - 1)
+    if mesh.ndim > 1 and _units_per_rank(network, mesh) * (ranks - 1) >= units:
+        raise ValueError(
+            f"{units} units over {ranks} ranks leave one with none, which fully_shard cannot gather"
+        )
+    if mesh.ndim == 1 and options:
+        raise ValueError(f"{', '.join(options)} is for fully_shard, which a 1-D mesh does not use")
+
+
+@functools.cache
+def _sharded_class(cls: type) -> type:
+    """A subclass keeps its own methods, and its ``super().forward`` is the sharded one."""
+    if cls is KSTNetwork:
+        return ShardedKSTNetwork
+    return type(f"Sharded{cls.__name__}", (cls, ShardedKSTNetwork), {})
+
+
+def _units_per_rank(network: KSTNetwork, mesh: DeviceMesh) -> int:
+    """DTensor cuts as torch.chunk does: the last ranks have fewer than this, or none."""
+    return -(-network.inner.out_features // mesh.size(mesh.ndim - 1))
+
+
+def _placements(layer: GPLinear, side: int, name: str) -> list[Shard | Replicate]:
+    dim = unit_dim(layer, side, name)
+    return [Replicate() if dim is None else Shard(dim)]
+
+
+def _from_first_rank(tensor: Tensor, mesh: DeviceMesh, *, skip_last: bool = False) -> Tensor:
+    tensor = tensor.contiguous()
+    for dim in range(mesh.ndim - skip_last):
+        dist.broadcast(tensor, group=mesh.get_group(dim), group_src=0)
+    return tensor
+
+
+def _require_room(network: KSTNetwork, units: int, mesh: DeviceMesh, device: torch.device) -> None:
+    """All ranks refuse if one must, so that none is left waiting."""
+    parameters, _, buffers = footprint.held_bytes(network.inner, network.outer, units)
+    unknown = torch.iinfo(torch.int64).max
+    left = memory.available_bytes(device)
+    least = torch.tensor(unknown if left is None else left, device=device)
+    for dim in range(mesh.ndim):
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=mesh.get_group(dim))
+    if parameters + buffers > int(least):
+        raise memory.refusal(
+            f"a rank's share of {units:,} units", parameters + buffers, int(least), device
+        )
+
+
+@torch.no_grad()
+def _drawn_shards(
+    layer: GPLinear, side: int, own: range, seed: int, mesh: DeviceMesh, device: torch.device
+) -> dict[str, Tensor]:
+    """The layer's tensors with new values, of which this rank holds its `own` units."""
+    shape = (layer.out_features, layer.in_features, layer.num_points)
+    neurons = SeededNeurons(
+        layer.init, shape, layer.domain, layer.mean, tied=layer.tied, dim=side, seed=seed
+    )
+    shards = {}
+    for name, tensor in named_tensors(layer).items():
+        size = list(tensor.shape)
+        if (dim := unit_dim(layer, side, name)) is not None:
+            size[dim] = len(own)
+        shards[name] = torch.empty(size, dtype=tensor.dtype, device=device)
+
+    # A rank without units still needs the tensors that all units share.
+    step = max(1, _DRAW_ELEMENTS // (shape[1 - side] * layer.num_points))
+    for offset in range(0, max(len(own), 1), step):
+        count = min(step, len(own) - offset)
+        start = own.start + offset if own else 0
+        piece = _piece(layer, side, neurons, start, max(count, 1))
+        for name, values in named_tensors(piece).items():
+            if (dim := unit_dim(layer, side, name)) is None:
+                shards[name].copy_(values)
+            else:
+                shards[name].narrow(dim, offset, count).copy_(values.narrow(dim, 0, count))
+    return {
+        name: DTensor.from_local(
+            shards[name], mesh, _placements(layer, side, name), shape=t.shape, stride=t.stride()
+        )
+        for name, t in named_tensors(layer).items()
+    }
+
+
+def _piece(layer: GPLinear, side: int, neurons: SeededNeurons, start: int, count: int) -> GPLinear:
+    """A layer like this one, of `count` new units."""
+    piece = planned_layer(resized_arguments(layer, side, count), torch.float64)
+    piece.to_empty(device="cpu")
+    control_x, control_y, kernels = neurons.draw(start, start + count)
+    piece.control_x.copy_(control_x)
+    piece.control_y.copy_(control_y)
+    piece.spacing.fill_(point_spacing(layer.domain, layer.num_points))
+    piece.set_kernel(*kernels.unbind(-1))
+    if piece.bias is not None:
+        piece.bias.zero_()
+    return piece
