@@ -70,11 +70,21 @@ struct Curve : CurveFields<Vec<T>, kMaxPoints> {
         });
   }
 
+  // k[r] = kernel(d[r]). Both arrays have room for whole packs, and d is defined throughout.
+  KSTGP_LOOP void kernel_values(const V* d, V* k, int count) const {
+    using P = Vec<T, kInterleave>;
+    const Kernel<P> local = repeat<P>(kernel);
+    for (int r = 0; r < count; r += kInterleave) local.log_base(P::load(d + r)).store(k + r);
+    for (int r = 0; r < count; r += kInterleave) local.from_log(P::load(k + r)).store(k + r);
+  }
+
+  KSTGP_INLINE V line(V x) const { return this->level + this->slope * (x - this->centre[0]); }
+
   // y[r] = curve(x[r]), for count <= kBlock.
   void evaluate(const V* x, V* y, int count) const {
     const Kernel<V> local = kernel;
     V log[kBlock];
-    for (int r = 0; r < count; ++r) y[r] = this->level + this->slope * (x[r] - this->centre[0]);
+    for (int r = 0; r < count; ++r) y[r] = line(x[r]);
     for (int j = 0; j < points; ++j) {
       log_bases(j, x, log, count);
       const V weight = this->weight[j];
@@ -132,6 +142,18 @@ class CurveGradient {
 
   // Adds the rows x with incoming gradients g, and sets slopes[r] = curve'(x[r]).
   void add(const V* x, const V* g, V* slopes, int count) {
+    add_line(x, g, slopes, count);
+    for (int j = 0; j < curve_.points; ++j) {
+      if (args_.kernel_grads) {
+        add_point<true>(j, x, g, slopes, count);
+      } else {
+        add_point<false>(j, x, g, slopes, count);
+      }
+    }
+  }
+
+  // The line's part of add().
+  KSTGP_INLINE void add_line(const V* x, const V* g, V* slopes, int count) {
     V level(0), slope(0);
     for (int r = 0; r < count; ++r) {
       level += g[r];
@@ -140,13 +162,15 @@ class CurveGradient {
     }
     sums_[kLevel].add(level);
     sums_[kSlope].add(slope);
-    for (int j = 0; j < curve_.points; ++j) {
-      if (args_.kernel_grads) {
-        add_point<true>(j, x, g, slopes, count);
-      } else {
-        add_point<false>(j, x, g, slopes, count);
-      }
-    }
+  }
+
+  // Point j adds -steepness k pull to the curve's slope.
+  KSTGP_INLINE V steepness(int j) const { return curve_.weight[j] * inverse_square_; }
+
+  // Takes point j's sums over some rows: of g k, and of g k pull.
+  KSTGP_INLINE void add_sums(int j, V by_weight, V by_centre) {
+    sums_[kCentres + j].add(by_centre * steepness(j));
+    sums_[kCentres + curve_.points + j].add(by_weight);
   }
 
   // For Curve::across.
@@ -166,7 +190,7 @@ class CurveGradient {
     curve_.log_bases(j, x, log, count);
     const Kernel<V> local = curve_.kernel;
     const V centre = curve_.centre[j];
-    const V steepness = curve_.weight[j] * inverse_square_;
+    const V steepness = this->steepness(j);
     V by_weight(0), by_centre(0), by_lengthscale(0), by_alpha(0);
     for_packs(
         count, KSTGP_PACK_LAMBDA(r, parts) {
@@ -184,8 +208,7 @@ class CurveGradient {
             by_alpha += (gk * kernel.gap(d, pull, P::load(log + r))).sum_parts();
           }
         });
-    sums_[kCentres + j].add(by_centre * steepness);
-    sums_[kCentres + curve_.points + j].add(by_weight);
+    add_sums(j, by_weight, by_centre);
     if constexpr (KernelGrads) {
       sums_[kLengthscale].add(by_lengthscale * steepness / curve_.lengthscale);
       sums_[kAlpha].add(-by_alpha * curve_.weight[j]);

@@ -1,7 +1,7 @@
 // Compiled once per instruction set, with KSTGP_TARGET naming it.
-#include "features.h"
 #include "solve.h"
 #include "table.h"
+#include "tied.h"
 
 #define KSTGP_QUOTE(name) #name
 #define KSTGP_NAME(name) KSTGP_QUOTE(name)

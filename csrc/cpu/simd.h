@@ -44,11 +44,19 @@ struct Native<double> {
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// Keeps a loop a function of its own, with its own registers and its own line in a profile.
+#define KSTGP_LOOP inline __attribute__((noinline))
+
 #define KSTGP_EACH_PART(k) KSTGP_UNROLL for (int k = 0; k < K; ++k)
 
 template <class T, int K>
 struct Mask {
   typename Native<T>::Signed part[K];
+
+  friend KSTGP_INLINE Mask operator&(Mask a, Mask b) {
+    KSTGP_EACH_PART(k) a.part[k] &= b.part[k];
+    return a;
+  }
 };
 
 template <class T, int K = 1>
@@ -152,15 +160,25 @@ struct Vec {
   }
 
   // The maximum; limit where v is NaN.
-  friend KSTGP_INLINE Vec at_least(Vec v, Vec limit) { return -at_most(-v, -limit); }
+  friend KSTGP_INLINE Vec at_least(Vec v, Vec limit) {
+    KSTGP_EACH_PART(k) v.part[k] = greater(v.part[k], limit.part[k]);
+    return v;
+  }
 
  private:
+  // GCC 12 can turn the conditionals into a comparison and a blend.
   static KSTGP_INLINE Real lesser(Real a, Real b) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(KSTGP_VECTOR_BYTES)
-    // GCC 12 turns the conditional into a comparison and a blend.
-    if constexpr (sizeof(T) == 4) return _mm256_min_ps(a, b);
+#if defined(__AVX2__)
+    if constexpr (sizeof(T) == 4 && sizeof(Real) == 32) return _mm256_min_ps(a, b);
 #endif
     return a < b ? a : b;
+  }
+
+  static KSTGP_INLINE Real greater(Real a, Real b) {
+#if defined(__AVX2__)
+    if constexpr (sizeof(T) == 4 && sizeof(Real) == 32) return _mm256_max_ps(a, b);
+#endif
+    return a > b ? a : b;
   }
 };
 
@@ -174,6 +192,15 @@ KSTGP_INLINE bool any(Mask<T, K> mask) {
   bool found = false;
   for (int lane = 0; lane < kLanes<T>; ++lane) found |= merged[lane] != 0;
   return found;
+}
+
+// The sum of a * b over the registers.
+template <class T, int K>
+KSTGP_INLINE Vec<T> dot_parts(Vec<T, K> a, Vec<T, K> b) {
+  Vec<T> result;
+  result.part[0] = a.part[0] * b.part[0];
+  KSTGP_UNROLL for (int k = 1; k < K; ++k) result.part[0] += a.part[k] * b.part[k];
+  return result;
 }
 
 // Adds the halves of a register until 16 bytes are left.

@@ -1,6 +1,8 @@
 // Runs math/solve.h over a layer, one neuron per lane.
 #pragma once
 
+#include <initializer_list>
+
 #include "scratch.h"
 #include "vector_math.h"
 
@@ -28,6 +30,24 @@ class NeuronLanes {
         output = outputs.begin;
         ++input;
       }
+    }
+  }
+
+  // A panel walks one stream per lane and tensor, which is more than the hardware will follow.
+  KSTGP_INLINE void prefetch(Address array, Index output_stride, Index input_stride) const {
+    if (!array || !adjacent_) return;
+    const T* ahead = pointer<T>(array) + output_[0] * output_stride + input_[0] * input_stride;
+    for (int lane = 0; lane < V::kSize; ++lane) {
+      __builtin_prefetch(ahead + lane * output_stride + 96 / sizeof(T));
+    }
+  }
+
+  KSTGP_INLINE void prefetch_curves() const {
+    const int fields = field_count(args_.points);
+    const T* ahead =
+        pointer<T>(args_.curves) + (input_[0] + 1) * fields * args_.outputs + output_[0];
+    for (int field = 0; adjacent_ && field < fields; ++field, ahead += args_.outputs) {
+      for (int lane = 0; lane < V::kSize; lane += 64 / sizeof(T)) __builtin_prefetch(ahead + lane);
     }
   }
 
@@ -137,6 +157,13 @@ bool solve_tile(const SolveArgs& args, Tile tile, Scratch scratch, bool backward
       lanes.gather(args.lengthscale, &neuron.curve.lengthscale, 1);
       lanes.gather(args.alpha, &neuron.curve.alpha, 1);
       lanes.gather(args.noise, &neuron.noise, 1);
+      lanes.prefetch_curves();
+      for (const Strided* points : {&args.control_x, &args.control_y}) {
+        lanes.prefetch(points->data, points->output_stride, points->input_stride);
+      }
+      for (const Address gradient : {args.grad_control_x, args.grad_control_y}) {
+        lanes.prefetch(gradient, args.inputs * args.points, args.points);
+      }
       neuron.solve(args.linear_mean, args.gain);
       poison += neuron.poison();
       if (!backward) {

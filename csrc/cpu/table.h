@@ -5,8 +5,7 @@
 
 namespace kstgp::KSTGP_TARGET {
 
-constexpr int kChunkInputs = 32;
-constexpr int kPanelVectors = kVectorBytes == 16 ? 16 : 8;
+constexpr int kChunkInputs = 64;
 constexpr Index kSlabOutputs = 1 << 14;
 
 // target[c][r] = source[r][c], or += .
@@ -130,7 +129,7 @@ class TableBatch {
   }
 
  private:
-  static constexpr Index kPlannerBytes = kSlabOutputs * sizeof(float) + 1024;
+  static constexpr Index kPlannerBytes = kSlabOutputs * Spacing::kBytesPerOutput + 1024;
 
   struct Input {
     Index index;
@@ -141,7 +140,7 @@ class TableBatch {
   };
 
   static int even_width(Index vectors) {
-    return ceil_div(vectors, ceil_div(vectors, kPanelVectors + 1));
+    return ceil_div(vectors, ceil_div(vectors, kWidestPanel));
   }
 
   Range block(Index b) const {
@@ -181,16 +180,18 @@ class TableBatch {
       __builtin_memset(static_cast<void*>(panel_), 0, (block_rows_ + 1) * width * sizeof(Floats));
       for (Input* input = inputs_; input < inputs_ + count_; ++input) {
         if (b == 0) nodes_.fill_values(input->grid, input->index, panel, input->table);
-        interpolate_values(input->sorted[b], panel_, input->table, width);
+        with_width(width, [&](auto w) {
+          interpolate_values<w.kCount>(input->sorted[b], panel_, input->table);
+        });
       }
       for_panel(block(b), panel, [](Floats& sum, float* y, int count) { sum.add_to(y, count); });
     }
   }
 
   void load_gradients(Index b, Range panel, int width) {
-    __builtin_memset(static_cast<void*>(panel_), 0, (block_rows_ + 1) * width * sizeof(Floats));
+    for (int v = 0; v < width; ++v) panel_[block(b).size() * width + v] = 0.0f;
     for_panel(block(b), panel, [](Floats& packed, const float* g, int count) {
-      if (count == kFloatLanes) packed = Floats::load(g);
+      packed = count == kFloatLanes ? Floats::load(g) : Floats(0);
       for (int lane = 0; count < kFloatLanes && lane < count; ++lane)
         packed.lanes()[lane] = g[lane];
     });
@@ -199,7 +200,9 @@ class TableBatch {
   void add_input_gradient(const Input& input, Index b, int width) {
     float* grad_x = input.column + block(b).begin;
     const float after_block = grad_x[block(b).size()];  // The spare slots land here.
-    interpolate_slopes(input.sorted[b], panel_, input.table, width, grad_x);
+    with_width(width, [&](auto w) {
+      interpolate_slopes<w.kCount>(input.sorted[b], panel_, input.table, grad_x);
+    });
     grad_x[block(b).size()] = after_block;
   }
 
@@ -214,7 +217,11 @@ class TableBatch {
           __builtin_memset(static_cast<void*>(input->table), 0,
                            input->grid.cells * width * sizeof(Cubic));
         }
-        if (args_.grad_curves) gather_moments(input->sorted[b], panel_, input->table, width);
+        if (args_.grad_curves) {
+          with_width(width, [&](auto w) {
+            gather_moments<w.kCount>(input->sorted[b], panel_, input->table);
+          });
+        }
         if (b < blocks_ - 1) continue;
         nodes_.moments_to_slopes(input->grid, input->index, panel, input->table);
         if (args_.grad_x) add_input_gradient(*input, b, width);
@@ -249,9 +256,8 @@ void table(const EvaluateArgs& args, Tile tile, Scratch all_scratch) {
     for (Index input = chunk.inputs.begin; input < chunk.inputs.end; ++input) {
       float* column = columns.data + (input - chunk.inputs.begin) * columns.stride;
       const Grid grid =
-          GridPlanner(args, Backward, column, rows, input, chunk.outputs, batch.spare_scratch())
-              .best_grid();
-      if (table_serves(args, grid, rows, chunk.outputs.size())) {
+          plan_grid(args, Backward, column, rows, input, chunk.outputs, batch.spare_scratch());
+      if (grid.cells) {
         batch.add(input, grid, column);
       } else {
         exact<float, Backward>(args, {chunk.rows, {input, input + 1}, chunk.outputs});
@@ -282,9 +288,8 @@ inline TableReport report_table(const EvaluateArgs& args, cpu::ScratchBlock bloc
     const double share = double(rows) * outputs / args.rows / args.outputs;
     for (Index input = chunk.inputs.begin; input < chunk.inputs.end; ++input) {
       const float* column = columns.data + (input - chunk.inputs.begin) * columns.stride;
-      const Grid grid =
-          GridPlanner(args, false, column, rows, input, chunk.outputs, scratch).best_grid();
-      if (!table_serves(args, grid, rows, outputs)) continue;
+      const Grid grid = plan_grid(args, false, column, rows, input, chunk.outputs, scratch);
+      if (!grid.cells) continue;
       report.tabled_pairs += double(rows - grid.outliers) * (outputs - grid.sharp_neurons);
       report.tabled_inputs += share;
       report.grid_nodes += share * grid.nodes();

@@ -41,7 +41,7 @@ constexpr Stencil make_stencil() {
 constexpr Stencil kStencil = make_stencil();
 
 // Even powers weigh mirrored nodes alike and odd powers oppositely, which halves the products.
-inline void nodes_to_cubics(const Floats* nodes, int cells, Cubic* table, int width) {
+KSTGP_LOOP void nodes_to_cubics(const Floats* nodes, int cells, Cubic* table, int width) {
   for (int cell = 0; cell < cells; ++cell, ++nodes, table += width) {
     Cubic cubic;
     KSTGP_UNROLL for (int k = 0; k < kTaps / 2; ++k) {
@@ -56,7 +56,7 @@ inline void nodes_to_cubics(const Floats* nodes, int cells, Cubic* table, int wi
 }
 
 // The adjoint of nodes_to_cubics.
-inline void moments_to_nodes(const Cubic* moments, int width, int cells, Floats* nodes) {
+KSTGP_LOOP void moments_to_nodes(const Cubic* moments, int width, int cells, Floats* nodes) {
   Floats window[kTaps];
   KSTGP_UNROLL for (int k = 0; k < kTaps; ++k) window[k] = 0.0f;
   for (int cell = 0; cell < cells; ++cell, moments += width) {
@@ -87,9 +87,7 @@ class NodePass {
     const int nodes = place_nodes(grid), width = ceil_div(panel.size(), kFloatLanes);
     for_pieces(panel, kFloatLanes, [&](Range outputs) {
       const auto curve = Curve<float>::across(args_, input, outputs);
-      for_pieces({0, nodes}, kBlock, [&](Range block) {
-        curve.evaluate(x_ + block.begin, values_ + block.begin, block.size());
-      });
+      Runs(curve, grid.spacing).evaluate(x_, values_, nodes);
       drop_sharp(grid, curve, values_);
       nodes_to_cubics(values_, grid.cells, table++, width);
     });
@@ -105,9 +103,13 @@ class NodePass {
       moments_to_nodes(table, width, grid.cells, g_);
       for (int k = grid.nodes(); k < nodes; ++k) g_[k] = 0.0f;
       drop_sharp(grid, curve, g_);
-      for_pieces({0, nodes}, kBlock, [&](Range block) {
-        gradient.add(x_ + block.begin, g_ + block.begin, values_ + block.begin, block.size());
-      });
+      if (args_.kernel_grads) {  // Alpha's gradient needs the logarithm at every node.
+        for_pieces({0, nodes}, kBlock, [&](Range block) {
+          gradient.add(x_ + block.begin, g_ + block.begin, values_ + block.begin, block.size());
+        });
+      } else {
+        Runs(curve, grid.spacing).add_gradient(gradient, x_, g_, values_, nodes);
+      }
       gradient.store_across(input, outputs);
       drop_sharp(grid, curve, values_);
       if (args_.grad_x) nodes_to_cubics(values_, grid.cells, table, width);
@@ -116,11 +118,10 @@ class NodePass {
   }
 
  private:
-  static constexpr int kRoom = kMaxCells + kTaps + kInterleave;
+  static constexpr int kRoom = kMaxCells + kTaps + kRun;
 
-  // Rounds their number up to whole packs, which is quicker than finishing one at a time.
   int place_nodes(const Grid& grid) {
-    const int nodes = ceil_div(grid.nodes(), kInterleave) * kInterleave;
+    const int nodes = ceil_div(grid.nodes(), kRun) * kRun;
     for (int k = 0; k < nodes; ++k) x_[k] = grid.node(k);
     return nodes;
   }

@@ -8,7 +8,8 @@ namespace kstgp::KSTGP_TARGET {
 
 constexpr int kGroup = 4;
 constexpr int kCoefficients = 4;
-constexpr Index kBlockRows = 1024;  // A block's panel of outputs stays in the level-2 cache.
+constexpr int kWidestPanel = 9;    // vectors; one more than 8 takes in a ragged end
+constexpr Index kBlockRows = 768;  // A block's panel of outputs stays in the level-2 cache.
 
 // One cell's cubic in t, the position from -1/2 to 1/2, for one vector of outputs.
 struct Cubic {
@@ -16,23 +17,25 @@ struct Cubic {
 };
 
 struct Slot {
-  std::uint16_t row;  // within the block; spare slots point one past its last row
-  std::uint16_t cell;
+  std::uint32_t cell_and_row;
   float t;
+
+  KSTGP_INLINE Index cell() const { return cell_and_row >> 16; }
+  // Within the block. Spare slots point one past its last row.
+  KSTGP_INLINE Index row() const { return cell_and_row & 0xffff; }
 };
 
 struct SortedRows {
-  const Slot* slots;
-  int groups;
+  const Slot *begin, *end;
 };
 
 inline Index slot_capacity(Index rows, int cells) {
-  return rows + (kGroup - 1) * smaller(rows, cells) + 2 * kGroup;
+  return rows + (kGroup - 1) * smaller(rows, cells) + 3 * kGroup;
 }
 
 // Sorts a block of a column. Rows that the grid does not serve go to `outliers`, which advances.
-inline SortedRows sort_rows(const Grid& grid, const float* column, Range block, Slot* slots,
-                            std::int32_t*& outliers) {
+KSTGP_LOOP SortedRows sort_rows(const Grid& grid, const float* column, Range block, Slot* slots,
+                                std::int32_t*& outliers) {
   using Signed = Native<float>::Signed;
   const int rows = block.size();
   alignas(64) float position[kBlockRows];
@@ -51,13 +54,21 @@ inline SortedRows sort_rows(const Grid& grid, const float* column, Range block, 
     __builtin_memcpy(cell + r, &index, sizeof index);
   }
 
-  std::int32_t next[kMaxCells + 1];
-  std::uint16_t rank[kBlockRows];
-  for (int c = 0; c <= grid.cells; ++c) next[c] = 0;
-  KSTGP_UNROLL for (int r = 0; r < rows; ++r) rank[r] = next[cell[r]]++;
+  // Both passes read a batch's keys before they store anything: a load may have to wait for the
+  // address of every store before it.
+  constexpr int kBatch = 4;
+  const int padded = ceil_div(rows, kBatch) * kBatch;
+  for (int r = rows; r < padded; ++r) cell[r] = grid.cells + 1;
+  std::int32_t next[kMaxCells + 2], rank[kBlockRows];
+  __builtin_memset(next, 0, (grid.cells + 2) * sizeof *next);
+  for (int r = 0; r < padded; r += kBatch) {
+    int keys[kBatch];
+    KSTGP_UNROLL for (int k = 0; k < kBatch; ++k) keys[k] = cell[r + k];
+    KSTGP_UNROLL for (int k = 0; k < kBatch; ++k) rank[r + k] = next[keys[k]]++;
+  }
 
   slots += kGroup;  // Room for the spare slots of an empty first cell.
-  const Slot spare{std::uint16_t(rows), 0, 0};
+  const Slot spare{std::uint32_t(rows), 0};
   int used = 0;
   for (int c = 0; c < grid.cells; ++c) {
     const int count = next[c];
@@ -67,33 +78,50 @@ inline SortedRows sort_rows(const Grid& grid, const float* column, Range block, 
   }
   const int outlier_count = next[grid.cells];
   next[grid.cells] = used;
-  KSTGP_UNROLL for (int r = 0; r < rows; ++r) {
-    slots[next[cell[r]] + rank[r]] = {std::uint16_t(r), std::uint16_t(cell[r]), position[r]};
+  next[grid.cells + 1] = used + outlier_count;
+  for (int r = 0; r < padded; ++r) rank[r] += next[cell[r]];
+  for (int r = 0; r < padded; ++r) cell[r] = cell[r] << 16 | r;
+  for (int r = 0; r < padded; r += kBatch) {
+    int places[kBatch];
+    Slot filled[kBatch];
+    KSTGP_UNROLL for (int k = 0; k < kBatch; ++k) {
+      places[k] = rank[r + k];
+      filled[k] = {std::uint32_t(cell[r + k]), position[r + k]};
+    }
+    KSTGP_UNROLL for (int k = 0; k < kBatch; ++k) slots[places[k]] = filled[k];
   }
-  for (int k = 0; k < outlier_count; ++k) *outliers++ = block.begin + slots[used + k].row;
-  return {slots, used / kGroup};
+  for (int k = 0; k < outlier_count; ++k) *outliers++ = block.begin + slots[used + k].row();
+  return {slots, slots + used};
 }
 
-// A block's outputs or incoming gradients, [rows + 1, width] vectors, and one input's table,
-// [cells, width]. The extra row takes the spare slots.
-template <class Visit>
-KSTGP_INLINE void for_groups(SortedRows sorted, Floats* panel, Cubic* table, int width,
-                             Visit visit) {
-  const Slot* slots = sorted.slots;
-  for (int group = 0; group < sorted.groups; ++group, slots += kGroup) {
-    Floats* rows[kGroup];
-    Floats t[kGroup];
+// Turns a width of 1 to kWidestPanel vectors into a constant, so that the loops over it unroll.
+template <int Width = kWidestPanel, class Visit>
+KSTGP_INLINE void with_width(int width, Visit visit) {
+  if constexpr (Width > 1) {
+    if (width < Width) return with_width<Width - 1>(width, visit);
+  }
+  visit(Parts<Width>{});
+}
+
+// Four rows of one cell. The panel holds a block's outputs or incoming gradients,
+// [rows + 1, Width], where the extra row takes the spare slots. The table is [cells, Width].
+template <int Width>
+struct Group {
+  Cubic* cubics;
+  Floats* rows[kGroup];
+  Floats t[kGroup];
+
+  KSTGP_INLINE Group(const Slot* slots, Floats* panel, Cubic* table)
+      : cubics(table + slots[0].cell() * Width) {
     KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) {
-      rows[k] = panel + Index(slots[k].row) * width;
+      rows[k] = panel + slots[k].row() * Width;
       t[k] = Floats(slots[k].t);
     }
-    visit(slots, table + Index(slots[0].cell) * width, rows, t);
   }
-}
+};
 
-#define KSTGP_GROUP_LAMBDA(slots, cubics, rows, t)                            \
-  [&](const Slot* slots, Cubic* cubics, Floats* const* rows, const Floats* t) \
-      __attribute__((always_inline))
+#define KSTGP_EACH_VECTOR(v) _Pragma("GCC unroll 16") for (int v = 0; v < Width; ++v)
+#define KSTGP_EACH_ROW(k) KSTGP_UNROLL for (int k = 0; k < kGroup; ++k)
 
 KSTGP_INLINE Floats cubic_at(const Cubic& cubic, Floats t) {
   const Floats* c = cubic.coefficient;
@@ -101,52 +129,61 @@ KSTGP_INLINE Floats cubic_at(const Cubic& cubic, Floats t) {
 }
 
 // y += table(x)
-inline void interpolate_values(SortedRows sorted, Floats* y, Cubic* table, int width) {
-  for_groups(
-      sorted, y, table, width, KSTGP_GROUP_LAMBDA(, cubics, rows, t) {
-        for (int v = 0; v < width; ++v) {
-          const Cubic cubic = cubics[v];
-          Floats sums[kGroup];
-          KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) sums[k] =
-              rows[k][v] + cubic_at(cubic, t[k]);
-          KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) rows[k][v] = sums[k];
-        }
-      });
+template <int Width>
+KSTGP_LOOP void interpolate_values(SortedRows sorted, Floats* y, Cubic* table) {
+  for (const Slot* slots = sorted.begin; slots < sorted.end; slots += kGroup) {
+    const Group<Width> group(slots, y, table);
+    KSTGP_EACH_VECTOR(v) {
+      const Cubic cubic = group.cubics[v];
+      Floats sums[kGroup];
+      KSTGP_EACH_ROW(k) sums[k] = group.rows[k][v] + cubic_at(cubic, group.t[k]);
+      KSTGP_EACH_ROW(k) group.rows[k][v] = sums[k];
+    }
+  }
 }
 
 // The adjoint: moments[cell][p] += g t^p
-inline void gather_moments(SortedRows sorted, Floats* g, Cubic* moments, int width) {
-  for_groups(
-      sorted, g, moments, width, KSTGP_GROUP_LAMBDA(, cubics, rows, t) {
-        for (int v = 0; v < width; ++v) {
-          Floats terms[kGroup];
-          KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) terms[k] = rows[k][v];
-          Floats* sums = cubics[v].coefficient;
-          sums[0] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
-          KSTGP_UNROLL for (int p = 1; p < kCoefficients - 1; ++p) {
-            KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) terms[k] *= t[k];
-            sums[p] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
-          }
-          sums[3] += (terms[0] * t[0] + terms[1] * t[1]) + (terms[2] * t[2] + terms[3] * t[3]);
-        }
-      });
+template <int Width>
+KSTGP_LOOP void gather_moments(SortedRows sorted, Floats* g, Cubic* moments) {
+  for (const Slot* slots = sorted.begin; slots < sorted.end; slots += kGroup) {
+    const Group<Width> group(slots, g, moments);
+    Floats square[kGroup], cube[kGroup];
+    KSTGP_EACH_ROW(k) square[k] = group.t[k] * group.t[k], cube[k] = square[k] * group.t[k];
+    KSTGP_EACH_VECTOR(v) {
+      Cubic sums = group.cubics[v];
+      KSTGP_EACH_ROW(k) {
+        const Floats term = group.rows[k][v];
+        sums.coefficient[0] += term;
+        sums.coefficient[1] += term * group.t[k];
+        sums.coefficient[2] += term * square[k];
+        sums.coefficient[3] += term * cube[k];
+      }
+      KSTGP_UNROLL for (int p = 0; p < kCoefficients; ++p) {
+        sums.coefficient[p].store(group.cubics[v].coefficient + p);
+      }
+    }
+  }
 }
 
 // grad_x[row] += sum over outputs of g * slopes(x). Spare slots add zero, or NaN where a curve is
 // not finite, so `grad_x` has an extra row too.
-inline void interpolate_slopes(SortedRows sorted, Floats* g, Cubic* slopes, int width,
-                               float* grad_x) {
-  for_groups(
-      sorted, g, slopes, width, KSTGP_GROUP_LAMBDA(slots, cubics, rows, t) {
-        Floats sums[kGroup] = {0.0f, 0.0f, 0.0f, 0.0f};
-        for (int v = 0; v < width; ++v) {
-          const Cubic cubic = cubics[v];
-          KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) sums[k] +=
-              rows[k][v] * cubic_at(cubic, t[k]);
-        }
-        const Float4 totals = sum_lanes4(sums);
-        KSTGP_UNROLL for (int k = 0; k < kGroup; ++k) grad_x[slots[k].row] += totals[k];
-      });
+template <int Width>
+KSTGP_LOOP void interpolate_slopes(SortedRows sorted, Floats* g, Cubic* slopes, float* grad_x) {
+  for (const Slot* slots = sorted.begin; slots < sorted.end; slots += kGroup) {
+    const Group<Width> group(slots, g, slopes);
+    Floats sums[kGroup];
+    KSTGP_EACH_VECTOR(v) {
+      const Cubic cubic = group.cubics[v];
+      KSTGP_EACH_ROW(k) {
+        const Floats term = group.rows[k][v] * cubic_at(cubic, group.t[k]);
+        sums[k] = v ? sums[k] + term : term;
+      }
+    }
+    const Float4 totals = sum_lanes4(sums);
+    float* targets[kGroup];
+    KSTGP_EACH_ROW(k) targets[k] = grad_x + slots[k].row();
+    KSTGP_EACH_ROW(k) * targets[k] += totals[k];
+  }
 }
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -8,6 +8,7 @@
 #include <new>
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #if defined(__SSE2__)
 #include <xmmintrin.h>
@@ -48,7 +49,14 @@ inline const int fork_handler = pthread_atfork(nullptr, nullptr, [] { in_forked_
 inline ScratchBlock thread_scratch(int tasks) {
   constexpr std::size_t kLargest = std::size_t{48} << 20, kShared = std::size_t{192} << 20;
   thread_local Memory memory;
-  if (!memory) memory = allocate(kLargest);
+  if (!memory) {
+    constexpr std::size_t kHugePage = std::size_t{2} << 20;
+    memory.reset(static_cast<char*>(std::aligned_alloc(kHugePage, kLargest)));
+#ifdef MADV_HUGEPAGE
+    // The table's panels are read in random order; small pages would collide in the cache and TLB.
+    if (memory) madvise(memory.get(), kLargest, MADV_HUGEPAGE);
+#endif
+  }
   return {memory.get(), std::clamp(kShared / tasks / 64 * 64, kSmallestScratch, kLargest)};
 }
 

@@ -1,0 +1,154 @@
+// Chooses a grid's spacing from its neurons, so that the interpolation error stays well inside the
+// tolerances. docs/architecture.md explains the rule; tests/test_table.py holds it to them.
+#pragma once
+
+#include "table_grid.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// With r = spacing / scale, a bump of unit weight is interpolated to about kCubicError r^4 (from
+// each cell's cubic) and kStencilError r^8 (from its eight nodes).
+constexpr float kCubicError = 6e-4f, kStencilError = 1.0f;
+// The error allowed, relative to the curves' values, or in the backward to their slopes x scale.
+// A slope's own error is some ten times a value's, and so is its tolerance.
+constexpr float kValueBudget = 4e-6f, kSlopeBudget = 6e-6f;
+// Cells per scale of the sharpest neuron served. At the most, any weights that float32 can carry
+// are safe.
+constexpr float kFewestCells = 3.5f, kMostCells = 10.0f;
+// The gradients of the control points need at least this many on average, whatever the weights,
+// and those of the kernel more. Crowded points (see `crowding`) raise both.
+constexpr float kPointGradientCells = 4.6f, kKernelGradientCells = 6.0f;
+// A table rounds up to three times as much as the exact kernel, which matters once the terms of a
+// curve are this much larger than their sum.
+constexpr float kMostCancellation = 80;
+
+class Spacing {
+ public:
+  static constexpr Index kBytesPerOutput = 6 * sizeof(float);
+
+  Spacing(const EvaluateArgs& args, bool backward, Index input, Range outputs, Scratch& scratch)
+      : args_(args),
+        backward_(backward),
+        input_(input),
+        outputs_(outputs),
+        vectors_(ceil_div(outputs.size(), kFloatLanes)),
+        scales_(scratch.take<Floats>(vectors_ + 1)),
+        samples_(scratch.take<Sample>(vectors_)) {
+    squared_scales(args, input, outputs, scales_->lanes());
+    Floats(__builtin_nanf("")).store(scales_->lanes() + outputs.size());
+  }
+
+  // Squared, and filled up with NaN.
+  const float* scales() const { return scales_->lanes(); }
+
+  // Weights that cancel make a small curve with a large error, so each curve's size is sampled at
+  // rows of the window. Every lane takes other rows, and a narrow layer takes more of them.
+  KSTGP_LOOP void sample_sizes(const float* column, Index rows, Extent window) {
+    const int samples = ceil_div(kFewestSamples, outputs_.size());
+    const Index stride = larger((rows - kFloatLanes) / (samples * vectors_), 1);
+    Index row = 0;
+    for (Index v = 0; v < vectors_; ++v) {
+      const Index first = outputs_.begin + v * kFloatLanes;
+      const auto curve =
+          Curve<float>::across(args_, input_, {first, smaller(first + kFloatLanes, outputs_.end)});
+      Sample sums{0.0f, 0.0f, 0.0f, backward_ ? crowding(curve) : 1.0f};
+      for (int j = 0; j < curve.points; ++j) sums.weight += curve.weight[j] * curve.weight[j];
+      for (int sample = 0; sample < samples; ++sample) {
+        const Floats x = at_least(at_most(Floats::load(column + row), window.high), window.low);
+        row = row + stride + kFloatLanes <= rows ? row + stride : 0;
+        add_sample(curve, x, scales_[v], 1.0f / samples, sums);
+      }
+      samples_[v] = sums;
+    }
+  }
+
+  // For the neurons whose squared scale is at least `finest`, which is one of theirs. It is 0
+  // where no grid will do.
+  float widest(float finest) const {
+    Floats cubic(0), stencil(0), unweighted(0), size(0), terms(0), count(0);
+    for (Index v = 0; v < vectors_; ++v) {
+      const auto served = Floats(finest) <= scales_[v];
+      const auto only_served = [&](Floats term) { return select(served, term, 0.0f); };
+      const Floats sharpness = finest / scales_[v];
+      const Floats eighth = (sharpness * sharpness) * (sharpness * sharpness);
+      const Sample& sample = samples_[v];
+      cubic += only_served(sample.weight * eighth);
+      stencil += only_served(sample.weight * eighth * eighth);
+      unweighted += only_served(sample.crowding * eighth * eighth);
+      size += only_served(sample.size);
+      terms += only_served(sample.terms);
+      count += only_served(1.0f);
+    }
+    // Errors of different neurons add as squares. All three bounds are on r^8, and a NaN from a
+    // broken neuron or from weights of zero gives the finest grid.
+    const float budget = backward_ ? kSlopeBudget : kValueBudget;
+    const float total = sum_lanes(size);
+    if (!backward_ && sum_lanes(terms) > power<2>(kMostCancellation) * total) return 0;
+    float bound = __builtin_sqrtf(total / sum_lanes(stencil)) * (budget / kStencilError);
+    bound = smaller(bound, total / sum_lanes(cubic) * power<2>(budget / kCubicError));
+    if (backward_) {
+      bound = smaller(
+          bound, __builtin_sqrtf(sum_lanes(count) / sum_lanes(unweighted)) /
+                     power<8>(args_.kernel_grads ? kKernelGradientCells : kPointGradientCells));
+    }
+    const float r = __builtin_sqrtf(__builtin_sqrtf(__builtin_sqrtf(bound)));
+    return __builtin_sqrtf(finest) * smaller(larger(1 / kMostCells, r), 1 / kFewestCells);
+  }
+
+ private:
+  static constexpr int kFewestSamples = 12;
+
+  // One vector of neurons, all squared: their weights, and the mean size and terms of their curves.
+  struct Sample {
+    Floats weight, size, terms, crowding;
+  };
+
+  template <int N, class Number>
+  static constexpr Number power(Number base) {
+    if constexpr (N > 1) return power<N / 2>(base * base);
+    return base;
+  }
+
+  // How much the solve magnifies the error of a curve's gradient, squared. It grows with the kernel
+  // matrix's row sums, here estimated from each point's neighbours with a kernel of 1 / (1 + d^2).
+  static KSTGP_INLINE Floats crowding(const Curve<float>& curve) {
+    const Floats inverse = 1.0f / curve.lengthscale;
+    Floats overlap(0);
+    for (int j = 1; j < curve.points; ++j) {
+      for (int other = larger(j - 3, 0); other < j; ++other) {
+        const Floats d = (curve.centre[j] - curve.centre[other]) * inverse;
+        overlap += 1.0f / (1.0f + d * d);
+      }
+    }
+    const Floats excess = at_least(overlap * (1.5f / curve.points), 1.0f);
+    return power<8>(excess);
+  }
+
+  KSTGP_INLINE void add_sample(const Curve<float>& curve, Floats x, Floats squared_scale,
+                               float share, Sample& sums) const {
+    Floats d[kMaxPoints + kInterleave], k[kMaxPoints + kInterleave], sum(0);
+    for (int j = 0; j < curve.points; ++j) d[j] = x - curve.centre[j];
+    Vec<float, kInterleave>(0).store(d + curve.points);
+    curve.kernel_values(d, k, curve.points);
+    for (int j = 0; j < curve.points; ++j) {
+      const Floats term = curve.weight[j] * k[j];
+      sum += backward_ ? term * curve.kernel.pull(d[j]) : term;
+      sums.terms += share * term * term;
+    }
+    const Floats size = backward_ ? curve.slope - sum / (curve.lengthscale * curve.lengthscale)
+                                  : curve.line(x) + sum;
+    // The cap keeps a few large curves, or a large offset, from hiding the others' errors.
+    sums.size +=
+        share * at_most(size * size * (backward_ ? squared_scale : 1.0f), 4.0f * sums.weight);
+  }
+
+  const EvaluateArgs& args_;
+  bool backward_;
+  Index input_;
+  Range outputs_;
+  Index vectors_;
+  Floats* scales_;
+  Sample* samples_;
+};
+
+}  // namespace kstgp::KSTGP_TARGET

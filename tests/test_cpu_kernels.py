@@ -1,0 +1,75 @@
+"""What only the CPU kernels have: their own log2 and exp2, threads, and long sums."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kstgp_fast import functional as F
+
+from . import oracle
+from .contract import assert_activation, assert_linear, inputs, neurons, results
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+@pytest.mark.parametrize("alpha", [1 / 64, 0.5, 1, 8, 2**26])
+def test_kernel_value_is_within_a_few_roundings(cpu_route, dtype, alpha):
+    """One point of weight 1 gives the kernel itself. Rounding in its exponent grows with it."""
+    x = torch.cat([torch.logspace(-8, 12, 4000), torch.linspace(0, 12, 4000)]).to(dtype)
+    one = torch.ones(1, dtype=dtype)
+    got = F.gp_activation(x[:, None], 0 * one, one[None], one, alpha * one, 0 * one)[:, 0]
+    exponent = alpha * torch.log1p(x.double() ** 2 / (2 * alpha))
+    normal = exponent < 80
+    error = (got.double() * exponent.exp() - 1).abs()
+    assert (error < torch.finfo(dtype).eps * (2 + 4 * exponent))[normal].all()
+    assert (got[~normal] < 1e-34).all()
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize("method", ["exact", "table"])
+@pytest.mark.parametrize("shape", [(9000, 1, 2), (40, 90, 7), (40, 1, 700), (700, 2, 33)])
+def test_threads_cut_each_dimension(cpu_route, shape, method, threads):
+    rows, width, outputs = shape
+    torch.set_num_threads(threads)
+    assert_linear(cpu_route, [inputs(rows, width), *neurons((outputs, width))], method=method)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((500, 70), 1), ((1, 2, 20000), 1), ((300, 5, 17), 1)])
+def test_threads_share_an_activation(cpu_route, shape, dim):
+    torch.set_num_threads(3)
+    assert_activation(cpu_route, [inputs(*shape), *neurons((shape[dim],))], dim=dim)
+
+
+@pytest.mark.parametrize("shape", [(20000, 2, 3), (600, 330, 2)])
+def test_tied_layer_in_several_chunks(cpu_route, shape):
+    rows, width, outputs = shape
+    torch.set_num_threads(2)
+    assert_linear(cpu_route, [inputs(rows, width), *neurons((outputs, width), tied=True)])
+
+
+@pytest.mark.parametrize("kind", ["exact", "table", "tied"])
+def test_long_sums_keep_the_tolerance(cpu_route, kind):
+    """Repeated rows and a constant gradient round the same way every time, the worst case."""
+    repeats, tensors = 40_000, [inputs(10, 2), *neurons((2, 2), tied=kind == "tied")]
+    options = {"wanted": oracle.NAMES[1:3], "grad": torch.full((10, 2), 0.1)}
+    want = results(oracle.gp_linear, tensors, torch.float64, **options)
+    tensors[0], options["grad"] = (t.repeat(repeats, 1) for t in (tensors[0], options["grad"]))
+    function = functools.partial(F.gp_linear, method="table" if kind == "table" else "exact")
+    got = results(function, tensors, torch.float32, **options)
+    assert oracle.error(got["y"][-10:], want["y"]) < 2e-5
+    for name in options["wanted"]:
+        assert oracle.error(got[name], repeats * want[name]) < 2e-4, name
+
+
+def test_python_threads_get_their_own_results():
+    problems = [[inputs(600, 9, seed=seed), *neurons((20, 9), seed=seed)] for seed in range(4)]
+
+    def run(tensors):
+        return results(F.gp_linear, tensors, torch.float32)
+
+    alone = [run(tensors) for tensors in problems]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(run, problems * 5))
+    for got, want in zip(together, alone * 5, strict=True):
+        assert all(torch.equal(got[name], want[name]) for name in want)
