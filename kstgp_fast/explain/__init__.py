@@ -1,0 +1,1 @@
+"""What each neuron of a KSTNetwork does. docs/explain.md is the manual."""

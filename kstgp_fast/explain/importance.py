@@ -1,0 +1,49 @@
+"""How much each feature and each unit moves the score."""
+
+import torch
+from torch import Tensor
+
+from ..nn.network import KSTNetwork
+from .columns import Array
+from .neurons import neuron_values, row_chunks
+
+
+@torch.no_grad()
+def feature_effects(
+    network: KSTNetwork, inputs: Tensor, weights: Tensor | None = None, *, softmax: bool
+) -> Array:
+    """The mean absolute change of the score when a feature's curves are held at their means.
+
+    With `softmax` the outputs are class scores, so a change common to all of them is none.
+    """
+    inner, outer = network.inner, network.outer
+    weights = inputs.new_ones(len(inputs)) if weights is None else weights
+    chunks = list(
+        zip(row_chunks(inner, inputs), row_chunks(inner, weights / weights.sum()), strict=True)
+    )
+    means = sum(torch.tensordot(share, neuron_values(inner, rows), 1) for rows, share in chunks)
+    effects = inputs.new_zeros(inner.in_features)
+    for rows, share in chunks:
+        units = inner(rows)
+        scores = outer(units)
+        for feature, deviation in enumerate((neuron_values(inner, rows) - means).unbind(2)):
+            change = scores - outer(units - deviation)
+            if softmax:
+                change -= change.mean(1, keepdim=True)
+            effects[feature] += share @ change.abs().mean(1)
+    varies = (inputs != inputs[0]).any(0)  # Otherwise rounding would give a constant a share.
+    return (effects * varies).numpy()
+
+
+@torch.no_grad()
+def unit_ranges(network: KSTNetwork, inputs: Tensor) -> Array:
+    """The range of each outer curve over the rows, ``(outputs, units)``."""
+    chunks = row_chunks(network.outer, network.inner(inputs))
+    lows, highs = zip(
+        *(neuron_values(network.outer, c).aminmax(dim=0) for c in chunks), strict=True
+    )
+    return (torch.stack(highs).amax(0) - torch.stack(lows).amin(0)).numpy()
+
+
+def shares(values: Array) -> Array:
+    return values / values.sum() if values.any() else values

@@ -1,0 +1,126 @@
+"""The classifier and the regressor."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_array
+from sklearn.utils.multiclass import check_classification_targets
+
+from ..explain.columns import Array
+from ..explain.neurons import layer_bias
+from .base import KSTGPEstimator, Table
+from .training import CLASSIFICATION, REGRESSION
+
+_SHARED_DOC = """
+    Args:
+        repetitions: the paper's R; the network has R + 1 units. ``"auto"`` is 2 outputs + 1.
+        num_points: control points per curve.
+        epochs, batch_size, learning_rate: for Adam with cosine decay.
+        sparsity: the weight of the inner curves' summed standard deviation, which flattens the
+            curves of useless features.
+        smoothness, weight_decay: penalties on bent and on large curves. They fade with more rows,
+            and with less noise in the targets.
+        early_stopping: hold out `validation_fraction` of the rows, stop after `n_iter_no_change`
+            epochs without a lower loss on them, and keep the best epoch's network.
+        network: ``"default"`` for KSTNetwork, or ``"paper"`` for KSTNetwork.paper.
+        device: where training runs. The fitted network is on the CPU.
+        verbose: show a progress bar.
+        random_state: as in scikit-learn.
+
+    Attributes:
+        network_: the KSTNetwork, in float64. Its inputs are ``scaling_.apply(X)``.
+        feature_importances_: each feature's share of the effect on the score.
+        history_: each epoch's loss and score, on the training and any validation rows.
+        n_iter_, best_epoch_: the epochs run, and the one whose network was kept.
+    """
+
+
+class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
+    __doc__ = "A KSTNetwork whose outputs are the log-odds of two classes, or the logits of more.\n"
+    __doc__ += _SHARED_DOC
+    _task = CLASSIFICATION
+
+    def decision_function(self, X: Any) -> Array:
+        """The log-odds of ``classes_[1]``, or with more than two classes a logit for each."""
+        return self._outputs(X).squeeze(1).numpy()
+
+    def predict_proba(self, X: Any) -> Array:
+        return self._logits(X).softmax(1).numpy()
+
+    def predict_log_proba(self, X: Any) -> Array:
+        return self._logits(X).log_softmax(1).numpy()
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        indices = self._logits(X).argmax(1).numpy()
+        return self.classes_[indices]
+
+    def _logits(self, X: Any) -> torch.Tensor:
+        outputs = self._outputs(X)
+        return torch.nn.functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
+
+    def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]:
+        if reset:
+            if y.dtype == object and len({isinstance(label, str) for label in y}) > 1:
+                raise ValueError("y mixes text with other labels; give them all one type")
+            numbers = y.dtype == object and isinstance(y[0], Real | np.bool_)
+            # Numbers held as objects must be whole too. Other objects, such as dates, are labels.
+            if numbers or y.dtype != object:
+                check_classification_targets(y.astype(float) if numbers else y)
+            self.classes_ = np.unique(y)
+        unknown = ~np.isin(y, self.classes_)
+        if unknown.any():
+            raise ValueError(f"y_val has the label {y[unknown].tolist()[0]!r}, which y does not")
+        return np.searchsorted(self.classes_, y)
+
+    def _prepare_targets(self, table: Table) -> int:
+        if len(np.unique(table.targets)) < 2:
+            raise ValueError("y needs at least 2 classes with some weight; got 1 class")
+        return 1 if len(self.classes_) == 2 else len(self.classes_)
+
+    def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(targets).long()
+
+
+class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
+    __doc__ = "A KSTNetwork fitted by least squares, whose outputs are in the targets' units.\n"
+    __doc__ += _SHARED_DOC
+    _task = REGRESSION
+
+    def predict(self, X: Any) -> Array:
+        outputs = self._outputs(X).numpy()
+        return outputs.reshape(len(outputs), *self._target_shape)
+
+    def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]:
+        try:
+            y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        except ValueError as error:
+            raise ValueError(f"y must hold finite numbers: {error}") from None
+        if reset:
+            self._target_shape = y.shape[1:]
+        elif y[0].size != np.prod(self._target_shape):
+            raise ValueError(f"y_val must have y's number of columns; got shape {y.shape}")
+        return y.reshape(len(y), -1)
+
+    def _prepare_targets(self, table: Table) -> int:
+        size = np.maximum(abs(table.targets).max(0), np.finfo(float).tiny)  # Squares can overflow.
+        targets = table.targets / size
+        mean = np.average(targets, 0, table.weights)
+        self._target_mean = size * mean
+        self._target_sd = size * np.sqrt(np.average((targets - mean) ** 2, 0, table.weights))
+        return len(mean)
+
+    def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor:
+        scale = np.where(self._target_sd > 0, self._target_sd, 1)
+        return torch.from_numpy((targets - self._target_mean) / scale).float()
+
+    @torch.no_grad()
+    def _finish(self) -> None:
+        # A curve is linear in its control values, so the outer ones can carry the targets' units.
+        outer = self.network_.outer
+        mean, sd = torch.from_numpy(self._target_mean), torch.from_numpy(self._target_sd)
+        outer.control_y.mul_(sd[:, None, None])
+        outer.bias = torch.nn.Parameter(layer_bias(outer) * sd + mean)
