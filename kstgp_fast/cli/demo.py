@@ -1,0 +1,119 @@
+"""``kstgp-fast demo``: the paper's case study."""
+
+import argparse
+import copy
+import importlib.util
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .. import checks
+from ..backends import backend_for
+from ..nn.linear import GPLinear
+from . import speed, tables
+
+_EXTRA = {"sklearn": "scikit-learn", "matplotlib": "matplotlib", "tqdm": "tqdm"}
+_BATCH = 64
+_WIDE_ROWS, _WIDE = 256, 32
+
+# The paper gives the network and the epochs. The rest is our choice (docs/paper.md).
+CASE_STUDY: dict[str, Any] = {
+    "network": "paper",
+    "repetitions": 1,
+    "num_points": 6,
+    "epochs": 120,
+    "batch_size": _BATCH,
+    "learning_rate": 0.03,
+    "sparsity": 0.01,
+    "smoothness": 0.0,
+    "weight_decay": 0.0,
+}
+
+
+class Split(NamedTuple):
+    train_x: Any
+    test_x: Any
+    train_y: Any
+    test_y: Any
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data",
+        metavar="banknote|PATH",
+        help="the paper's data, from OpenML or a local copy (default: four columns of "
+        "scikit-learn's wine table, offline)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the noise, split and network")
+    parser.add_argument("--epochs", type=int, default=CASE_STUDY["epochs"], help="default: 120")
+
+
+def run(args: argparse.Namespace) -> int:
+    if missing := [name for module, name in _EXTRA.items() if not importlib.util.find_spec(module)]:
+        raise OSError(f"the demo needs {', '.join(missing)}: pip install 'kstgp_fast[explain]'")
+    seed = checks.integer("--seed", args.seed, 0, 2**32 - 1)
+    settings = CASE_STUDY | {"epochs": checks.integer("--epochs", args.epochs)}
+    data = tables.load(args.data)
+
+    from sklearn.svm import SVC
+
+    from ..sklearn import KSTGPClassifier
+
+    split = split_with_noise(data, seed)
+    print(f"data: {data.title}, {len(split.train_y)} training and {len(split.test_y)} test rows")
+    print(f"features: {', '.join(data.names)}, and one of uniform noise", flush=True)
+    model = KSTGPClassifier(**settings, verbose=True, random_state=seed)
+    start = time.perf_counter()
+    model.fit(split.train_x, split.train_y, X_val=split.test_x, y_val=split.test_y)
+    seconds = time.perf_counter() - start
+
+    train_x, test_x = model.scaling_.apply(split.train_x), model.scaling_.apply(split.test_x)
+    svm = SVC().fit(train_x, split.train_y)
+    print(f"\n{'accuracy':<20}{'train':>8}{'test':>8}")
+    for name, fitted, train, test in (
+        ("KST network, R = 1", model, split.train_x, split.test_x),
+        ("SVM, RBF kernel", svm, train_x, test_x),
+    ):
+        train_score, test_score = (
+            fitted.score(train, split.train_y),
+            fitted.score(test, split.test_y),
+        )
+        print(f"{name:<20}{train_score:>8.1%}{test_score:>8.1%}")
+    print(f"\nnoise feature: {model.feature_importances_[-1]:.1%} of the importance")
+    print(f"backend: {backend_for(torch.device('cpu')).describe()}")
+    print(f"training: {model.n_iter_} epochs in {seconds:.1f} s", flush=True)
+    _print_speed_ups(model, train_x[:_BATCH])
+    return 0
+
+
+def split_with_noise(data: tables.Dataset, seed: int) -> Split:
+    """Adds the paper's noise feature as the last column, and splits 70/30 within each class."""
+    from sklearn.model_selection import train_test_split
+
+    noise = np.random.default_rng(seed).uniform(-1, 1, len(data.labels))
+    features = np.column_stack([data.features, noise])
+    return Split(
+        *train_test_split(
+            features, data.labels, test_size=0.3, stratify=data.labels, random_state=seed
+        )
+    )
+
+
+def _print_speed_ups(model: Any, batch: Any) -> None:
+    network = copy.deepcopy(model.network_).float()
+    cases = {
+        f"this network, {len(batch)} rows": (
+            [network.inner, network.outer],
+            torch.from_numpy(batch).float(),
+        ),
+        f"GPLinear({_WIDE}, {_WIDE}), {_WIDE_ROWS} rows": (
+            [GPLinear(_WIDE, _WIDE)],
+            torch.empty(_WIDE_ROWS, _WIDE).uniform_(-1, 1),
+        ),
+    }
+    print("speed-up over plain torch, forward + backward:")
+    for name, (layers, x) in cases.items():
+        fused, plain = speed.time_step(layers, x)
+        print(f"  {name}: {plain / fused:.1f}x ({1e3 * fused:.2f} ms against {1e3 * plain:.2f} ms)")
