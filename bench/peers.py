@@ -1,0 +1,77 @@
+"""Other ways to compute a layer of curves, each with as many basis functions as we have points."""
+
+import torch
+from torch import Tensor, nn
+
+import kstgp_fast as kg
+from kstgp_fast import formulas
+from kstgp_fast.plain import plain_gp_linear
+
+
+class GaussianBasis(nn.Module):
+    """FastKAN's method at its leanest: no layer norm and no second, linear branch."""
+
+    def __init__(self, inputs: int, outputs: int, points: int) -> None:
+        super().__init__()
+        self.sharpness = max(points - 1, 1) / 2
+        self.register_buffer("centres", torch.linspace(-1, 1, points) * self.sharpness)
+        self.linear = nn.Linear(inputs * points, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        distances = (x * self.sharpness)[..., None] - self.centres
+        return self.linear(torch.exp(-(distances**2)).flatten(-2))
+
+
+class PlainFormulas(nn.Module):
+    """Our model, in ordinary torch."""
+
+    def __init__(self, layer: kg.GPLinear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        y = plain_gp_linear(x, *layer.curve_parameters(), mean=layer.mean)
+        return layer.gain * y + layer.bias
+
+
+class GPyTorchLayer(nn.Module):
+    """Our model, as one batch of GPyTorch kernels and solves."""
+
+    def __init__(self, layer: kg.GPLinear) -> None:
+        import gpytorch
+
+        super().__init__()
+        self.layer = layer
+        self.kernel = gpytorch.kernels.RQKernel(batch_shape=layer.alpha.shape)
+        self.kernel.lengthscale = layer.lengthscale[..., None, None]
+        self.kernel.alpha = layer.alpha[..., None]
+        self.kernel.requires_grad_(False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer = self.layer
+        level, slope, residual = formulas.prior_mean(layer.control_x, layer.control_y, layer.mean)
+        points = layer.control_x[..., None]
+        matrix = self.kernel(points).add_diagonal(layer.noise[..., None].expand_as(residual))
+        rows = x.T[..., None].expand(len(points), -1, -1, -1)
+        bumps = (self.kernel(rows, points) @ matrix.solve(residual[..., None])).sum((1, 3)).T
+        lines = x @ slope.T + (level - slope * layer.control_x[..., 0]).sum(-1)
+        return layer.gain * (bumps + lines) + layer.bias
+
+
+class PyKan(nn.Module):
+    def __init__(self, inputs: int, outputs: int, points: int) -> None:
+        from kan.KANLayer import KANLayer
+
+        super().__init__()
+        self.layer = KANLayer(inputs, outputs, num=max(points - 3, 1), k=3, save_plot_data=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)[0]
+
+
+def inkan_layer(inputs: int, outputs: int, points: int) -> nn.Module:
+    """With its defaults, which compile its basis functions."""
+    from inkan import KANLayer
+
+    return KANLayer(inputs, outputs, grid_size=max(points - 3, 1))
