@@ -18,8 +18,11 @@ struct Kernel {
             Limits<T>::kExponentRange / alpha};
   }
 
+  // log2(1 + z), for a target whose exp2_product takes any exponent.
+  KSTGP_INLINE V unlimited_log_base(V d) const { return log2_1p(d * scale * d); }
+
   // log2(1 + z). The limit also absorbs a z that overflowed.
-  KSTGP_INLINE V log_base(V d) const { return at_most(log2_1p(d * scale * d), log_limit); }
+  KSTGP_INLINE V log_base(V d) const { return at_most(unlimited_log_base(d), log_limit); }
 
   KSTGP_INLINE V from_log(V log) const { return exp2_product(minus_alpha, log); }
 
@@ -27,7 +30,7 @@ struct Kernel {
 
   // d / (1 + z), so that  dk/dd = -k pull / lengthscale^2  and
   //                       dk/dlengthscale = k pull d / lengthscale^3.
-  KSTGP_INLINE V pull(V d) const { return d / (d * scale * d + T(1)); }
+  KSTGP_INLINE V pull(V d) const { return quotient(d, d * scale * d + T(1)); }
 
   // ln(1 + z) - z / (1 + z), so that dk/dalpha = -k gap. The two terms cancel when alpha is large,
   // hence the series.
@@ -38,5 +41,11 @@ struct Kernel {
     return select(v < V(Limits<T>::kSeriesBelow), series, log * T(0.6931471805599453) - v);
   }
 };
+
+// For values that are few and whose error counts. A target that has a rough kernel overloads it.
+template <class V>
+KSTGP_INLINE V precise_value(const Kernel<V>& kernel, V d) {
+  return kernel.value(d);
+}
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -6,23 +6,31 @@
 
 namespace kstgp::KSTGP_TARGET {
 
+// Where a neuron's vectors and matrix lie. A target may give any type with operator[] instead.
+template <class V, int Size>
+using InPlace = V[Size];
+
 // A curve's fields (args.h), or their gradients.
-template <class V, int Capacity>
+template <class V, int Capacity, template <class, int> class Array = InPlace>
 struct CurveFields {
   V level, slope, lengthscale, alpha;
-  V centre[Capacity], weight[Capacity];
+  Array<V, Capacity> centre, weight;
 };
 
 // Fixed says that there are exactly Capacity points, which lets every loop unroll.
-template <class V, int Capacity, bool Fixed>
+template <class V, int Capacity, bool Fixed, template <class, int> class Array = InPlace>
 struct Neuron {
   using T = Scalar<V>;
+  using Fields = CurveFields<V, Capacity, Array>;
 
   // The caller fills these, and the curve's centre, lengthscale and alpha.
   int runtime_points;
-  V value[Capacity];
+  Array<V, Capacity> value;
   V noise;
-  CurveFields<V, Capacity> curve;
+  Fields curve;
+
+  // K above the diagonal; its factors L (below) and 1 / D (on it), with K + noise I = L D L^T.
+  Array<V, Capacity * Capacity> matrix;
 
   KSTGP_INLINE int points() const { return Fixed ? Capacity : runtime_points; }
 
@@ -32,8 +40,10 @@ struct Neuron {
     curve.level = curve.slope = V(T(0));
     if (linear_mean) subtract_line();
     const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
-    for (int i = 1; i < points(); ++i) {
-      for (int j = 0; j < i; ++j) at(j, i) = kernel.value(curve.centre[i] - curve.centre[j]);
+    KSTGP_GPU_UNROLL for (int i = 1; i < points(); ++i) {
+      KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
+        at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
+      }
     }
     factor_with_jitter();
     for (int i = 0; i < points(); ++i) curve.weight[i] = value[i];
@@ -51,15 +61,14 @@ struct Neuron {
 
   // Call after solve(). `grad` comes in as the gradient of the curve. It leaves with that of
   // control_x in `centre`, of control_y in `weight`, and of lengthscale and alpha. Returns noise's.
-  KSTGP_INLINE V backward(CurveFields<V, Capacity>& grad, bool linear_mean, T gain,
-                          bool kernel_grads) {
+  KSTGP_INLINE V backward(Fields& grad, bool linear_mean, T gain, bool kernel_grads) {
     substitute(grad.weight);
     const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
     const V inverse_square = T(1) / (curve.lengthscale * curve.lengthscale);
     V grad_noise(T(0));
-    for (int i = 0; i < points(); ++i) {
+    KSTGP_GPU_UNROLL for (int i = 0; i < points(); ++i) {
       grad_noise -= grad.weight[i] * curve.weight[i];
-      for (int j = 0; j < i; ++j) {
+      KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
         const V d = curve.centre[i] - curve.centre[j];
         const V pull = kernel.pull(d);
         const V pair =
@@ -79,11 +88,9 @@ struct Neuron {
   }
 
  private:
-  // K above the diagonal; its factors L (below) and 1 / D (on it), with K + noise I = L D L^T.
-  V matrix_[Capacity * Capacity];
   V mean_offset_, inverse_spread_;
 
-  KSTGP_INLINE V& at(int row, int column) { return matrix_[row * points() + column]; }
+  KSTGP_INLINE V& at(int row, int column) { return matrix[row * points() + column]; }
 
   // Measured from the first point, coinciding points have a spread of exactly zero.
   KSTGP_INLINE V offset(int i) const { return curve.centre[i] - curve.centre[0]; }
@@ -108,7 +115,7 @@ struct Neuron {
     for (int i = 0; i < points(); ++i) value[i] -= curve.slope * (offset(i) - mean_offset_);
   }
 
-  KSTGP_INLINE void line_backward(CurveFields<V, Capacity>& grad) const {
+  KSTGP_INLINE void line_backward(Fields& grad) const {
     for (int i = 0; i < points(); ++i) {
       grad.level -= grad.weight[i];
       grad.slope -= grad.weight[i] * offset(i);
@@ -159,7 +166,7 @@ struct Neuron {
     }
   }
 
-  KSTGP_INLINE void substitute(V* vector) {
+  KSTGP_INLINE void substitute(Array<V, Capacity>& vector) {
     for (int i = 1; i < points(); ++i) {
       V sum = vector[i];
       for (int j = 0; j < i; ++j) sum -= at(i, j) * vector[j];

@@ -7,6 +7,7 @@
 //   at_most(v, limit)       the minimum; limit where v is NaN
 //   log2_1p(z)              log2(1 + z) for z >= 0, accurate relative to the result
 //   exp2_product(a, b)      2^(a b) for a b in [-kExponentRange, 0]
+//   quotient(a, b)          optional: a cheaper a / b for b >= 1
 //
 // Each target compiles them into a namespace of its own, so that the linker can never hand one
 // instruction set another's copy of a function.
@@ -18,13 +19,22 @@
 
 #ifdef __CUDACC__
 #define KSTGP_INLINE __device__ __forceinline__
-#define KSTGP_UNROLL _Pragma("unroll")
+#define KSTGP_GPU_ROLLED _Pragma("unroll 1")
+// An array stays in a GPU's registers only if every loop over it unrolls.
+#define KSTGP_GPU_UNROLL _Pragma("unroll")
 #else
 #define KSTGP_INLINE inline __attribute__((always_inline))
 #define KSTGP_UNROLL _Pragma("GCC unroll 8")
+#define KSTGP_GPU_ROLLED
+#define KSTGP_GPU_UNROLL
 #endif
 
 namespace kstgp::KSTGP_TARGET {
+
+template <class V>
+KSTGP_INLINE V quotient(V a, V b) {
+  return a / b;
+}
 
 template <class T>
 struct Limits;
