@@ -1,4 +1,4 @@
-// The only file that knows Python. It does not link libtorch: tensors arrive as addresses.
+// The module kstgp_fast._native. It does not link libtorch: tensors arrive as addresses.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

@@ -1,22 +1,26 @@
-"""Loads the compiled extension, or keeps the reason why it cannot be loaded."""
+"""Loads the compiled extensions, or keeps the reason why one cannot be loaded."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch  # noqa: F401  Loaded first, so that the extension shares its OpenMP runtime.
 
-__all__ = ["failure", "native"]
+__all__ = ["failure", "load", "native"]
+
+
+def load(module: str, description: str, needs: str) -> tuple[Any, str | None]:
+    """The module and None, or None and the reason."""
+    try:
+        return importlib.import_module(f"kstgp_fast.{module}"), None
+    except ModuleNotFoundError:
+        return None, f"{description} was not built; reinstall with {needs} on the PATH"
+    except ImportError as error:
+        return None, f"{description} does not load ({error}); reinstall the package"
+
 
 failure: str | None = None
 
 if TYPE_CHECKING:
     from .. import _native as native
 else:
-    try:
-        native = importlib.import_module("kstgp_fast._native")
-    except ModuleNotFoundError:
-        native = None
-        failure = "the extension was not built; reinstall with a C++17 compiler on the PATH"
-    except ImportError as error:
-        native = None
-        failure = f"the extension does not load ({error}); reinstall the package"
+    native, failure = load("_native", "the extension", "a C++17 compiler")

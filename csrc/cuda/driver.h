@@ -1,0 +1,35 @@
+// The CUDA backend's entry points. Each enqueues kernels and returns without waiting for them, or
+// throws std::runtime_error if a launch is refused.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "../args.h"
+
+namespace kstgp::gpu {
+
+// How x, y and their gradients lie in memory. The 16-bit types go with Dtype::kFloat32.
+enum class Storage { kCompute, kFloat16, kBfloat16 };
+
+// Where one call runs. Its device is already the current one.
+struct Context {
+  int device;
+  Address stream;
+  int multiprocessors;
+  Index workspace_limit;                   // bytes, for all of the call's allocations
+  std::function<Address(Index)> allocate;  // bytes that stay valid for work on `stream`
+};
+
+void solve(const SolveArgs& args, bool backward, const Context& context);
+
+// Exact, whatever args.method says.
+void evaluate(const EvaluateArgs& args, Storage storage, bool backward, const Context& context);
+
+// Runs nothing but log2 and exp2 instructions, and returns their number.
+double special_function_loop(int steps, const Context& context);
+
+// Empty if the driver and this build's architectures can serve the device.
+std::string why_unusable(int device);
+
+}  // namespace kstgp::gpu

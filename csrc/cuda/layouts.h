@@ -1,0 +1,13 @@
+// One launcher for each layout and pass. `evaluate` picks among them.
+#pragma once
+
+#include "driver.h"
+
+namespace kstgp::gpu {
+
+void summed_forward(const EvaluateArgs& args, Storage storage, const Context& context);
+void summed_backward(const EvaluateArgs& args, Storage storage, const Context& context);
+void channels(const EvaluateArgs& args, Storage storage, bool backward, const Context& context);
+void features(const EvaluateArgs& args, bool backward, const Context& context);
+
+}  // namespace kstgp::gpu

@@ -1,0 +1,49 @@
+#include "partial_sums.cuh"
+
+namespace kstgp::gpu {
+namespace {
+
+template <class T>
+struct SumJob {
+  const T* shares;
+  int count;
+  int lanes;  // elements per block; its other threads take further shares
+  Region<T> result;
+};
+
+template <class T>
+KSTGP_KERNEL(8)
+sum_shares_kernel(SumJob<T> job) {
+  auto& sums = hardware::shared<double[kThreads]>();
+  const int groups = kThreads / job.lanes, group = threadIdx.x / job.lanes;
+  const Index size = job.result.size();
+  const unsigned element = blockIdx.x * job.lanes + threadIdx.x % job.lanes;
+  double sum = 0;
+  if (element < size) {
+    for (int share = group; share < job.count; share += groups) {
+      sum += job.shares[share * size + element];
+    }
+  }
+  if (groups > 1) {
+    sums[threadIdx.x] = sum;
+    __syncthreads();
+  }
+  if (group > 0 || element >= size) return;
+  for (int other = 1; other < groups; ++other) sum += sums[threadIdx.x + other * job.lanes];
+  const unsigned columns = job.result.columns;  // The workspace has fewer than 2^31 elements.
+  job.result.write(element / columns * job.result.pitch + element % columns, sum);
+}
+
+}  // namespace
+
+template <class T>
+void sum_shares(const T* shares, int count, const Region<T>& result, const Context& context) {
+  const int lanes = count <= 16 ? kThreads : count <= 128 ? kWarp : 8;
+  const SumJob<T> job{shares, count, lanes, result};
+  launch(sum_shares_kernel<T>, "sum_shares", ceil_div(result.size(), lanes), job, context);
+}
+
+template void sum_shares(const float*, int, const Region<float>&, const Context&);
+template void sum_shares(const double*, int, const Region<double>&, const Context&);
+
+}  // namespace kstgp::gpu

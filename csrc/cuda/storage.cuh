@@ -1,0 +1,81 @@
+// Arrays whose element type is known only at run time. The branch on it is the same in every
+// thread and is taken once for a batch of elements, which saves a kernel for each type.
+#pragma once
+
+#include <type_traits>
+
+#include "launch.cuh"
+
+namespace kstgp::gpu {
+
+KSTGP_INLINE float widen(float value) { return value; }
+KSTGP_INLINE double widen(double value) { return value; }
+KSTGP_INLINE float widen(__half value) { return __half2float(value); }
+KSTGP_INLINE float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+KSTGP_INLINE void put(float& target, float value) { target = value; }
+KSTGP_INLINE void put(double& target, double value) { target = value; }
+KSTGP_INLINE void put(__half& target, float value) { target = __float2half_rn(value); }
+KSTGP_INLINE void put(__nv_bfloat16& target, float value) { target = __float2bfloat16_rn(value); }
+
+// Elements first, first + stride, and so on.
+struct Evenly {
+  Index first, stride;
+  KSTGP_INLINE Index operator[](int k) const { return first + k * stride; }
+};
+
+template <class T>
+struct Stored {
+  Address data;
+  Storage storage;
+
+  static Stored plain(T* pointer) {
+    return {reinterpret_cast<Address>(pointer), Storage::kCompute};
+  }
+
+  // Reads the first `count` offsets. The other values become zero.
+  template <class Offsets, int Size>
+  KSTGP_INLINE void load(const Offsets& offsets, int count, T (&values)[Size]) const {
+    typed([&](auto* array) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < Size; ++k) {
+        values[k] = k < count ? widen(array[offsets[k]]) : T(0);
+      }
+    });
+  }
+
+  template <class Offsets, int Size>
+  KSTGP_INLINE void store(const Offsets& offsets, int count, const T (&values)[Size]) const {
+    typed([&](auto* array) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < Size; ++k) {
+        if (k < count) put(array[offsets[k]], values[k]);
+      }
+    });
+  }
+
+  KSTGP_INLINE T load(Index offset) const {
+    T value;
+    typed([&](auto* array) { value = widen(array[offset]); });
+    return value;
+  }
+
+  KSTGP_INLINE void store(Index offset, T value) const {
+    typed([&](auto* array) { put(array[offset], value); });
+  }
+
+ private:
+  template <class Visit>
+  KSTGP_INLINE void typed(Visit visit) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (storage == Storage::kFloat16) return visit(reinterpret_cast<__half*>(data));
+      if (storage == Storage::kBfloat16) return visit(reinterpret_cast<__nv_bfloat16*>(data));
+    }
+    visit(reinterpret_cast<T*>(data));
+  }
+};
+
+// How many of a batch's `size` elements exist, when `remaining` (perhaps negative) are left.
+KSTGP_INLINE int batch_count(Index remaining, int size) {
+  return remaining < 0 ? 0 : int(smaller(remaining, size));
+}
+
+}  // namespace kstgp::gpu

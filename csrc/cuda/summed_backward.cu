@@ -1,0 +1,157 @@
+// The summed layout's backward, in one pass. A thread keeps one piece and its gradient in
+// registers and walks over rows. Its neighbours have the input's other outputs, so x's gradient is
+// summed through shared memory, and then across the tiles of outputs.
+#include "layouts.h"
+#include "piece.cuh"
+
+namespace kstgp::gpu {
+namespace {
+
+// Fewer would not repay loading a piece and writing its gradient.
+constexpr int kFewestBatches = 4;
+
+template <class T>
+struct SummedBackwardJob {
+  EvaluateArgs args;
+  Stored<T> x, grad_y;
+  Seating seating;
+  Range rows, inputs;  // this launch's chunk
+  int input_tiles, output_tiles;
+  Split row_split;
+  Shares<T> grad_x;       // one for each tile of outputs
+  Shares<T> grad_curves;  // one for each run of rows
+};
+
+template <class T, class Gradient>
+struct Exchange {
+  typename Gradient::Totals totals;
+  T grad_x[2][kBatch<T>][kThreads + 1];  // Batches alternate, so each needs only one barrier.
+};
+
+template <class T, int P, bool KernelGrads>
+KSTGP_KERNEL(4)
+summed_backward_kernel(SummedBackwardJob<T> job) {
+  using Gradient = PieceGradient<T, P, KernelGrads>;
+  constexpr int kRows = kBatch<T>;
+  auto& shared = hardware::shared<Exchange<T, Gradient>>();
+  const EvaluateArgs& args = job.args;
+  const Seating& seating = job.seating;
+  const Seat seat(seating);
+
+  Digits block{blockIdx.x};
+  const Index own_input = Index(block.take(job.input_tiles)) * seating.inputs + seat.input;
+  const int output_tile = block.take(job.output_tiles), row_share = block.rest;
+  const Range rows = job.rows.part(row_share, job.row_split.length);
+  const Index input = job.inputs.begin + own_input;
+  const Index output = Index(output_tile) * seating.outputs + seat.output;
+  const bool has_input = seat.used && input < job.inputs.end;
+  const bool live = has_input && output < args.outputs;
+
+  const auto piece = live ? Piece<T, P>::load(args, input, output, seat.piece) : Piece<T, P>{};
+  Gradient gradient(piece, shared.totals);
+  const int neighbours = seating.outputs * seating.pieces, place = threadIdx.x % neighbours;
+  const Region<T> grad_x = job.grad_x[output_tile];
+  int side = 0;
+  for (Index first = rows.begin; first < rows.end; first += seating.groups * kRows, side ^= 1) {
+    const Index row = first + seat.member * kRows;
+    const int count = has_input ? batch_count(rows.end - row, kRows) : 0;
+    T own[kRows] = {};
+    if (live && count) {
+      T x[kRows], g[kRows];
+      job.x.load(Evenly{row * args.inputs + input, args.inputs}, count, x);
+      job.grad_y.load(Evenly{row * args.outputs + output, args.outputs}, count, g);
+      gradient.add(x, g, own);
+    }
+    if (!job.grad_x.wanted()) continue;
+    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) shared.grad_x[side][k][threadIdx.x] = own[k];
+    __syncthreads();
+    KSTGP_GPU_ROLLED for (int k = place; k < count; k += neighbours) {
+      const T* terms = shared.grad_x[side][k] + (threadIdx.x - place);
+      T sum = 0;
+      for (int other = 0; other < neighbours; ++other) sum += terms[other];
+      grad_x.array.store(grad_x.first + (row + k - job.rows.begin) * grad_x.pitch + own_input, sum);
+    }
+  }
+  if (!job.grad_curves.wanted()) return;
+  const Region<T> target = job.grad_curves[row_share];
+  gradient.finish(args, seating, seat, live, target, own_input * target.pitch + output);
+}
+
+// The length of the fewest equal runs, each a multiple of `unit`, that hold at most about `most`.
+Index even_chunk(Index size, Index most, Index unit) {
+  const Index units = std::max<Index>(ceil_div(size, unit), 1);
+  return ceil_div(units, ceil_div(units, std::max<Index>(most / unit, 1))) * unit;
+}
+
+template <class T, int P>
+void run(const EvaluateArgs& args, Storage storage, const Context& context) {
+  Seating seating{1, 0, int(ceil_div(args.points, P)), 0, 0};
+  seating.outputs = pick_width(args.outputs, kWarp / seating.pieces, kThreads / seating.pieces);
+  const int columns = kThreads / (seating.outputs * seating.pieces);
+  seating.inputs = pick_width(args.inputs, columns, columns);
+  seating.groups = columns / seating.inputs;
+  const int output_tiles = std::max<Index>(ceil_div(args.outputs, seating.outputs), 1);
+
+  // The shares of x's gradient grow with rows x inputs x outputs, so a large call runs in chunks:
+  // of inputs, which are independent, and of rows only where one tile of inputs is too much.
+  const Index curves_bytes = context.workspace_limit / 4;
+  Index chunk_rows = std::max<Index>(args.rows, 1), chunk_inputs = args.inputs;
+  const bool shared_out = args.grad_x && output_tiles > 1;
+  if (shared_out) {
+    const Index most = shares_within<T>(context.workspace_limit - curves_bytes, output_tiles);
+    chunk_rows = even_chunk(args.rows, most / seating.inputs, 1);
+    chunk_inputs = smaller(even_chunk(args.inputs, most / chunk_rows, seating.inputs), args.inputs);
+  }
+  const Index curves_size = curves_region<T>(args, {0, chunk_inputs}).size();
+  const Split row_split = split_axis(
+      chunk_rows, seating.groups * kBatch<T> * kFewestBatches,
+      ceil_div(chunk_inputs, seating.inputs) * output_tiles,
+      args.grad_curves ? shares_within<T>(curves_bytes, curves_size) : chunk_rows, context);
+  T* x_room = allocate<T>(shared_out ? output_tiles * chunk_rows * chunk_inputs : 0, context);
+  T* curves_room =
+      allocate<T>(args.grad_curves ? Shares<T>::room(row_split.count, curves_size) : 0, context);
+
+  const auto kernel =
+      args.kernel_grads ? summed_backward_kernel<T, P, true> : summed_backward_kernel<T, P, false>;
+  for (Index i = 0; i < ceil_div(args.inputs, chunk_inputs); ++i) {
+    const Range inputs = Range{0, args.inputs}.part(i, chunk_inputs);
+    const int input_tiles = ceil_div(inputs.size(), seating.inputs);
+    // With no rows, one launch still has to write zeros.
+    for (Index r = 0; r == 0 || r < ceil_div(args.rows, chunk_rows); ++r) {
+      const Range rows = Range{0, args.rows}.part(r, chunk_rows);
+      const Region<T> grad_x{{args.grad_x, storage},
+                             rows.begin * args.inputs + inputs.begin,
+                             args.inputs,
+                             rows.size(),
+                             inputs.size(),
+                             false};
+      const SummedBackwardJob<T> job{
+          args,
+          {args.x, storage},
+          {args.y, storage},
+          seating,
+          rows,
+          inputs,
+          input_tiles,
+          output_tiles,
+          row_split,
+          {grad_x, output_tiles, x_room},
+          {curves_region<T>(args, inputs, r > 0), row_split.count, curves_room}};
+      const Index blocks = Index(input_tiles) * output_tiles * row_split.count;
+      launch(kernel, "summed_backward", blocks, job, context);
+      job.grad_x.sum(context);
+      job.grad_curves.sum(context);
+    }
+  }
+}
+
+}  // namespace
+
+void summed_backward(const EvaluateArgs& args, Storage storage, const Context& context) {
+  if (args.inputs == 0) return;
+  for_piece_type(args, [&](auto real, auto size) {
+    run<decltype(real), decltype(size)::value>(args, storage, context);
+  });
+}
+
+}  // namespace kstgp::gpu

@@ -1,0 +1,132 @@
+// y[row, output] = the sum of the inputs' curves. A block owns a tile of y and walks over terms
+// (one piece of one input's curves), staging a few at a time in shared memory with their x.
+#include "layouts.h"
+#include "piece.cuh"
+
+namespace kstgp::gpu {
+namespace {
+
+constexpr int kStageTerms = 8;  // one 32-byte sector of a row of x
+
+template <class T>
+struct SummedJob {
+  EvaluateArgs args;
+  Stored<T> x;
+  int pieces;
+  int width, groups;  // a block is `width` outputs by `groups` batches of rows
+  int stage_terms;
+  int output_tiles;
+  Split terms;
+  Shares<T> y;
+};
+
+template <class T, int P>
+struct Stage {
+  static constexpr int kValues = 4 * kThreads * kBatch<T>;
+  static constexpr int kPadding = 16 / sizeof(T);  // moves each term's x to other banks
+
+  // An odd number of 16-byte words lets a warp read 32 pieces without bank conflicts.
+  union alignas(16) Slot {
+    Piece<T, P> piece;
+    char size[(sizeof(Piece<T, P>) + 15) / 16 * 16 | 16];
+  };
+  struct alignas(16) Batch {
+    T x[kBatch<T>];
+  };
+
+  Slot slots[kStageTerms * kWarp];                    // [term, output]
+  alignas(16) T x[kValues + kStageTerms * kPadding];  // [term, row]
+};
+
+template <class T, int P>
+KSTGP_INLINE void fill_stage(Stage<T, P>& stage, const SummedJob<T>& job, Range terms, Range rows,
+                             Range outputs, int pitch) {
+  const Index first_input = terms.begin / job.pieces;
+  const int first_piece = terms.begin - first_input * job.pieces, count = terms.size();
+
+  const int output = threadIdx.x % job.width, group = threadIdx.x / job.width;
+  if (group < job.groups && output < outputs.size()) {
+    KSTGP_GPU_ROLLED for (int term = group; term < count; term += job.groups) {
+      const int piece = first_piece + term;
+      stage.slots[term * job.width + output].piece = Piece<T, P>::load(
+          job.args, first_input + piece / job.pieces, outputs.begin + output, piece % job.pieces);
+    }
+  }
+
+  const int term = threadIdx.x % kStageTerms;
+  if (term >= count) return;
+  const Index input = first_input + (first_piece + term) / job.pieces;
+  for (int row = threadIdx.x / kStageTerms; row < job.groups * kBatch<T>;
+       row += kThreads / kStageTerms) {
+    stage.x[term * pitch + row] =
+        row < rows.size() ? job.x.load((rows.begin + row) * job.args.inputs + input) : T(0);
+  }
+}
+
+template <class T, int P>
+KSTGP_KERNEL(5)
+summed_forward_kernel(SummedJob<T> job) {
+  using Batch = typename Stage<T, P>::Batch;
+  constexpr int kRows = kBatch<T>;
+  auto& stage = hardware::shared<Stage<T, P>>();
+  const EvaluateArgs& args = job.args;
+  const int pitch = job.groups * kRows + stage.kPadding;
+
+  Digits block{blockIdx.x};
+  const Range outputs = Range{0, args.outputs}.part(block.take(job.output_tiles), job.width);
+  const int share = block.take(job.terms.count);
+  const Range terms = Range{0, args.inputs * job.pieces}.part(share, job.terms.length);
+  const Range rows = Range{0, args.rows}.part(block.rest, job.groups * kRows);
+
+  const int output = threadIdx.x % job.width, row = threadIdx.x / job.width * kRows;
+  const bool live = output < outputs.size() && row < rows.size();
+  T totals[kRows] = {};
+  for (Index first = terms.begin; first < terms.end; first += job.stage_terms) {
+    const Range staged{first, smaller(first + job.stage_terms, terms.end)};
+    fill_stage(stage, job, staged, rows, outputs, pitch);
+    __syncthreads();
+    T sums[kRows] = {};  // Two short sums round less than one long one.
+    const int count = live ? staged.size() : 0;
+    KSTGP_GPU_ROLLED for (int term = 0; term < count; ++term) {
+      const Piece<T, P> piece = stage.slots[term * job.width + output].piece;
+      const Batch batch = *reinterpret_cast<const Batch*>(stage.x + term * pitch + row);
+      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) sums[k] += piece.value(batch.x[k]);
+    }
+    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) totals[k] += sums[k];
+    __syncthreads();
+  }
+  if (!live) return;
+  const Region<T> y = job.y[share];
+  const Evenly offsets{y.first + (rows.begin + row) * y.pitch + outputs.begin + output, y.pitch};
+  y.array.store(offsets, batch_count(rows.size() - row, kRows), totals);
+}
+
+template <class T, int P>
+void run(const EvaluateArgs& args, Storage storage, const Context& context) {
+  const int pieces = ceil_div(args.points, P);
+  const int width = pick_width(args.outputs, kWarp, kThreads), groups = kThreads / width;
+  const int tile_rows = groups * kBatch<T>;
+  const int stage_terms = smaller(kStageTerms, Stage<T, P>::kValues / tile_rows);
+  const int output_tiles = ceil_div(args.outputs, width);
+  const Index tiles = output_tiles * ceil_div(args.rows, tile_rows);
+  // Few rows leave few tiles, and then the terms are shared out as well.
+  const Region<T> y{{args.y, storage}, 0, args.outputs, args.rows, args.outputs, false};
+  const Split terms = split_axis(args.inputs * pieces, stage_terms, tiles,
+                                 shares_within<T>(context.workspace_limit, y.size()), context);
+  const SummedJob<T> job{
+      args,  {args.x, storage},        pieces, width, groups, stage_terms, output_tiles,
+      terms, {y, terms.count, context}};
+  launch(summed_forward_kernel<T, P>, "summed_forward", tiles * terms.count, job, context);
+  job.y.sum(context);
+}
+
+}  // namespace
+
+void summed_forward(const EvaluateArgs& args, Storage storage, const Context& context) {
+  if (args.rows == 0 || args.outputs == 0) return;
+  for_piece_type(args, [&](auto real, auto size) {
+    run<decltype(real), decltype(size)::value>(args, storage, context);
+  });
+}
+
+}  // namespace kstgp::gpu

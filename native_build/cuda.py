@@ -1,0 +1,103 @@
+"""kstgp_fast._cuda: the CUDA kernels, with a private, static copy of the CUDA runtime."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from .steps import SOURCES, Module, Unit, binding_flags, compiler, cxx_unit, probe
+
+DEFAULT_ARCHITECTURES = "8.0+PTX;9.0"
+# The names that TORCH_CUDA_ARCH_LIST may hold in place of numbers.
+FAMILIES = {
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+
+
+def find_nvcc() -> str | None:
+    if chosen := os.environ.get("CUDACXX"):
+        return chosen
+    home = os.environ.get("CUDA_HOME")
+    places = [str(Path(home, "bin"))] if home else []
+    places += [os.environ.get("PATH", ""), "/usr/local/cuda/bin"]
+    return shutil.which("nvcc", path=os.pathsep.join(places))
+
+
+def architectures() -> list[str]:
+    """nvcc's names for what TORCH_CUDA_ARCH_LIST asks: sm_* is machine code and compute_* PTX."""
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip(" ;") or DEFAULT_ARCHITECTURES
+    for family, members in FAMILIES.items():
+        listed = listed.replace(family, members)
+    codes = []
+    for entry in listed.replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
+        if match is None:
+            raise ValueError(
+                "TORCH_CUDA_ARCH_LIST must hold entries such as 8.0, 9.0+PTX or Hopper; "
+                f"got {entry!r}"
+            )
+        number = match[1] + match[2]
+        codes += [f"sm_{number}", f"compute_{number}"] if match[3] else [f"sm_{number}"]
+    return list(dict.fromkeys(codes))
+
+
+def nvcc_command(nvcc: str) -> list[str]:
+    # The kernels use nothing that an architecture adds, so the oldest one's PTX gives the machine
+    # code of all. That saves a third of the build. Suffixed ones, such as sm_90a, need their own.
+    numbers = {code: code.partition("_")[2] for code in architectures()}
+    oldest = min((int(number) for number in numbers.values() if number.isdigit()), default=0)
+    by_source: dict[str, list[str]] = {}
+    for code, number in numbers.items():
+        portable = code.startswith("sm_") and number.isdigit()
+        by_source.setdefault(f"compute_{oldest if portable else number}", []).append(code)
+    command = [nvcc, "-std=c++17", "-O3", "--expt-relaxed-constexpr"]
+    command += [f"-gencode=arch={arch},code=[{','.join(to)}]" for arch, to in by_source.items()]
+    command += ["-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra"]
+    if os.environ.get("CXX") and len(compiler()) == 1:  # nvcc takes no launcher such as ccache.
+        command += ["-ccbin", compiler()[0]]
+    return command
+
+
+def why_not_buildable() -> str | None:
+    if sys.platform != "linux":
+        return "they build on Linux only"
+    nvcc = find_nvcc()
+    if nvcc is None:
+        return "nvcc was not found"
+    # An nvcc that is too old for an architecture or for the host compiler fails here.
+    failure = probe([*nvcc_command(nvcc), "-c"], "probe.cu", "__global__ void nothing() {}\n")
+    return failure and f"{nvcc} does not work: {failure}"
+
+
+def kernel_sources() -> list[Path]:
+    return sorted((SOURCES / "cuda").glob("*.cu"))
+
+
+def bindings(module_name: str, described: str) -> Unit:
+    defines = [f"-DKSTGP_MODULE={module_name}", f'-DKSTGP_ARCHITECTURES="{described}"']
+    return cxx_unit("bindings", SOURCES / "cuda/bindings.cpp", [*binding_flags(), *defines])
+
+
+def module() -> Module:
+    nvcc = find_nvcc() or "nvcc"
+    units = [Unit(source.stem, source, nvcc_command(nvcc)) for source in kernel_sources()]
+    units.append(bindings("_cuda", " ".join(architectures())))
+    # torch has a CUDA runtime of its own, perhaps another version: ours exports nothing.
+    runtime = ["-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"]
+    return Module(units, [*_library_folders(nvcc), *runtime])
+
+
+def _library_folders(nvcc: str) -> list[str]:
+    """nvcc may be a wrapper script, so its own path says nothing about the toolkit's."""
+    command = [*nvcc_command(nvcc), "--dryrun", "probe.cu"]
+    plan = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    settings = re.findall(r"^#\$ LIBRARIES=(.*)$", plan, re.MULTILINE)
+    return [word for line in settings for word in shlex.split(line) if word.startswith("-L")]
