@@ -1,0 +1,78 @@
+"""The CUDA build's rules, and the extension that they gave."""
+
+import ctypes
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kstgp_fast.backends import cuda
+from native_build import cuda as rules
+from native_build import steps
+
+needs_extension = pytest.mark.skipif(cuda.failure is not None, reason=str(cuda.failure))
+
+
+@pytest.mark.parametrize(
+    ("listed", "gencodes"),
+    [
+        ("", ["80,code=[sm_80,compute_80,sm_90]"]),
+        ("8.6", ["86,code=[sm_86]"]),
+        ("9.0+PTX 8.0;8.0", ["80,code=[sm_90,sm_80]", "90,code=[compute_90]"]),
+        ("9.0a;12.0", ["90a,code=[sm_90a]", "120,code=[sm_120]"]),
+        ("Hopper", ["90,code=[sm_90,compute_90]"]),
+    ],
+)
+def test_torch_cuda_arch_list_is_obeyed(monkeypatch, listed, gencodes):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    found = [word for word in rules.nvcc_command("nvcc") if word.startswith("-gencode")]
+    assert found == [f"-gencode=arch=compute_{gencode}" for gencode in gencodes]
+
+
+def test_a_bad_architecture_is_named(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;sm_90")
+    with pytest.raises(ValueError, match=r"TORCH_CUDA_ARCH_LIST must .* got 'sm_90'"):
+        rules.architectures()
+
+
+def test_a_required_build_fails_where_nvcc_does_not_work(tmp_path):
+    environment = {**os.environ, "KSTGP_FAST_CUDA": "1", "CUDACXX": str(tmp_path / "no-nvcc")}
+    command = [sys.executable, "setup.py", "build_ext", "--build-lib", tmp_path]
+    done = subprocess.run(command, cwd=steps.ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "no-nvcc does not work" in done.stderr
+
+
+def test_a_build_needs_neither_ninja_nor_the_pybind11_package(monkeypatch, tmp_path):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n: find_spec(n) if n == "torch" else None
+    )
+    monkeypatch.setattr(steps.shutil, "which", lambda *_, **__: None)
+    monkeypatch.setattr(steps, "ROOT", tmp_path)
+    source = tmp_path / "answer.cpp"
+    source.write_text(
+        "#if __has_include(<pybind11/pybind11.h>)\n"
+        'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }\n#endif\n'
+    )
+    unit = steps.cxx_unit("answer", source, steps.binding_flags())
+    assert ctypes.CDLL(steps.build(steps.Module([unit], []), "answer")).answer() == 42
+
+
+@needs_extension
+def test_the_extension_keeps_its_cuda_runtime_to_itself():
+    with pytest.raises(AttributeError, match="cudaLaunchKernel"):
+        ctypes.CDLL(cuda.kernels.__file__).cudaLaunchKernel  # noqa: B018
+
+
+@needs_extension
+def test_without_a_gpu_a_real_launch_raises():
+    if not cuda.kernels.why_unusable(0):
+        pytest.skip("there is a GPU")
+    x, curves = torch.zeros(4, 2), torch.zeros(2, 16, 3)
+    args = cuda.load()._evaluate_args("summed", "exact", x, curves, torch.zeros(4, 3))
+    with pytest.raises(RuntimeError, match="CUDA error in"):
+        cuda.kernels.evaluate(args, 0, False, (0, 0, 1, 1 << 20, lambda size: 0))

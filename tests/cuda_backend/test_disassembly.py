@@ -1,0 +1,66 @@
+"""The machine code of the built extension, at n = 6 in float32."""
+
+import functools
+import importlib.util
+
+import pytest
+
+from kstgp_fast.backends import cuda
+
+from .. import sass
+
+POINTS, ROWS = 6, 8  # A thread takes 8 rows at once.
+# As they are mangled.
+SUMMED_FORWARD = "summed_forward_kernelIfLi6E"
+FORWARD = [SUMMED_FORWARD, "channels_forward_kernelIfLi6E"]
+BACKWARD = [f"{kind}_backward_kernelIfLi6ELb{k}E" for kind in ("summed", "channels") for k in "01"]
+
+pytestmark = [
+    pytest.mark.skipif(cuda.failure is not None, reason=str(cuda.failure)),
+    pytest.mark.skipif(
+        not importlib.util.find_spec("triton"), reason="cuobjdump comes with Triton"
+    ),
+    pytest.mark.parametrize("arch", ["sm_80", "sm_90"]),
+]
+
+
+@functools.cache
+def kernels(arch):
+    if arch not in cuda.kernels.architectures.split():
+        pytest.skip(f"TORCH_CUDA_ARCH_LIST left out {arch}")
+    return sass.read(cuda.kernels.__file__, arch)
+
+
+def kernel(arch, name):
+    (found,) = [kernel for mangled, kernel in kernels(arch).items() if name in mangled]
+    return found
+
+
+def row_loop(arch, name):
+    return next(loop for loop in kernel(arch, name).code.loops() if loop.count("MUFU.EX2"))
+
+
+def special_functions(code):
+    return [code.count(opcode) for opcode in ("MUFU", "MUFU.LG2", "MUFU.EX2", "MUFU.RCP")]
+
+
+def test_machine_code(arch):
+    """One test for each architecture, because disassembling takes seconds in each worker."""
+    values = POINTS * ROWS
+    six_points = {name: found for name, found in kernels(arch).items() if "IfLi6E" in name}
+    assert len(six_points) == 10
+    assert [name for name, found in six_points.items() if found.spills or found.stack_bytes] == []
+    for name in FORWARD:
+        assert special_functions(row_loop(arch, name)) == [2 * values, values, values, 0], name
+    for name in BACKWARD:
+        assert special_functions(row_loop(arch, name)) == [3 * values, values, values, values], name
+
+    # A special function holds its unit for 8 cycles, and a scheduler issues once a cycle.
+    inner = row_loop(arch, SUMMED_FORWARD)
+    assert len(inner) <= 8 * inner.count("MUFU")
+    assert inner.count("LDG") == 0
+    assert all(not found.code.count("ATOM", "ATOMG", "RED") for found in kernels(arch).values())
+    # The driver reserves a kernel's stack for every thread the GPU can hold; 1 KB is its default.
+    assert max(found.stack_bytes for found in kernels(arch).values()) <= 1024
+    peak = kernel(arch, "special_function_kernel").code.loops()[-1]
+    assert peak.count("MUFU.LG2") == peak.count("MUFU.EX2") > 0.4 * len(peak)
