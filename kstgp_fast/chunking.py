@@ -33,7 +33,8 @@ class Formula(NamedTuple):
     def __call__(self, *tensors: Tensor) -> Tensors:
         if self._dimension_to_cut(tensors) is None or _needs_plain_operations(tensors):
             return self.in_chunks(tensors)
-        results: Tensors = _Recomputed.apply(self, *tensors)
+        # Bound methods, since torch.func would take the tuple apart.
+        results: Tensors = _Recomputed.apply(self.in_chunks, self.gradients, *tensors)
         return results
 
     def gradients(
@@ -75,18 +76,18 @@ class Formula(NamedTuple):
             for letter, size in zip(letters, tensor.shape, strict=True)
             if letter != "."
         }
-        elements = math.prod(sizes.values())
+        elements = math.prod(list(sizes.values()))  # Dynamo cannot pass a view on.
         limit = _CPU_CHUNK if tensors[0].device.type == "cpu" else _GPU_CHUNK
-        if elements <= 1 or elements * self.width <= limit:
+        if elements <= 1 or elements * self.width * torch_private.vmap_size() <= limit:
             return None
         return max(sizes, key=lambda letter: sizes[letter])
 
 
 def _needs_plain_operations(tensors: Sequence[Tensor]) -> bool:
-    """Transforms and tracers see through plain operations, but not through a Function."""
+    """Forward mode and tracers see through plain operations, but not through a Function."""
     return (
-        torch_private.in_transform()
-        or not torch_private.is_untraced(*tensors)
+        not torch_private.is_untraced(*tensors)
+        or not torch_private.functions_are_sound()
         or any(map(torch_private.is_batched_gradient, tensors))
     )
 
@@ -123,12 +124,18 @@ def _vjp(
 
 
 class _Recomputed(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, formula: Formula, *tensors: Tensor) -> Tensors:
-        ctx.formula = formula
-        ctx.save_for_backward(*tensors)
-        return formula.in_chunks(tensors)
+    def forward(in_chunks: Callable[[Tensors], Tensors], _: Any, *tensors: Tensor) -> Tensors:
+        return in_chunks(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        ctx.gradients = inputs[1]
+        ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.formula.gradients(ctx.saved_tensors, grads, ctx.needs_input_grad[1:])
+        tensors = [torch_private.without_ended_transforms(t) for t in ctx.saved_tensors]
+        return None, None, *ctx.gradients(tensors, grads, ctx.needs_input_grad[2:])

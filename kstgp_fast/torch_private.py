@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _Key = torch._C.DispatchKey
+_functorch = torch._C._functorch
 
 
 def in_func_transform() -> bool:
@@ -18,6 +19,23 @@ def in_func_transform() -> bool:
 def in_transform() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return in_func_transform() or forward_ad._current_level >= 0
+
+
+def functions_are_sound() -> bool:
+    """Whether a Function without a jvp keeps every term: only vmap and reverse mode are at work."""
+    levels = _functorch.get_interpreter_stack() or ()
+    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Vmap)
+    return forward_ad._current_level < 0 and all(level.key() in kinds for level in levels)
+
+
+def vmap_size() -> int:
+    """How many samples the enclosing calls of vmap work on together."""
+    size = 1
+    if not torch.compiler.is_compiling():
+        for level in _functorch.get_interpreter_stack() or ():
+            if level.key() == _functorch.TransformType.Vmap:
+                size *= _functorch.CVmapInterpreterPtr(level).batchSize()
+    return size
 
 
 def is_batched_gradient(grad: Tensor) -> bool:
@@ -47,6 +65,13 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def without_ended_transforms(tensor: Tensor) -> Tensor:
+    """What torch.func.vjp saved keeps its wrapper, which a later transform takes for its own."""
+    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
@@ -60,3 +85,7 @@ def autograd_restored() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
