@@ -13,9 +13,10 @@ from .initial import CurveInit, draw_neurons, point_spacing
 from .kernel_fit import KERNEL_NAMES
 
 Device = torch.device | str | int | None
+STATE_FORMAT = 1
 
 
-def _checked_domain(domain: Any) -> tuple[float, float]:
+def checked_domain(domain: Any) -> tuple[float, float]:
     try:
         low, high = domain
     except (TypeError, ValueError):
@@ -26,7 +27,57 @@ def _checked_domain(domain: Any) -> tuple[float, float]:
     return low, high
 
 
-class CurveModule(nn.Module):
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch module; got {type(model).__name__}")
+
+
+def check_whole(action: str, model: nn.Module) -> None:
+    """Raises unless every layer of curves has all of its values here."""
+    for layer in model.modules():
+        if isinstance(layer, CurveModule):
+            for tensor in layer.parameters():
+                if tensor.is_meta:
+                    raise ValueError(
+                        f"cannot {action} a model on the meta device: it has no values"
+                    )
+                if type(tensor.data) is not Tensor:
+                    raise TypeError(
+                        f"cannot {action} a model of {type(tensor.data).__name__} parameters; "
+                        "gather a sharded model first"
+                    )
+
+
+def _check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Runs before any value is copied, so a refused state leaves the module as it was."""
+    version = state.get(f"{prefix}_extra_state")
+    if version is None or (isinstance(version, Tensor) and version.is_meta):
+        return  # A strict load reports the missing key.
+    if not isinstance(version, Tensor) or version.numel() != 1:
+        raise ValueError(f"{prefix}_extra_state must be a format version; got {version!r}")
+    # Rounded, since averaging state dicts makes it a float.
+    if version.double().round().item() != STATE_FORMAT:
+        raise ValueError(
+            f"{prefix}_extra_state says that the state has format {version.item():g}, but this "
+            f"kstgp_fast reads format {STATE_FORMAT}; a later format needs a later release"
+        )
+
+
+class VersionedModule(nn.Module):
+    """Its state dict holds the format's version, as a tensor so that safetensors keeps it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(_check_format)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(STATE_FORMAT, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """There is nothing to keep: the version was checked before the load."""
+
+
+class CurveModule(VersionedModule):
     """Curves of any batch shape. With `tied`, those along its first dimension share all but y.
 
     Attributes:
@@ -59,7 +110,7 @@ class CurveModule(nn.Module):
         if init is not None and not isinstance(init, CurveInit):
             raise TypeError(f"init must be a CurveInit; got {type(init).__name__}")
         self.num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)
-        self.domain = _checked_domain(domain)
+        self.domain = checked_domain(domain)
         self.mean, self.tied, self.learn_kernel = mean, bool(tied), bool(learn_kernel)
         self.init = init or CurveInit()
 
@@ -98,6 +149,13 @@ class CurveModule(nn.Module):
     def curve_parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """control_x, control_y, lengthscale, alpha and noise, as the functions take them."""
         return self.control_x, self.control_y, self.lengthscale, self.alpha, self.noise
+
+    def curve_inputs(self, x: Tensor) -> Tensor:
+        """What the curves see of the layer's input x, as ``(samples, columns)``.
+
+        Each column feeds an equal run of curves along the last batch dimension.
+        """
+        return x.reshape(-1, self.control_y.shape[-2])
 
     @torch.no_grad()
     def set_kernel(self, lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:

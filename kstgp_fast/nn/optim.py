@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from .. import checks
-from .base import CurveModule
+from .base import CurveModule, check_model
 
 
 def parameter_groups(
@@ -16,8 +16,7 @@ def parameter_groups(
     control_x and learned kernels move at ``position_lr_scale * lr`` and have no weight decay, which
     would pull a curve's points together. Everything else gets `lr` and `weight_decay`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch module; got {type(model).__name__}")
+    check_model(model)
     lr = checks.real("lr", lr, least=0)
     weight_decay = checks.real("weight_decay", weight_decay, least=0)
     slow_lr = lr * checks.real("position_lr_scale", position_lr_scale, least=0)
