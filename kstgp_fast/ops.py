@@ -3,7 +3,8 @@
 Anyone can call an operator, so each checks its operands again before a kernel sees them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,16 +18,20 @@ _OPERANDS = (
     "Tensor? bias, str layout, str mean, str method, float gain"
 )
 _library = torch.library.Library("kstgp_fast", "FRAGMENT")
-_library.define(f"layer({_OPERANDS}) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
-_library.define(
-    f"layer_backward(Tensor grad, Tensor curves, bool[] wanted, {_OPERANDS}) -> Tensor[]",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-layer = torch.ops.kstgp_fast.layer.default
-layer_backward = torch.ops.kstgp_fast.layer_backward.default
 
 
-def _expect(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+def define(
+    name: str, signature: str, run: Callable[..., Any], shapes: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Registers ``kstgp_fast::<name>``. `shapes` stands in for `run` where tensors are fake."""
+    _library.define(name + signature, tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    operator: Callable[..., Any] = getattr(torch.ops.kstgp_fast, name).default
+    torch.library.register_fake(f"kstgp_fast::{name}", shapes, lib=_library)
+    return operator
+
+
+def expect(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
     if (tuple(tensor.shape), tensor.dtype, tensor.device) != (
         tuple(shape),
         like.dtype,
@@ -38,6 +43,24 @@ def _expect(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> No
         )
 
 
+def check_neurons(neurons: Neurons, spec: Spec) -> tuple[int, int, int]:
+    """Checks a layer's parameters and options, and returns the shape of its curves."""
+    for name, allowed in (("layout", LAYOUTS), ("mean", MEANS), ("method", METHODS)):
+        checks.option(name, getattr(spec, name), allowed)
+    control_y, tied = neurons.control_y, spec.layout == "tied"
+    if control_y.dim() != 3 or control_y.dtype not in (torch.float32, torch.float64):
+        raise ValueError("control_y must have three dimensions and be float32 or float64")
+    outputs, inputs, points = control_y.shape
+    checks.point_limit("control_y", points)
+    own = (1 if tied else outputs, inputs, points)
+    for name, tensor in zip(Neurons._fields, neurons, strict=True):
+        checks.float_tensor(name, tensor)
+        if name != "control_y":
+            shape = own if name == "control_x" else own[:2]
+            expect(name, tensor, checks.broadcast_to_rank(name, tensor, shape).shape, control_y)
+    return inputs, field_count(points), points if tied else outputs
+
+
 class _Call:
     """An operator's checked operands, and the shapes of its results."""
 
@@ -46,24 +69,17 @@ class _Call:
         self.neurons = Neurons._make(operands[:5])
         self.bias: Tensor | None = operands[5]  # type: ignore[assignment]
         self.spec = Spec._make(operands[6:])
-        for name, allowed in (("layout", LAYOUTS), ("mean", MEANS), ("method", METHODS)):
-            checks.option(name, getattr(self.spec, name), allowed)
-        checks.operands(("x", *Neurons._fields), (x, *self.neurons))
-
+        self.curves_shape = check_neurons(self.neurons, self.spec)
+        checks.float_tensor("x", x)
         control_y, layout = self.neurons.control_y, self.spec.layout
-        if control_y.dim() != 3 or control_y.dtype != checks.compute_dtype(x.dtype):
-            raise ValueError("control_y must have three dimensions and x's compute dtype")
-        outputs, inputs, points = control_y.shape
-        checks.point_limit("control_y", points)
-        own = (1 if layout == "tied" else outputs, inputs, points)
-        for name, tensor in self.neurons._asdict().items():
-            if name != "control_y":
-                shape = own if name == "control_x" else own[:2]
-                _expect(
-                    name, tensor, checks.broadcast_to_rank(name, tensor, shape).shape, control_y
-                )
+        if (control_y.dtype, control_y.device) != (checks.compute_dtype(x.dtype), x.device):
+            raise ValueError(
+                f"x is {x.dtype} on {x.device}, but control_y is {control_y.dtype} on "
+                f"{control_y.device}"
+            )
+        outputs, inputs, _ = control_y.shape
         if self.bias is not None:
-            _expect("bias", self.bias, (outputs,), control_y)
+            expect("bias", self.bias, (outputs,), control_y)
 
         channels = layout == "channels"
         fits = x.dim() == 2 + channels and x.shape[1] == (outputs if channels else inputs)
@@ -73,11 +89,10 @@ class _Call:
                 f"shape {tuple(control_y.shape)}"
             )
         self.y_shape = x.shape if channels else (x.shape[0], outputs)
-        self.curves_shape = (inputs, field_count(points), points if layout == "tied" else outputs)
 
     def check_backward(self, grad: Tensor, curves: Tensor, wanted: Sequence[bool]) -> None:
-        _expect("grad", grad, self.y_shape, self.x)
-        _expect("curves", curves, self.curves_shape, self.neurons.control_y)
+        expect("grad", grad, self.y_shape, self.x)
+        expect("curves", curves, self.curves_shape, self.neurons.control_y)
         if len(wanted) != 7 or (wanted[6] and self.bias is None):
             raise ValueError(f"wanted must have a flag for each of the 7 tensors; got {wanted}")
 
@@ -112,7 +127,10 @@ def _layer_backward_shapes(
     return [t.new_empty(t.shape) for t, want in tensors if want and t is not None]
 
 
-_library.impl("layer", _layer, "CompositeExplicitAutograd")
-_library.impl("layer_backward", _layer_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(layer, _layer_shapes, lib=_library)
-torch.library.register_fake(layer_backward, _layer_backward_shapes, lib=_library)
+layer = define("layer", f"({_OPERANDS}) -> (Tensor, Tensor)", _layer, _layer_shapes)
+layer_backward = define(
+    "layer_backward",
+    f"(Tensor grad, Tensor curves, bool[] wanted, {_OPERANDS}) -> Tensor[]",
+    _layer_backward,
+    _layer_backward_shapes,
+)

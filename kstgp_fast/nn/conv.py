@@ -1,0 +1,204 @@
+"""The layers that go where nn.Conv1d and nn.Conv2d would."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import checks, functional, steps, torch_private
+from ..curves import METHODS, Neurons
+from .base import CurveModule, Device
+from .initial import CurveInit
+
+Sizes = int | Sequence[int]
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+def _sizes(name: str, value: Sizes, count: int, least: int = 1) -> tuple[int, ...]:
+    values = value if isinstance(value, Sequence) else (value,) * count
+    if len(values) != count:
+        raise ValueError(f"{name} must be an integer or {count} of them; got {value!r}")
+    return tuple(checks.integer(name, size, least) for size in values)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a convolution's input becomes the padded images of windows.py, and back."""
+
+    channels: int
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    margins: tuple[int, ...]  # in the order of torch's pad
+    padding_mode: str
+
+    def window(self) -> list[int]:
+        width = (1,) * (2 - len(self.kernel_size))
+        sizes = (*self.kernel_size, *width, *self.stride, *width, *self.dilation, *width)
+        return [*sizes, self.groups]
+
+    def images(self, x: Tensor) -> Tensor:
+        checks.float_tensor("x", x)
+        rank = len(self.kernel_size)
+        if x.dim() not in (rank + 1, rank + 2) or x.shape[-rank - 1] != self.channels:
+            extent = "length" if rank == 1 else "height, width"
+            raise ValueError(
+                f"x must have shape ([batch,] {self.channels}, {extent}); got {tuple(x.shape)}"
+            )
+        images = x.resolve_neg() if x.dim() == rank + 2 else x.resolve_neg()[None]
+        if any(self.margins):
+            mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
+            images = nn.functional.pad(images, self.margins, mode).to(x.dtype)
+        for axis in range(rank):
+            span = (self.kernel_size[axis] - 1) * self.dilation[axis] + 1
+            if images.shape[2 + axis] < span:
+                raise ValueError(
+                    f"x is {tuple(images.shape[2:])} after padding, but the kernel spans {span}"
+                )
+        return images if rank == 2 else images[..., None]
+
+    def result(self, y: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is not None:
+            y = (y + bias[:, None, None]).to(y.dtype)
+        rank = len(self.kernel_size)
+        y = y if rank == 2 else y.squeeze(3)
+        return y if x.dim() == rank + 2 else y.squeeze(0)
+
+
+class GPConv(CurveModule):
+    """GPLinear over each patch. The arguments are nn.Conv's, then GPLinear's.
+
+    control_y is ``(out_channels, inputs, n)``, where the inputs are a group's channels times the
+    kernel's positions, in the order of ``nn.Conv.weight.flatten(1)``. Padding comes before the
+    curves, so a padded zero adds its curve's value at zero.
+    """
+
+    rank: ClassVar[int]
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        num_points: int = 6,
+        domain: tuple[float, float] = (-1, 1),
+        mean: str = "linear",
+        tied: bool = False,
+        learn_kernel: bool = False,
+        method: str = "auto",
+        gain: float | None = None,
+        init: CurveInit | None = None,
+    ) -> None:
+        in_channels = checks.integer("in_channels", in_channels)
+        out_channels = checks.integer("out_channels", out_channels)
+        groups = checks.integer("groups", groups)
+        if in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"groups must divide in_channels={in_channels} and out_channels={out_channels}; "
+                f"got {groups}"
+            )
+        checks.option("padding_mode", padding_mode, PADDING_MODES)
+        checks.option("method", method, METHODS)
+        kernel_size = _sizes("kernel_size", kernel_size, self.rank)
+        inputs = in_channels // groups * math.prod(kernel_size)
+        super().__init__(
+            (out_channels, inputs),
+            num_points,
+            domain=domain,
+            mean=mean,
+            tied=tied,
+            learn_kernel=learn_kernel,
+            init=init,
+            device=device,
+            dtype=dtype,
+        )
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride = kernel_size, _sizes("stride", stride, self.rank)
+        self.dilation = _sizes("dilation", dilation, self.rank)
+        self.padding: tuple[int, ...] | str
+        if isinstance(padding, str):
+            checks.option("padding", padding, ("valid", "same"))
+            if padding == "same" and max(self.stride) > 1:
+                raise ValueError(f"padding='same' needs a stride of 1; got {stride}")
+            self.padding = padding
+        else:
+            self.padding = _sizes("padding", padding, self.rank, least=0)
+        self.padding_mode, self.method = padding_mode, method
+        self.gain = inputs**-0.5 if gain is None else checks.real("gain", gain)
+        offsets = nn.Parameter(self.control_y.new_empty(out_channels)) if bias else None
+        self.register_parameter("bias", offsets)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def geometry(self) -> Geometry:
+        margins: list[int] = []
+        for axis in reversed(range(self.rank)):
+            if isinstance(self.padding, str):
+                same = self.padding == "same"
+                total = (self.kernel_size[axis] - 1) * self.dilation[axis] if same else 0
+            else:
+                total = 2 * self.padding[axis]
+            margins += [total // 2, total - total // 2]
+        sizes = (self.kernel_size, self.stride, self.dilation)
+        return Geometry(self.in_channels, *sizes, self.groups, tuple(margins), self.padding_mode)
+
+    def curve_inputs(self, x: Tensor) -> Tensor:
+        images = self.geometry().images(x)
+        return images.movedim(1, -1).reshape(-1, self.in_channels // self.groups)
+
+    def forward(self, x: Tensor) -> Tensor:
+        geometry, autocast = self.geometry(), functional._autocast_dtype(x)
+        images = geometry.images(x)
+        tensors = (x, *self.curve_parameters(), *(() if self.bias is None else (self.bias,)))
+        names = ("x", *Neurons._fields, "bias")
+        operands = checks.operands(names, tensors, autocast=autocast is not None)
+        neurons, bias = Neurons(*operands[:5]), None if self.bias is None else operands[5]
+
+        layout, mix = ("tied", neurons.control_y) if self.tied else ("summed", None)
+        curves = steps.solve(*neurons, layout, self.mean, self.gain)
+        # A trace may later be run with other tensors requiring gradients.
+        kernel_grads = not torch_private.is_untraced(x) or any(
+            tensor.requires_grad for tensor in neurons[2:4]
+        )
+        window = geometry.window()
+        y = steps.evaluate(images, curves, mix, layout, self.method, window, kernel_grads)
+        y = geometry.result(y, x, bias)
+        return y if autocast is None else y.to(autocast)
+
+    def extra_repr(self) -> str:
+        names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "method")
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return (
+            f"{self.in_channels}, {self.out_channels}, {options}, {super().extra_repr()}, "
+            f"bias={self.bias is not None}"
+        )
+
+
+class GPConv1d(GPConv):
+    """A curve in place of each weight of nn.Conv1d, for x of ``([batch,] channels, L)``."""
+
+    rank = 1
+
+
+class GPConv2d(GPConv):
+    """A curve in place of each weight of nn.Conv2d, for x of ``([batch,] channels, H, W)``."""
+
+    rank = 2
