@@ -4,18 +4,30 @@ Control points run along the last dimension, and everything before it broadcasts
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .curves import CENTRES, point_count
 
+Elementwise = Callable[[Tensor], Tensor]
 
-def kernel(distance: Tensor, lengthscale: Tensor, alpha: Tensor) -> Tensor:
+
+def log1p_from_log(z: Tensor) -> Tensor:
+    """For formats without log1p, such as ONNX: the last term restores what 1 + z rounded away."""
+    z = z.clamp(max=torch.finfo(torch.float32).max)
+    rounded = 1 + z
+    return torch.log(rounded) + (z - (rounded - 1)) / rounded
+
+
+def kernel(
+    distance: Tensor, lengthscale: Tensor, alpha: Tensor, log1p: Elementwise = torch.log1p
+) -> Tensor:
     """The rational quadratic kernel, in a form that stays accurate for large alpha."""
     scaled = distance * (torch.rsqrt(2 * alpha) / lengthscale)
     # The clamp keeps alpha's gradient finite where the square overflows.
-    return torch.exp(-alpha * torch.log1p(scaled * scaled).clamp(max=1e30))
+    return torch.exp(-alpha * log1p(scaled * scaled).clamp(max=1e30))
 
 
 def solve_dtype(tensor: Tensor) -> torch.dtype:
@@ -71,14 +83,16 @@ def solve(*neurons: Tensor, mean: str, gain: float) -> Tensor:
     return fields.permute(1, 2, 0).contiguous()
 
 
-def curve_values(x: Tensor, curves: Tensor, *, shared_kernel: bool = False) -> Tensor:
+def curve_values(
+    x: Tensor, curves: Tensor, *, shared_kernel: bool = False, log1p: Elementwise = torch.log1p
+) -> Tensor:
     """Every curve at x, which broadcasts against (inputs, outputs)."""
     points = point_count(curves)
     head, centres, weights = curves.split([CENTRES, points, points], dim=1)
     level, slope, lengthscale, alpha = head.unbind(1)
     if shared_kernel:
         centres, lengthscale, alpha = centres[..., :1], lengthscale[:, :1], alpha[:, :1]
-    values = kernel(x[..., None, :] - centres, lengthscale[:, None], alpha[:, None])
+    values = kernel(x[..., None, :] - centres, lengthscale[:, None], alpha[:, None], log1p)
     return level + slope * (x - centres[:, 0]) + (weights * values).sum(-2)
 
 

@@ -1,15 +1,74 @@
 """The layer that goes where nn.PReLU or nn.GELU would."""
 
+from typing import NamedTuple
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import checks, functional
+from ..formulas import Elementwise
 from .base import CurveModule, Device
-from .initial import CurveInit
+from .initial import CurveInit, point_spacing
+from .kernel_fit import PRIOR_MEDIANS
+from .projection import Basis, Samples, project
+
+FUNCTIONS: dict[str, Elementwise] = {
+    "identity": torch.clone,
+    "gelu": nn.functional.gelu,
+    "silu": nn.functional.silu,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+}
+_SAMPLES = 513
+
+
+class _Start(NamedTuple):
+    """A fitted function as plain numbers, so that the layer pickles whatever the function was."""
+
+    control_x: list[float]
+    control_y: list[float]
+    kernel: list[float]
+    error: float
+
+
+def _sampled(function: Elementwise, x: Tensor) -> Tensor:
+    y = function(x.float())  # A copy, in the dtype that a module's parameters most likely have.
+    if not isinstance(y, Tensor) or y.shape != x.shape or not y.isfinite().all():
+        raise ValueError("init must map a tensor to finite values of its shape, over the domain")
+    return y.double()
+
+
+@torch.no_grad()
+def _fitted(function: Elementwise, domain: tuple[float, float], points: int, mean: str) -> _Start:
+    def grid(count: int) -> Tensor:
+        ends = domain if count > 1 else (sum(domain) / 2,) * 2
+        return torch.linspace(*ends, count, dtype=torch.float32, device="cpu").double()
+
+    x, control_x, spacing = grid(_SAMPLES), grid(points), point_spacing(domain, points)
+    y, anchors = _sampled(function, x), _sampled(function, control_x)
+    ratio, alpha, noise = PRIOR_MEDIANS
+    candidates = (
+        Basis(control_x[None], *x.new_tensor([[scale * spacing], [shape], [noise]]))
+        for scale in (ratio, 1.0, 2.5)
+        for shape in (alpha, 0.3, 10.0)
+    )
+    samples = Samples(x[None], y[None, :, None], torch.full_like(x, 1 / _SAMPLES))
+    basis, values = project(samples, candidates, anchors[None, :, None], mean)
+    error = (basis.at(samples.x, mean) @ values - samples.y).abs().max().item()
+    kernel = [setting.item() for setting in basis[1:]]
+    return _Start(control_x.tolist(), values.flatten().tolist(), kernel, error)
 
 
 class GPActivation(CurveModule):
-    """One learned curve for each of the `num_features` channels along `dim`.
+    """A learned curve for each of the `num_features` channels along `dim`.
+
+    With one feature the curve applies to every element of any input, as in nn.PReLU.
+
+    Args:
+        groups: the number of curves, each shared by a run of channels. By default one a channel.
+        init: how the curves start. ``"identity"``, ``"gelu"``, ``"silu"``, ``"relu"``, ``"tanh"``
+            or an elementwise callable is fitted over `domain`; a CurveInit draws random curves.
+            The default is the identity plus a small random curve.
 
     The other arguments are GPLinear's.
     """
@@ -20,30 +79,92 @@ class GPActivation(CurveModule):
         num_points: int = 6,
         *,
         dim: int = -1,
-        domain: tuple[float, float] = (-1, 1),
+        groups: int | None = None,
+        init: str | Elementwise | CurveInit | None = None,
+        domain: tuple[float, float] = (-3, 3),
         mean: str = "linear",
         learn_kernel: bool = False,
-        init: CurveInit | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         num_features = checks.integer("num_features", num_features)
+        groups = num_features if groups is None else checks.integer("groups", groups)
+        if num_features % groups:
+            raise ValueError(f"groups must divide num_features={num_features}; got {groups}")
+        near_identity = init is None
+        if init is None:
+            init = CurveInit(slope_sd=0)
+        elif isinstance(init, str):
+            checks.option("init", init, FUNCTIONS)
+            init = FUNCTIONS[init]
+        elif isinstance(init, type) or not (callable(init) or isinstance(init, CurveInit)):
+            raise TypeError(f"init must be a name, a function or a CurveInit; got {init!r}")
         super().__init__(
-            (num_features,),
+            (groups,),
             num_points,
             domain=domain,
             mean=mean,
             tied=False,
             learn_kernel=learn_kernel,
-            init=init,
+            init=init if isinstance(init, CurveInit) else None,
             device=device,
             dtype=dtype,
         )
-        self.num_features, self.dim = num_features, checks.integer("dim", dim, None)
+        self.num_features, self.groups = num_features, groups
+        self.dim = checks.integer("dim", dim, None)
+        self._near_identity = near_identity
+        self._start = _fitted(init, self.domain, self.num_points, mean) if callable(init) else None
         self.reset_parameters()
 
+    @property
+    def init_error(self) -> float | None:
+        """The largest gap, over the domain, between the starting curve and its function."""
+        return None if self._start is None else self._start.error
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Returns to the starting function, or draws new curves."""
+        if self._start is None or self.control_y.is_meta:
+            super().reset_parameters()
+            if self._near_identity:
+                self.control_y.add_(self.control_x)
+            return
+        control_x, control_y, kernel = (
+            torch.tensor(values, dtype=torch.float64, device="cpu") for values in self._start[:3]
+        )
+        if len(control_x) != self.num_points:  # The layer was refined: fit the same start again.
+            basis = Basis(control_x[None], *kernel[:, None])
+
+            def start(x: Tensor) -> Tensor:
+                return basis.at(x.double()[None], self.mean)[0] @ control_y
+
+            self._start = _fitted(start, self.domain, self.num_points, self.mean)
+            self.reset_parameters()
+            return
+        self.spacing.fill_(point_spacing(self.domain, self.num_points))
+        self.control_x.copy_(control_x)
+        self.control_y.copy_(control_y)
+        self.set_kernel(*kernel)
+
+    def curve_inputs(self, x: Tensor) -> Tensor:
+        if self.groups == 1:
+            return x.reshape(-1, 1)
+        return x.movedim(self.dim, 0).reshape(self.groups, -1).T
+
+    def channel_parameters(self) -> tuple[Tensor, ...]:
+        """`curve_parameters`, with a group's curve repeated for each of its channels."""
+        parameters, sharing = self.curve_parameters(), self.num_features // self.groups
+        if sharing == 1:
+            return parameters
+        return tuple(tensor.repeat_interleave(sharing, 0) for tensor in parameters)
+
     def forward(self, x: Tensor) -> Tensor:
-        return functional.gp_activation(x, *self.curve_parameters(), mean=self.mean, dim=self.dim)
+        parameters = self.channel_parameters()
+        if self.num_features > 1:
+            return functional.gp_activation(x, *parameters, mean=self.mean, dim=self.dim)
+        checks.float_tensor("x", x)
+        return functional.gp_activation(x[None], *parameters, mean=self.mean, dim=0).squeeze(0)
 
     def extra_repr(self) -> str:
-        return f"{self.num_features}, {super().extra_repr()}, dim={self.dim}"
+        groups = "" if self.groups == self.num_features else f", groups={self.groups}"
+        return f"{self.num_features}, {super().extra_repr()}, dim={self.dim}{groups}"
