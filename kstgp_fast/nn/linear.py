@@ -22,6 +22,9 @@ class GPLinear(CurveModule):
         method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`.
         gain: by default ``1 / sqrt(in_features)``, without which wide layers do not train.
         init: how the curves start.
+
+    Attributes:
+        input_columns: once inputs were pruned, the columns of the first data that remain.
     """
 
     bias: Tensor | None
@@ -59,6 +62,7 @@ class GPLinear(CurveModule):
         )
         self.in_features, self.out_features, self.method = in_features, out_features, method
         self.gain = in_features**-0.5 if gain is None else checks.real("gain", gain)
+        self.input_columns: tuple[int, ...] | None = None
         offsets = nn.Parameter(self.control_y.new_empty(out_features)) if bias else None
         self.register_parameter("bias", offsets)
         self.reset_parameters()
