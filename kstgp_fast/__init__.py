@@ -6,21 +6,39 @@ from types import ModuleType
 from . import functional
 from .backends import available_backends, use_backend
 from .nn.activation import GPActivation
+from .nn.conv import GPConv1d, GPConv2d
+from .nn.export import export_onnx
+from .nn.frozen import freeze
 from .nn.initial import CurveInit
 from .nn.linear import GPLinear
 from .nn.network import KSTNetwork
 from .nn.optim import parameter_groups
+from .nn.points import coverage, move_points, refine
+from .nn.pruning import prune
+from .nn.storage import load, save
+from .nn.swapping import swap
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CurveInit",
     "GPActivation",
+    "GPConv1d",
+    "GPConv2d",
     "GPLinear",
     "KSTNetwork",
     "available_backends",
+    "coverage",
+    "export_onnx",
+    "freeze",
     "functional",
+    "load",
+    "move_points",
     "parameter_groups",
+    "prune",
+    "refine",
+    "save",
+    "swap",
     "use_backend",
 ]
 
