@@ -1,0 +1,101 @@
+"""The layers by the independent formulas, and a record of which backend ran."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch import nn
+
+import kstgp_fast as kg
+
+from . import oracle
+
+
+def roughened(model):
+    """Moves every parameter off its regular start, so that no term of a gradient is zero."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.05 if "control_x" in name else 0.3)
+    return model
+
+
+def _convolution(layer, x, parameters):
+    """Torch's own convolution, with one-hot weights, cuts out the patches."""
+    rank, groups = len(layer.kernel_size), layer.groups
+    inputs = parameters[1].shape[1]
+    padding = layer.padding
+    if layer.padding_mode != "zeros":
+        margins = [size for size in reversed(padding) for _ in range(2)]
+        x, padding = nn.functional.pad(x, margins, layer.padding_mode), 0
+    one_hot = (
+        torch.eye(inputs, dtype=x.dtype).repeat(groups, 1).unflatten(1, (-1, *layer.kernel_size))
+    )
+    convolve = (nn.functional.conv1d, nn.functional.conv2d)[rank - 1]
+    patches = convolve(x, one_hot, None, layer.stride, padding, layer.dilation, groups)
+    patches = patches.movedim(-rank - 1, -1)
+    patches = patches.reshape(*patches.shape[:-1], groups, inputs)
+    patches = patches.repeat_interleave(layer.out_channels // groups, -2)
+    return oracle.curves(patches, *parameters, layer.mean).sum(-1)
+
+
+def formula(layer, x):
+    """What the layer should give for x, in x's dtype on the CPU, and differentiable."""
+    if isinstance(layer, kg.KSTNetwork):
+        return formula(layer.outer, formula(layer.inner, x))
+    parameters = [tensor.to(x) for tensor in layer.curve_parameters()]
+    if isinstance(layer, kg.GPActivation):
+        curve = torch.arange(x.shape[layer.dim]) * layer.groups // x.shape[layer.dim]
+        parameters = [tensor[curve] for tensor in parameters]
+        return oracle.gp_activation(x, *parameters, mean=layer.mean, dim=layer.dim)
+    bias = 0 if layer.bias is None else layer.bias.to(x)
+    if isinstance(layer, kg.GPLinear):
+        return layer.gain * oracle.gp_linear(x, *parameters, mean=layer.mean) + bias
+    y = layer.gain * _convolution(layer, x, parameters) + bias
+    return y.movedim(-1, -len(layer.kernel_size) - 1)
+
+
+class ByFormula(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return formula(self.layer, x)
+
+
+def leaves(model, x):
+    return [x.clone().requires_grad_(), *(p for p in model.parameters() if p.requires_grad)]
+
+
+def step(model, x, call=None):
+    x, *parameters = leaves(model, x)
+    y = (model if call is None else call)(x)
+    return [y, *torch.autograd.grad(y.sin().sum(), [x, *parameters])]
+
+
+def assert_all_close(got, want, limit):
+    assert len(got) == len(want) > 0
+    for index, (found, expected) in enumerate(zip(got, want, strict=True)):
+        assert expected.any(), f"result {index} is all zero, so it shows nothing"
+        error = oracle.error(found, expected)
+        assert error <= limit, f"result {index}: error {error:.2e} is over {limit:.2e}"
+
+
+@contextlib.contextmanager
+def steps_of(backend):
+    """The set of the backend's steps that ran, among "forward" and "backward"."""
+    ran = set()
+
+    def spy(name, step):
+        def call(*args):
+            ran.add("backward" if name.endswith("backward") else "forward")
+            return step(*args)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in ("forward", "evaluate", "tied"):
+            for each in (name, "backward" if name == "forward" else f"{name}_backward"):
+                spied = spy(each, getattr(backend, each))
+                stack.enter_context(mock.patch.object(backend, each, spied))
+        yield ran
