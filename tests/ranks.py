@@ -109,6 +109,12 @@ def mixed_precision(layout):
     assert (y.dtype, grads[0].dtype) == (torch.bfloat16, torch.float32)
     assert error(y, layout.rows(want)) < 0.02
     assert_all_close(grads, [p.grad for p in single.parameters()], 0.05)
+    if options:
+        with torch.no_grad():
+            model(layout.rows(x))
+        with pytest.raises(TypeError, match="cannot grow"):
+            model.grow(9)
+        assert_all_close(kd.gather_units(model).parameters(), single.parameters(), 1e-15)
 
 
 class Watch(TorchDispatchMode):

@@ -3,6 +3,7 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast.backends.base import Backend
+from kstgp_fast.nn import footprint
 
 from .networks import VARIANTS, assert_all_close, network, oracle_output
 from .oracle import error
@@ -21,6 +22,13 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.fixture(params=[True, False], ids=["sums kept", "sums recomputed"])
+def keeps_sums(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setattr(footprint, "_CPU_BLOCK_BYTES", 0)
+    return request.param
+
+
 def output_and_gradients(function, net, x):
     y = function(x)
     seed = torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view_as(y)
@@ -30,32 +38,33 @@ def output_and_gradients(function, net, x):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-4)])
 @pytest.mark.usefixtures("_poisoned_buffers")
-def test_blocks_match_the_oracle(variant, dtype, tolerance, calls):
+def test_blocks_match_the_oracle(variant, dtype, tolerance, keeps_sums, calls):
     net = network(variant, dtype=dtype, block_size=3)
     net.inner.bias = torch.nn.Parameter(torch.randn(7, dtype=dtype))
     x = torch.randn(2, 9, 5, dtype=dtype, requires_grad=True)
     got = output_and_gradients(net, net, x)
-    assert [call[1:] for call in calls] == 2 * [(3, 5), (2, 3), (3, 5), (2, 3), (1, 5), (2, 1)]
+    forward = [(3, 5), (2, 3), (3, 5), (2, 3), (1, 5), (2, 1)]
+    assert [call[1:] for call in calls] == forward + (forward[1::2] if keeps_sums else forward)
     want = output_and_gradients(lambda x: oracle_output(net, x), net, x)
     assert_all_close(got, want, tolerance)
 
 
-def test_blocks_save_nothing_but_the_input_and_the_parameters():
+def test_blocks_save_no_curves_and_only_small_sums(keeps_sums):
     net, x, saved = network(block_size=2), torch.randn(50, 5, dtype=torch.float64), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         net(x)
     own = {tensor.data_ptr() for tensor in (x, *net.parameters(), *net.buffers())}
     assert saved
-    assert {tensor.data_ptr() for tensor in saved} <= own
+    assert sum(t.numel() for t in saved if t.data_ptr() not in own) == 50 * 7 * keeps_sums
 
 
-def test_the_backward_follows_the_forwards_backend(calls):
+def test_the_backward_follows_the_forwards_backend(keeps_sums, calls):
     net = network(block_size=4)
     net.inner.control_x.requires_grad_(False)
     with kg.use_backend("reference"):
         y = net(torch.randn(3, 5, dtype=torch.float64))
     y.sum().backward()
-    assert [call[0] for call in calls] == 8 * ["reference"]
+    assert [call[0] for call in calls] == (6 if keeps_sums else 8) * ["reference"]
     assert net.inner.control_x.grad is None
 
 
@@ -80,7 +89,7 @@ def test_blocks_compile_and_export():
 
 
 @pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16])
-def test_blocks_round_only_where_the_layers_do(storage):
+def test_blocks_round_only_where_the_layers_do(storage, keeps_sums):
     net = network(units=40, dtype=storage, block_size=None)
     x = torch.randn(64, 5, dtype=storage, requires_grad=True)
 

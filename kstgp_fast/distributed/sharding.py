@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
 from ..nn import footprint, memory
@@ -37,8 +37,7 @@ class ShardedKSTNetwork(KSTNetwork):
         if isinstance(x, DTensor):
             raise TypeError("x must be a plain tensor, equal on the ranks that share the units")
         units = _units_per_rank(self, self.placement.mesh)
-        block_size = self._block_size_for(x, units)
-        return sum_units(x, self.inner, self.outer, block_size, self.placement)
+        return sum_units(x, self.inner, self.outer, self._blocks_for(x, units), self.placement)
 
     def reset_parameters(self) -> None:
         raise TypeError("a sharded network cannot be reset: shard a new one from the meta device")
@@ -102,6 +101,9 @@ def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KST
     """An ordinary copy of a sharded network, to explain, edit or save. Every rank must call it."""
     if not isinstance(network, KSTNetwork):
         raise TypeError(f"network must be a KSTNetwork; got {type(network).__name__}")
+    for module in network.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # A forward pass leaves copies in place, which may have 16 bits.
     whole = KSTNetwork.from_config(network.config(), device="meta")
     parameters, _, buffers = footprint.held_bytes(
         network.inner, network.outer, network.repetitions + 1

@@ -13,17 +13,28 @@ from .. import checks, torch_private
 
 
 class BlockedSum(NamedTuple):
-    """`dims` has the dimension along which each operand is cut, or None where blocks share it."""
+    """The sum of ``second(first(*block), *block)`` over the blocks.
 
-    function: Callable[..., Tensor]
+    `dims` has the dimension along which each operand is cut, or None where blocks share it. With
+    `keep`, the backward pass does not compute `first` again: it calls ``first(*block, known=...)``.
+    """
+
+    first: Callable[..., Tensor]
+    second: Callable[..., Tensor]
     dims: tuple[int | None, ...]
     size: int
+    keep: bool
+
+    def function(self, *block: Tensor, known: Tensor | None = None) -> Tensor:
+        return self.second(self.first(*block, known=known), *block)
 
     def total(self, *tensors: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
             recomputed = functools.partial(checkpoint, self.function, use_reentrant=False)
             return self.loop(recomputed, tensors)
-        if torch_private.in_transform() or not torch_private.is_untraced(*tensors):
+        differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        traced = not torch_private.is_untraced(*tensors)
+        if not differentiated or torch_private.in_transform() or traced:
             return self.loop(self.function, tensors)
         total: Tensor = _Recomputed.apply(self, *tensors)
         return total
@@ -45,7 +56,9 @@ class BlockedSum(NamedTuple):
         for index in range(count):
             yield [t if cut is None else cut[index] for t, cut in zip(tensors, pieces, strict=True)]
 
-    def gradients(self, tensors: Sequence[Tensor], grad: Tensor, wanted: list[int]) -> list[Tensor]:
+    def gradients(
+        self, tensors: Sequence[Tensor], kept: Sequence[Tensor], grad: Tensor, wanted: list[int]
+    ) -> Sequence[Tensor]:
         """Writes each block's gradients into place; joining them at the end would take twice."""
         totals = [
             torch.zeros_like(tensors[k], dtype=checks.compute_dtype(tensors[k].dtype))
@@ -53,18 +66,17 @@ class BlockedSum(NamedTuple):
             else torch.empty_like(tensors[k])
             for k in wanted
         ]
-        start = 0
-        for block in self.blocks([tensor.detach() for tensor in tensors]):
+        for index, block in enumerate(self.blocks([tensor.detach() for tensor in tensors])):
             for k in wanted:
                 block[k] = block[k].detach().requires_grad_()
             with torch.enable_grad():
-                parts = torch.autograd.grad(self.function(*block), [block[k] for k in wanted], grad)
+                value = self.function(*block, known=kept[index] if kept else None)
+            parts = torch.autograd.grad(value, [block[k] for k in wanted], grad)
             for k, total, part in zip(wanted, totals, parts, strict=True):
                 if (dim := self.dims[k]) is None:
                     total.add_(part)
                 else:
-                    total.narrow(dim, start, part.shape[dim]).copy_(part)
-            start += self.size
+                    total.narrow(dim, index * self.size, part.shape[dim]).copy_(part)
         return totals
 
     def differentiable_gradients(
@@ -84,8 +96,15 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, blocked: BlockedSum, *tensors: Tensor) -> Tensor:
         ctx.blocked = blocked
         ctx.context = contextvars.copy_context()  # It holds the choice of backend.
-        ctx.save_for_backward(*tensors)
-        return blocked.loop(blocked.function, tensors)
+        kept = []
+
+        def keeping(*block: Tensor) -> Tensor:
+            kept.append(blocked.first(*block))
+            return blocked.second(kept[-1], *block)
+
+        total = blocked.loop(keeping if blocked.keep else blocked.function, tensors)
+        ctx.save_for_backward(*tensors, *kept)
+        return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,6 +115,10 @@ class _Recomputed(torch.autograd.Function):
             or torch_private.in_transform()
             or torch_private.is_batched_gradient(grad)
         )
-        route = ctx.blocked.gradients if ordinary else ctx.blocked.differentiable_gradients
-        grads = iter(ctx.context.copy().run(route, ctx.saved_tensors, grad, wanted))
+        saved, run = ctx.saved_tensors, ctx.context.copy().run
+        tensors, kept = saved[: len(needed)], saved[len(needed) :]
+        if ordinary:
+            grads = iter(run(ctx.blocked.gradients, tensors, kept, grad, wanted))
+        else:
+            grads = iter(run(ctx.blocked.differentiable_gradients, tensors, grad, wanted))
         return None, *(next(grads) if need else None for need in needed)

@@ -9,7 +9,7 @@ from .. import checks
 from ..curves import field_count
 from . import memory
 from .linear import GPLinear
-from .units import INNER, OUTER, named_tensors, unit_dim
+from .units import INNER, OUTER, Blocks, named_tensors, unit_dim
 
 BLOCK_GRAIN = 64  # Whole SIMD vectors and GPU tiles, and enough units to share a table's stencils.
 # A block's intermediates. A GPU needs more work in each launch.
@@ -18,7 +18,7 @@ _CPU_BLOCK_BYTES, _GPU_BLOCK_BYTES = 1 << 25, 1 << 28
 
 @dataclass(frozen=True)
 class Estimate:
-    """The cost of a training step with Adam. Bytes and work are those of the fullest rank."""
+    """The cost of a training step with fused Adam. Bytes and work are those of the fullest rank."""
 
     neurons: int
     parameters: int
@@ -65,17 +65,18 @@ def _bytes_per_unit(inner: GPLinear, outer: GPLinear, rows: int) -> int:
     return 2 * (elements + outer_curves * field_count(outer.num_points)) * _element_bytes(inner)
 
 
-def choose_block_size(
+def choose_blocks(
     setting: int | str | None, inner: GPLinear, outer: GPLinear, rows: int, units: int
-) -> int | None:
-    """How many of `units` to take at a time, or None for all at once."""
+) -> Blocks | None:
+    """How to work through this many units, or None for all at once."""
+    budget = _GPU_BLOCK_BYTES if inner.control_y.is_cuda else _CPU_BLOCK_BYTES
     if isinstance(setting, str):
-        budget = _GPU_BLOCK_BYTES if inner.control_y.is_cuda else _CPU_BLOCK_BYTES
-        fitting = budget // _bytes_per_unit(inner, outer, rows)
-        # Blocks cost a second forward pass, which is not worth it for one or two of them.
-        size = max(fitting // BLOCK_GRAIN, 1) * BLOCK_GRAIN
-        return size if units > 2 * size else None
-    return setting if setting is not None and setting < units else None
+        setting = max(budget // _bytes_per_unit(inner, outer, rows) // BLOCK_GRAIN, 1) * BLOCK_GRAIN
+        if units <= 2 * setting:  # Two blocks would save too little to pay for their second solve.
+            return None
+    if setting is None or units <= setting:
+        return None
+    return Blocks(setting, keep_sums=rows * units * _element_bytes(inner) <= 2 * budget)
 
 
 def held_bytes(inner: GPLinear, outer: GPLinear, units: int) -> tuple[int, int, int]:
@@ -121,8 +122,9 @@ def estimate(
 ) -> Estimate:
     units, inputs, outputs = -(-inner.out_features // ranks), inner.in_features, outer.out_features
     parameters, trained, buffers = held_bytes(inner, outer, units)
-    block_size = choose_block_size(setting, inner, outer, rows, units)
-    batch = rows * (inputs + 2 * outputs) * _element_bytes(inner)
+    blocks = choose_blocks(setting, inner, outer, rows, units)
+    block_size, kept_sums = (blocks.size, units * blocks.keep_sums) if blocks else (None, 0)
+    batch = rows * (inputs + kept_sums + 2 * outputs) * _element_bytes(inner)
     inner_solves = inputs * (1 if inner.tied else units)
     outer_solves = units * (1 if outer.tied else outputs)
     return Estimate(

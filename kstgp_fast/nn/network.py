@@ -13,7 +13,7 @@ from .base import Device
 from .config import check_keys, layer_arguments, layer_config, planned_layer
 from .initial import CurveInit, sum_sd
 from .linear import GPLinear
-from .units import Placement, sum_units
+from .units import Blocks, Placement, sum_units
 
 _SHALLOW_INIT = CurveInit(slope_sd=0.5)
 _ONE_PROCESS = Placement()
@@ -55,9 +55,8 @@ class KSTNetwork(nn.Module):
         domain: the range of the inputs.
         outer_domain: where the outer curves' points start; by default it covers the inner sums.
         outer_init: replaces `init` for the outer curves.
-        block_size: how many units to work on at a time, which bounds the memory for activations
-            and costs a second forward pass in the backward. None is all at once, and ``"auto"``
-            uses blocks for large networks only.
+        block_size: how many units to work on at a time, which bounds the memory for activations.
+            None is all at once, and ``"auto"`` uses blocks for large networks only.
         options: other keywords go to both GPLinear layers, `inner` and `outer`.
     """
 
@@ -193,7 +192,9 @@ class KSTNetwork(nn.Module):
         if units < present:
             raise ValueError(f"repetitions must be at least {present - 1}; got {units - 1}")
         self.config()  # It refuses layers of other kinds.
-        if any(type(parameter) is not nn.Parameter for parameter in self.parameters()):
+        # After a forward pass, a module under fully_shard shows plain copies of its parameters.
+        fully_sharded = any(hasattr(module, "reshard") for module in self.modules())
+        if fully_sharded or any(type(p) is not nn.Parameter for p in self.parameters()):
             raise TypeError("a sharded network cannot grow: grow it whole, then shard it again")
         if units > present:
             growth.add_units(self.inner, self.outer, units - present, optimizers)
@@ -209,10 +210,10 @@ class KSTNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.inner, GPLinear) and isinstance(self.outer, GPLinear):
-            block_size = self._block_size_for(x, self.inner.out_features)
-            if block_size is not None:
+            blocks = self._blocks_for(x, self.inner.out_features)
+            if blocks is not None:
                 if _is_plain(self.inner) and _is_plain(self.outer):
-                    return sum_units(x, self.inner, self.outer, block_size, _ONE_PROCESS)
+                    return sum_units(x, self.inner, self.outer, blocks, _ONE_PROCESS)
                 warnings.warn(
                     "a layer of this KSTNetwork has hooks or its own forward, so all units run at "
                     "once, in more memory. block_size=None asks for that.",
@@ -222,10 +223,10 @@ class KSTNetwork(nn.Module):
         y: Tensor = self.outer(self.inner(x))
         return y
 
-    def _block_size_for(self, x: Tensor, units: int) -> int | None:
+    def _blocks_for(self, x: Tensor, units: int) -> Blocks | None:
         if self._block_size == "auto" and units <= footprint.BLOCK_GRAIN:
             return None
         checks.float_tensor("x", x)
         # A traced graph must not depend on the number of rows.
         rows = x.numel() // self.in_features if torch_private.is_untraced(x) else 0
-        return footprint.choose_block_size(self._block_size, self.inner, self.outer, rows, units)
+        return footprint.choose_blocks(self._block_size, self.inner, self.outer, rows, units)

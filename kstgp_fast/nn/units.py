@@ -5,12 +5,13 @@ on its own.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import checks, functional
+from ..backends import backend_for
 from ..curves import Neurons
 from .blocks import BlockedSum
 from .config import layer_arguments, layer_config
@@ -52,6 +53,31 @@ def _autocast(x: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[An
     return torch.autocast(x.device.type, dtype, enabled=dtype is not None)
 
 
+class _KnownLayer(torch.autograd.Function):
+    """A layer whose output is known already, so that its backward costs only one more solve."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Tensor:
+        *tensors, ctx.spec, known = operands
+        ctx.backend = backend_for(known.device)
+        ctx.save_for_backward(*tensors)
+        output: Tensor = known.view_as(known)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *parameters, bias = ctx.saved_tensors
+        neurons, wanted = Neurons._make(parameters), ctx.needs_input_grad[:7]
+        curves = ctx.backend.solve_layer(neurons, bias, ctx.spec)
+        grad = grad.to(x.dtype).reshape(len(x), len(neurons.control_y))
+        return *ctx.backend.backward(grad, x, neurons, curves, ctx.spec, wanted), None, None
+
+
+class Blocks(NamedTuple):
+    size: int
+    keep_sums: bool  # Otherwise the backward pass computes the inner sums again.
+
+
 class Placement:
     """Where the units are: here all in one process. kstgp_fast.distributed spreads them."""
 
@@ -68,7 +94,7 @@ class Placement:
 
 
 def sum_units(
-    x: Tensor, inner: GPLinear, outer: GPLinear, block_size: int | None, place: Placement
+    x: Tensor, inner: GPLinear, outer: GPLinear, blocks: Blocks | None, place: Placement
 ) -> Tensor:
     """``outer(inner(x))``, a block of units at a time. Partial sums have at least 32 bits."""
     checks.float_tensor("x", x)
@@ -76,13 +102,21 @@ def sum_units(
     inner_options = (inner.mean, inner.method, inner.gain)
     outer_options = (outer.mean, outer.method, outer.gain)
 
-    def partial_sum(x: Tensor, *tensors: Tensor) -> Tensor:
-        with _autocast(x, autocast):  # A backward pass calls this again, outside the caller's.
-            hidden = functional.affine_gp_linear(x, tensors[:5], *inner_options, *tensors[10:])
-        dtype = checks.compute_dtype(hidden.dtype)
+    def inner_sums(x: Tensor, *tensors: Tensor, known: Tensor | None = None) -> Tensor:
+        parameters, bias = tensors[:5], tensors[10] if len(tensors) > 10 else None
+        if known is None:
+            with _autocast(x, autocast):  # A backward pass calls this outside the caller's.
+                return functional.affine_gp_linear(x, parameters, *inner_options, bias)
+        call = functional._linear_call(x, parameters, bias, *inner_options, autocast)
+        rows, neurons, bias, spec = call
+        sums: Tensor = _KnownLayer.apply(rows, *neurons, bias, spec, known)
+        return sums
+
+    def outer_sum(sums: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
+        dtype = checks.compute_dtype(sums.dtype)
         with _autocast(x, None):
             parameters = tuple([tensor.to(dtype) for tensor in tensors[5:10]])
-            return functional.affine_gp_linear(hidden.to(dtype), parameters, *outer_options)
+            return functional.affine_gp_linear(sums.to(dtype), parameters, *outer_options)
 
     tensors = [x, *inner.curve_parameters(), *outer.curve_parameters()]
     dims = [None, *[unit_dim(inner, INNER, name) for name in Neurons._fields]]
@@ -92,10 +126,10 @@ def sum_units(
         dims.append(unit_dim(inner, INNER, "bias"))
     tensors = [place.operand(tensor, dim) for tensor, dim in zip(tensors, dims, strict=True)]
 
-    if block_size is None:
-        total = partial_sum(*tensors)
+    if blocks is None:
+        total = outer_sum(inner_sums(*tensors), *tensors)
     else:
-        total = BlockedSum(partial_sum, tuple(dims), block_size).total(*tensors)
+        total = BlockedSum(inner_sums, outer_sum, tuple(dims), *blocks).total(*tensors)
     total = place.add_up(total)
     if outer.bias is not None:
         total = total + place.whole(outer.bias)
