@@ -1,0 +1,94 @@
+"""The Triton backend: it settles empty calls and the method, and hands dense tensors on."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from ...curves import Neurons, Spec
+from ..base import Backend, Grads, MethodChoice, Needs
+from . import channels, solve, summed, table, table_plan, tied
+from .launch import BATCH_BYTES, INTERPRETED
+
+_FEWEST_TABLE_ROWS = 16
+
+
+def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
+    if spec.method == "exact":
+        return "it was asked for"
+    if spec.method == "auto":
+        return "no measurement on a GPU supports the table method yet"
+    if curves.dtype != torch.float32:
+        return "a table cannot hold the tolerances of float64"
+    if len(x) < _FEWEST_TABLE_ROWS or not curves.numel():
+        return f"a grid has no use for these {len(x)} rows x {curves.shape[2]} outputs"
+    if table.bytes_per_input(curves) > BATCH_BYTES:
+        return f"one input's table for {curves.shape[2]} outputs would not fit the workspace"
+    return None
+
+
+def _zeros(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Grads:
+    return [t.new_zeros(t.shape) if want else None for t, want in zip(tensors, wanted, strict=True)]
+
+
+class TritonBackend(Backend):
+    name = "triton"
+
+    def describe(self) -> str:
+        return f"Triton {triton.__version__}" + (", interpreted (slow)" if INTERPRETED else "")
+
+    def solve(self, neurons: Neurons, spec: Spec) -> Tensor:
+        return solve.forward(neurons, spec)
+
+    def solve_backward(
+        self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        return solve.backward(grad_curves.contiguous(), neurons, spec, wanted)
+
+    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+        x, curves = x.contiguous(), curves.contiguous()
+        if spec.layout == "channels":
+            return channels.forward(x, curves)
+        return (summed if _why_exact(x, curves, spec) else table).forward(x, curves)
+
+    def evaluate_backward(
+        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, needs: Needs
+    ) -> Grads:
+        if not (x.numel() and grad.numel()):
+            return _zeros((x, curves), needs[:2])
+        operands = grad.contiguous(), x.contiguous(), curves.contiguous()
+        if spec.layout == "channels":
+            return channels.backward(*operands, needs)
+        if _why_exact(x, curves, spec):
+            return summed.backward(*operands, needs)
+        return table.backward(*operands, needs)
+
+    def tied(self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
+        bias = None if bias is None else bias.contiguous()
+        return tied.forward(x.contiguous(), basis.contiguous(), control_y, bias)
+
+    def tied_backward(
+        self, grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, needs: Needs
+    ) -> Grads:
+        if not (x.numel() and grad.numel()):
+            return _zeros((x, basis, control_y), (needs.x, needs.curves, needs.control_y))
+        operands = grad.contiguous(), x.contiguous(), basis.contiguous(), control_y
+        grads = tied.feature_gradients(*operands, needs) if any(needs[:2]) else [None, None]
+        return [*grads, tied.coefficient_gradient(*operands) if needs.control_y else None]
+
+    def choose_method(self, x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
+        if cause := _why_exact(x, curves, spec):
+            return MethodChoice("exact", cause)
+        (rows, inputs), outputs = x.shape, curves.shape[2]
+        plan = table_plan.make_plan(x.contiguous(), curves.contiguous(), backward=False)
+        lowest, highest, outliers, sharp = plan.counts.cpu().unbind(1)
+        pairs = (rows - outliers) * (outputs - sharp)
+        tabled = pairs > 0
+        if not tabled.any():
+            return MethodChoice("exact", f"no grid can serve these {rows} rows x {outputs} outputs")
+        share = int(pairs.sum()) / (rows * inputs * outputs)
+        nodes = float((highest - lowest)[tabled].double().mean()) + table_plan.TAPS.value
+        reason = f"grids of {nodes:.0f} nodes serve {share:.1%} of the (row, neuron) pairs"
+        counts = int(outliers[tabled].sum()), int(sharp[tabled].sum())
+        return MethodChoice("table", reason, share, nodes, *counts)

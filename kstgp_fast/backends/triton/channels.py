@@ -1,0 +1,217 @@
+"""The kernels of an activation: x is (outer, channels, inner), with one curve for each channel.
+
+A tile is (depth, outer, channels, inner). Threads spread over the last three, in memory order, and
+each holds the depth: further positions of its own channel, along outer or along a long inner.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...curves import point_count
+from ..base import Grads, Needs
+from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
+from .device_math import lanes, load_widened, program, program_pair, share, store_rounded
+from .launch import (
+    THREADS,
+    ceil_div,
+    kernel,
+    launch,
+    machine_of,
+    power_of_two,
+    register_limit,
+    total,
+)
+
+
+@triton.jit
+def _place(
+    step: tl.tensor,
+    c: tl.tensor,
+    outer: tl.tensor,
+    channels: tl.tensor,
+    inner: tl.tensor,
+    DEEP_INNER: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
+) -> tl.tuple:
+    """The offsets of a channel's step-th tile, and which of them exist."""
+    depth = lanes(DEPTH)[:, None, None, None]
+    a = lanes(OUTER)[None, :, None, None]
+    b = lanes(INNER)[None, None, None, :]
+    if DEEP_INNER:
+        inner_steps = tl.cdiv(inner, DEPTH * INNER)
+        first_a = step // inner_steps * OUTER
+        first_b = step % inner_steps * (DEPTH * INNER)
+        b = b + depth * INNER
+    else:
+        inner_steps = tl.cdiv(inner, INNER) if INNER > 1 else 1
+        first_a = step // inner_steps * (DEPTH * OUTER)
+        first_b = step % inner_steps * INNER
+        a = a + depth * OUTER
+    offsets = (first_a * channels * inner + first_b) + ((a * channels + c) * inner + b)
+    return offsets, (a < outer - first_a) & (c < channels) & (b < inner - first_b)
+
+
+@kernel()
+def channels_forward_kernel(
+    x: tl.tensor,
+    curves: tl.tensor,
+    y: tl.tensor,
+    outer: tl.int64,
+    channels: tl.int64,
+    inner: tl.int64,
+    POINTS: tl.constexpr,
+    DEEP_INNER: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OUTER: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    INNER: tl.constexpr,
+) -> None:
+    step, channel_block = program_pair(channels, CHANNELS)
+    c = channel_block * CHANNELS + lanes(CHANNELS)[None, None, :, None]
+    offsets, mask = _place(step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER)
+    fields = curves + tl.minimum(c, channels - 1)
+    values = curve_values(load_widened(x + offsets, mask), fields, channels, POINTS)
+    store_rounded(y + offsets, values, mask)
+
+
+@kernel()
+def channels_backward_kernel(
+    x: tl.tensor,
+    grad: tl.tensor,
+    curves: tl.tensor,
+    grad_x: tl.tensor,  # or None
+    grad_curves: tl.tensor,  # (splits, 1, fields, channels), or None
+    outer: tl.int64,
+    channels: tl.int64,
+    inner: tl.int64,
+    steps: tl.int64,
+    KERNEL_GRADS: tl.constexpr,
+    POINTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEEP_INNER: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OUTER: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    INNER: tl.constexpr,
+) -> None:
+    c = program(0) * CHANNELS + lanes(CHANNELS)[None, None, :, None]
+    own_c = tl.minimum(c, channels - 1)
+    start, stop = share(steps, 1, 1)
+    for first_point in range(0, POINTS, GROUP):
+        group = load_group(curves + own_c, channels, first_point, POINTS, GROUP)
+        sums = empty_sums(tl.zeros((OUTER, CHANNELS, INNER), curves.dtype.element_ty), GROUP)
+        for step in range(start, stop):
+            offsets, mask = _place(step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER)
+            x_tile = load_widened(x + offsets, mask)
+            g = load_widened(grad + offsets, mask)
+            by_x, sums = add_rows(
+                x_tile, g, group, sums, GROUP, grad_curves is not None, KERNEL_GRADS
+            )
+            if grad_x is not None:
+                if POINTS > GROUP:
+                    by_x += load_widened(grad_x + offsets, mask & (first_point > 0))
+                store_rounded(grad_x + offsets, by_x, mask)
+        if grad_curves is not None:
+            target = grad_curves + program(1) * (CENTRES + 2 * POINTS) * channels + own_c
+            store_sums(
+                target,
+                channels,
+                c < channels,
+                group,
+                sums,
+                first_point,
+                POINTS,
+                GROUP,
+                KERNEL_GRADS,
+            )
+        tl.debug_barrier()  # The next pass reads what other threads stored in this one.
+
+
+class _Tiling(NamedTuple):
+    channel_blocks: int
+    steps: int  # tiles for each block of channels
+    constants: dict[str, int]
+
+
+def _tiling(x: Tensor, depth: int) -> _Tiling:
+    outer, channels, inner = x.shape
+    machine = machine_of(x.device)
+    deep_inner = inner >= 16 * depth
+    # Few sizes, because inner can change from call to call.
+    inner_block = 1 if inner == 1 else 4 if inner <= 4 else 16
+    if deep_inner and inner >= THREADS * depth:
+        inner_block = THREADS
+    channel_block = min(power_of_two(channels), THREADS // inner_block)
+    outer_block = THREADS // (inner_block * channel_block)
+    if machine.large_tiles:
+        channel_block = machine.tile(0, channels, 256)
+        inner_block = machine.tile(0, ceil_div(inner, depth) if deep_inner else inner, 64)
+        outer_block = machine.tile(0, outer, 2**15 // (channel_block * inner_block))
+    outer_step = outer_block if deep_inner else outer_block * depth
+    inner_step = inner_block * depth if deep_inner else inner_block
+    return _Tiling(
+        ceil_div(channels, channel_block),
+        ceil_div(outer, outer_step) * ceil_div(inner, inner_step),
+        {
+            "DEEP_INNER": deep_inner,
+            "DEPTH": depth,
+            "OUTER": outer_block,
+            "CHANNELS": channel_block,
+            "INNER": inner_block,
+        },
+    )
+
+
+def forward(x: Tensor, curves: Tensor) -> Tensor:
+    y, tiling = x.new_empty(x.shape), _tiling(x, 4 if curves.dtype == torch.float64 else 16)
+    launch(
+        channels_forward_kernel,
+        (tiling.steps * tiling.channel_blocks,),
+        x,
+        curves,
+        y,
+        *x.shape,
+        POINTS=point_count(curves),
+        **tiling.constants,
+        **register_limit(128, curves.dtype),
+    )
+    return y
+
+
+def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
+    points, tiling = point_count(curves), _tiling(x, 2 if curves.dtype == torch.float64 else 8)
+    group = group_size(points)
+    splits = machine_of(x.device).splits(
+        tiling.channel_blocks, tiling.steps, 4, needs.curves * curves.nbytes
+    )
+    grad_x = grad_curves = None
+    if needs.x:
+        grad_x = x.new_empty(x.shape, dtype=x.dtype if group == points else curves.dtype)
+    if needs.curves:
+        grad_curves = curves.new_empty((splits, *curves.shape))
+    launch(
+        channels_backward_kernel,
+        (tiling.channel_blocks, splits),
+        x,
+        grad,
+        curves,
+        grad_x,
+        grad_curves,
+        *x.shape,
+        tiling.steps,
+        KERNEL_GRADS=needs.kernel,
+        POINTS=points,
+        GROUP=group,
+        **tiling.constants,
+        **register_limit(168, curves.dtype),
+    )
+    return [
+        None if grad_x is None else grad_x.to(x.dtype),
+        None if grad_curves is None else total(grad_curves, curves.dtype),
+    ]

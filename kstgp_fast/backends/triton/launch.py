@@ -1,0 +1,112 @@
+"""What the launchers share: declaring and starting a kernel, sizing tiles, splitting sums."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+
+WARPS = 4
+THREADS = 32 * WARPS
+UNROLLED_POINTS = 8  # more points than this run in a loop
+
+# The workspace holds at most two buffers of partial sums and one batch of work that is done in
+# several launches, such as some inputs' tables: under 256 MB in all.
+PARTIAL_SUM_BYTES = 60_000_000
+BATCH_BYTES = 128_000_000
+
+# Several waves of programs, so that the last one's idle processors cost little.
+_PROGRAMS_PER_PROCESSOR = 12
+# A program of matrix products takes the registers of several others, and counts as so many.
+DOT_WEIGHT = 8
+
+
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit` that compiles again only for the alignment of the named arguments.
+
+    Integer arguments are annotated as tl.int64, so their size changes nothing either.
+    """
+
+    def declare(function: Callable[..., None]) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        plain = [p.name for p in parameters if p.annotation is not tl.constexpr]
+        return triton.jit(function, do_not_specialize=[n for n in plain if n not in aligned])
+
+    return declare
+
+
+def launch(function: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+    """Runs a kernel on the device of its first argument, in that device's current stream."""
+    if 0 in grid:
+        return
+    options.setdefault("num_warps", WARPS)
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(first):
+        function[grid](first, *args, **options)
+
+
+class Machine(NamedTuple):
+    processors: int
+    # The interpreter's time goes by operations and not by elements, so it takes few, large tiles.
+    large_tiles: bool
+
+    def tile(self, size: int, extent: int, largest: int) -> int:
+        """`size`, or with large tiles whatever covers `extent`, up to `largest`."""
+        return min(power_of_two(extent), largest) if self.large_tiles else size
+
+    def splits(self, programs: int, steps: int, fewest_steps: int, split_bytes: int) -> int:
+        """Into how many partial sums to cut a loop of `steps`, so that the GPU has enough to do."""
+        wanted = ceil_div(self.processors * _PROGRAMS_PER_PROCESSOR, max(programs, 1))
+        most = min(steps // fewest_steps, PARTIAL_SUM_BYTES // max(split_bytes, 1))
+        return max(ceil_div(steps, max(ceil_div(steps, max(min(wanted, most), 1)), 1)), 1)
+
+
+INTERPRETER = Machine(processors=0, large_tiles=True)
+
+
+@functools.cache
+def _gpu(device: torch.device) -> Machine:
+    return Machine(torch.cuda.get_device_properties(device).multi_processor_count, False)
+
+
+def machine_of(device: torch.device) -> Machine:
+    return INTERPRETER if INTERPRETED else _gpu(device)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def total(partials: Tensor, dtype: torch.dtype) -> Tensor:
+    """Adds up partial sums. Torch's sum uses no atomics, so its order is fixed.
+
+    The result is never a view, which autograd would not let the caller change in place.
+    """
+    return (partials.squeeze_(0) if len(partials) == 1 else partials.sum(0)).to(dtype)
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """Three tf32 products hold float32's tolerances; torch's own switch allows just one."""
+    if dtype == torch.float64 or torch.version.hip:
+        return "ieee"  # These run on the matrix cores as they are.
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def dot_options(*tile: int) -> dict[str, int]:
+    """Two stages keep the shared memory within the 64 KB of AMD's and the 99 KB of small GPUs."""
+    return {"num_warps": 8 if max(tile) >= 128 else 4, "num_stages": 2}
+
+
+def register_limit(registers: int, dtype: torch.dtype) -> dict[str, int]:
+    """Left alone, ptxas takes 255 to interleave more, and too few warps remain to hide the loads."""
+    return {"maxnreg": registers} if dtype == torch.float32 and not torch.version.hip else {}

@@ -1,0 +1,217 @@
+"""Runs the real launchers against a GPU that is not there, so Triton compiles what they ask for.
+
+It needs a process without the interpreter, and prints JSON:
+
+    python -m tests.triton_backend.ahead_of_time compile FOLDER [TARGET...]
+    python -m tests.triton_backend.ahead_of_time compile-all FOLDER [TARGET...]
+    python -m tests.triton_backend.ahead_of_time dry-run
+"""
+
+import contextlib
+import json
+import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+from kstgp_fast.backends.triton import load
+from kstgp_fast.curves import Neurons, Spec
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+LAYOUTS = ("exact", "table", "tied", "channels")
+
+
+class Case(NamedTuple):
+    """A forward and a backward. For channels, the shape is (outer, channels, inner)."""
+
+    layout: str
+    shape: tuple[int, int, int] = (8192, 512, 512)
+    points: int = 6
+    dtype: str = "float32"
+    kernel_grads: bool = False
+    tf32: bool = False
+
+    def run(self):
+        _, inputs, outputs = self.shape
+        storage = getattr(torch, self.dtype)
+        dtype = torch.promote_types(storage, torch.float32)
+        x = torch.empty(self.shape[: 3 if self.layout == "channels" else 2], dtype=storage)
+        batch = (inputs, 1) if self.layout == "channels" else (outputs, inputs)
+        own = (1, inputs) if self.layout == "tied" else batch
+        shapes = (*own, self.points), (*batch, self.points), own, own, own
+        neurons = Neurons(*(torch.empty(shape, dtype=dtype) for shape in shapes))
+        bias = torch.empty(outputs, dtype=dtype) if self.layout == "tied" else None
+        summed = self.layout in ("exact", "table")
+        spec = Spec("summed", "linear", self.layout, 0.5)
+        spec = spec if summed else spec._replace(layout=self.layout, method="exact")
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
+        y, curves = load().forward(x, neurons, bias, spec)
+        wanted = [True] * 3 + [self.kernel_grads] * 3 + [False]
+        load().backward(torch.empty_like(y), x, neurons, curves, spec, wanted)
+
+
+# Every kernel, as a wide layer with the default options runs it.
+USUAL = [*map(Case, LAYOUTS[:3]), Case("channels", (25216, 3072, 1))]
+# The other branches of the kernels' source.
+UNUSUAL = [
+    Case("exact", (3, 197, 5), 13, "bfloat16", kernel_grads=True),
+    Case("tied", (100, 5, 3), 2, "float64", kernel_grads=True),
+    Case("channels", (2, 5, 5000), 2, "float64", kernel_grads=True),
+]
+
+
+def every_case():
+    narrow, few, odd = (960, 5, 2), (2, 784, 64), (300, 197, 197)
+    for layout in LAYOUTS:
+        wide = (25216, 3072, 1) if layout == "channels" else (8192, 512, 512)
+        for dtype in ("float32", "float64", "bfloat16", "float16"):
+            yield Case(layout, wide, 6, dtype, kernel_grads=dtype != "bfloat16")
+        for points, shape in zip((1, 8, 13, 32, 64), (few, narrow, odd, wide, wide), strict=True):
+            yield Case(layout, shape, points, kernel_grads=True)
+        yield Case(layout, odd, 64, "float64", kernel_grads=True)
+        yield Case(layout, (4096, 7, 1))
+        yield Case(layout, wide, tf32=True)
+
+
+@contextlib.contextmanager
+def absent_gpu(name, on_launch=lambda kernel, grid, compiled, constants: None):
+    """Launches stop just before they would reach the driver. Tensors have no memory."""
+    target = TARGETS[name]
+    driver = SimpleNamespace(
+        get_current_device=lambda: name,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **constants):
+        compiled = run(kernel, *args, grid=grid, warmup=True, **constants)
+        on_launch(kernel.__name__, grid, compiled, constants)
+
+    h100 = SimpleNamespace(multi_processor_count=132)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=h100),
+        mock.patch.object(torch.version, "hip", "7" if target.backend == "hip" else None),
+        torch.device("meta"),
+    ):
+        yield
+
+
+def compile_case(target, case, folder):
+    records = {}
+
+    def record(kernel, grid, compiled, constants):
+        if compiled is None:
+            return
+        binary = Path(folder) / f"{kernel}-{compiled.hash[:16]}"
+        binary.write_bytes(compiled.kernel)
+        binary.with_suffix(".ttir").write_text(compiled.asm["ttir"])
+        records[binary] = {
+            "target": target,
+            "case": case._asdict(),
+            "usual": case in USUAL,
+            "kernel": kernel,
+            "constants": constants,
+            "grid": grid,
+            "binary": str(binary),
+            "shared_bytes": compiled.metadata.shared,
+            "matrix_cores": "v_mfma" in compiled.asm.get("amdgcn", ""),
+        }
+
+    with absent_gpu(target, record):
+        case.run()
+    return list(records.values())
+
+
+def compile_each_kernel(target, folder):
+    """One variant of each kernel, which takes two thirds of the time of all the usual ones."""
+    seen = set()
+
+    def skip_repeats(fn, compile, **_):
+        backward = fn.name == "solve_kernel" and compile["signature"]["grad_control_x"][0] == "*"
+        repeat = (fn.name, backward) in seen
+        seen.add((fn.name, backward))
+        return repeat
+
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = skip_repeats
+        return [record for case in USUAL for record in compile_case(target, case, folder)]
+
+
+class PeakMemory(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.live[result.untyped_storage()] = result.untyped_storage().nbytes()
+            self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def dry_run(cases, *, memory=False):
+    """Each kernel's number of compilations and its last grid, with nothing compiled."""
+    keys, grids, tracker = {}, {}, PeakMemory()
+
+    def note(key, fn, **_):
+        keys.setdefault(fn.name, set()).add(key)
+        return True  # Triton then compiles nothing.
+
+    with (
+        absent_gpu("sm_90", lambda kernel, grid, *_: grids.update({kernel: grid})),
+        triton.knobs.runtime.scope(),
+        tracker if memory else contextlib.nullcontext(),
+    ):
+        triton.knobs.runtime.jit_cache_hook = note
+        for case in cases:
+            case.run()
+    compilations = {kernel: len(found) for kernel, found in keys.items()}
+    return {"compilations": compilations, "grids": grids, "peak_bytes": tracker.peak}
+
+
+def dry_runs(layout):
+    def case(rows, inputs, outputs, points=6):
+        shape = (rows, inputs, 1 if layout == "channels" else outputs)
+        return Case(layout, shape, points)
+
+    counts = [*range(1, 161), *range(200, 9000, 256), 25216, 10**5]
+    counts += [] if layout == "tied" else [10**7, 2**31 + 1]  # It would take many launches.
+    return {
+        "row counts": dry_run(case(rows, 48, 40) for rows in counts),
+        "few rows": dry_run([case(2, 4096, 1024)]),
+        "few neurons": dry_run([case(10**7, 5, 2)]),
+        "wide": dry_run([case(8192, 512, 512)], memory=True),
+        "many points": dry_run([case(16384, 128, 128, 64)], memory=True),
+    }
+
+
+def main(command, folder=None, *targets):
+    if command == "dry-run":
+        return {layout: dry_runs(layout) for layout in LAYOUTS}
+    records = []
+    for target in targets or TARGETS:
+        if command == "compile" and target != "sm_90":
+            records += compile_each_kernel(target, folder)
+        else:
+            for case in {"compile": USUAL + UNUSUAL, "compile-all": every_case()}[command]:
+                records += compile_case(target, case, folder)
+    return records
+
+
+if __name__ == "__main__":
+    json.dump(main(*sys.argv[1:]), sys.stdout)

@@ -1,0 +1,117 @@
+"""The tiles, split sums and batches of a real GPU, which the shared suite's large tiles skip."""
+
+import functools
+
+import pytest
+import torch
+
+from kstgp_fast import functional as F
+from kstgp_fast.backends import backend_for
+from kstgp_fast.backends.base import Needs
+from kstgp_fast.curves import LEVEL, Neurons, Spec
+
+from .. import oracle
+from ..contract import assert_activation, assert_linear, inputs, neurons, results
+
+
+def test_wide_layer_splits_inputs_and_outputs(triton_route, gpu_tiles, launches):
+    gpu_tiles(132)
+    assert_linear(triton_route, [inputs(65, 8), *neurons((33, 8), 2)], mean="zero")
+    assert launches["summed_forward"] == [(4, 2)]
+    assert launches["summed_backward"] == [(8, 1, 2)]
+
+
+def test_few_rows_spread_over_inputs(triton_route, gpu_tiles, launches):
+    gpu_tiles(0)
+    assert_linear(triton_route, [inputs(5, 6), *neurons((33, 6), 3)])
+    assert launches["summed_forward"] == [(4, 1)]
+    assert launches["summed_backward"][0][0] == 2
+
+
+def test_narrow_layer_splits_rows(triton_route, gpu_tiles, launches):
+    gpu_tiles(132)
+    assert_linear(triton_route, [inputs(4200, 1), *neurons((2, 1), 3)])
+    assert launches["summed_backward"] == [(1, 2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "splits"),
+    [((65, 130, 1), 2), ((70, 3, 3), 1), ((9, 9, 17), 1), ((3, 2, 130), 1), ((4, 1, 1030), 2)],
+)
+def test_activation(triton_route, gpu_tiles, launches, shape, splits):
+    gpu_tiles(132)
+    tensors = [inputs(*shape), *neurons(shape[1:2], 2)]
+    assert_activation(triton_route, tensors, dim=1, mean="zero")
+    assert launches["channels_backward"][0][1] == splits
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((3, 66, 2), "tied_forward"),
+        ((260, 2, 2), "tied_coefficient"),
+        ((3, 2, 520), "tied_feature"),
+    ],
+)
+def test_tied_splits(triton_route, gpu_tiles, launches, shape, kernel):
+    gpu_tiles(132)
+    rows, width, outputs = shape
+    assert_linear(triton_route, [inputs(rows, width), *neurons((outputs, width), 3, tied=True)])
+    assert launches[kernel][0][1] == 2
+
+
+def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
+    gpu_tiles(0)
+    monkeypatch.setattr("kstgp_fast.backends.triton.tied.BATCH_BYTES", 1)
+    assert_linear(triton_route, [inputs(130, 3), *neurons((2, 3), 3, tied=True)])
+    assert len(launches["tied_feature"]) == 3
+
+
+def test_table_splits(triton_route, gpu_tiles, launches):
+    gpu_tiles(132)
+    tensors = [inputs(500, 1), *neurons((2, 1), 3)]
+    tensors[0][3] = 30
+    assert_linear(triton_route, tensors, method="table")
+    assert launches["table_node"][0][1] == 2
+
+
+def test_table_inputs_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
+    gpu_tiles(132)
+    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 3 * 256 * 2 * 4)
+    assert_linear(triton_route, [3 * inputs(20, 5), *neurons((2, 5), 3)], method="table")
+    assert [grid[1] for grid in launches["table_forward"]] == [2, 2]
+
+
+def test_table_over_several_blocks_of_outputs(triton_route, gpu_tiles, launches):
+    gpu_tiles(0)
+    assert_linear(triton_route, [inputs(16, 1), *neurons((130, 1), 3)], method="table")
+    assert launches["table_forward"] == [(2, 1)]
+
+
+@pytest.mark.parametrize("layout", ["exact", "table", "channels"])
+def test_half_types_are_rounded_once_over_several_passes(triton_route, layout):
+    """Nine points are two groups, and a table adds to the exact kernel's result."""
+    function, formula = functools.partial(F.gp_linear, method=layout), oracle.gp_linear
+    if layout == "channels":
+        function, formula = F.gp_activation, oracle.gp_activation
+    batch = (2,) if layout == "channels" else (2, 2)
+    tensors = [t.bfloat16() for t in [inputs(200, 2), *neurons(batch, 9)]]
+    grad = torch.randn(200, 2).bfloat16()
+    want = results(formula, tensors, torch.float64, grad=grad)
+    for name, value in results(
+        function, tensors, torch.bfloat16, triton_route.device, grad=grad
+    ).items():
+        assert (value.cpu() == want[name].bfloat16()).float().mean() > 0.9, name
+
+
+def test_long_sums_are_compensated(triton_route, gpu_tiles):
+    """In a plain float32 sum, each of the ones would be lost."""
+    gpu_tiles(0)
+    device, spec = torch.device(triton_route.device), Spec("channels", "zero", "exact", 1.0)
+    backend = backend_for(device)
+    curves = backend.solve(Neurons(*(t.to(device) for t in neurons((128, 1), 1))), spec)
+    grad = torch.zeros(40, 128, 1, device=device)
+    grad[::8], grad[0] = 1, 2.0**24
+    needs = Needs(x=False, curves=True, kernel=False, control_y=False)
+    found = backend.evaluate_backward(grad, torch.zeros_like(grad), curves, spec, needs)[1]
+    assert found[0, LEVEL].tolist() == [2.0**24 + 4] * 128
