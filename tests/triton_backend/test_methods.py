@@ -84,12 +84,14 @@ def test_a_lengthscale_far_beyond_the_rows(triton_route):
 
 
 @pytest.mark.parametrize("layout", ["table", "tied"])
-def test_tf32_is_used_only_when_torch_allows_it(triton_route, monkeypatch, layout):
+def test_tf32_is_used_only_when_torch_allows_it(triton_route, request, layout):
     if torch.version.hip:
         pytest.skip("AMD's matrix cores take float32 as it is")
     tensors = [inputs(64, 2), *neurons((16, 2), 3, tied=layout == "tied")]
     assert_linear(triton_route, tensors, method="table")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    switch = functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
+    request.addfinalizer(functools.partial(switch, torch.backends.cuda.matmul.fp32_precision))
+    switch("tf32")
     function = functools.partial(F.gp_linear, method="table")
     got = results(function, tensors, torch.float32, triton_route.device)
     want = results(oracle.gp_linear, tensors, torch.float64)

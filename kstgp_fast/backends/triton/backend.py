@@ -81,7 +81,7 @@ class TritonBackend(Backend):
         if cause := _why_exact(x, curves, spec):
             return MethodChoice("exact", cause)
         (rows, inputs), outputs = x.shape, curves.shape[2]
-        plan = table_plan.make_plan(x.contiguous(), curves.contiguous(), backward=False)
+        plan = table_plan.make_plan(x.contiguous(), curves.contiguous())
         lowest, highest, outliers, sharp = plan.counts.cpu().unbind(1)
         pairs = (rows - outliers) * (outputs - sharp)
         tabled = pairs > 0

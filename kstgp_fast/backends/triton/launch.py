@@ -108,5 +108,5 @@ def dot_options(*tile: int) -> dict[str, int]:
 
 
 def register_limit(registers: int, dtype: torch.dtype) -> dict[str, int]:
-    """Left alone, ptxas takes 255 to interleave more, and too few warps remain to hide the loads."""
+    """Left alone, ptxas takes up to 255, and too few warps remain to hide the loads."""
     return {"maxnreg": registers} if dtype == torch.float32 and not torch.version.hip else {}

@@ -301,7 +301,7 @@ def _filled(curves: Tensor, plan: Plan, chunk: int, *, slopes: bool) -> Tensor:
 
 def forward(x: Tensor, curves: Tensor) -> Tensor:
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    plan, tile = make_plan(x, curves, backward=False), _tile(x, curves, 128, 32, 128)
+    plan, tile = make_plan(x, curves), _tile(x, curves, 128, 32, 128)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(DOT_WEIGHT * programs, inputs, 2, 4 * rows * outputs)
     y = summed.forward_partials(x, curves, plan, splits)
@@ -369,7 +369,7 @@ def _curve_gradient(
 
 
 def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
-    plan, inputs = make_plan(x, curves, backward=True), x.shape[1]
+    plan, inputs = make_plan(x, curves), x.shape[1]
     grad_x, grad_curves = summed.backward(grad, x, curves, needs, plan)
     for batch, part in _batches(curves, plan):
         if grad_x is not None:

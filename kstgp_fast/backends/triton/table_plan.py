@@ -19,6 +19,8 @@ from .device_math import lanes, load_widened, program, share
 from .launch import ceil_div, kernel, launch, machine_of, power_of_two
 
 TAPS = tl.constexpr(8)  # nodes of the Lagrange polynomial that serves a cell
+# Values then err by about float32's own rounding. At 5.5, alpha's gradient can miss its tolerance.
+_CELLS_PER_SCALE = tl.constexpr(8.0)
 
 # The columns of Plan.grids and of Plan.counts.
 SPACING, INVERSE_SPACING, ANCHOR, REACH, COLUMNS = map(tl.constexpr, range(5))
@@ -84,7 +86,6 @@ def spacing_kernel(
     outputs: tl.int64,
     points: tl.int64,
     capacity: tl.int64,
-    cells_per_scale: tl.float32,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
@@ -126,7 +127,7 @@ def spacing_kernel(
         flags = sharp + i[:, None] * outputs + o
         tl.store(flags, (~served).to(tl.int8), exists[:, None] & (o < outputs))
 
-    spacing = tl.sqrt(tl.min(finest, 1)) / cells_per_scale
+    spacing = tl.sqrt(tl.min(finest, 1)) / _CELLS_PER_SCALE
     # A line's values at nodes far beyond the control points would round at a size of their own.
     extent = mean_high - mean_low
     spacing = tl.where(extent > 0, tl.minimum(spacing, extent / 4), spacing)
@@ -182,7 +183,7 @@ def node_capacity(curves: Tensor) -> int:
     return min(max(32 * power_of_two(point_count(curves)), 256), 1024)
 
 
-def make_plan(x: Tensor, curves: Tensor, *, backward: bool) -> Plan:
+def make_plan(x: Tensor, curves: Tensor) -> Plan:
     (rows, inputs), outputs = x.shape, curves.shape[2]
     machine = machine_of(x.device)
     plan = Plan(
@@ -200,9 +201,6 @@ def make_plan(x: Tensor, curves: Tensor, *, backward: bool) -> Plan:
         outputs,
         point_count(curves),
         node_capacity(curves),
-        # As on the CPU: the forward's error stays near float32's own rounding. The backward has
-        # tolerances ten times as wide, and interpolates exact derivatives.
-        5.5 if backward else 8.0,
         INPUTS=input_block,
         OUTPUTS=machine.tile(128, outputs, 256),
     )
