@@ -21,7 +21,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
-from kstgp_fast.backends.triton import load
+from kstgp_fast.backends.triton import launch, load
 from kstgp_fast.curves import Neurons, Spec
 
 TARGETS = {
@@ -67,7 +67,6 @@ USUAL = [*map(Case, LAYOUTS[:3]), Case("channels", (25216, 3072, 1))]
 UNUSUAL = [
     Case("exact", (3, 197, 5), 13, "bfloat16", kernel_grads=True),
     Case("tied", (100, 5, 3), 2, "float64", kernel_grads=True),
-    Case("channels", (2, 5, 5000), 2, "float64", kernel_grads=True),
 ]
 
 
@@ -82,6 +81,7 @@ def every_case():
         yield Case(layout, odd, 64, "float64", kernel_grads=True)
         yield Case(layout, (4096, 7, 1))
         yield Case(layout, wide, tf32=True)
+    yield Case("channels", (2, 5, 5000))
 
 
 @contextlib.contextmanager
@@ -100,10 +100,11 @@ def absent_gpu(name, on_launch=lambda kernel, grid, compiled, constants: None):
         compiled = run(kernel, *args, grid=grid, warmup=True, **constants)
         on_launch(kernel.__name__, grid, compiled, constants)
 
-    h100 = SimpleNamespace(multi_processor_count=132)
+    gpu = SimpleNamespace(multi_processor_count=132, major=8 if name == "sm_80" else 9)
+    launch._gpu.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(torch.cuda, "get_device_properties", return_value=h100),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=gpu),
         mock.patch.object(torch.version, "hip", "7" if target.backend == "hip" else None),
         torch.device("meta"),
     ):

@@ -22,7 +22,6 @@ from .launch import (
     launch,
     machine_of,
     power_of_two,
-    register_limit,
     total,
 )
 
@@ -168,6 +167,12 @@ def _tiling(x: Tensor, depth: int) -> _Tiling:
     )
 
 
+def _register_limit(registers: int, curves: Tensor, kernel_grads: bool = False) -> dict[str, int]:
+    """Left alone, ptxas takes up to 255, and too few warps remain to hide the loads."""
+    fits = curves.dtype == torch.float32 and point_count(curves) <= 6 and not kernel_grads
+    return {"maxnreg": registers} if fits and not torch.version.hip else {}
+
+
 def forward(x: Tensor, curves: Tensor) -> Tensor:
     y, tiling = x.new_empty(x.shape), _tiling(x, 4 if curves.dtype == torch.float64 else 16)
     launch(
@@ -179,7 +184,7 @@ def forward(x: Tensor, curves: Tensor) -> Tensor:
         *x.shape,
         POINTS=point_count(curves),
         **tiling.constants,
-        **register_limit(128, curves.dtype),
+        **_register_limit(128, curves),
     )
     return y
 
@@ -209,7 +214,7 @@ def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
         POINTS=points,
         GROUP=group,
         **tiling.constants,
-        **register_limit(168, curves.dtype),
+        **_register_limit(168, curves, needs.kernel),
     )
     return [
         None if grad_x is None else grad_x.to(x.dtype),

@@ -55,6 +55,8 @@ class Machine(NamedTuple):
     processors: int
     # The interpreter's time goes by operations and not by elements, so it takes few, large tiles.
     large_tiles: bool
+    # Columns of a product. Before Hopper the right operand lies in registers, and 128 would spill.
+    product_columns: int = 128
 
     def tile(self, size: int, extent: int, largest: int) -> int:
         """`size`, or with large tiles whatever covers `extent`, up to `largest`."""
@@ -72,7 +74,9 @@ INTERPRETER = Machine(processors=0, large_tiles=True)
 
 @functools.cache
 def _gpu(device: torch.device) -> Machine:
-    return Machine(torch.cuda.get_device_properties(device).multi_processor_count, False)
+    gpu = torch.cuda.get_device_properties(device)
+    reads_shared_memory = gpu.major in (9, 10) and not torch.version.hip
+    return Machine(gpu.multi_processor_count, False, 128 if reads_shared_memory else 64)
 
 
 def machine_of(device: torch.device) -> Machine:
@@ -105,8 +109,3 @@ def dot_precision(dtype: torch.dtype) -> str:
 def dot_options(*tile: int) -> dict[str, int]:
     """Two stages keep the shared memory within the 64 KB of AMD's and the 99 KB of small GPUs."""
     return {"num_warps": 8 if max(tile) >= 128 else 4, "num_stages": 2}
-
-
-def register_limit(registers: int, dtype: torch.dtype) -> dict[str, int]:
-    """Left alone, ptxas takes up to 255, and too few warps remain to hide the loads."""
-    return {"maxnreg": registers} if dtype == torch.float32 and not torch.version.hip else {}

@@ -23,7 +23,6 @@ from .launch import (
     launch,
     machine_of,
     power_of_two,
-    register_limit,
     total,
 )
 from .table_plan import Plan, has_leftovers, locate, node_count
@@ -263,7 +262,6 @@ def backward(
         ROWS=tile.rows,
         INPUTS=tile.inputs,
         OUTPUTS=tile.outputs,
-        **register_limit(168, curves.dtype),
     )
     return [
         None if grad_x is None else total(grad_x, x.dtype if plan is None else curves.dtype),

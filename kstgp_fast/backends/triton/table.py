@@ -301,9 +301,10 @@ def _filled(curves: Tensor, plan: Plan, chunk: int, *, slopes: bool) -> Tensor:
 
 def forward(x: Tensor, curves: Tensor) -> Tensor:
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    plan, tile = make_plan(x, curves), _tile(x, curves, 128, 32, 128)
+    plan, machine = make_plan(x, curves), machine_of(x.device)
+    tile = _tile(x, curves, 128, 32, machine.product_columns)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(outputs, tile["OUTPUTS"])
-    splits = machine_of(x.device).splits(DOT_WEIGHT * programs, inputs, 2, 4 * rows * outputs)
+    splits = machine.splits(DOT_WEIGHT * programs, inputs, 2, 4 * rows * outputs)
     y = summed.forward_partials(x, curves, plan, splits)
     for batch, part in _batches(curves, plan):
         size = len(part.counts)

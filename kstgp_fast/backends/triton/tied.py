@@ -270,7 +270,8 @@ def _in_blocks(control_y: Tensor, input_block: int) -> Tensor:
 
 def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
     (rows, inputs), (outputs, _, points) = x.shape, control_y.shape
-    tile = _tile(x, control_y, 128 if points <= 32 else 64, 32, 128 if points <= 32 else 64)
+    sizes = (128, 32, machine_of(x.device).product_columns) if points <= 32 else (64, 64, 64)
+    tile = _tile(x, control_y, *sizes)
     programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
     splits = machine_of(x.device).splits(
         DOT_WEIGHT * programs, ceil_div(inputs, tile.inputs), 4, rows * outputs * basis.itemsize
