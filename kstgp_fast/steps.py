@@ -88,7 +88,7 @@ class _Step:
         ctx.save_for_backward(*tensors)
 
     def _route_back(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = list(ctx.needs_input_grad[: self.count])
+        grad, wanted = grad.resolve_neg(), list(ctx.needs_input_grad[: self.count])
         operands = (*ctx.saved_tensors, *ctx.options)
         if (
             torch.is_grad_enabled()
@@ -163,7 +163,7 @@ def _evaluate_shape(
         fits = x.dim() == 4 and x.shape[1] * cut.height * cut.width == inputs * cut.groups
         fits = fits and x.shape[1] % cut.groups == 0 and outputs % cut.groups == 0
         if fits and x.shape[2] >= cut.span(0) and x.shape[3] >= cut.span(1):
-            return (x.shape[0], outputs, *cut.positions(x))
+            return (x.shape[0], outputs, *cut.positions(*x.shape[2:]))
     elif layout == "channels":
         if x.dim() == 3 and x.shape[1] == outputs and inputs == 1:
             return x.shape

@@ -10,6 +10,7 @@ from .layers import ByFormula, assert_all_close, roughened, step, steps_of
 
 CASES = {
     "plain": (kg.GPConv2d, (3, 5, 3), {}, (2, 3, 6, 5)),
+    "pointwise": (kg.GPConv2d, (3, 2, 1), {}, (2, 3, 4, 4)),
     "uneven": (kg.GPConv2d, (2, 3, (3, 2), (2, 3), (2, 1), (2, 1)), {}, (3, 2, 9, 7)),
     "groups": (kg.GPConv2d, (4, 6, 2), {"groups": 2, "bias": False}, (2, 4, 4, 4)),
     "depthwise": (kg.GPConv2d, (3, 3, 3), {"groups": 3, "padding": 1}, (2, 3, 4, 4)),
