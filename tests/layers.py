@@ -1,6 +1,7 @@
 """The layers by the independent formulas, and a record of which backend ran."""
 
 import contextlib
+import re
 from unittest import mock
 
 import torch
@@ -94,8 +95,8 @@ def steps_of(backend):
         return call
 
     with contextlib.ExitStack() as stack:
-        for name in ("forward", "evaluate", "tied"):
-            for each in (name, "backward" if name == "forward" else f"{name}_backward"):
-                spied = spy(each, getattr(backend, each))
-                stack.enter_context(mock.patch.object(backend, each, spied))
+        for name in dir(backend):
+            if re.fullmatch("(plain_)?(for|back)ward|(evaluate|tied)(_backward)?", name):
+                spied = spy(name, getattr(backend, name))
+                stack.enter_context(mock.patch.object(backend, name, spied))
         yield ran

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -23,7 +25,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_frozen_copy_only_evaluates(name, monkeypatch):
+def test_a_frozen_copy_only_evaluates(name):
     build, shape = LAYERS[name]
     layer, x = roughened(build()), torch.randn(shape)
     want, frozen = formula(layer, x.double()), kg.freeze(layer)
@@ -32,8 +34,7 @@ def test_a_frozen_copy_only_evaluates(name, monkeypatch):
     assert list(frozen.parameters()) == []
     roughened(layer)
     backend = backend_for(x.device)
-    monkeypatch.setattr(backend, "solve", None)
-    with steps_of(backend) as ran:
+    with mock.patch.object(backend, "solve", None), steps_of(backend) as ran:
         assert oracle.error(frozen(x), want) < 2e-5
     assert ran == {"forward"}
     # The curves stay in float32, so only the storage of x and y rounds.
