@@ -1,0 +1,59 @@
+"""The examples, and every Python block of the README and the docs."""
+
+import re
+import runpy
+import textwrap
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+import kstgp_fast as kg
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
+
+
+def test_swap_digits():
+    assert example("swap_digits")() >= 0.965
+
+
+def test_poisson():
+    assert example("poisson")(steps=100) < 0.5
+
+
+def test_transformer():
+    assert example("transformer")(steps=100) > 0.7
+
+
+def test_readable_head():
+    assert example("readable_head")(epochs=4) > 0.9
+
+
+def python_blocks(page):
+    """Each block, after as many blank lines as make its line numbers the page's."""
+    text = page.read_text()
+    for found in re.finditer(r"^( *)```python\n(.*?)^\1```", text, re.DOTALL | re.MULTILINE):
+        yield "\n" * text.count("\n", 0, found.start(2)) + textwrap.dedent(found[2])
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("Agg")
+    blocks, namespace = list(python_blocks(page)), {"__name__": "__main__"}
+    assert len(blocks) == page.read_text().count("```python")
+    for block in blocks:
+        exec(compile(block, str(page), "exec"), namespace)
+
+
+def test_the_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "interface.md").read_text()
+    names = [*kg.__all__, *kg.functional.__all__]
+    assert [name for name in names if not re.search(rf"\b(kg|F)\.{name}\b", reference)] == []
