@@ -1,0 +1,206 @@
+"""Builds, tests, sanitizes and times both GPU backends, with no network and within 9 minutes.
+
+A part that fails or runs out of time does not stop the others. The folder gets summary.json and
+one log for each kind of part. The exit status is 1 unless every part passed.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+GPU_ROUTES = {"cuda": "cuda-gpu", "triton": "triton-gpu"}
+REHEARSAL_ROUTES = {"cuda": "cuda-on-host", "triton": "triton-interpreter"}
+# Every kernel, with ragged tiles, in few enough launches for a sanitizer.
+SANITIZED = (
+    "(test_linear or test_tied or test_activation or test_other_methods) and linear-f32"
+    " or test_other_methods or test_half_types or (test_point_counts and 13)"
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    log: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Parts that run side by side."""
+
+    seconds: float
+    parts: list[Part]
+
+
+def stages(folder: Path, rehearse: bool) -> list[Stage]:
+    """`folder` takes the measurements. A timed part has a stage, and so the GPU, to itself."""
+    routes = REHEARSAL_ROUTES if rehearse else GPU_ROUTES
+    build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    info = [sys.executable, "-m", "kstgp_fast", "info", "--no-check"]
+    tests = [Part("info", "build", info)]
+    for backend, route in routes.items():
+        chosen = f"{route} and test_activation and shape0" if rehearse else route
+        workers = [] if rehearse else ["-n", str(max((os.cpu_count() or 1) // 3, 1))]
+        suite = [*PYTEST, "tests", "--ignore=tests/gpu", *workers, "-k", chosen]
+        tests.append(Part(f"{backend} suite", "tests", suite))
+        # One at a time, because the largest take 17 GB each.
+        large = [*PYTEST, "tests/gpu", "-k", GPU_ROUTES[backend]]
+        tests.append(Part(f"{backend} GPU tests", "tests", large))
+        tests.append(_sanitizer("memcheck", backend, route))
+    tests += [_sanitizer(tool, "cuda", routes["cuda"]) for tool in ("racecheck", "synccheck")]
+
+    def speed(name: str, route: str, seconds: float) -> Stage:
+        command = [sys.executable, "-m", "bench.gpu_speed", name, route, str(folder)]
+        return Stage(seconds, [Part(f"{name} speed", "speed", command)])
+
+    return [
+        Stage(100, [Part("build", "build", build)]),
+        Stage(210, tests),
+        speed("cuda", routes["cuda"], 45),
+        speed("triton", routes["triton"], 75),
+        speed("compile", routes["cuda"], 100),
+    ]
+
+
+def _sanitizer(tool: str, backend: str, route: str) -> Part:
+    program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    command = [program, "--tool", tool, "--error-exitcode", "9"]
+    if tool != "memcheck":
+        command += ["--kernel-name", "kns=kstgp"]
+    command += [*PYTEST, "tests/test_contract.py", "-k", f"{route} and ({SANITIZED})"]
+    # Inside one of torch's cached blocks, an overrun would not show.
+    return Part(f"{backend} {tool}", "sanitizer", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+
+
+def run_part(part: Part, seconds: float) -> tuple[dict[str, Any], str]:
+    """The outcome and the output."""
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        try:
+            process = subprocess.Popen(
+                part.command,
+                cwd=ROOT,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **part.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return {"status": "could not start", "seconds": 0, "last_line": str(error)}, str(error)
+        try:
+            status = "failed" if process.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # With its compilers and test workers.
+            process.wait()
+            status = "out of time"
+        output.seek(0)
+        text = output.read()
+    last_line = text.strip().rpartition("\n")[2][:200]
+    spent = round(time.monotonic() - start)
+    return {"status": status, "seconds": spent, "last_line": last_line}, text
+
+
+def run_stages(planned: list[Stage], out: Path, summary: dict[str, Any]) -> None:
+    """Time that a stage leaves goes to the next, so the total never exceeds the stages' sum."""
+    for name in {part.log for stage in planned for part in stage.parts}:
+        (out / f"{name}.log").write_text("")
+    deadline = time.monotonic()
+    for stage in planned:
+        deadline += stage.seconds
+        limits = [deadline - time.monotonic()] * len(stage.parts)
+        with ThreadPoolExecutor(len(stage.parts)) as pool:
+            for part, (outcome, text) in zip(
+                stage.parts, pool.map(run_part, stage.parts, limits), strict=True
+            ):
+                with (out / f"{part.log}.log").open("a") as log:
+                    log.write(f"===== {part.name}: {shlex.join(part.command)}\n{text}\n")
+                summary["parts"][part.name] = outcome
+                print(f"{part.name:18}{outcome['status']:16}{outcome['seconds']:4} s", end="  ")
+                print(outcome["last_line"], flush=True)
+                _save(summary, out)
+
+
+def _save(summary: dict[str, Any], out: Path) -> None:
+    (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+
+
+def targets(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Each backend's figures for the targets of docs/gpu.md, where their parts were measured."""
+
+    def measured(part: str, case: str, contender: str, key: str = "step_ms") -> float | None:
+        return speed.get(part, {}).get(case, {}).get(contender, {}).get(key)
+
+    def best(part: str, case: str) -> float | None:
+        return min(filter(None, (measured(part, case, m) for m in ("exact", "table"))), default=None)
+
+    found = {}
+    for name in GPU_ROUTES:
+        ratios = {
+            "exact forward over the special-function peak (target 0.6)": (
+                measured(name, "layer", "exact", "special_functions_per_second"),
+                speed.get("cuda", {}).get("special_functions_per_second"),
+            ),
+            "speed over torch.compile (target 10)": (
+                measured("compile", "fewer rows", "compile"),
+                best(name, "fewer rows"),
+            ),
+            "speed over the Gaussian basis (target 1)": (
+                measured(name, "layer", "gaussian"),
+                best(name, "layer"),
+            ),
+            "activation's time over GELU's (target at most 5)": (
+                measured(name, "activation", "activation"),
+                measured(name, "activation", "gelu"),
+            ),
+            "table's speed over exact": (
+                measured(name, "layer", "exact"),
+                measured(name, "layer", "table"),
+            ),
+            "best step in ms": (best(name, "layer"), 1),
+        }
+        found[name] = {label: a / b for label, (a, b) in ratios.items() if a and b}
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("bench-output/gpu"))
+    parser.add_argument(
+        "--rehearse",
+        action="store_true",
+        help="no GPU: a few tests and tiny shapes on the host shim and Triton's interpreter",
+    )
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    summary: dict[str, Any] = {"rehearsal": args.rehearse, "parts": {}}
+    with tempfile.TemporaryDirectory() as folder:
+        run_stages(stages(Path(folder), args.rehearse), args.out, summary)
+        speed = {file.stem: json.loads(file.read_text()) for file in Path(folder).glob("*.json")}
+    summary.update(targets=targets(speed), speed=speed)
+    _save(summary, args.out)
+    if args.rehearse:
+        print("\nThis was a rehearsal: its figures say nothing about a GPU.")
+    for backend, figures in summary["targets"].items():
+        for label, figure in figures.items():
+            print(f"{backend}: {label}: {figure:.3g}")
+    print(f"wrote {args.out}")
+    return int(any(part["status"] != "passed" for part in summary["parts"].values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

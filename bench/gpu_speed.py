@@ -1,0 +1,97 @@
+"""One timed part of bench.gpu_check. It saves after each case, in case its time runs out."""
+
+import argparse
+import dataclasses
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kstgp_fast.backends import backend_for
+from tests.routes import ROUTES
+
+from . import report, timing
+from .cases import Case
+from .measure import measure
+
+
+def cases(part: str, on_gpu: bool) -> dict[str, Case]:
+    rows, width, tokens, channels = (8192, 512, 25216, 3072) if on_gpu else (64, 4, 16, 8)
+    # The compiled formulas store every kernel value, so they meet ours on a 16th of the rows.
+    fewer_rows = rows // 16, width, width
+    if part == "compile":
+        return {"fewer rows": Case(*fewer_rows, ("compile",))}
+    methods = ("exact", "table") if part == "triton" else ("exact",)
+    everyone = (*methods, "tied", "gaussian", "nn.Linear")
+    activations = ("activation", "gelu")
+    return {
+        "layer": Case(rows, width, width, everyone),
+        "activation": Case(
+            tokens, channels, channels, activations, distribution="normal", dtype="bfloat16"
+        ),
+        "fewer rows": Case(*fewer_rows, methods),
+        "few rows": Case(max(rows // 128, 1), width, width, everyone),
+        "narrow": Case(rows, 5, 2, everyone),
+    }
+
+
+def special_function_peak(device: torch.device) -> float:
+    """log2 and exp2 instructions a second, in a loop of nothing else."""
+    backend, steps = backend_for(device), 4096 if device.type == "cuda" else 1
+    count = backend.special_function_loop(steps, device)
+    times = (
+        timing.seconds(lambda: backend.special_function_loop(steps, device), device)
+        for _ in range(10)
+    )
+    return count / min(times)
+
+
+def measured(case: Case, device: torch.device) -> dict[str, dict[str, Any]]:
+    results = measure(case, device, rounds=5 if device.type == "cuda" else 1)
+    print(f"\n{case.label}", report.HEADER, *map(report.table_line, results), sep="\n")
+    found = {result.contender: dataclasses.asdict(result) for result in results}
+    if exact := found.get("exact"):
+        count = 2 * case.points * case.rows * case.inputs * case.outputs
+        exact["special_functions_per_second"] = 1e3 * count / exact["forward_ms"]
+    return found
+
+
+def main() -> None:
+    routes = {route.name: route for route in ROUTES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["cuda", "triton", "compile"])
+    parser.add_argument("route", choices=list(routes))
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    route = routes[args.route]
+    device = torch.device(route.device)
+    if args.part == "compile" and (device.type == "cpu" or torch.cuda.is_available()):
+        route = routes["reference"]  # The formulas need no backend, only the device.
+    if route.missing:
+        sys.exit(f"{route.name} cannot run: {route.missing}")
+
+    found: dict[str, Any] = {}
+    failed = []
+    with route.activate():
+        if args.part == "cuda":
+            found["special_functions_per_second"] = peak = special_function_peak(device)
+            print(f"peak: {peak / 1e9:.4g} G special functions a second")
+        for name, case in cases(args.part, device.type == "cuda").items():
+            try:
+                found[name] = measured(case, device)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+            draft = args.folder / f"{args.part}.draft"
+            draft.write_text(json.dumps(found))
+            draft.replace(draft.with_suffix(".json"))
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+    print(f"\nmeasured on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The plumbing of bench.gpu_check."""
+
+import json
+import sys
+
+from bench import gpu_check
+from bench.gpu_check import Part, Stage
+
+
+def python(name, code):
+    return Part(name, "all", [sys.executable, "-c", code])
+
+
+def test_it_goes_on_after_every_kind_of_failure(tmp_path):
+    planned = [
+        Stage(0.2, [python("hangs", "import time; time.sleep(600)")]),
+        Stage(300, [python("fails", "1 / 0"), Part("absent", "all", [str(tmp_path / "absent")])]),
+        Stage(300, [python("works", "print('first'); print('last')")]),
+    ]
+    gpu_check.run_stages(planned, tmp_path, {"parts": {}})
+    parts = json.loads((tmp_path / "summary.json").read_text())["parts"]
+    statuses = [part["status"] for part in parts.values()]
+    assert statuses == ["out of time", "failed", "could not start", "passed"]
+    assert parts["works"]["last_line"] == "last"
+    assert "ZeroDivisionError" in (tmp_path / "all.log").read_text()
+
+
+def test_its_stages_fit_in_nine_minutes(tmp_path):
+    assert sum(stage.seconds for stage in gpu_check.stages(tmp_path, rehearse=False)) < 9 * 60
+
+
+def test_targets_use_the_best_method_and_leave_out_what_was_not_measured():
+    exact = {"step_ms": 8, "special_functions_per_second": 3}
+    layer = {"exact": exact, "table": {"step_ms": 2}, "gaussian": {"step_ms": 3}}
+    speed = {"cuda": {"special_functions_per_second": 4}, "triton": {"layer": layer}}
+    found = gpu_check.targets(speed)
+    assert found["cuda"] == {}
+    assert list(found["triton"].values()) == [0.75, 1.5, 4, 2]
