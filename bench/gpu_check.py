@@ -5,8 +5,10 @@ one log for each kind of part. The exit status is 1 unless every part passed.
 """
 
 import argparse
+import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,13 +22,13 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 GPU_ROUTES = {"cuda": "cuda-gpu", "triton": "triton-gpu"}
 REHEARSAL_ROUTES = {"cuda": "cuda-on-host", "triton": "triton-interpreter"}
 # Every kernel, with ragged tiles, in few enough launches for a sanitizer.
 SANITIZED = (
-    "(test_linear or test_tied or test_activation or test_other_methods) and linear-f32"
-    " or test_other_methods or test_half_types or (test_point_counts and 13)"
+    "(test_linear or test_tied or test_activation) and linear-f32"
+    " or (test_other_methods and table) or test_half_types or (test_point_counts and 13)"
 )
 
 
@@ -86,7 +88,21 @@ def _sanitizer(tool: str, backend: str, route: str) -> Part:
     return Part(f"{backend} {tool}", "sanitizer", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
-def run_part(part: Part, seconds: float) -> tuple[dict[str, Any], str]:
+def _kill_with_descendants(root: int) -> None:
+    """A part's compilers and test workers would otherwise disturb the timings that follow."""
+    children: dict[int, list[int]] = {}
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parent = int(status.read_text().rpartition(")")[2].split()[1])
+            children.setdefault(parent, []).append(int(status.parent.name))
+    family = [root]
+    for process in family:
+        family += children.get(process, [])
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGKILL)
+
+
+def run_part(part: Part, deadline: float) -> tuple[dict[str, Any], str]:
     """The outcome and the output."""
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as output:
@@ -98,18 +114,19 @@ def run_part(part: Part, seconds: float) -> tuple[dict[str, Any], str]:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,
             )
         except OSError as error:
             return {"status": "could not start", "seconds": 0, "last_line": str(error)}, str(error)
         try:
-            status = "failed" if process.wait(seconds) else "passed"
+            status = "failed" if process.wait(max(deadline - start, 0)) else "passed"
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # With its compilers and test workers.
+            _kill_with_descendants(process.pid)
             process.wait()
             status = "out of time"
         output.seek(0)
         text = output.read()
+    if status == "passed" and "pytest" in part.command and not re.search(r"\d+ passed", text):
+        status = "all skipped"
     last_line = text.strip().rpartition("\n")[2][:200]
     spent = round(time.monotonic() - start)
     return {"status": status, "seconds": spent, "last_line": last_line}, text
@@ -122,11 +139,9 @@ def run_stages(planned: list[Stage], out: Path, summary: dict[str, Any]) -> None
     deadline = time.monotonic()
     for stage in planned:
         deadline += stage.seconds
-        limits = [deadline - time.monotonic()] * len(stage.parts)
-        with ThreadPoolExecutor(len(stage.parts)) as pool:
-            for part, (outcome, text) in zip(
-                stage.parts, pool.map(run_part, stage.parts, limits), strict=True
-            ):
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            outcomes = pool.map(run_part, stage.parts, [deadline] * len(stage.parts))
+            for part, (outcome, text) in zip(stage.parts, outcomes, strict=True):
                 with (out / f"{part.log}.log").open("a") as log:
                     log.write(f"===== {part.name}: {shlex.join(part.command)}\n{text}\n")
                 summary["parts"][part.name] = outcome

@@ -12,15 +12,16 @@ def python(name, code):
 
 
 def test_it_goes_on_after_every_kind_of_failure(tmp_path):
+    skips = Part("skips", "all", [sys.executable, "-c", "print('3 skipped')", "pytest"])
     planned = [
         Stage(0.2, [python("hangs", "import time; time.sleep(600)")]),
         Stage(300, [python("fails", "1 / 0"), Part("absent", "all", [str(tmp_path / "absent")])]),
-        Stage(300, [python("works", "print('first'); print('last')")]),
+        Stage(300, [python("works", "print('first'); print('last')"), skips]),
     ]
     gpu_check.run_stages(planned, tmp_path, {"parts": {}})
     parts = json.loads((tmp_path / "summary.json").read_text())["parts"]
     statuses = [part["status"] for part in parts.values()]
-    assert statuses == ["out of time", "failed", "could not start", "passed"]
+    assert statuses == ["out of time", "failed", "could not start", "passed", "all skipped"]
     assert parts["works"]["last_line"] == "last"
     assert "ZeroDivisionError" in (tmp_path / "all.log").read_text()
 
