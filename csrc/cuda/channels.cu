@@ -107,18 +107,18 @@ KSTGP_INLINE Piece<T, P> piece_of(const Walk<T>& walk, const EvaluateArgs& args)
 }
 
 template <class T, int P>
-KSTGP_KERNEL(6)
+KSTGP_KERNEL(5)
 channels_forward_kernel(ChannelsJob<T> job) {
   auto& exchange = hardware::shared<typename Walk<T>::Exchange>();
   Walk<T> walk(job);
   const auto piece = piece_of<T, P>(walk, job.args);
   while (walk.next()) {
-    T values[kBatch<T>];
-    walk.load(job.x, values);
+    T x[kBatch<T>], y[kBatch<T>] = {};
     if (walk.has_rows()) {
-      KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) values[k] = piece.value(values[k]);
+      walk.load(job.x, x);
+      piece.add_values(x, y);
     }
-    walk.store_sum(job.y, values, exchange);
+    walk.store_sum(job.y, y, exchange);
   }
 }
 

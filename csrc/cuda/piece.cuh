@@ -15,6 +15,7 @@ struct Piece {
   T level, slope, lengthscale;
   Kernel<T> kernel;
   T centre[P], weight[P];
+  bool delicate;  // see cancels()
 
   static KSTGP_INLINE Piece load(const EvaluateArgs& args, Index input, Index output, int index) {
     const T* fields = reinterpret_cast<const T*>(args.curves) +
@@ -27,18 +28,59 @@ struct Piece {
     piece.kernel = Kernel<T>::from(piece.lengthscale, field(kAlpha));
     KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) {
       const int point = index * P + j;
-      piece.centre[j] = point < args.points ? field(kCentres + point) : T(0);
+      piece.centre[j] = field(kCentres + (point < args.points ? point : args.points - 1));
       piece.weight[j] = point < args.points ? field(kCentres + args.points + point) : T(0);
     }
+    piece.delicate = piece.cancels(smaller(args.points - index * P, P));
     return piece;
   }
 
+  // Adds the piece's values at x to `sums`.
+  template <int Size>
+  KSTGP_INLINE void add_values(T (&x)[Size], T (&sums)[Size]) const {
+    if (std::is_same_v<T, double> || !delicate) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < Size; ++k) sums[k] += value<false>(x[k]);
+      return;
+    }
+    // Rare, so its code is kept short. Registers have no run-time index: the rows rotate instead.
+    KSTGP_GPU_ROLLED for (int turn = 0; turn < Size; ++turn) {
+      const T first = x[0], sum = sums[0] + value<true>(first);
+      KSTGP_GPU_UNROLL for (int k = 1; k < Size; ++k) x[k - 1] = x[k], sums[k - 1] = sums[k];
+      x[Size - 1] = first, sums[Size - 1] = sum;
+    }
+  }
+
+ private:
+  template <bool Precise>
   KSTGP_INLINE T value(T x) const {
     T sum = level + slope * (x - centre[0]);
     KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) {
-      sum += weight[j] * kernel.from_log(kernel.unlimited_log_base(x - centre[j]));
+      const T d = x - centre[j];
+      sum += weight[j] *
+             (Precise ? precise_value(kernel, d) : kernel.from_log(kernel.unlimited_log_base(d)));
     }
     return sum;
+  }
+
+  // Whether the weights dwarf the curve, and so would multiply the hardware's error (some 6e-8 for
+  // each) to over half of the outputs' tolerance. That takes rough values under a long lengthscale,
+  // so most curves are cleared without being sampled.
+  KSTGP_INLINE bool cancels(int points) const {
+    if (std::is_same_v<T, double>) return false;
+    constexpr T kLongLengthscale = 2, kLargeWeights = 150;  // in spacings; in the curve's rms
+    T lowest = centre[0], highest = centre[0];
+    KSTGP_GPU_UNROLL for (int j = 1; j < P; ++j) {
+      lowest = fmin(lowest, centre[j]), highest = fmax(highest, centre[j]);
+    }
+    const T span = highest - lowest;
+    if (lengthscale * T(points - 1) <= kLongLengthscale * span) return false;
+    T weights = 0, values = 0;
+    KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) weights += weight[j] * weight[j];
+    KSTGP_GPU_ROLLED for (int k = 0; k < 3; ++k) {
+      const T sample = value<false>(lowest + span * (T(1) / 6 + T(k) * (T(1) / 3)));
+      values += sample * sample;
+    }
+    return weights > kLargeWeights * kLargeWeights / 3 * values;
   }
 };
 

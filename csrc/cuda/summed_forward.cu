@@ -89,8 +89,8 @@ summed_forward_kernel(SummedJob<T> job) {
     const int count = live ? staged.size() : 0;
     KSTGP_GPU_ROLLED for (int term = 0; term < count; ++term) {
       const Piece<T, P> piece = stage.slots[term * job.width + output].piece;
-      const Batch batch = *reinterpret_cast<const Batch*>(stage.x + term * pitch + row);
-      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) sums[k] += piece.value(batch.x[k]);
+      Batch batch = *reinterpret_cast<const Batch*>(stage.x + term * pitch + row);
+      piece.add_values(batch.x, sums);
     }
     KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) totals[k] += sums[k];
     __syncthreads();

@@ -37,7 +37,8 @@ def kernel(arch, name):
 
 
 def row_loop(arch, name):
-    return next(loop for loop in kernel(arch, name).code.loops() if loop.count("MUFU.EX2"))
+    loops = kernel(arch, name).code.loops()
+    return next(loop for loop in loops if loop.count("MUFU.EX2") > 2 * POINTS)
 
 
 def special_functions(code):
@@ -57,7 +58,8 @@ def test_machine_code(arch):
 
     # A special function holds its unit for 8 cycles, and a scheduler issues once a cycle.
     inner = row_loop(arch, SUMMED_FORWARD)
-    assert len(inner) <= 8 * inner.count("MUFU")
+    (software_path,) = inner.loops()[:-1]
+    assert len(inner) - len(software_path) <= 8 * inner.count("MUFU")
     assert inner.count("LDG") == 0
     assert all(not found.code.count("ATOM", "ATOMG", "RED") for found in kernels(arch).values())
     # The driver reserves a kernel's stack for every thread the GPU can hold; 1 KB is its default.
