@@ -117,10 +117,10 @@ def test_kernel_values_are_within_6e_7_for_every_alpha(route):
 @pytest.mark.parametrize("alpha", [1, 10, 100])
 @pytest.mark.parametrize("name", ["gp_linear", "gp_activation"])
 def test_curves_whose_weights_cancel_keep_a_margin(route, name, alpha):
-    """With the hardware's functions throughout, these come to 1.7e-5 or more."""
+    """With the hardware's functions throughout, these come to about 1.7e-5."""
     settings = {"lengthscale": (4, 4), "alpha": (alpha, alpha), "noise": (1e-2, 1e-2)}
-    batch = (2, 100) if name == "gp_linear" else (100,)
-    tensors = [inputs(40, 100), *neurons(batch, 8, **settings)]
+    batch = (25, 4) if name == "gp_linear" else (100,)
+    tensors = [inputs(40, batch[-1]), *neurons(batch, 8, **settings)]
     got = getattr(F, name)(*(tensor.to(route.device) for tensor in tensors), mean="linear")
     want = getattr(oracle, name)(*(tensor.double() for tensor in tensors), mean="linear")
     assert oracle.error(got, want) < 1.5e-5

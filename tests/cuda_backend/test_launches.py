@@ -1,6 +1,7 @@
 """The launch code and the backend class, watched through the host shim."""
 
 import ctypes
+import functools
 import itertools
 import math
 import warnings
@@ -132,27 +133,25 @@ def test_the_workspace_stays_within_its_limit_at_any_size(controls, points, dtyp
     assert limit / 2 < largest <= limit <= 256e6
 
 
-@pytest.mark.parametrize("layout", ["summed", "channels"])
-def test_offsets_beyond_32_bits(controls, layout):
-    """Only the grid's last blocks run, so almost none of these tensors' pages is ever touched."""
-    width, channels = 2, layout == "channels"
-    rows = 2**31 // width + 4096
-    shape = (rows, width, 1) if channels else (rows, width)
-    x, grad = (torch.empty(shape, dtype=torch.bfloat16) for _ in range(2))
-    x[-8:], grad[-8:] = inputs(8, *shape[1:]), inputs(8, *shape[1:], seed=2)
-    parameters = neurons((width, 1 if channels else width))
-    spec = Spec(layout, "zero", "exact", 1.0)
+@pytest.mark.parametrize("row", [(2,), (2, 1), (1, 33)], ids=["summed", "channels", "inner"])
+def test_offsets_beyond_32_bits(controls, row):
+    """Only the grid's last block runs, so almost none of these tensors' pages is ever touched."""
+    width, summed = row[0], len(row) == 1
+    rows = 2**31 // math.prod(row) + 4096
+    x, grad = (torch.empty(rows, *row, dtype=torch.bfloat16) for _ in range(2))
+    x[-4:], grad[-4:] = inputs(4, *row), inputs(4, *row, seed=2)
+    parameters = neurons((width, width if summed else 1))
+    spec = Spec("summed" if summed else "channels", "zero", "exact", 1.0)
     with host.activate(multiprocessors=1 << 15) as backend:
         curves = backend.solve(Neurons(*parameters), spec)
         controls.last_blocks = 1
         y = backend.evaluate(x, curves, spec)
         grad_x, _ = backend.evaluate_backward(grad, x, curves, spec, Needs(True, *[False] * 3))
-    formula = oracle.gp_activation if channels else oracle.gp_linear
-    tensors = [t.squeeze(1) for t in parameters] if channels else parameters
-    last = [t[-8:].reshape(8, width) for t in (x, grad, y, grad_x)]
-    want = results(formula, [last[0], *tensors], torch.float64, wanted=("x",), grad=last[1])
-    assert oracle.error(last[2], want["y"]) < 2**-8
-    assert oracle.error(last[3], want["x"]) < 2**-8
+    formula = oracle.gp_linear if summed else functools.partial(oracle.gp_activation, dim=1)
+    tensors = parameters if summed else [tensor.squeeze(1) for tensor in parameters]
+    want = results(formula, [x[-4:], *tensors], torch.float64, wanted=("x",), grad=grad[-4:])
+    assert oracle.error(y[-4:], want["y"]) < 2**-8
+    assert oracle.error(grad_x[-4:], want["x"]) < 2**-8
 
 
 def test_the_peak_loop_counts_its_instructions():
