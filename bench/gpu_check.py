@@ -69,13 +69,15 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         command = [sys.executable, "-m", "bench.gpu_speed", name, route, str(folder)]
         return Stage(seconds, [Part(f"{name} speed", "speed", command)])
 
-    return [
+    planned = [
         Stage(100, [Part("build", "build", build)]),
         Stage(210, tests),
         speed("cuda", routes["cuda"], 45),
         speed("triton", routes["triton"], 75),
         speed("compile", routes["cuda"], 100),
     ]
+    # The limits suit a GPU's host, with 16 cores or so.
+    return [Stage(stage.seconds * (5 if rehearse else 1), stage.parts) for stage in planned]
 
 
 def _sanitizer(tool: str, backend: str, route: str) -> Part:

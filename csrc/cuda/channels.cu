@@ -57,8 +57,10 @@ class Walk {
     count_ = batch_count(remaining_, kRows);
     remaining_ -= kRows;
     if (within_step_ == 0) {
-      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k, offset_ += offset_step_) offsets_[k] =
-          offset_;
+      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
+        offsets_[k] = offset_;
+        offset_ += offset_step_;
+      }
       return true;
     }
     KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {

@@ -25,11 +25,10 @@ def gpu_backends(monkeypatch):
 
     def pretend(**causes):
         for name, cause in causes.items():
-            if name in backends.NAMES:
-                monkeypatch.setattr(
-                    f"kstgp_fast.backends.{name}.why_missing",
-                    lambda device, cause=cause: cause if device.type == "cuda" else "not a GPU",
-                )
+            monkeypatch.setattr(
+                f"kstgp_fast.backends.{name}.why_missing",
+                lambda device, cause=cause: cause if device.type == "cuda" else "not a GPU",
+            )
         forget()
 
     yield pretend
@@ -52,7 +51,6 @@ def test_cpu_tensors_go_to_the_cpu_kernels_beside_a_gpu(gpu_backends):
 
 
 def test_a_gpu_without_the_cuda_extension_gets_triton(gpu_backends):
-    pytest.importorskip("kstgp_fast.backends.triton")
     gpu_backends(cuda="not built", triton=None)
     assert kg.available_backends(GPU) == ["triton", "reference"]
 
@@ -63,7 +61,7 @@ def test_a_gpu_with_neither_backend_gets_the_reference_and_one_warning(gpu_backe
         warnings.simplefilter("always")
         assert [backends.backend_for(GPU).name for _ in range(3)] == ["reference"] * 3
     assert len(caught) == 1
-    assert "(cuda: not built" in str(caught[0].message)
+    assert "(cuda: not built; triton: not installed)" in str(caught[0].message)
     with pytest.raises(RuntimeError, match="the cuda backend is not available: not built"):
         kg.use_backend("cuda")
 
