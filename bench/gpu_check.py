@@ -163,7 +163,9 @@ def targets(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
         return speed.get(part, {}).get(case, {}).get(contender, {}).get(key)
 
     def best(part: str, case: str) -> float | None:
-        return min(filter(None, (measured(part, case, m) for m in ("exact", "table"))), default=None)
+        return min(
+            filter(None, (measured(part, case, m) for m in ("exact", "table"))), default=None
+        )
 
     found = {}
     for name in GPU_ROUTES:
