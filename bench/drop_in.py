@@ -68,6 +68,10 @@ def layers() -> None:
 def compiled() -> None:
     x, layer = 2 * torch.rand(1024, 64) - 1, kg.GPLinear(64, 64)
     calls = {"eager": _step(layer, x), "compiled": _step(torch.compile(layer, fullgraph=True), x)}
+    # What torch.compile itself adds to a call.
+    linear = nn.Linear(64, 64)
+    calls["nn.Linear"] = _step(linear, x)
+    calls["nn.Linear, compiled"] = _step(torch.compile(nn.Sequential(linear), fullgraph=True), x)
     _compare("1024 x 64 x 64, forward + backward", calls, 41)
 
 

@@ -97,10 +97,26 @@ class _Call:
             raise ValueError(f"wanted must have a flag for each of the 7 tensors; got {wanted}")
 
 
-def _layer(x: Tensor, *operands: object) -> tuple[Tensor, Tensor]:
-    call = _Call(x, *operands)
+_passed: set[tuple[object, ...]] = set()
+
+
+def _check_once(check: Callable[..., object], *operands: Any) -> None:
+    """A compiled graph repeats its calls, and the checks read nothing but this description."""
+    described = [
+        (o.shape, o.dtype, o.device, o.layout) if isinstance(o, Tensor) else o for o in operands
+    ]
+    if (key := (check, *described)) not in _passed:
+        check(*operands)
+        if len(_passed) >= 4096:
+            _passed.clear()
+        _passed.add(key)
+
+
+def _layer(x: Tensor, *operands: Any) -> tuple[Tensor, Tensor]:
+    _check_once(_layer_shapes, x, *operands)
+    neurons, spec = Neurons._make(operands[:5]), Spec._make(operands[6:])
     with torch.no_grad():
-        return backend_for(x.device).forward(x, call.neurons, call.bias, call.spec)
+        return backend_for(x.device).forward(x, neurons, operands[5], spec)
 
 
 def _layer_shapes(x: Tensor, *operands: object) -> tuple[Tensor, Tensor]:
@@ -109,12 +125,12 @@ def _layer_shapes(x: Tensor, *operands: object) -> tuple[Tensor, Tensor]:
 
 
 def _layer_backward(
-    grad: Tensor, curves: Tensor, wanted: list[bool], x: Tensor, *operands: object
+    grad: Tensor, curves: Tensor, wanted: list[bool], x: Tensor, *operands: Any
 ) -> list[Tensor]:
-    call = _Call(x, *operands)
-    call.check_backward(grad, curves, wanted)
+    _check_once(_layer_backward_shapes, grad, curves, tuple(wanted), x, *operands)
+    neurons, spec = Neurons._make(operands[:5]), Spec._make(operands[6:])
     with torch.no_grad():
-        grads = backend_for(x.device).backward(grad, x, call.neurons, curves, call.spec, wanted)
+        grads = backend_for(x.device).backward(grad, x, neurons, curves, spec, wanted)
     return [found for found in grads if found is not None]
 
 

@@ -186,6 +186,7 @@ def test_opcheck(name):
 @pytest.mark.parametrize("name", ["layer", "solve", "evaluate"])
 def test_an_operator_refuses_operands_that_do_not_fit(name):
     operator, *operands = operator_calls()[name]
+    operator(*operands)  # A call that passed must not let the others through.
     for index, operand in enumerate(operands):
         if isinstance(operand, torch.Tensor):
             for wrong in (operand.double(), operand.new_ones([7] * operand.dim()), operand[None]):
