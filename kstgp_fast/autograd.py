@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops, torch_private
-from .backends import backend_for
+from . import ops, steps, torch_private
+from .backends import _using, backend_for
 from .backends.base import Grads
 from .backends.reference import REFERENCE
 from .curves import Neurons, Spec
@@ -43,13 +43,24 @@ def _backward(ctx: Any, grad: Tensor) -> Grads:
         or torch_private.in_transform()
         or torch_private.is_batched_gradient(grad)
     ):
-        curves = REFERENCE.solve_layer(neurons, None, spec)
-        return REFERENCE.backward(grad, x, neurons, curves, spec, wanted)
+        return _differentiable_gradients(ctx, grad, x, neurons)
     if ctx.backend is not None and torch_private.is_untraced(grad):
         grads: Grads = ctx.backend.backward(grad, x, neurons, curves, spec, wanted)
         return grads
     found = iter(ops.layer_backward(grad, curves, wanted, x, *neurons, bias, *spec))
     return [next(found) if want else None for want in wanted]
+
+
+def _differentiable_gradients(ctx: Any, grad: Tensor, x: Tensor, neurons: Neurons) -> Grads:
+    spec, wanted = ctx.spec, ctx.needs_input_grad[:7]
+    if ctx.backend is None or torch_private.in_transform() or not torch_private.is_untraced(grad):
+        curves = REFERENCE.solve_layer(neurons, None, spec)
+    else:
+        # A physics-informed loss asks for x's gradient alone, several times in each step.
+        wanted = torch_private.gradients_in_use(ctx, wanted)
+        with _using(ctx.backend):
+            curves = steps.solve(*neurons, spec.layout, spec.mean, spec.gain)
+    return REFERENCE.backward(grad, x, neurons, curves, spec, wanted)
 
 
 class _Layer(torch.autograd.Function):

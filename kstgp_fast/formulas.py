@@ -96,6 +96,20 @@ def curve_values(
     return level + slope * (x - centres[:, 0]) + (weights * values).sum(-2)
 
 
+def curve_slopes(x: Tensor, curves: Tensor) -> Tensor:
+    """Every curve's derivative at x ``(rows, inputs)``, as ``(inputs, outputs, rows)``.
+
+    With the rows last, torch's loops stay long in a narrow layer.
+    """
+    points = point_count(curves)
+    head, centres, weights = curves[..., None].split([CENTRES, points, points], dim=1)
+    _, slope, lengthscale, alpha = head.split(1, dim=1)
+    scale = torch.rsqrt(2 * alpha) / lengthscale
+    scaled = (x.t().contiguous()[:, None, None] - centres) * scale
+    falloff = torch.exp(-(alpha + 1) * torch.log1p(scaled * scaled).clamp(max=1e30))
+    return slope[:, 0] + (scaled * falloff * (-2 * alpha * scale * weights)).sum(1)
+
+
 def log_likelihood(factor: Tensor, residuals: Tensor, *, profile: bool) -> Tensor:
     """Of each column of residuals (..., points, curves).
 

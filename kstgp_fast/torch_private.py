@@ -1,7 +1,8 @@
 """Every private torch call of the project, so that an upgrade has one file to check."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +71,22 @@ def without_ended_transforms(tensor: Tensor) -> Tensor:
     while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
     return tensor
+
+
+def gradients_in_use(ctx: Any, wanted: Sequence[bool]) -> list[bool]:
+    """Narrows needs_input_grad, which ignores what this call of autograd.grad asked for.
+
+    The wanted operands must come before any that is not a tensor.
+    """
+
+    def in_use(node: Any) -> bool:
+        try:
+            return torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # It refuses a leaf whose gradient was asked for.
+            return True
+
+    edges = ctx.next_functions
+    return [want and in_use(edges[index][0]) for index, want in enumerate(wanted)]
 
 
 def any_autocast() -> bool:

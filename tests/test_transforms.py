@@ -66,6 +66,14 @@ def orders(model, x):
     return found
 
 
+def one_gradient_at_a_time(model, x):
+    """Each create_graph pass leaves out what it was not asked for, and nothing else."""
+    variables = leaves(model, x)
+    value = model(variables[0]).sin().sum()
+    grads = [torch.autograd.grad(value, each, create_graph=True)[0] for each in variables]
+    return [*grads, *torch.autograd.grad(sum(grad.square().sum() for grad in grads), variables)]
+
+
 def duals(function, tensors, _):
     with forward_ad.dual_level():
         y = function(*(forward_ad.make_dual(t, pattern(t)) for t in tensors))
@@ -151,6 +159,7 @@ TRANSFORMS = {
     "checkpoint": (functools.partial(checkpointed, reentrant=False), BOTH),
     "checkpoint-reentrant": (functools.partial(checkpointed, reentrant=True), BOTH),
     "create_graph-to-4th-order": (orders, FORWARD),
+    "create_graph-one-at-a-time": (one_gradient_at_a_time, FORWARD),
     "is_grads_batched": (functools.partial(batched_gradients, vmap=False), FORWARD),
     "vmap-of-autograd.grad": (functools.partial(batched_gradients, vmap=True), FORWARD),
     "dual-through-backward": (tangent_of_backward, FORWARD),
@@ -205,11 +214,11 @@ def test_transform(transform, layer, device):
     on_each_backend(device, lambda: run(model, x.to(device)), run(formulas, x), served)
 
 
-@pytest.mark.parametrize("layer", ["tied", "activation", "conv2d"])
+@pytest.mark.parametrize("layer", ["linear", "tied-conv1d"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transform_in_chunks(transform, layer, monkeypatch):
-    monkeypatch.setattr(chunking, "_CPU_CHUNK", 150)
-    monkeypatch.setattr(windows, "BLOCK_ELEMENTS", 80)
+    monkeypatch.setattr(chunking, "_CPU_CHUNK", 100 if layer == "linear" else 300)
+    monkeypatch.setattr(windows, "BLOCK_ELEMENTS", 24)
     model, formulas, x = problem(layer, "cpu")
     run = TRANSFORMS[transform][0]
     with kg.use_backend("reference"):

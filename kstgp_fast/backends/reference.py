@@ -29,6 +29,10 @@ def _summed(x: Tensor, curves: Tensor) -> Tensors:
     return (formulas.curve_values(x[..., None], curves).sum(1),)
 
 
+def _summed_x_gradient(grad: Tensor, x: Tensor, curves: Tensor) -> Tensors:
+    return ((formulas.curve_slopes(x, curves) * grad.t()).sum(1).t(),)
+
+
 def _channels(x: Tensor, curves: Tensor) -> Tensors:
     return (formulas.curve_values(x.mT[..., None, :], curves)[..., 0, :].mT,)
 
@@ -90,6 +94,11 @@ class ReferenceBackend(Backend):
     def evaluate_backward(
         self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, needs: Needs
     ) -> Grads:
+        if spec.layout == "summed" and needs.x and not needs.curves:
+            # Written out, it is far cheaper to differentiate again than autograd's.
+            formula = Formula(_summed_x_gradient, ("ro", "ri", "i.o"), ("ri",), point_count(curves))
+            (found,) = formula(grad.to(curves.dtype), x.to(curves.dtype), curves)
+            return [found.to(x.dtype).contiguous(), None]
         return _backward(spec.layout, grad, (x, curves), (needs.x, needs.curves))
 
     def tied(self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
