@@ -104,6 +104,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     mesh, target = make_mesh(args, device), Target(args.inputs)
     model, data = make_model(args, mesh), mesh["data"]
     optimizer = torch.optim.Adam(kg.parameter_groups(model, args.lr), fused=True)
+    getattr(model, "module", model).damp_levels(optimizer)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     state = {"model": model, "optimizer": optimizer, "extra": {"schedule": schedule}}
     start = args.checkpoints and kg.distributed.load_checkpoint(args.checkpoints, **state)

@@ -61,6 +61,7 @@ class Run:
     def __init__(self, model, rows=lambda tensor: tensor):
         self.model, self.rows = model, rows
         self.optimizer = torch.optim.AdamW(kg.parameter_groups(model, 0.03, weight_decay=0.1))
+        getattr(model, "module", model).damp_levels(self.optimizer)
         self.extra = {"schedule": torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 12)}
 
     def train(self, steps):

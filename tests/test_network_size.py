@@ -35,6 +35,25 @@ def test_outer_curves_cover_their_inner_sums(build, inputs, options):
     assert sums.std() > reach / 5
 
 
+@pytest.mark.parametrize("damped", [True, False])
+def test_a_damped_sum_moves_as_far_as_one_control_value(damped):
+    net = kg.KSTNetwork(1024, repetitions=2)
+    optimizer = torch.optim.Adam(kg.parameter_groups(net, 0.01))
+    damper = net.damp_levels(optimizer)
+    if not damped:
+        damper.remove()
+    net.grow(3, optimizer)
+    x = torch.empty(64, 1024).uniform_(-1, 1)
+    before = net.inner(x).mean()
+    for _ in range(10):
+        optimizer.zero_grad()
+        net.inner(torch.empty_like(x).uniform_(-1, 1)).mean().backward()
+        optimizer.step()
+    # Adam moves each control value by 0.01 a step, and the sum has sqrt(1024) times that.
+    fall = (before - net.inner(x).mean()).item()
+    assert fall == pytest.approx(0.1 if damped else 3.2, rel=0.2)
+
+
 def test_the_outer_domain_can_be_given():
     assert kg.KSTNetwork(2, outer_domain=(-3, 4)).outer.control_x.aminmax() == (-3, 4)
     assert kg.KSTNetwork.paper(7, device="meta").outer.domain == (-1, 1)

@@ -1,6 +1,6 @@
 """Adds units to a network in training, keeping its function and its optimizers' state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,10 @@ def add_units(
 ) -> None:
     """Changes nothing until everything has been built, so a failure loses nothing."""
     parameters = [*inner.parameters(), *outer.parameters()]
-    _check_optimizers(optimizers, parameters)
+    for optimizer in optimizers:
+        check_optimizer(optimizer, parameters)
+        if isinstance(optimizer, LBFGS):
+            raise TypeError("LBFGS's history cannot grow: call grow without it and make a new one")
     companions = [p.grad for p in parameters] + [
         value for o in optimizers for p in parameters for value in o.state.get(p, {}).values()
     ]
@@ -57,15 +60,12 @@ def add_units(
             optimizer.state[new] = grown
 
 
-def _check_optimizers(optimizers: Sequence[Optimizer], parameters: list[nn.Parameter]) -> None:
-    for optimizer in optimizers:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}")
-        if isinstance(optimizer, LBFGS):
-            raise TypeError("LBFGS's history cannot grow: call grow without it and make a new one")
-        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        if held.isdisjoint(map(id, parameters)):
-            raise ValueError("optimizer holds none of this network's parameters")
+def check_optimizer(optimizer: Optimizer, parameters: Iterable[nn.Parameter]) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}")
+    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if held.isdisjoint(map(id, parameters)):
+        raise ValueError("optimizer holds none of this network's parameters")
 
 
 def _new_units(layer: GPLinear, side: int, count: int) -> GPLinear:

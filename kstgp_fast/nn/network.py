@@ -12,6 +12,7 @@ from . import footprint, growth
 from .base import Device
 from .config import check_keys, layer_arguments, layer_config, planned_layer
 from .initial import CurveInit, sum_sd
+from .levels import LevelDamper
 from .linear import GPLinear
 from .units import Blocks, Placement, sum_units
 
@@ -198,6 +199,15 @@ class KSTNetwork(nn.Module):
             raise TypeError("a sharded network cannot grow: grow it whole, then shard it again")
         if units > present:
             growth.add_units(self.inner, self.outer, units - present, optimizers)
+
+    def damp_levels(self, optimizer: torch.optim.Optimizer) -> LevelDamper:
+        """Keeps the inner sums under the outer curves during training. Use it for wide inputs.
+
+        After each step it takes back most of the shift that is common to a unit's inner curves,
+        which their sum would magnify. ``remove()`` on the result ends that.
+        """
+        growth.check_optimizer(optimizer, self.parameters())
+        return LevelDamper(lambda: self.inner, optimizer)
 
     def reset_parameters(self) -> None:
         self.inner.reset_parameters()
