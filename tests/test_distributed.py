@@ -21,12 +21,12 @@ def test_ranks_match_one_process(count, checks):
 
 
 def test_a_run_moves_between_meshes_through_its_checkpoints(tmp_path):
-    stages = [(2, "units"), (3, "units"), (4, "2d"), (2, "fsdp"), (2, "ddp")]
+    stages = [(2, "units"), (3, "units"), (4, "2d"), (2, "fsdp")]
     for index, (count, kind) in enumerate(stages):
         run_group(count, ranks.resume_and_train, kind, tmp_path, 2 * index)
     run = ranks.Run(network(seed=1))
-    assert kd.load_checkpoint(tmp_path, run.model, run.optimizer, extra=run.extra) == 10
-    run.train(range(10, 12)).assert_matches(ranks.Run(network()).train(range(12)))
+    assert kd.load_checkpoint(tmp_path, run.model, run.optimizer, extra=run.extra) == 8
+    run.train(range(8, 12)).assert_matches(ranks.Run(network()).train(range(12)))
 
 
 def test_a_survivor_fails_by_itself_when_a_rank_dies(tmp_path):

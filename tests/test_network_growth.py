@@ -98,6 +98,17 @@ def test_growth_keeps_gradients_frozen_parameters_and_moved_points():
     assert net.inner.lengthscale[2:, 0].min() > 3
 
 
+def test_an_edited_network_grows_onto_its_data():
+    net, x = network(units=2), 10 + 3 * X
+    kg.move_points(net, x)
+    kg.refine(net, x, 8)
+    want = net(x)
+    net.grow(4)
+    assert error(net(x), want) < 1e-14
+    new_points = net.inner.control_x[2:]
+    assert 6.5 < new_points.min() < 7.5 < 12.5 < new_points.max() < 13.5
+
+
 def test_a_refused_growth_changes_nothing():
     net = network(units=3)
     optimizer = optim.Adam(net.parameters())

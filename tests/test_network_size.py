@@ -38,7 +38,7 @@ def test_outer_curves_cover_their_inner_sums(build, inputs, options):
 @pytest.mark.parametrize("damped", [True, False])
 def test_a_damped_sum_moves_as_far_as_one_control_value(damped):
     net = kg.KSTNetwork(1024, repetitions=2)
-    optimizer = torch.optim.Adam(kg.parameter_groups(net, 0.01))
+    optimizer = torch.optim.Adam([net.inner.control_y], 0.01)
     damper = net.damp_levels(optimizer)
     if not damped:
         damper.remove()

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import checks
+from ..nn.base import check_model
 from ..nn.network import KSTNetwork
 
 Folder = str | os.PathLike[str]
@@ -146,9 +147,8 @@ def _manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _check_objects(model: object, optimizer: object, extra: Mapping[str, object] | None) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch module; got {type(model).__name__}")
+def _check_objects(model: nn.Module, optimizer: object, extra: Mapping[str, object] | None) -> None:
+    check_model(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("model is on the meta device: call shard_units or to_empty first")
     if optimizer is not None and not isinstance(optimizer, Optimizer):

@@ -116,6 +116,7 @@ def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KST
             if isinstance(tensor, nn.Parameter):
                 full = nn.Parameter(full, tensor.requires_grad)
             set_tensor(target, name, full)
+    whole.inner.input_columns = network.inner.input_columns
     return whole.train(network.training)
 
 

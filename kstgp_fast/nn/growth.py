@@ -87,8 +87,7 @@ def _follow_moved_points(new: GPLinear, old: GPLinear) -> None:
     kernel = (new.lengthscale * stretch, new.alpha, new.noise)
     new.control_x.sub_(middle).mul_(stretch[:, None]).add_(centres[:, None])
     new.spacing.copy_(old.spacing)
-    if not new.control_y.is_meta:
-        new.set_kernel(*kernel)
+    new.set_kernel(*kernel)
 
 
 def _joined(old: Tensor, addition: Tensor, dim: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import checks, torch_private
 from . import footprint, growth
-from .base import Device
+from .base import Device, check_whole
 from .config import check_keys, layer_arguments, layer_config, planned_layer
 from .initial import CurveInit, sum_sd
 from .levels import LevelDamper
@@ -194,9 +194,9 @@ class KSTNetwork(nn.Module):
             raise ValueError(f"repetitions must be at least {present - 1}; got {units - 1}")
         self.config()  # It refuses layers of other kinds.
         # After a forward pass, a module under fully_shard shows plain copies of its parameters.
-        fully_sharded = any(hasattr(module, "reshard") for module in self.modules())
-        if fully_sharded or any(type(p) is not nn.Parameter for p in self.parameters()):
-            raise TypeError("a sharded network cannot grow: grow it whole, then shard it again")
+        if any(hasattr(module, "reshard") for module in self.modules()):
+            raise TypeError("cannot grow a model under fully_shard; gather a sharded model first")
+        check_whole("grow", self)
         if units > present:
             growth.add_units(self.inner, self.outer, units - present, optimizers)
 
