@@ -1,12 +1,9 @@
 """scikit-learn estimators around a KSTNetwork. docs/estimators.md is the manual."""
 
-import importlib.util
+from ..explain.extras import require
 
-if importlib.util.find_spec("sklearn") is None:
-    raise ModuleNotFoundError(
-        "kstgp_fast.sklearn needs scikit-learn: pip install 'kstgp_fast[explain]'", name="sklearn"
-    )
+require(__name__, "sklearn")
 
-from .estimators import KSTGPClassifier, KSTGPRegressor
+from .estimators import KSTGPClassifier, KSTGPRegressor  # noqa: E402
 
 __all__ = ["KSTGPClassifier", "KSTGPRegressor"]

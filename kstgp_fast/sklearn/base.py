@@ -51,12 +51,12 @@ class KSTGPEstimator(BaseEstimator, ABC):
         *,
         repetitions: int | str = "auto",
         num_points: int = 6,
-        epochs: int = 100,
+        epochs: int = 80,
         batch_size: int | str = "auto",
         learning_rate: float = 0.1,
         sparsity: float = 1e-3,
-        smoothness: float = 300.0,
-        weight_decay: float = 0.3,
+        smoothness: float = 600.0,
+        weight_decay: float = 3.0,
         early_stopping: bool = False,
         validation_fraction: float = 0.1,
         n_iter_no_change: int = 20,
@@ -172,7 +172,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
             raise ValueError(f"learning_rate must be positive; got {self.learning_rate}")
         return Settings(
             epochs=checks.integer("epochs", self.epochs),
-            batch_size=batch_size or min(max(math.ceil(rows / 12), 16), 2048),
+            batch_size=batch_size or min(max(math.ceil(rows / 10), 16), 2048),
             learning_rate=float(self.learning_rate),
             # The paper has one rate for both coordinates.
             position_lr_scale=1.0 if self.network == "paper" else 0.1,

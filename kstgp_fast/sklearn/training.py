@@ -3,21 +3,23 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
 from torch.optim.adam import adam
 
+from ..explain.extras import require
 from ..explain.neurons import neuron_values
 from ..nn.network import KSTNetwork
 from ..nn.optim import parameter_groups
 
 History = dict[str, list[float]]
 _BETA2 = 0.999
-_PROBE_SHARE = 0.2  # of the epochs; the penalties then take as long to reach their weight
-_NOISE_FLOOR = 0.01
+# Shares of the epochs: the trial run's length, and the time that penalties take to reach full size.
+_TRIAL_SHARE, _RAMP_SHARE = 0.25, 0.1
+_NOISE_FLOOR = 0.02
 
 
 class Rows(NamedTuple):
@@ -135,32 +137,6 @@ def _batch_objective(network: KSTNetwork, task: Task, batch: Rows, sparsity: flo
     return loss.add(spreads.sum(), alpha=sparsity / math.sqrt(len(values)))
 
 
-class _NoiseProbe:
-    """Sets the weight of the quadratic penalties: stiff curves for noisy data, supple for clean.
-
-    The first epochs run without them and without a fifth of the rows, whose lowest loss tells how
-    much cannot be explained. The training loss could not: it rises with the weight that it sets.
-    """
-
-    def __init__(self, task: Task, rows: Rows, settings: Settings, generator: Generator) -> None:
-        needed = len(rows.inputs) >= 5 and (settings.smoothness or settings.weight_decay)
-        self.epochs = int(_PROBE_SHARE * settings.epochs) if needed else 0
-        self.task, self.unexplained = task, float(self.epochs > 0)
-        if self.epochs:
-            order = _permutation(rows, generator)
-            self.held_out, self.kept = map(rows.take, order.tensor_split([len(order) // 5]))
-            self.null_loss = task.null_loss(rows) * self.held_out.weights.mean().item() + 1e-30
-
-    @torch.no_grad()
-    def observe(self, network: KSTNetwork) -> None:
-        loss = self.task.loss(network(self.held_out.inputs), self.held_out).item()
-        self.unexplained = min(self.unexplained, loss / self.null_loss)
-
-    def weight(self, epoch: int) -> float:
-        ramp = min(max((epoch - self.epochs) / max(self.epochs, 1), 0), 1)
-        return (ramp * (self.unexplained + _NOISE_FLOOR)) ** 2
-
-
 def _permutation(rows: Rows, generator: Generator) -> Tensor:
     order = torch.randperm(len(rows.inputs), generator=generator, device="cpu")
     return order.to(rows.inputs.device)
@@ -196,25 +172,63 @@ def train(
     settings: Settings,
     generator: Generator,
 ) -> tuple[History, int]:
-    """Adam with cosine decay. Returns each epoch's figures, and the epoch of the weights kept."""
+    """Returns each epoch's figures, and the epoch of the weights kept."""
+    weight = _penalty_weight(network, task, rows, settings, generator)
+    settings = replace(
+        settings,
+        smoothness=weight * settings.smoothness,
+        weight_decay=weight * settings.weight_decay,
+    )
+    return _descend(network, task, rows, validation, settings, generator)
+
+
+def _penalty_weight(
+    network: KSTNetwork, task: Task, rows: Rows, settings: Settings, generator: Generator
+) -> float:
+    """Stiff curves for noisy data and supple ones for clean, by a short trial without penalties.
+
+    Its lowest loss on a held-out fifth of the rows tells how much cannot be explained.
+    """
+    if len(rows.inputs) < 5 or not (settings.smoothness or settings.weight_decay):
+        return 0.0
+    order = _permutation(rows, generator)
+    held_out, kept = map(rows.take, order.tensor_split([len(order) // 5]))
+    epochs = math.ceil(_TRIAL_SHARE * settings.epochs)
+    trial = replace(
+        settings, epochs=epochs, smoothness=0, weight_decay=0, patience=None, progress=False
+    )
+    history, _ = _descend(copy.deepcopy(network), task, kept, held_out, trial, generator)
+    null_loss = task.null_loss(rows) * held_out.weights.mean().item() + 1e-30
+    return (min(min(history["validation_loss"]) / null_loss, 1) + _NOISE_FLOOR) ** 3
+
+
+def _descend(
+    network: KSTNetwork,
+    task: Task,
+    rows: Rows,
+    validation: Rows | None,
+    settings: Settings,
+    generator: Generator,
+) -> tuple[History, int]:
+    """Adam with cosine decay."""
     optimizer = _Adam(network, settings)
-    probe = _NoiseProbe(task, rows, settings, generator)
+    batches = math.ceil(len(rows.inputs) / settings.batch_size)
     history: History = {}
     best_loss, best_epoch, best_state = math.inf, 0, None
 
     epochs: Iterable[int] = range(settings.epochs)
     bar = None
     if settings.progress:
+        require("the progress bar", "tqdm")
         from tqdm.auto import tqdm
 
         epochs = bar = tqdm(epochs, desc="training", unit="epoch")
     for epoch in epochs:
         rate_factor = (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
-        shrinkers = _shrinkers(network, optimizer, settings, rate_factor * probe.weight(epoch))
-        used = probe.kept if epoch < probe.epochs else rows
+        ramp = min(epoch / (_RAMP_SHARE * settings.epochs), 1)
+        shrinkers = _shrinkers(network, optimizer, settings, rate_factor * ramp)
         # Batches of equal size: a last one of a few rows would give a wild step.
-        batches = math.ceil(len(used.inputs) / settings.batch_size)
-        shuffled = (c.tensor_split(batches) for c in used.take(_permutation(used, generator)))
+        shuffled = (c.tensor_split(batches) for c in rows.take(_permutation(rows, generator)))
         for batch in map(Rows, *shuffled):
             _batch_objective(network, task, batch, settings.sparsity).backward()
             optimizer.step(rate_factor)
@@ -225,8 +239,6 @@ def train(
         figures = _measure(network, task, rows, "train")
         if not math.isfinite(figures["train_loss"]):
             raise ValueError(f"training diverged in epoch {epoch + 1}; lower learning_rate")
-        if epoch < probe.epochs:
-            probe.observe(network)
         if validation is not None:
             figures |= _measure(network, task, validation, "validation")
         for name, value in figures.items():
