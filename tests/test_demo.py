@@ -34,7 +34,7 @@ def accuracies(output, row):
     return [float(x) for x in re.search(rf"{row}\s+([\d.]+)%\s+([\d.]+)%", output).groups()]
 
 
-def test_the_default_runs_offline(capsys, monkeypatch):
+def test_the_default_runs_offline(capsys, monkeypatch, tmp_path):
     monkeypatch.delattr(sklearn.datasets, "fetch_openml")
     assert main(["demo"]) == 0
     output, progress = capsys.readouterr()
@@ -42,6 +42,15 @@ def test_the_default_runs_offline(capsys, monkeypatch):
     assert min(accuracies(output, "R = 1") + accuracies(output, "RBF kernel")) > 90
     assert "backend: SIMD kernels" in output
     assert len(re.findall(r"rows: [\d.]+x", output)) == 2
+    assert ">flavanoids<" in (tmp_path / "kstgp-report.html").read_text(encoding="utf-8")
+
+
+def test_the_report_never_replaces_the_data(tmp_path, capsys):
+    path = str(saved(tmp_path, PLAIN))
+    assert main(["demo", "--data", path, "--report", "notes.csv"]) == 2
+    assert "would overwrite the data" in capsys.readouterr().err
+    assert main(["demo", "--report", "missing/report.html"]) == 2
+    assert "a folder that exists" in capsys.readouterr().err
 
 
 def test_the_papers_case_study(banknote_path, capsys):

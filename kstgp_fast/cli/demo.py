@@ -2,19 +2,19 @@
 
 import argparse
 import copy
-import importlib.util
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .. import checks
+from .. import checks, explain
 from ..backends import backend_for
+from ..explain.extras import require
 from ..nn.linear import GPLinear
 from . import speed, tables
 
-_EXTRA = {"sklearn": "scikit-learn", "matplotlib": "matplotlib", "tqdm": "tqdm"}
 _BATCH = 64
 _WIDE_ROWS, _WIDE = 256, 32
 
@@ -48,14 +48,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="of the noise, split and network")
     parser.add_argument("--epochs", type=int, default=CASE_STUDY["epochs"], help="default: 120")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        default=Path("kstgp-report.html"),
+        metavar="PATH",
+        help="where the explanations go (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--tradeoff",
+        action="store_true",
+        help="also cross-validate R = 0, 1, 2 and 4 (20 more fits)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    if missing := [name for module, name in _EXTRA.items() if not importlib.util.find_spec(module)]:
-        raise OSError(f"the demo needs {', '.join(missing)}: pip install 'kstgp_fast[explain]'")
+    try:
+        require("the demo", "sklearn", "matplotlib", "tqdm")
+    except ModuleNotFoundError as error:
+        raise OSError(str(error)) from None  # The command prints these as one line.
     seed = checks.integer("--seed", args.seed, 0, 2**32 - 1)
     settings = CASE_STUDY | {"epochs": checks.integer("--epochs", args.epochs)}
     data = tables.load(args.data)
+    report = args.report.expanduser()
+    _check_report_path(report, args.data)
 
     from sklearn.svm import SVC
 
@@ -85,7 +101,25 @@ def run(args: argparse.Namespace) -> int:
     print(f"backend: {backend_for(torch.device('cpu')).describe()}")
     print(f"training: {model.n_iter_} epochs in {seconds:.1f} s", flush=True)
     _print_speed_ups(model, train_x[:_BATCH])
+
+    tradeoff = None
+    if args.tradeoff:
+        model.set_params(verbose=False)
+        tradeoff = explain.tradeoff(model, split.train_x, split.train_y)
+        print(f"\n5-fold cross-validation on the training rows:\n{tradeoff}\n")
+    noise = "added noise" if "noise" in data.names else "noise"
+    explainer = explain.Explainer(model, split.train_x, feature_names=[*data.names, noise])
+    explainer.report(report, title=f"Case study: {data.title}", tradeoff=tradeoff)
+    print(f"report: {report.resolve()}")
     return 0
+
+
+def _check_report_path(report: Path, source: str | None) -> None:
+    if report.is_dir() or not report.parent.is_dir():
+        raise ValueError(f"--report must name a file in a folder that exists; got {report}")
+    data = Path(source or "").expanduser()
+    if report.exists() and data.is_file() and report.samefile(data):
+        raise ValueError(f"--report would overwrite the data, {report}")
 
 
 def split_with_noise(data: tables.Dataset, seed: int) -> Split:

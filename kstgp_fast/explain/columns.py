@@ -14,10 +14,6 @@ def column_names(table: Any) -> list[str] | None:
     return [str(name) for name in table.columns] if hasattr(table, "columns") else None
 
 
-def default_names(count: int) -> list[str]:
-    return [f"x{index}" for index in range(count)]
-
-
 def check_columns(table: Any, names: Sequence[str] | None = None) -> None:
     """Raises for the first column that holds anything but finite numbers.
 

@@ -1,11 +1,14 @@
 """How much each feature and each unit moves the score."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from ..nn.network import KSTNetwork
 from .columns import Array
 from .neurons import neuron_values, row_chunks
+from .text import Cells, number, text_table
 
 
 @torch.no_grad()
@@ -47,3 +50,32 @@ def unit_ranges(network: KSTNetwork, inputs: Tensor) -> Array:
 
 def shares(values: Array) -> Array:
     return values / values.sum() if values.any() else values
+
+
+@dataclass(frozen=True)
+class Importance:
+    """`values` are in the score's units, and `shares` add up to 1 unless nothing has an effect."""
+
+    names: list[str]
+    values: Array
+
+    @property
+    def shares(self) -> Array:
+        return shares(self.values)
+
+    @property
+    def order(self) -> list[int]:
+        """Positions, the most important first."""
+        return sorted(range(len(self.names)), key=lambda index: -self.values[index])
+
+    def ranking(self) -> dict[str, float]:
+        """Each name's share, the largest first."""
+        return {self.names[index]: float(self.shares[index]) for index in self.order}
+
+    def cells(self) -> Cells:
+        parts = self.shares
+        rows = [[self.names[i], number(self.values[i]), f"{parts[i]:.1%}"] for i in self.order]
+        return [["", "effect", "share"], *rows]
+
+    def __str__(self) -> str:
+        return text_table(self.cells())

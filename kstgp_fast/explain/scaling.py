@@ -35,6 +35,10 @@ class Scaling:
         with np.errstate(over="ignore"):
             return np.clip((rows - self.centre) / self.half_range, -self.limit, self.limit)
 
+    def slope(self, inputs: Array) -> Array:
+        """The derivative of `apply` where it gave these inputs."""
+        return (abs(inputs) < self.limit) / self.half_range
+
     def undo(self, inputs: Array) -> Array:
         return inputs * self.half_range + self.centre
 

@@ -1,0 +1,148 @@
+"""The figures of docs/paper.md and docs/estimators.md.
+
+python -m bench.estimators paper PATH [--figure FILE]   the case study on banknotes, seed by seed
+python -m bench.estimators defaults PATH                KSTGPClassifier(repetitions=1) on them
+python -m bench.estimators tradeoff PATH                their accuracy against R
+python -m bench.estimators tables                       three tables, beside four other models
+"""
+
+import argparse
+import importlib.util
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn import datasets
+from sklearn.compose import TransformedTargetRegressor
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_score
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, SVR
+from threadpoolctl import threadpool_limits
+
+from kstgp_fast import explain
+from kstgp_fast.cli import demo, tables
+from kstgp_fast.sklearn import KSTGPClassifier, KSTGPRegressor
+
+TABLES = ("breast_cancer", "diabetes", "digits")
+MODELS = ("KSTGP", "SVM", "MLP", "boosting", "EBM")
+
+
+def banknotes(data: tables.Dataset, settings: dict[str, Any], seeds: int) -> None:
+    print(
+        "seed  train errors  test errors  perfect from epoch  noise  SVM test  seconds  unit ranges"
+    )
+    perfect = 0
+    for seed in range(seeds):
+        split = demo.split_with_noise(data, seed)
+        model = KSTGPClassifier(**settings, random_state=seed)
+        start = time.perf_counter()
+        model.fit(split.train_x, split.train_y, X_val=split.test_x, y_val=split.test_y)
+        seconds = time.perf_counter() - start
+        train = (model.predict(split.train_x) != split.train_y).sum()
+        test = (model.predict(split.test_x) != split.test_y).sum()
+        worst = np.minimum(model.history_["train_score"], model.history_["validation_score"])
+        since = "-" if worst[-1] < 1 else 2 + max(np.flatnonzero(worst < 1), default=-1)
+        svm = SVC().fit(model.scaling_.apply(split.train_x), split.train_y)
+        svm_score = svm.score(model.scaling_.apply(split.test_x), split.test_y)
+        ranges = explain.Explainer(model, split.train_x).unit_importance().values
+        perfect += train == test == 0
+        print(
+            f"{seed:4}  {train:12}  {test:11}  {since:>18}  {model.feature_importances_[-1]:5.1%}  "
+            f"{svm_score:8.2%}  {seconds:7.2f}  {np.sort(ranges)[::-1].round(1)}",
+            flush=True,
+        )
+    print(f"no error on {perfect} of {seeds} seeds")
+
+
+def save_figure(data: tables.Dataset, path: Path) -> None:
+    from PIL import Image
+
+    split = demo.split_with_noise(data, 0)
+    model = KSTGPClassifier(**demo.CASE_STUDY, random_state=0).fit(split.train_x, split.train_y)
+    explainer = explain.Explainer(model, split.train_x, feature_names=[*data.names, "noise"])
+    explainer.plot_network().savefig(path, dpi=110)
+    palette = Image.open(path).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
+    palette.save(path, optimize=True)
+
+
+def tradeoff(data: tables.Dataset) -> None:
+    noise = np.random.default_rng(0).uniform(-1, 1, len(data.labels))
+    model = KSTGPClassifier(**demo.CASE_STUDY, random_state=0)
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    print(explain.tradeoff(model, np.column_stack([data.features, noise]), data.labels, cv=folds))
+
+
+def build(name: str, table: str) -> Any:
+    """Each library's defaults, with standardised inputs and targets for the SVM and the MLP."""
+    regression = table == "diabetes"
+    if name == "KSTGP":
+        return (KSTGPRegressor if regression else KSTGPClassifier)(random_state=0)
+    if name == "boosting":
+        kind = HistGradientBoostingRegressor if regression else HistGradientBoostingClassifier
+        return kind(random_state=0)
+    if name == "EBM":
+        from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
+
+        # With its 14 bags and 50,000 rounds it would take far longer than all the others together.
+        limits = {"outer_bags": 2}
+        if table == "digits":
+            limits |= {"interactions": 0, "max_rounds": 300, "learning_rate": 0.05}
+        kind = ExplainableBoostingRegressor if regression else ExplainableBoostingClassifier
+        return kind(**limits, n_jobs=1, random_state=0)
+    if name == "SVM":
+        model = SVR() if regression else SVC()
+    else:
+        model = (MLPRegressor if regression else MLPClassifier)(random_state=0)
+    model = make_pipeline(StandardScaler(), model)
+    return TransformedTargetRegressor(model, transformer=StandardScaler()) if regression else model
+
+
+def cross_validate(names: list[str], models: list[str]) -> None:
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    print("5 folds; accuracy or R² x 100, its standard error, and CPU seconds a fold")
+    for table in names:
+        X, y = getattr(datasets, f"load_{table}")(return_X_y=True)
+        folds = (KFold if table == "diabetes" else StratifiedKFold)(5, shuffle=True, random_state=0)
+        for name in models:
+            if name == "EBM" and not importlib.util.find_spec("interpret"):
+                print(f"{table:14} EBM       not run: pip install interpret-core")
+                continue
+            model, start = build(name, table), time.process_time()
+            scores = 100 * cross_val_score(model, X, y, cv=folds, error_score="raise")
+            seconds, error = (time.process_time() - start) / 5, scores.std(ddof=1) / 5**0.5
+            print(
+                f"{table:14} {name:9} {scores.mean():.2f} ± {error:.1f} {seconds:7.2f}", flush=True
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("study", choices=("paper", "defaults", "tradeoff", "tables"))
+    parser.add_argument("data", nargs="?", default="banknote", help="a local copy; default: OpenML")
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--figure", type=Path, help="draw the network of seed 0 instead")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        if args.study == "tables":
+            cross_validate(args.tables, args.models)
+        elif args.study == "tradeoff":
+            tradeoff(tables.load(args.data))
+        elif args.figure:
+            save_figure(tables.load(args.data), args.figure)
+        else:
+            settings = demo.CASE_STUDY if args.study == "paper" else {"repetitions": 1}
+            banknotes(tables.load(args.data), settings, args.seeds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Figures of importance, of training, and of the score against R."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from .drawing import BLUE, GREY, ORANGE, VERBATIM, fitted, plain_axes
+from .importance import Importance
+from .repetitions import Tradeoff
+
+
+def _panels(figure: Figure, count: int, width: float, height: float) -> list[Axes]:
+    figure.set_size_inches(width, height)
+    figure.set_layout_engine("constrained", wspace=0.08)
+    panels = [figure.add_subplot(1, count, index + 1) for index in range(count)]
+    for axes in panels:
+        plain_axes(axes)
+    return panels
+
+
+def draw_importance(
+    figure: Figure, features: Importance, units: Importance, max_bars: int
+) -> Figure:
+    slots = min(max(len(features.names), len(units.names)), max_bars)
+    parts = (
+        (features, "Features", "share of the effect on the score"),
+        (units, "Units", "share of the outer curves' ranges"),
+    )
+    panels = _panels(figure, 2, 10, 1.1 + 0.28 * slots)
+    for axes, (importance, title, meaning) in zip(panels, parts, strict=True):
+        shown = importance.order[:max_bars]
+        percents = 100 * importance.shares[shown]
+        bars = axes.barh(range(len(shown)), percents, height=0.7, color=BLUE)
+        axes.bar_label(bars, fmt="%.1f%%", padding=3, fontsize=9)
+        names = [fitted(importance.names[index], 32) for index in shown]
+        axes.set_yticks(range(len(shown)), names, **VERBATIM)
+        axes.set(xlim=(0, 1.2 * percents.max() or 1), ylim=(slots - 0.5, -0.5))
+        axes.set_xlabel(f"{meaning} (%)", fontsize=9)
+        if len(shown) < len(importance.names):
+            title += f": the {len(shown)} most important of {len(importance.names)}"
+        axes.set_title(title, loc="left", fontsize=10)
+    return figure
+
+
+def draw_learning(figure: Figure, history: dict[str, list[float]], classifier: bool) -> Figure:
+    titles = ("Cross-entropy", "Accuracy") if classifier else ("Squared error / variance", "R²")
+    panels = _panels(figure, 2, 10, 3)
+    for axes, kind, title in zip(panels, ("loss", "score"), titles, strict=True):
+        for part, colour in (("train", BLUE), ("validation", ORANGE)):
+            if values := history.get(f"{part}_{kind}"):
+                name = "training rows" if part == "train" else "held-out rows"
+                marker = "o" if len(values) == 1 else None
+                axes.plot(range(1, len(values) + 1), values, c=colour, label=name, marker=marker)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set_xlabel("epoch", fontsize=9)
+        axes.set_title(title, loc="left", fontsize=10)
+    if 0 < 10 * min(history["train_loss"]) < max(history["train_loss"]):
+        panels[0].set_yscale("log")
+    _legend_below(figure, panels[0])
+    return figure
+
+
+def draw_tradeoff(figure: Figure, tradeoff: Tradeoff) -> Figure:
+    places = range(len(tradeoff.repetitions))
+    (axes,) = _panels(figure, 1, max(6, 1 + 0.7 * len(places)), 3.4)
+    for scores, colour, name in (
+        (tradeoff.train_scores, BLUE, "training rows"),
+        (tradeoff.test_scores, ORANGE, "held-out rows"),
+    ):
+        axes.plot(places, scores.mean(1), "o-", color=colour, label=name)
+        axes.fill_between(places, scores.min(1), scores.max(1), color=colour, alpha=0.15, lw=0)
+    pairs = zip(tradeoff.repetitions, tradeoff.curve_counts, strict=True)
+    axes.set_xticks(places, [f"R = {level}\n{count} curves" for level, count in pairs])
+    axes.set_ylabel(tradeoff.metric, fontsize=9)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.set_title("The mean and the range over the folds", loc="left", fontsize=10, color=GREY)
+    _legend_below(figure, axes)
+    return figure
+
+
+def _legend_below(figure: Figure, axes: Axes) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False, fontsize=9)

@@ -1,0 +1,70 @@
+"""Every curve of a network as arrays."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import formulas, functional
+from ..nn.linear import GPLinear
+from .columns import Array
+from .neurons import neuron_values
+from .scaling import Scaling
+from .subject import Subject
+
+
+@dataclass(frozen=True)
+class LayerCurves:
+    """One curve for each output and input of a layer, with the layer's gain included.
+
+    `band` is the posterior standard deviation of the curve's Gaussian process. It measures the
+    distance from the control points. It is not the uncertainty of a prediction.
+    """
+
+    input_names: list[str]
+    output_names: list[str]
+    x: Array  # (inputs, resolution)
+    y: Array  # (outputs, inputs, resolution)
+    band: Array  # (outputs, inputs, resolution)
+    control_x: Array  # (outputs, inputs, points)
+    control_y: Array  # (outputs, inputs, points)
+
+
+class Curves(NamedTuple):
+    inner: LayerCurves  # from the features, in their own units, to the units' inputs
+    outer: LayerCurves  # from the units' inputs to the scores
+
+
+def network_curves(subject: Subject, resolution: int, rows: Array | None = None) -> Curves:
+    """Over the range of the data, widened to hold `rows`."""
+    network, rows = subject.network, subject.data[:0] if rows is None else rows
+    features = np.vstack([subject.low, subject.high, rows])
+    units = network.inner(subject.inputs(np.vstack([subject.data, rows]))).numpy()
+    unscaled = Scaling.identity(units.shape[1])
+    inner = _arrays(network.inner, subject.scaling, features, resolution)
+    outer = _arrays(network.outer, unscaled, units, resolution)
+    return Curves(
+        LayerCurves(subject.feature_names, subject.unit_names, *inner),
+        LayerCurves(subject.unit_names, subject.output_names, *outer),
+    )
+
+
+def _arrays(layer: GPLinear, scaling: Scaling, covered: Array, resolution: int) -> list[Array]:
+    grid = np.linspace(covered.min(0), covered.max(0), resolution)
+    x = torch.from_numpy(scaling.apply(grid))
+    control_x, control_y, lengthscale, alpha, noise = layer.curve_parameters()
+    variance = functional.posterior_variance(x[:, None], control_x, lengthscale, alpha, noise)
+    band = abs(layer.gain) * (variance * _signal_variance(layer)).sqrt()
+    positions = scaling.undo(control_x.expand_as(control_y).mT.numpy()).swapaxes(1, 2)
+    y, band = (values.permute(1, 2, 0) for values in (neuron_values(layer, x), band))
+    return [grid.T, y.numpy(), band.numpy(), positions, (layer.gain * control_y).numpy()]
+
+
+def _signal_variance(layer: GPLinear) -> Tensor:
+    """Each curve's most likely one, given its control points."""
+    control_x, control_y, *kernel = layer.curve_parameters()
+    residual = formulas.prior_mean(control_x, control_y, layer.mean)[2]
+    factor = formulas.cholesky_factor(control_x, *kernel)
+    return formulas.whiten(factor, residual[..., None]).square().mean((-2, -1))

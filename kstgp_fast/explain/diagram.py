@@ -1,0 +1,262 @@
+"""The network drawn with its curves in place: a row of panels for each unit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import FancyArrowPatch, Patch
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from .columns import Array
+from .curves import Curves, LayerCurves
+from .drawing import BLUE, GREEN, GREY, INK, PALE, RED, VERBATIM, fitted, plain_axes
+from .importance import Importance
+from .subject import Subject
+from .text import number
+from .trace import Trace
+
+# Inches.
+_WIDTH, _HEIGHT, _PLUS, _ARROW, _ROW_GAP = 1.45, 1.3, 0.3, 1.2, 0.62
+_LEFT, _RIGHT, _TOP, _BOTTOM, _LEAST_WIDTH = 1.0, 0.35, 1.15, 1.15, 9.0
+_MARKS: tuple[dict[str, Any], ...] = (
+    {"marker": "o", "color": GREEN, "markersize": 7, "markeredgecolor": "white"},
+    {"marker": "X", "color": RED, "markersize": 8.5, "markeredgecolor": "white"},
+)
+_POINTS: dict[str, Any] = {
+    "marker": "o",
+    "color": BLUE,
+    "markerfacecolor": "white",
+    "markersize": 4,
+}
+
+
+@dataclass(frozen=True)
+class Scene:
+    subject: Subject
+    curves: Curves
+    traces: list[Trace]
+    output: int
+    features: Importance
+    units: Importance
+    shown_features: list[int]
+    shown_units: list[int]
+
+    def omissions(self) -> str:
+        """What the figure leaves out, as a sentence, or nothing."""
+        parts = [
+            f"the {len(shown)} most important of {len(whole.names)} {kind}"
+            for shown, whole, kind in (
+                (self.shown_features, self.features, "features"),
+                (self.shown_units, self.units, "units"),
+            )
+            if len(shown) < len(whole.names)
+        ]
+        if len(self.subject.output_names) > 1:
+            parts.append(f"1 of {len(self.subject.output_names)} outputs")
+        return f"Shown: {', '.join(parts)}. Sums include the rest." if parts else ""
+
+
+class _Sheet:
+    """Places things on a figure, in inches from its top left corner."""
+
+    def __init__(self, figure: Figure, width: float, height: float) -> None:
+        figure.set_layout_engine("none")
+        figure.set_size_inches(width, height)
+        self.figure, self.width, self.height = figure, width, height
+
+    def at(self, x: float, y: float) -> tuple[float, float]:
+        return x / self.width, 1 - y / self.height
+
+    def panel(self, x: float, y: float) -> Axes:
+        size = _WIDTH / self.width, _HEIGHT / self.height
+        axes = self.figure.add_axes((*self.at(x, y + _HEIGHT), *size))
+        plain_axes(axes, 8)
+        return axes
+
+    def text(self, x: float, y: float, text: str, size: float = 9, **style: Any) -> None:
+        style = {"ha": "center", "va": "center", "color": INK} | style
+        self.figure.text(*self.at(x, y), text, fontsize=size, **style, **VERBATIM)
+
+    def arrow(
+        self, start: tuple[float, float], end: tuple[float, float], head: str = "-|>"
+    ) -> None:
+        style: dict[str, Any] = {"color": GREY, "mutation_scale": 10, "shrinkA": 0, "shrinkB": 0}
+        self.figure.add_artist(
+            FancyArrowPatch(self.at(*start), self.at(*end), arrowstyle=head, **style)
+        )
+
+
+def draw_network(figure: Figure, scene: Scene) -> Figure:
+    subject, columns, rows = scene.subject, len(scene.shown_features), len(scene.shown_units)
+    inner_width = columns * (_WIDTH + _PLUS) - _PLUS
+    width = _LEFT + inner_width + 2 * (_ARROW + _WIDTH) + _RIGHT
+    body = rows * (_HEIGHT + _ROW_GAP) - _ROW_GAP
+    sheet = _Sheet(figure, max(width, _LEAST_WIDTH), _TOP + body + _BOTTOM)
+    left = _LEFT + (sheet.width - width) / 2
+    outer_left = left + inner_width + _ARROW
+    score_left, middle = outer_left + _WIDTH + _ARROW, _TOP + body / 2
+    junction = outer_left + _WIDTH + _ARROW / 2
+
+    sheet.text(left + inner_width / 2, 0.2, "Inner curves", 11, weight="bold")
+    sheet.text(outer_left + _WIDTH / 2, 0.2, "Outer curves", 11, weight="bold")
+    sheet.text(score_left + _WIDTH / 2, 0.2, "Score", 11, weight="bold")
+    for column, feature in enumerate(scene.shown_features):
+        centre = left + column * (_WIDTH + _PLUS) + _WIDTH / 2
+        sheet.text(centre, _TOP - 0.3, fitted(subject.feature_names[feature], 18, 2), va="bottom")
+        share = f"importance {scene.features.shares[feature]:.1%}"
+        sheet.text(centre, _TOP - 0.17, share, 8, color=GREY)
+
+    unit_inputs = subject.network.inner(subject.inputs(subject.data)).numpy()
+    outer = scene.curves.outer
+    span = max(np.ptp(_extent(outer, scene.output, [unit])) for unit in scene.shown_units)
+    for row, unit in enumerate(scene.shown_units):
+        top = _TOP + row * (_HEIGHT + _ROW_GAP)
+        level = top + _HEIGHT / 2
+        sheet.text(left - 0.8, level, subject.unit_names[unit], 10, rotation=90, weight="bold")
+        _draw_inner_row(sheet, scene, unit, left, top)
+        sheet.arrow((left + inner_width + 0.1, level), (outer_left - 0.62, level))
+        sheet.text(left + inner_width + 0.32, level - 0.14, "sum", 8, color=GREY)
+
+        axes = sheet.panel(outer_left, top)
+        marks = [(t.unit_inputs[unit], t.outer[scene.output, unit]) for t in scene.traces]
+        centre = sum(_extent(outer, scene.output, [unit])) / 2
+        limits = centre - span / 2, centre + span / 2
+        _draw_curve(axes, outer, scene.output, unit, unit_inputs[:, unit], marks, limits)
+        caption = f"range {number(scene.units.values[unit])}"
+        sheet.text(outer_left + _WIDTH / 2, top - 0.17, caption, 8, color=GREY)
+        sheet.arrow((outer_left + _WIDTH + 0.1, level), (junction, level), "-")
+        sheet.arrow((junction, level), (junction, middle), "-")
+    sheet.arrow((junction, middle), (score_left - 0.1, middle))
+
+    _draw_scores(sheet.panel(score_left, middle - _HEIGHT / 2), scene)
+    name = fitted(subject.output_names[scene.output], 21, 2)
+    sheet.text(score_left + _WIDTH / 2, middle - _HEIGHT / 2 - 0.1, name, va="bottom")
+    _draw_legend(sheet, scene)
+    return figure
+
+
+def _draw_inner_row(sheet: _Sheet, scene: Scene, unit: int, left: float, top: float) -> None:
+    """On one vertical scale, so that a feature without effect looks flat."""
+    inner = scene.curves.inner
+    limits = _extent(inner, unit, scene.shown_features)
+    for column, feature in enumerate(scene.shown_features):
+        x = left + column * (_WIDTH + _PLUS)
+        axes, data = sheet.panel(x, top), scene.subject.data[:, feature]
+        marks = [(trace.row[feature], trace.inner[unit, feature]) for trace in scene.traces]
+        _draw_curve(axes, inner, unit, feature, data, marks, limits)
+        if column:
+            axes.tick_params(labelleft=False)
+            sheet.text(x - _PLUS / 2 - 0.01, top + _HEIGHT / 2, "+", 12, color=GREY)
+
+
+def _extent(layer: LayerCurves, output: int, inputs: list[int]) -> tuple[float, float]:
+    y, band = layer.y[output, inputs], layer.band[output, inputs]
+    return (y - band).min(), (y + band).max()
+
+
+def _draw_curve(
+    axes: Axes,
+    layer: LayerCurves,
+    output: int,
+    index: int,
+    data: Array,
+    marks: list[tuple[float, float]],
+    limits: tuple[float, float],
+) -> None:
+    x, y, band = layer.x[index], layer.y[output, index], layer.band[output, index]
+    _draw_density(axes, data, _padded(x[0], x[-1], 0.05, 0.05), 0.2)
+    axes.fill_between(x, y - band, y + band, color=BLUE, alpha=0.15, linewidth=0)
+    axes.plot(x, y, color=BLUE, linewidth=1.6)
+    axes.set_ylim(_padded(*limits, 0.25, 0.07))
+    points = np.column_stack([layer.control_x[output, index], layer.control_y[output, index]])
+    low, high = np.transpose([axes.get_xlim(), axes.get_ylim()])
+    visible = points[((points >= low) & (points <= high)).all(1)]
+    if len(visible) and x[0] < x[-1]:  # A constant's curve is one point.
+        axes.plot(*visible.T, linestyle="none", clip_on=False, **_POINTS)
+    for mark, style in zip(marks, _MARKS, strict=False):
+        axes.plot(*mark, linestyle="none", clip_on=False, zorder=4, **style)
+    _set_ticks(axes.yaxis, 4)
+
+
+def _draw_scores(axes: Axes, scene: Scene) -> None:
+    scores = scene.subject.scores(scene.subject.data)[:, scene.output]
+    traced = [trace.score[scene.output] for trace in scene.traces]
+    covered = np.append(scores, traced)
+    _draw_density(axes, scores, _padded(covered.min(), covered.max(), 0.05, 0.05), 0.9)
+    if scene.subject.classes is not None and not scene.subject.softmax:
+        axes.axvline(0, color=GREY, linewidth=0.8, linestyle="--")
+    for score, style in zip(traced, _MARKS, strict=False):
+        axes.plot(score, 0.1, linestyle="none", clip_on=False, **style)
+    axes.set(ylim=(0, 1), yticks=[])
+    axes.spines["left"].set_visible(False)
+
+
+def _draw_density(axes: Axes, data: Array, limits: tuple[float, float], height: float) -> None:
+    counts, edges = np.histogram(data[(data >= limits[0]) & (data <= limits[1])], 30, limits)
+    heights = height * counts / max(counts.max(), 1)
+    axes.stairs(heights, edges, fill=True, color=PALE, transform=axes.get_xaxis_transform())
+    axes.set_xlim(limits)
+    _set_ticks(axes.xaxis, 3)
+
+
+def _padded(low: float, high: float, below: float, above: float) -> tuple[float, float]:
+    size = max(abs(low), abs(high))
+    span = high - low if high - low > 1e-11 * size else 10 * size or 1
+    return low - below * span, high + above * span
+
+
+def _set_ticks(axis: Any, count: int) -> None:
+    """Labels that give the whole value, with no common offset in a corner."""
+    low, high = axis.get_view_interval()
+
+    def label(value: float, _: Any = None) -> str:
+        value = 0 if abs(value) < 1e-9 * (high - low) else value
+        return number(value, high - low).replace("e+0", "e").replace("-", "\N{MINUS SIGN}")
+
+    ticks = [
+        t
+        for t in MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(low, high)
+        if low <= t <= high
+    ]
+    horizontal, kept, free_from = axis.axis_name == "x", [], -_PLUS / 2
+    length = _WIDTH if horizontal else _HEIGHT
+    if horizontal or max(len(label(tick)) for tick in ticks) > 7:
+        # The labels run along the axis: keep those with room.
+        for tick in ticks:
+            place, half = length * (tick - low) / (high - low), 0.037 * len(label(tick)) + 0.03
+            if free_from <= place - half and place + half <= length + _PLUS / 2:
+                kept.append(tick)
+                free_from = place + half
+        ticks = kept or [(low + high) / 2]
+        axis.set_tick_params(labelrotation=0 if horizontal else 90)
+    axis.set_ticks(ticks)
+    axis.set_major_formatter(FuncFormatter(label))
+
+
+def _draw_legend(sheet: _Sheet, scene: Scene) -> None:
+    handles = [
+        Line2D([], [], label="curve and control points", **_POINTS),
+        Patch(color=BLUE, alpha=0.15, linewidth=0, label="band: distance from the control points"),
+        Patch(color=PALE, label="density of the data"),
+    ]
+    traced = []
+    for letter, trace, style in zip("AB", scene.traces, _MARKS, strict=False):
+        label = f"row {letter}: score {number(trace.score[scene.output], scene.units.values.max())}"
+        if trace.label is not None:
+            label += f", class {fitted(str(trace.label), 24)}"
+        traced.append(Line2D([], [], linestyle="none", label=label, **style))
+    for entries, height in ((traced, 0.66), (handles, 0.42)):
+        legend = sheet.figure.legend(
+            handles=entries,
+            loc="center",
+            bbox_to_anchor=sheet.at(sheet.width / 2, sheet.height - height),
+            ncols=len(entries),
+            frameon=False,
+            fontsize=9,
+        )
+        for text in legend.get_texts():
+            text.set(**VERBATIM)
+    sheet.text(sheet.width / 2, sheet.height - 0.17, scene.omissions(), style="italic")

@@ -1,0 +1,37 @@
+"""What the figures share."""
+
+import re
+import textwrap
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, RED = "#1f5fa8", "#d9822b", "#15803d", "#d1242f"
+INK, GREY, PALE = "#22272e", "#6a737d", "#d5d9de"
+# For any text that holds a user's names: "$" and "_" are characters, not markup.
+VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def pyplot_figure() -> Figure:
+    """A figure that notebooks and pyplot.show() know of."""
+    from matplotlib import pyplot  # It picks a window system, which the report does not need.
+
+    return pyplot.figure()
+
+
+def fitted(name: str, width: int, lines: int = 1) -> str:
+    """The name in at most that many lines. A long one loses its middle: ends tell names apart."""
+    name = re.sub(r"[\s\x00-\x1f]+", " ", name)
+    wrapped = textwrap.wrap(name, width)
+    if len(wrapped) <= lines:
+        return "\n".join(wrapped)
+    head = (width * lines - 1) // 2
+    name = f"{name[:head]}…{name[-head:]}" if len(name) > width * lines else name
+    return "\n".join(name[start : start + width] for start in range(0, len(name), width))
+
+
+def plain_axes(axes: Axes, size: float = 9) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(GREY)
+    axes.tick_params(labelsize=size, color=GREY, length=2.5, pad=2)

@@ -1,0 +1,212 @@
+"""The entry point: one model and its data, and every explanation of them."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from .. import checks
+from . import reverse
+from .columns import Array
+from .curves import Curves, network_curves
+from .extras import require
+from .importance import Importance, feature_effects, unit_ranges
+from .repetitions import Tradeoff
+from .subject import Subject
+from .trace import Trace, trace_row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from .diagram import Scene
+    from .symbolic import Formula
+
+
+class Explainer:
+    """Explains a KSTNetwork or a fitted estimator, as it is now, on the rows `X`.
+
+    Args:
+        X: an array, tensor or DataFrame in the units that `model` takes, usually the training rows.
+        feature_names, output_names: by default from the estimator or the DataFrame.
+        classes: makes a bare network a classifier: two labels if its one output is the log-odds of
+            the second, and otherwise one for each output.
+
+    A feature or an output is given by its name or its position.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        X: Any,
+        *,
+        feature_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        classes: Sequence[Any] | None = None,
+    ) -> None:
+        with torch.inference_mode(False):  # Reverse analysis differentiates through the copy.
+            self._subject = Subject(model, X, feature_names, output_names, classes)
+
+    def curves(self, resolution: int = 200) -> Curves:
+        """Every curve over the range of its inputs, with its control points and band."""
+        return network_curves(self._subject, checks.integer("resolution", resolution, least=2))
+
+    @functools.cached_property
+    def _feature_effects(self) -> Array:
+        subject = self._subject
+        return feature_effects(
+            subject.network, subject.inputs(subject.data), softmax=subject.softmax
+        )
+
+    def feature_importance(self) -> Importance:
+        """The mean absolute change of the score when a feature's curves are held at their means."""
+        return Importance(self._subject.feature_names, self._feature_effects.copy())
+
+    def unit_importance(self, output: str | int | None = None) -> Importance:
+        """The range of each outer curve over the data: for one output, or the mean over all."""
+        subject = self._subject
+        ranges = unit_ranges(subject.network, subject.inputs(subject.data))
+        values = ranges.mean(0) if output is None else ranges[subject.output_index(output)]
+        return Importance(subject.unit_names, values)
+
+    def trace(self, row: Any) -> Trace:
+        """The value of every neuron for one row: a sequence, a Series or a dict."""
+        rows = self._subject.rows(row)
+        if len(rows) != 1:
+            raise ValueError(f"trace takes one row; got {len(rows)}")
+        return trace_row(self._subject, rows[0])
+
+    @torch.inference_mode(False)
+    def counterfactuals(
+        self,
+        rows: Any,
+        target_class: Any = None,
+        *,
+        score: Any = None,
+        output: str | int | None = None,
+        bounds: reverse.Bounds | None = None,
+        locked: Iterable[str | int] = (),
+        margin: float = 0.01,
+        tries: int = 24,
+    ) -> reverse.Counterfactuals:
+        """The smallest change found that takes each row to `target_class`, or to `score`.
+
+        Args:
+            target_class, score: one of them; one value, or one for each row.
+            output: whose score, where there are several.
+            bounds: ``{feature: (low, high)}``, with None for no limit. Any other feature stays in
+                the data's range, widened to hold the row.
+            locked: features that keep their values, whatever their bounds.
+            margin: by how much the class's logit must lead.
+            tries: starting points for each row. The search is local, so more can find a smaller
+                change, or one where fewer found none.
+        """
+        subject = self._subject
+        rows = subject.rows(rows)
+        if (target_class is None) == (score is None):
+            raise ValueError("give either target_class or score")
+        if score is None:
+            goal = reverse.class_goal(subject, target_class, len(rows), margin)
+        elif output is None and len(subject.output_names) > 1:
+            raise ValueError("the model has several outputs; say with output= whose score it is")
+        else:
+            goal = reverse.score_goal(subject, rows, score, subject.output_index(output or 0))
+        low, high = reverse.allowed_box(subject, rows, {} if bounds is None else bounds, locked)
+        return reverse.find(subject, rows, goal, low, high, checks.integer("tries", tries))
+
+    def formula(self) -> "Formula":
+        """The closed form, in SymPy."""
+        from .symbolic import closed_form
+
+        return closed_form(self._subject)
+
+    def plot_network(
+        self, rows: Any = None, *, output: str | int = 0, max_features: int = 6, max_units: int = 4
+    ) -> "Figure":
+        """The network with its curves in place, and one or two `rows` traced through it.
+
+        By default they are a typical row from either side of the output.
+        """
+        require("drawing", "matplotlib")
+        from . import diagram, drawing
+
+        scene = self._scene(rows, output, max_features, max_units)
+        return diagram.draw_network(drawing.pyplot_figure(), scene)
+
+    def plot_importance(self, max_bars: int = 15) -> "Figure":
+        require("drawing", "matplotlib")
+        from . import charts, drawing
+
+        parts = self.feature_importance(), self.unit_importance()
+        max_bars = checks.integer("max_bars", max_bars)
+        return charts.draw_importance(drawing.pyplot_figure(), *parts, max_bars)
+
+    def plot_learning(self) -> "Figure":
+        """An estimator's loss and score at each epoch."""
+        require("drawing", "matplotlib")
+        from . import charts, drawing
+
+        history = self._subject.history
+        if history is None:
+            raise ValueError("a bare network has no record of its training; an estimator has")
+        return charts.draw_learning(
+            drawing.pyplot_figure(), history, self._subject.classes is not None
+        )
+
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        title: str = "What the network does",
+        rows: Any = None,
+        output: str | int = 0,
+        tradeoff: Tradeoff | None = None,
+    ) -> Path:
+        """Writes every explanation as one HTML file that needs no other, and returns its path.
+
+        It shows the values of the traced `rows`, which by default come from the data.
+        """
+        require("drawing", "matplotlib")
+        from . import report
+
+        if tradeoff is not None and not isinstance(tradeoff, Tradeoff):
+            raise TypeError(f"tradeoff must come from tradeoff(); got {type(tradeoff).__name__}")
+        page = report.html_page(self, self._scene(rows, output, 6, 4), title, tradeoff)
+        Path(path).write_bytes(page.encode(errors="replace"))
+        return Path(path)
+
+    def _scene(self, rows: Any, output: str | int, max_features: int, max_units: int) -> "Scene":
+        from .diagram import Scene
+
+        subject, index = self._subject, self._subject.output_index(output)
+        rows = _typical_rows(subject, index) if rows is None else subject.rows(rows)
+        if len(rows) > 2:
+            raise ValueError(f"at most 2 rows can be traced in a figure; got {len(rows)}")
+        features, units = self.feature_importance(), self.unit_importance(index)
+        return Scene(
+            subject,
+            network_curves(subject, 120, rows),
+            [trace_row(subject, row) for row in rows],
+            index,
+            features,
+            units,
+            sorted(features.order[: checks.integer("max_features", max_features)]),
+            sorted(units.order[: checks.integer("max_units", max_units)]),
+        )
+
+
+def _typical_rows(subject: Subject, output: int) -> Array:
+    """The middle row of those with a high score, then of the others. Outliers come last."""
+    usual = ((subject.data >= subject.low) & (subject.data <= subject.high)).all(1)
+    rows = subject.data[usual] if usual.sum() >= 2 else subject.data
+    scores = subject.scores(rows)
+    if subject.classes is None:
+        high = scores[:, output] > np.median(scores[:, output])
+    else:
+        high = subject.class_indices(scores) == (output if subject.softmax else 1)
+    order = np.argsort(scores[:, output])
+    sides = (order[high[order]], order[~high[order]])
+    return rows[[side[len(side) // 2] for side in sides if len(side)]]

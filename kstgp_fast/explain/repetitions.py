@@ -1,0 +1,99 @@
+"""The trade-off between the score and the number of curves that a reader must follow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .. import checks
+from .columns import Array, check_columns
+from .extras import require
+from .text import Cells, text_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    metric: str
+    repetitions: list[int]
+    curve_counts: list[int]
+    train_scores: Array  # (repetitions, folds)
+    test_scores: Array  # (repetitions, folds)
+
+    def cells(self) -> Cells:
+        lines = [
+            [
+                str(level),
+                str(count),
+                f"{train.mean():.4f}",
+                f"{test.mean():.4f}",
+                f"{test.std():.4f}",
+            ]
+            for level, count, train, test in zip(
+                self.repetitions,
+                self.curve_counts,
+                self.train_scores,
+                self.test_scores,
+                strict=True,
+            )
+        ]
+        return [["R", "curves", f"train {self.metric}", f"test {self.metric}", "sd"], *lines]
+
+    def __str__(self) -> str:
+        return text_table(self.cells())
+
+    def plot(self) -> "Figure":
+        require("drawing", "matplotlib")
+        from . import charts, drawing
+
+        return charts.draw_tradeoff(drawing.pyplot_figure(), self)
+
+
+def tradeoff(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    repetitions: Iterable[int] = (0, 1, 2, 4),
+    *,
+    cv: Any = 5,
+    n_jobs: int | None = None,
+) -> Tradeoff:
+    """Cross-validates copies of a KSTGP estimator at each R. `cv` is as in scikit-learn."""
+    require("tradeoff", "sklearn")
+    from sklearn.base import clone, is_classifier
+    from sklearn.model_selection import check_cv, cross_validate
+
+    if not (hasattr(estimator, "get_params") and "repetitions" in estimator.get_params()):
+        raise TypeError(
+            f"estimator must be a KSTGPClassifier or KSTGPRegressor; got {type(estimator).__name__}"
+        )
+    levels = sorted({checks.integer("repetitions", level, least=0) for level in repetitions})
+    if not levels:
+        raise ValueError("repetitions must hold at least one value")
+    check_columns(X)
+    classifier = is_classifier(estimator)
+    folds = list(check_cv(cv, y, classifier=classifier).split(X, y))  # The same for every R.
+    runs = [
+        cross_validate(
+            clone(estimator).set_params(repetitions=level),
+            X,
+            y,
+            cv=folds,
+            n_jobs=n_jobs,
+            return_train_score=True,
+            return_estimator=True,
+            error_score="raise",
+        )
+        for level in levels
+    ]
+    networks = [run["estimator"][0].network_ for run in runs]
+    return Tradeoff(
+        "accuracy" if classifier else "R²",
+        levels,
+        [(net.repetitions + 1) * (net.in_features + net.out_features) for net in networks],
+        np.array([run["train_score"] for run in runs]),
+        np.array([run["test_score"] for run in runs]),
+    )

@@ -1,0 +1,195 @@
+"""Every explanation as one HTML page, with no scripts and no outside files."""
+
+import io
+import warnings
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from . import charts, diagram
+from .columns import Array
+from .diagram import Scene
+from .repetitions import Tradeoff
+from .subject import Subject
+from .text import Cells, number
+
+if TYPE_CHECKING:
+    from .explainer import Explainer
+
+_MAX_BARS = 15
+_MAX_OPEN_ROWS = 14
+_MAX_CHANGES = 10
+_MAX_FORMULA_CURVES = 200
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #22272e; background: white; max-width: 1180px;
+  margin: 2em auto; padding: 0 1.2em; overflow-wrap: break-word }
+h2 { margin-top: 1.8em; border-bottom: 1px solid #d5d9de }
+p { max-width: 50em }
+figure { margin: 1em 0; overflow-x: auto }
+svg { max-width: 100%; min-width: 560px; height: auto }
+.tables { display: flex; flex-wrap: wrap; gap: 1em 3em; align-items: flex-start }
+.tables > * { max-width: 100%; overflow-x: auto }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e6e9ed }
+td + td { white-space: nowrap }
+th:first-child, td:first-child { text-align: left; min-width: 4em; max-width: 24em }
+.sums tr:last-child { font-weight: 600 }
+summary { cursor: pointer; color: #1f5fa8 }
+pre { font-size: 12px; background: #f6f8fa; padding: 1em; white-space: pre-wrap; overflow: auto;
+  max-height: 30em }
+"""
+
+
+def html_page(explainer: "Explainer", scene: Scene, title: str, tradeoff: Tradeoff | None) -> str:
+    subject = scene.subject
+    network, classifier = subject.network, subject.classes is not None
+    curves = len(subject.unit_names) * (network.in_features + network.out_features)
+    features, units = scene.features, explainer.unit_importance()
+    parts = [
+        f"<h1>{escape(title)}</h1>",
+        _paragraph(
+            f"A network of {curves} curves, with R = {network.repetitions}, explained on "
+            f"{len(subject.data):,} rows. Each unit passes every feature through an inner curve, "
+            "adds the results and passes that sum through an outer curve. The outer curves add up "
+            "to the score, with any bias."
+        ),
+        "<h2>The network</h2>",
+        _figure(diagram.draw_network(Figure(), scene), "The network's curves"),
+        _paragraph(
+            "The inner curves of a unit share a vertical scale, and so do the outer curves. The "
+            "band shows the distance from a curve's control points; it is not the uncertainty of "
+            "a prediction. Control points outside a panel are not drawn."
+        ),
+        "<h2>Importance</h2>",
+        _paragraph(
+            "A feature's effect is the mean absolute change of the score when its curves are held "
+            "at their means. A unit's is the range of its outer curve over the data."
+        ),
+        _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
+        _side_by_side(_table(features.cells(), "features"), _table(units.cells(), "units")),
+        *_traces(scene),
+        *_reverse_analysis(explainer, scene),
+    ]
+    if subject.history is not None:
+        figure = charts.draw_learning(Figure(), subject.history, classifier)
+        parts += ["<h2>Training</h2>", _figure(figure, "Learning curves")]
+    if tradeoff is not None:
+        figure = charts.draw_tradeoff(Figure(), tradeoff)
+        parts += ["<h2>The score against R</h2>", _figure(figure, "The score against R")]
+        parts.append(_side_by_side(_table(tradeoff.cells(), "values of R")))
+    parts += _formula(explainer, curves)
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escape(title)}</title><style>{_STYLE}</style></head><body>\n"
+        + "\n".join(parts)
+        + "\n</body></html>\n"
+    )
+
+
+def _traces(scene: Scene) -> list[str]:
+    parts = [
+        "<h2>Rows traced through every neuron</h2>",
+        _paragraph(
+            "The features' values add up to a unit's input, not to the score: the outer curves lie "
+            "between."
+        ),
+    ]
+    for letter, trace in zip("AB", scene.traces, strict=False):
+        label = "" if trace.label is None else f": predicted class {trace.label}"
+        inner = _table(trace.inner_cells(), "inner curves", "sums")
+        outer = _table(trace.outer_cells(), "outer curves", "sums")
+        parts += [f"<h3>Row {letter}{escape(label)}</h3>", _side_by_side(inner, outer)]
+    return parts
+
+
+def _reverse_analysis(explainer: "Explainer", scene: Scene) -> list[str]:
+    subject, output = scene.subject, scene.output
+    rows = np.array([trace.row for trace in scene.traces])
+    scores = subject.scores(rows)
+    if subject.classes is None:
+        median = np.median(subject.scores(subject.data)[:, output])
+        found = explainer.counterfactuals(rows, score=median, output=output)
+        goals = [f"the median score, {number(median, scene.units.values.max())}"] * len(rows)
+    else:
+        rivals = scores.argsort(1)[:, -2] if subject.softmax else 1 - subject.class_indices(scores)
+        found = explainer.counterfactuals(rows, subject.classes[rivals])
+        goals = [f"class {label}" for label in subject.classes[rivals]]
+    blocks = []
+    for index, (letter, goal) in enumerate(zip("AB", goals, strict=False)):
+        content = _paragraph(f"{found.describe(index).capitalize()}.")
+        if found.distance[index] > 0:
+            content = _changes(subject, found.original[index], found.rows[index])
+        blocks.append(f"<h3>Row {letter} to {escape(goal)}</h3>{content}")
+    return [
+        "<h2>Reverse analysis</h2>",
+        _paragraph(
+            "The smallest change found, within the range of the data. It tells what would move the "
+            "model, which need not be what would move the world."
+        ),
+        _side_by_side(*blocks),
+    ]
+
+
+def _changes(subject: Subject, old: Array, new: Array) -> str:
+    change = new - old
+    changed = np.flatnonzero(change)
+    sizes = abs(change[changed]) / subject.ranges[changed]
+    shown = changed[np.argsort(-sizes)][:_MAX_CHANGES]
+    lines = [
+        [
+            subject.feature_names[i],
+            *(number(value, change[i]) for value in (old[i], new[i])),
+            f"{change[i]:+.3g}",
+        ]
+        for i in shown
+    ]
+    table = _table([["", "from", "to", "change"], *lines], "changes")
+    if len(shown) < len(changed):
+        table += _paragraph(f"The {len(shown)} largest of {len(changed)} changes.")
+    return table
+
+
+def _formula(explainer: "Explainer", curves: int) -> list[str]:
+    if curves > _MAX_FORMULA_CURVES:
+        text = f"With {curves} curves it is too long for this page; Explainer.formula() returns it."
+        return ["<h2>Closed form</h2>", _paragraph(text)]
+    return [
+        "<h2>Closed form</h2>",
+        _paragraph("The whole model in LaTeX: z is a scaled feature and u is a unit's input."),
+        f"<pre>{escape(explainer.formula().latex())}</pre>",
+    ]
+
+
+def _paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def _side_by_side(*blocks: str) -> str:
+    return '<div class="tables">' + "".join(f"<div>{block}</div>" for block in blocks) + "</div>"
+
+
+def _table(cells: Cells, subject: str, kind: str = "") -> str:
+    def line(tag: str, row: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    body = "\n".join(line("td", row) for row in cells[1:])
+    table = f'<table class="{kind}">{line("th", cells[0])}\n{body}</table>'
+    if len(cells) > _MAX_OPEN_ROWS:
+        return f"<details><summary>The table of all {subject}</summary>{table}</details>"
+    return table
+
+
+def _figure(figure: Figure, description: str) -> str:
+    """Inline SVG whose text stays text, so the browser finds it and has fonts for any script."""
+    buffer = io.StringIO()
+    settings: Any = {"svg.fonttype": "none", "svg.hashsalt": description}
+    with matplotlib.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(buffer, format="svg", metadata=metadata)
+    svg = buffer.getvalue()
+    return f'<figure aria-label="{escape(description)}">{svg[svg.index("<svg") :]}</figure>'

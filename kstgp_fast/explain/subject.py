@@ -1,0 +1,152 @@
+"""The thing explained: a network, the user's names and units for it, and rows of data."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import checks
+from ..nn.linear import GPLinear
+from ..nn.network import KSTNetwork
+from .columns import Array, check_columns, column_names
+from .scaling import Scaling, usual_range
+
+
+class Subject:
+    """A float64 copy of the network on the CPU, so that parts add up and the original is safe."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        feature_names: Sequence[str] | None,
+        output_names: Sequence[str] | None,
+        classes: Sequence[Any] | None,
+    ) -> None:
+        self.network = copy.deepcopy(_network_of(model)).to("cpu", torch.float64).eval()
+        self.network.requires_grad_(False)
+        if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
+            raise ValueError("the network's parameters are not all finite")
+        features, outputs = self.network.in_features, self.network.out_features
+        self.scaling: Scaling = getattr(model, "scaling_", Scaling.identity(features))
+        self.history: dict[str, list[float]] | None = getattr(model, "history_", None)
+
+        # A DataFrame's columns are found by these names, whatever they are called in the results.
+        self._columns: list[str] | None = list(
+            getattr(model, "feature_names_in_", ())
+        ) or column_names(data)
+        if feature_names is None:
+            feature_names = self._columns or [f"x{index}" for index in range(features)]
+        self.feature_names = _names("feature names", feature_names, features)
+        self.unit_names = [f"unit {index + 1}" for index in range(self.network.inner.out_features)]
+
+        classes = getattr(model, "classes_", None) if classes is None else classes
+        self.classes: NDArray[Any] | None = None if classes is None else np.asarray(classes)
+        if self.classes is not None:
+            _names("classes", list(self.classes), max(outputs, 2))
+        if output_names is None:
+            output_names = self._default_output_names()
+        self.output_names = _names("output names", output_names, outputs)
+
+        self.data = self.rows(data)
+        self.low, self.high = np.array([usual_range(column) for column in self.data.T]).T
+        # A constant column has no range, so the network's own stands in.
+        self.ranges = np.where(
+            self.high > self.low, self.high - self.low, 2 * self.scaling.half_range
+        )
+
+    def _default_output_names(self) -> list[str]:
+        outputs = self.network.out_features
+        if self.classes is None:
+            return ["score"] if outputs == 1 else [f"score {index}" for index in range(outputs)]
+        if outputs == 1:
+            return [f"log-odds of class {self.classes[1]}"]
+        return [f"logit of class {label}" for label in self.classes]
+
+    @property
+    def softmax(self) -> bool:
+        return self.classes is not None and self.network.out_features > 1
+
+    def rows(self, table: Any) -> Array:
+        """A table, or one row of it, as a checked ``(rows, features)`` array of its own."""
+        count = len(self.feature_names)
+        if isinstance(table, Tensor):
+            table = table.detach().to("cpu", torch.float64).numpy()
+        elif (names := column_names(table)) is not None:
+            picks = self._positions(names)
+            table = table.iloc[:, picks] if hasattr(table, "iloc") else np.asarray(table)[:, picks]
+        elif isinstance(table, Mapping) or (hasattr(table, "iloc") and table.ndim == 1):
+            names, values = zip(*table.items(), strict=True) if len(table) else ((), ())
+            table = [values[index] for index in self._positions([str(name) for name in names])]
+        if np.ndim(table) == 1:
+            table = np.asarray(table).reshape((-1, 1) if count == 1 else (1, -1))
+        shape = np.shape(table)
+        if len(shape) != 2 or shape[1] != count or not shape[0]:
+            raise ValueError(f"expected dense rows of {count} features; got shape {shape}")
+        check_columns(table, self.feature_names)
+        return np.array(table, dtype=np.float64, order="C")
+
+    def _positions(self, names: list[str]) -> list[int]:
+        if self._columns is None and names == [str(index) for index in range(len(names))]:
+            return list(range(len(names)))
+        wanted = self._columns or self.feature_names
+        if set(self.feature_names) <= set(names) and not set(wanted) <= set(names):
+            wanted = self.feature_names
+        for name in wanted:
+            if names.count(name) != 1:
+                raise ValueError(f"expected one column named {name!r}; got {names.count(name)}")
+        return [names.index(name) for name in wanted]
+
+    def inputs(self, rows: Array) -> Tensor:
+        return torch.from_numpy(self.scaling.apply(rows))
+
+    def scores(self, rows: Array) -> Array:
+        scores: Array = self.network(self.inputs(rows)).numpy()
+        return scores
+
+    def class_indices(self, scores: Array) -> NDArray[np.intp]:
+        return scores.argmax(1) if self.softmax else (scores[:, 0] > 0).astype(np.intp)
+
+    def feature_index(self, feature: str | int) -> int:
+        return _index("feature", feature, self.feature_names)
+
+    def output_index(self, output: str | int) -> int:
+        return _index("output", output, self.output_names)
+
+
+def _network_of(model: Any) -> KSTNetwork:
+    network = getattr(model, "network_", model)
+    if not isinstance(network, KSTNetwork):
+        if hasattr(model, "repetitions") and hasattr(model, "fit"):
+            raise ValueError(f"this {type(model).__name__} is not fitted; call fit first")
+        raise TypeError(
+            "model must be a KSTNetwork or a fitted KSTGP estimator (of a Pipeline, its last step; "
+            f"of a search, its best_estimator_); got {type(model).__name__}"
+        )
+    for layer in (network.inner, network.outer):
+        if not isinstance(layer, GPLinear):
+            raise TypeError(f"the network's layers must be GPLinear; got {type(layer).__name__}")
+    return network
+
+
+def _names(kind: str, names: Sequence[Any], count: int) -> list[str]:
+    texts = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(texts) != count:
+        raise ValueError(f"the model needs {count} {kind}; got {len(texts)}")
+    if len(set(texts)) != count:
+        repeated = next(text for text in texts if texts.count(text) > 1)
+        raise ValueError(f"the {kind} must differ; got {repeated!r} more than once")
+    return texts
+
+
+def _index(kind: str, key: str | int, names: list[str]) -> int:
+    if not isinstance(key, str):
+        return checks.integer(kind, key, 0, len(names) - 1)
+    if key not in names:
+        shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+        raise ValueError(f"there is no {kind} named {key!r}; the names are {shown}")
+    return names.index(key)

@@ -1,0 +1,144 @@
+"""A network's closed form, in SymPy and LaTeX."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+
+from .. import checks, formulas
+from ..curves import CENTRES, Neurons
+from ..nn.linear import GPLinear
+from .columns import Array
+from .neurons import layer_bias
+from .subject import Subject
+
+_LATEX_ESCAPES = {
+    **{character: "\\" + character for character in "#$%&_{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+_TERMS_PER_LINE = 2
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The scores in three steps: scaled features z, the units' inputs u, and the outputs."""
+
+    symbols: list[Any]  # the features, named as their columns
+    scaled: dict[Any, Any]  # z: its expression in a feature. A bare network has none.
+    units: dict[Any, Any]  # u: its expression in z
+    outputs: dict[str, Any]  # an output's name: its expression in u
+
+    def expression(self, output: str | int = 0) -> Any:
+        """One output as a single expression in `symbols`."""
+        if not isinstance(output, str):
+            output = list(self.outputs)[checks.integer("output", output, 0, len(self.outputs) - 1)]
+        checks.option("output", output, self.outputs)
+        with sympy.evaluate(False):
+            units = {unit: value.xreplace(self.scaled) for unit, value in self.units.items()}
+            return self.outputs[output].xreplace(units)
+
+    def evaluate(self, rows: Any) -> Array:
+        """``(rows, outputs)`` from the formula alone, for an array in the features' order."""
+        table = np.asarray(rows, dtype=np.float64)
+        if table.ndim != 2 or table.shape[1] != len(self.symbols):
+            raise ValueError(f"rows must have shape (n, {len(self.symbols)}); got {table.shape}")
+        values = dict(zip(self.symbols, table.T, strict=True))
+
+        def value(expression: Any) -> Array:
+            used = list(expression.free_symbols)
+            function = sympy.lambdify(used, expression, "numpy", dummify=True)
+            return np.broadcast_to(function(*(values[symbol] for symbol in used)), len(table))
+
+        for symbol, expression in (self.scaled | self.units).items():
+            values[symbol] = value(expression)
+        return np.column_stack([value(expression) for expression in self.outputs.values()])
+
+    def latex(self, digits: int = 7) -> str:
+        """An ``align*`` environment (amsmath). The curves' numbers are rounded to `digits`."""
+        digits = checks.integer("digits", digits, 1, 17)
+        names = {symbol: _latex_text(symbol.name) for symbol in self.symbols}
+        names |= {step: f"{step.name[0]}_{{{step.name[2:]}}}" for step in self.scaled | self.units}
+
+        def printed(expression: Any, digits: int) -> str:
+            rounded = {x: sympy.Float(x, digits) for x in expression.atoms(sympy.Float)}
+            with sympy.evaluate(False):
+                return str(
+                    sympy.latex(expression.xreplace(rounded), symbol_names=names, order="none")
+                )
+
+        def equation(left: str, right: Any) -> str:
+            terms = [printed(term, digits) for term in sympy.Add.make_args(right)]
+            terms[1:] = [term if term.startswith("-") else f"+ {term}" for term in terms[1:]]
+            lines = (terms[i : i + _TERMS_PER_LINE] for i in range(0, len(terms), _TERMS_PER_LINE))
+            return f"{left} &= " + " \\\\\n  &\\quad ".join(map(" ".join, lines))
+
+        # A centre can be far larger than its range, so the scaling keeps its digits.
+        equations = [f"{names[z]} &= {printed(value, 15)}" for z, value in self.scaled.items()]
+        equations += [equation(names[unit], value) for unit, value in self.units.items()]
+        equations += [equation(_latex_text(name), value) for name, value in self.outputs.items()]
+        return "\\begin{align*}\n" + " \\\\\n".join(equations) + "\n\\end{align*}"
+
+    def _repr_latex_(self) -> str:
+        return self.latex()
+
+
+def _latex_text(name: str) -> str:
+    escaped = "".join(_LATEX_ESCAPES.get(c, c) for c in re.sub(r"[\s\x00-\x1f]+", " ", name))
+    return rf"\text{{{escaped}}}"
+
+
+def closed_form(subject: Subject) -> Formula:
+    symbols = [sympy.Symbol(name, real=True) for name in subject.feature_names]
+    scaling, inputs, scaled = subject.scaling, symbols, {}
+    if np.isfinite(scaling.limit).all():
+        # Dummies, since a column may be called z_1 too.
+        inputs = [sympy.Dummy(f"z_{index + 1}") for index in range(len(symbols))]
+        settings = zip(symbols, scaling.centre, scaling.half_range, scaling.limit, strict=True)
+        scaled = {z: _scaled(*setting) for z, setting in zip(inputs, settings, strict=True)}
+    units = [sympy.Dummy(f"u_{index + 1}") for index in range(len(subject.unit_names))]
+    return Formula(
+        symbols,
+        scaled,
+        dict(zip(units, _layer_sums(subject.network.inner, inputs), strict=True)),
+        dict(zip(subject.output_names, _layer_sums(subject.network.outer, units), strict=True)),
+    )
+
+
+def _float(value: float) -> Any:
+    return sympy.Float(float(value), 17)
+
+
+def _scaled(x: Any, centre: float, half_range: float, limit: float) -> Any:
+    if not limit:
+        return sympy.Integer(0)
+    ratio = sympy.Mul(_float(1 / half_range), x - _float(centre), evaluate=False)
+    at_most = sympy.Min(_float(limit), ratio, evaluate=False)
+    return sympy.Max(_float(-limit), at_most, evaluate=False)
+
+
+def _layer_sums(layer: GPLinear, inputs: list[Any]) -> list[Any]:
+    neurons = Neurons(*layer.curve_parameters()).expanded()
+    solved = formulas.solve(*neurons, mean=layer.mean, gain=layer.gain).permute(2, 0, 1).tolist()
+    sums = []
+    for curves, constant in zip(solved, layer_bias(layer).tolist(), strict=True):
+        terms = []
+        for x, curve in zip(inputs, curves, strict=True):
+            level, slope, lengthscale, alpha = curve[:CENTRES]
+            centres, weights = curve[CENTRES : -layer.num_points], curve[-layer.num_points :]
+            constant += level - slope * centres[0]
+            terms += [_float(slope) * x] if slope else []
+            sharpness = _float(1 / (2 * alpha * lengthscale**2))
+            # Unevaluated, it keeps the kernel's form, and SymPy builds it far sooner.
+            for centre, weight in zip(centres, weights, strict=True):
+                with sympy.evaluate(False):
+                    base = 1 + sharpness * (x + _float(-centre)) ** 2
+                    terms.append(_float(weight) * base ** _float(-alpha))
+        sums.append(sympy.Add(*([_float(constant)] if constant else []), *terms, evaluate=False))
+    return sums

@@ -1,0 +1,21 @@
+"""Numbers and tables as plain text."""
+
+import math
+from collections.abc import Sequence
+
+Cells = list[list[str]]  # The first row is the header.
+
+
+def number(value: float, resolution: float = 0.0) -> str:
+    """Four digits, or more where the value is large beside a difference that must show."""
+    ratio = abs(value / resolution) if resolution and value else 1
+    extra = math.floor(math.log10(ratio)) if 1 < ratio < math.inf else 0
+    return f"{value:.{min(max(4, extra + 3), 15)}g}"
+
+
+def text_table(cells: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in cells
+    )
