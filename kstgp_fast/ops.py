@@ -20,15 +20,12 @@ _OPERANDS = (
 _library = torch.library.Library("kstgp_fast", "FRAGMENT")
 
 
-def define(
-    name: str, signature: str, run: Callable[..., Any], shapes: Callable[..., Any]
-) -> Callable[..., Any]:
+def define(name: str, signature: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
     """Registers ``kstgp_fast::<name>``. `shapes` stands in for `run` where tensors are fake."""
     _library.define(name + signature, tags=torch.Tag.pt2_compliant_tag)
     _library.impl(name, run, "CompositeExplicitAutograd")
-    operator: Callable[..., Any] = getattr(torch.ops.kstgp_fast, name).default
     torch.library.register_fake(f"kstgp_fast::{name}", shapes, lib=_library)
-    return operator
+    return getattr(torch.ops.kstgp_fast, name).default
 
 
 def expect(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:

@@ -32,7 +32,9 @@ class Basis(NamedTuple):
         level, slope, residual = formulas.prior_mean(self.control_x[:, None], identity, mean)
         weights = torch.cholesky_solve(residual.mT, formulas.cholesky_factor(*self))
         distance = x[..., None] - self.control_x[:, None]
-        values = formulas.kernel(distance, *(t[:, None, None] for t in self[1:3]))
+        values = formulas.kernel(
+            distance, self.lengthscale[:, None, None], self.alpha[:, None, None]
+        )
         return level[:, None] + slope[:, None] * distance[..., :1] + values @ weights
 
 

@@ -78,7 +78,7 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
             ) from None
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             raise ValueError(f"cannot load {path}: {error}") from None
-    return network.to(device=device, dtype=dtype)  # type: ignore[arg-type]
+    return network.to(device=device, dtype=dtype)
 
 
 def _read(file: IO[bytes]) -> KSTNetwork:

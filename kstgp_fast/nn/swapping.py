@@ -141,7 +141,7 @@ def swap(
             if type(old) in _WEIGHTED:
                 new = _weighted(old, keep_function, options)
             else:
-                own = {"init": old.forward if keep_function else CurveInit()}
+                own: dict[str, Any] = {"init": old.forward if keep_function else CurveInit()}
                 own |= {"device": like.device, "dtype": like.dtype}
                 count = _channel_count(name, seen.get(old, []), options.get("dim", -1))
                 new = GPActivation(count, **own | _accepted(GPActivation, options))
