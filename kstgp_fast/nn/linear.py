@@ -17,7 +17,7 @@ class GPLinear(CurveModule):
         num_points: control points per curve, from 1 to 64.
         domain: where the control points start. Inputs may leave it.
         mean: beyond its points a curve tends to their ``"linear"`` fit, or to ``"zero"``.
-        tied: the curves of an input share their control_x and kernel, which is faster.
+        tied: the curves of an input share their control_x and kernel: half the parameters.
         learn_kernel: train lengthscale, alpha and noise too, inside their bounds.
         method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`.
         gain: by default ``1 / sqrt(in_features)``, without which wide layers do not train.
