@@ -36,7 +36,7 @@ def test_narrow_layer_splits_rows(triton_route, gpu_tiles, launches):
 
 @pytest.mark.parametrize(
     ("shape", "splits"),
-    [((65, 130, 1), 2), ((70, 3, 3), 1), ((9, 9, 17), 1), ((3, 2, 130), 1), ((4, 1, 1030), 2)],
+    [((33, 130, 1), 2), ((70, 3, 3), 1), ((9, 9, 17), 1), ((5, 2, 260), 2), ((1, 1, 2100), 1)],
 )
 def test_activation(triton_route, gpu_tiles, launches, shape, splits):
     gpu_tiles(132)

@@ -27,6 +27,12 @@ from .launch import (
 
 
 @triton.jit
+def _below(lane: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """In 32 bits, which saves a register and an instruction for each element."""
+    return lane.to(tl.int32) < tl.minimum(limit, 1 << 30).to(tl.int32)
+
+
+@triton.jit
 def _place(
     step: tl.tensor,
     c: tl.tensor,
@@ -53,7 +59,7 @@ def _place(
         first_b = step % inner_steps * INNER
         a = a + depth * OUTER
     offsets = (first_a * channels * inner + first_b) + ((a * channels + c) * inner + b)
-    return offsets, (a < outer - first_a) & (c < channels) & (b < inner - first_b)
+    return offsets, _below(a, outer - first_a) & (c < channels) & _below(b, inner - first_b)
 
 
 @kernel()
@@ -167,12 +173,6 @@ def _tiling(x: Tensor, depth: int) -> _Tiling:
     )
 
 
-def _register_limit(registers: int, curves: Tensor, kernel_grads: bool = False) -> dict[str, int]:
-    """Left alone, ptxas takes up to 255, and too few warps remain to hide the loads."""
-    fits = curves.dtype == torch.float32 and point_count(curves) <= 6 and not kernel_grads
-    return {"maxnreg": registers} if fits and not torch.version.hip else {}
-
-
 def forward(x: Tensor, curves: Tensor) -> Tensor:
     y, tiling = x.new_empty(x.shape), _tiling(x, 4 if curves.dtype == torch.float64 else 16)
     launch(
@@ -184,13 +184,13 @@ def forward(x: Tensor, curves: Tensor) -> Tensor:
         *x.shape,
         POINTS=point_count(curves),
         **tiling.constants,
-        **_register_limit(128, curves),
     )
     return y
 
 
 def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
-    points, tiling = point_count(curves), _tiling(x, 2 if curves.dtype == torch.float64 else 8)
+    # A depth of eight takes so many registers that too few warps remain to hide the loads.
+    points, tiling = point_count(curves), _tiling(x, 2 if curves.dtype == torch.float64 else 4)
     group = group_size(points)
     splits = machine_of(x.device).splits(
         tiling.channel_blocks, tiling.steps, 4, needs.curves * curves.nbytes
@@ -214,7 +214,6 @@ def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
         POINTS=points,
         GROUP=group,
         **tiling.constants,
-        **_register_limit(168, curves, needs.kernel),
     )
     return [
         None if grad_x is None else grad_x.to(x.dtype),

@@ -55,7 +55,7 @@ class Machine(NamedTuple):
     processors: int
     # The interpreter's time goes by operations and not by elements, so it takes few, large tiles.
     large_tiles: bool
-    # Columns of a product. Before Hopper the right operand lies in registers, and 128 would spill.
+    # Sizes the right operand of a product. Before Hopper it lies in registers, and 128 would spill.
     product_columns: int = 128
 
     def tile(self, size: int, extent: int, largest: int) -> int:

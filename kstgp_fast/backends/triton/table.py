@@ -333,7 +333,7 @@ def _add_input_gradient(
     grad_x: Tensor, grad: Tensor, x: Tensor, inputs: int, curves: Tensor, plan: Plan
 ) -> None:
     """`grad_x`, `x` and `curves` are a batch of the `inputs`."""
-    tile = _tile(x, curves, 128, 64, 32)
+    tile = _tile(x, curves, 128, 64, machine_of(x.device).product_columns // 4)
     launch(
         table_input_kernel,
         (len(curves) * ceil_div(len(x), tile["ROWS"]),),

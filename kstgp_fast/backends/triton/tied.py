@@ -289,7 +289,7 @@ def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) ->
 
 def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor) -> Tensor:
     (rows, inputs), outputs = x.shape, len(control_y)
-    tile = _tile(x, control_y, 32, 64, 128)
+    tile = _tile(x, control_y, 32, machine_of(x.device).product_columns // 2, 128)
     programs = ceil_div(inputs, tile.inputs) * ceil_div(outputs, tile.outputs)
     splits = machine_of(x.device).splits(
         DOT_WEIGHT * programs, ceil_div(rows, tile.rows), 4, control_y.nbytes

@@ -1,0 +1,98 @@
+"""What the compiler makes of the kernels, and what the launchers ask of it. No GPU is needed."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .. import sass
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/triton/*.py"))
+KERNELS = set(re.findall(r"^@kernel\(.*\)\ndef (\w+)", SOURCE, re.M))
+PRODUCTS = {
+    *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
+    *(f"table_{name}_kernel" for name in ("forward", "input", "node")),
+}
+# sm_86 and sm_89 run sm_80's tiles with 99 KB.
+SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+
+
+def ahead_of_time(*arguments):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    command = [sys.executable, "-m", "tests.triton_backend.ahead_of_time", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout)
+
+
+def assert_offsets_are_64_bit(record):
+    """32 bits are left only for positions within a tile and for counting programs."""
+    code = Path(record["binary"]).with_suffix(".ttir").read_text()
+    assert "arith.muli" in code
+    assert not re.findall(r"arith\.muli (?!.*%c\d+_i32).* : (?:i32|tensor<\S*xi32>)", code)
+
+
+def assert_two_special_functions_per_value(record, code):
+    constants = record["constants"]
+    sizes = [constants.get(name, 1) for name in ("ROWS", "INPUTS", "OUTPUTS", "POINTS")]
+    sizes += [constants.get(name, 1) for name in ("DEPTH", "OUTER", "CHANNELS", "INNER")]
+    values = math.prod(sizes) // (32 * constants["num_warps"])
+    assert code.count("MUFU.LG2") == code.count("MUFU.EX2") == values
+    assert code.count("MUFU") <= 2 * values + 2  # A curve's scale, and the program's position.
+    # The special-function unit takes 16 issue slots a value, so more than 26 would hold it to 60%.
+    assert len(code) / values < 26
+
+
+@pytest.mark.parametrize("target", SHARED_BYTES)
+def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
+    """One test for each target, because parallel test processes could not share a fixture."""
+    records = ahead_of_time("compile", tmp_path, target)
+    assert {record["kernel"] for record in records} == KERNELS > PRODUCTS
+    for record in records:
+        name = record["kernel"]
+        assert record["shared_bytes"] <= SHARED_BYTES[target], name
+        assert_offsets_are_64_bit(record)
+        if not record["usual"]:
+            continue
+        if target == "gfx942":
+            assert record["matrix_cores"] == (name in PRODUCTS), name
+            continue
+        kernel = sass.read(record["binary"])[name]
+        assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
+        assert (kernel.tensor_core_instructions > 0) == (name in PRODUCTS), name
+        assert name == "window_kernel" or not kernel.code.count("ATOM", "ATOMG", "RED", "REDG")
+        if name == "summed_forward_kernel" and record["case"]["layout"] == "exact":
+            assert_two_special_functions_per_value(record, kernel.code.loops()[-1])
+        if name == "channels_forward_kernel":
+            assert_two_special_functions_per_value(record, kernel.code)
+
+
+def test_compilations_grids_and_workspace():
+    """The tensors have no memory, so this also fails if a launcher waits for a value."""
+    for layout, runs in ahead_of_time("dry-run").items():
+        # Two tiles for few and many rows, each with or without a split sum.
+        assert max(runs["row counts"]["compilations"].values()) <= 4, layout
+
+        for kernel, grid in runs["few neurons"]["grids"].items():
+            if kernel in PRODUCTS or (layout != "table" and kernel != "solve_kernel"):
+                assert math.prod(grid) >= 132, (layout, kernel)
+        for kernel, grid in runs["few rows"]["grids"].items():
+            assert math.prod(grid) >= (32 if layout == "channels" else 132), (layout, kernel)
+        for run in runs.values():
+            assert all(max(grid[1:], default=1) < 2**16 for grid in run["grids"].values())
+
+        # x, y, the parameters and the curves, and a gradient for each.
+        for name, (rows, width, points) in {
+            "wide": (8192, 512, 6),
+            "many points": (16384, 128, 64),
+        }.items():
+            operands = 2 * 4 * (2 * rows * width + width**2 * (4 * points + 7))
+            assert 4 * rows * width < runs[name]["peak_bytes"] < operands + 256e6, (layout, name)
