@@ -14,7 +14,15 @@ from torch import Tensor
 from ...curves import point_count
 from ..base import Grads, Needs
 from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
-from .device_math import lanes, load_widened, program, program_pair, share, store_rounded
+from .device_math import (
+    lanes,
+    load_widened,
+    program,
+    program_pair,
+    share,
+    store_rounded,
+    threads_last,
+)
 from .launch import (
     THREADS,
     ceil_div,
@@ -59,6 +67,7 @@ def _place(
         first_b = step % inner_steps * INNER
         a = a + depth * OUTER
     offsets = (first_a * channels * inner + first_b) + ((a * channels + c) * inner + b)
+    offsets = threads_last(offsets, INNER)
     return offsets, _below(a, outer - first_a) & (c < channels) & _below(b, inner - first_b)
 
 

@@ -108,6 +108,21 @@ def program(AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def threads_last(offsets: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    """The offsets, LAST wide, marked so that threads spread over their last dimensions first.
+
+    Triton orders the dimensions by contiguity, and 3.6 and 3.7 break ties in opposite ways. The
+    mark is safe only for addressing a pointer of unknown alignment, which is never vectorised.
+    """
+    # The mark needs an operation of its own, and only LLVM can see that this one adds zero.
+    offsets += tl.minimum(lanes(LAST) + program(0), 0)
+    if len(offsets.shape) == 3:
+        return tl.max_contiguous(offsets, [1, 2, 4])
+    else:
+        return tl.max_contiguous(offsets, [1, 2, 4, 8])
+
+
+@triton.jit
 def program_pair(extent: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Two block indices from axis 0, the only long one. The second covers `extent`."""
     blocks = tl.cdiv(extent, BLOCK).to(tl.int32)

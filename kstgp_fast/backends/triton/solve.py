@@ -21,7 +21,7 @@ from .curve import (
     kernel_scale,
     kernel_terms,
 )
-from .device_math import any_of, careful_exp2, lanes, log2_1p, program, reciprocal
+from .device_math import any_of, careful_exp2, lanes, log2_1p, program, reciprocal, threads_last
 from .launch import THREADS, UNROLLED_POINTS, ceil_div, kernel, launch, machine_of, power_of_two
 
 
@@ -129,8 +129,10 @@ def solve_kernel(
     real = column < POINTS
     point = tl.minimum(column, POINTS - 1)
 
-    centre = tl.load(control_x + o * x_by_output + i * x_by_input + point * x_by_point)
-    value = tl.load(control_y + o * y_by_output + i * y_by_input + point * y_by_point)
+    x_offsets = threads_last(o * x_by_output + i * x_by_input + point * x_by_point, NEURONS)
+    y_offsets = threads_last(o * y_by_output + i * y_by_input + point * y_by_point, NEURONS)
+    centre = tl.load(control_x + x_offsets)
+    value = tl.load(control_y + y_offsets)
     lengthscale = tl.load(lengthscales + o * lengthscale_by_output + i * lengthscale_by_input)
     alpha = tl.load(alphas + o * alpha_by_output + i * alpha_by_input)
     noise = tl.load(noises + o * noise_by_output + i * noise_by_input)
@@ -161,8 +163,9 @@ def solve_kernel(
     factors = _factor(covariance, noise, POINTS, UNROLL)
     weight = _substitute(factors, value, POINTS, UNROLL)
 
-    fields = curves + i * (CENTRES + 2 * POINTS) * outputs + o
-    centre_fields = fields + (CENTRES + point) * outputs
+    first_field = i * (CENTRES + 2 * POINTS) * outputs + o
+    fields = curves + first_field
+    centre_fields = curves + threads_last(first_field + (CENTRES + point) * outputs, NEURONS)
     weight_fields = centre_fields + POINTS * outputs
     if not BACKWARD:
         largest = tl.maximum(tl.maximum(lengthscale, alpha), noise)
@@ -200,11 +203,12 @@ def solve_kernel(
             grad_value += grad_level / POINTS + by_slope * deviation
             grad_offset = tl.where(real, by_slope * value - slope * grad_value, 0)
             grad_centre += grad_offset - tl.where(column == 0, _sum(grad_offset), 0)
+        dense_points = threads_last(dense * POINTS + point, NEURONS)
         if grad_control_x is not None:
-            tl.store(grad_control_x + dense * POINTS + point, grad_centre, exists & real)
+            tl.store(grad_control_x + dense_points, grad_centre, exists & real)
         if grad_control_y is not None:
             grad_value *= factor_of_gain
-            tl.store(grad_control_y + dense * POINTS + point, grad_value, exists & real)
+            tl.store(grad_control_y + dense_points, grad_value, exists & real)
 
 
 def _run(curves: Tensor, neurons: Neurons, spec: Spec, grads: Grads | None) -> None:

@@ -1,7 +1,7 @@
 """The exact kernels of a layer that sums over its inputs.
 
-Lanes past the last input or output repeat it instead of being masked. That also keeps Triton from
-vectorising the loads, so threads spread over the last dimensions and each holds all of the first.
+Lanes past the last input or output repeat it instead of being masked. Threads spread over a tile's
+last dimensions, and each holds all of the first.
 With a table plan, the kernels serve only what the table leaves over.
 """
 
@@ -14,7 +14,16 @@ from torch import Tensor
 from ...curves import point_count
 from ..base import Needs
 from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
-from .device_math import any_of, lanes, load_widened, program, program_pair, share, store_rounded
+from .device_math import (
+    any_of,
+    lanes,
+    load_widened,
+    program,
+    program_pair,
+    share,
+    store_rounded,
+    threads_last,
+)
 from .launch import (
     THREADS,
     Machine,
@@ -51,7 +60,7 @@ def summed_forward_kernel(
     r = row_block * ROWS + lanes(ROWS)[:, None, None]
     o = output_block * OUTPUTS + lanes(OUTPUTS)[None, None, :]
     own_o = tl.minimum(o, outputs - 1)
-    x_rows = tl.broadcast_to(x + tl.minimum(r, rows - 1) * inputs, (ROWS, INPUTS, OUTPUTS))
+    x_rows = tl.minimum(r, rows - 1) * inputs
     sums = tl.zeros((ROWS, INPUTS, OUTPUTS), curves.dtype.element_ty)
     start, stop = share(inputs, INPUTS, 1)
     for first in range(start, stop, INPUTS):
@@ -59,12 +68,13 @@ def summed_forward_kernel(
         exists = i < stop
         if INPUTS > 1:
             i = tl.minimum(i, inputs - 1)
-        fields = curves + i * (CENTRES + 2 * POINTS) * outputs + own_o
+        fields = curves + threads_last(i * (CENTRES + 2 * POINTS) * outputs + own_o, OUTPUTS)
+        x_pointers = x + threads_last(x_rows + i, OUTPUTS)
         if grids is None:
-            values = curve_values(tl.load(x_rows + i).to(sums.dtype), fields, outputs, POINTS)
+            values = curve_values(tl.load(x_pointers).to(sums.dtype), fields, outputs, POINTS)
             sums += tl.where(exists, values, 0) if INPUTS > 1 else values
         elif has_leftovers(counts, i):
-            x_tile = tl.load(x_rows + i).to(sums.dtype)
+            x_tile = tl.load(x_pointers).to(sums.dtype)
             _, served = locate(x_tile, grids, i)
             left = exists & (~served | (tl.load(sharp + i * outputs + own_o) != 0))
             if any_of(left):
@@ -102,21 +112,22 @@ def summed_backward_kernel(
     row_start, row_stop = share(rows, DEPTH * ROWS, 1)
     output_start, output_stop = share(outputs, OUTPUTS, 2)
     own_rows = rows
+    by_input = 0
     if grids is not None:
         row_stop = tl.where(has_leftovers(counts, i), row_stop, row_start)
     elif counts is not None:
         own_rows = node_count(counts, i)
         row_stop = tl.minimum(row_stop, tl.max(own_rows))
-        grad += i * rows * outputs
+        by_input = rows * outputs
 
     for first_output in range(output_start, output_stop, OUTPUTS):
         o = first_output + lanes(OUTPUTS)[None, None, None, :]
         exists = input_exists & (o < outputs)
         o = tl.minimum(o, outputs - 1)
-        offsets = i * (CENTRES + 2 * POINTS) * outputs + o
+        offsets = threads_last(i * (CENTRES + 2 * POINTS) * outputs + o, OUTPUTS)
         # Both have the whole tile's shape, so that their loads arrive in its layout.
-        x_tile_offsets = row_lanes * inputs + tl.broadcast_to(i, offsets.shape)
-        grad_tile = grad + row_lanes * outputs + tl.broadcast_to(o, offsets.shape)
+        x_tile_offsets = threads_last(row_lanes * inputs + i, OUTPUTS)
+        grad_tile = grad + threads_last(i * by_input + row_lanes * outputs + o, OUTPUTS)
         for first_point in range(0, POINTS, GROUP):
             group = load_group(curves + offsets, outputs, first_point, POINTS, GROUP)
             sums = empty_sums(tl.zeros((ROWS, INPUTS, OUTPUTS), curves.dtype.element_ty), GROUP)

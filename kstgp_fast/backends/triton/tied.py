@@ -34,6 +34,7 @@ from .device_math import (
     reciprocal,
     share,
     store_rounded,
+    threads_last,
 )
 from .launch import (
     BATCH_BYTES,
@@ -65,7 +66,7 @@ def _features(
     """(rows, curves x inputs). Padding repeats the last row, input or curve."""
     r = tl.minimum(first_row + lanes(ROWS), rows - 1)[None, :, None]
     i = tl.minimum(first_input + lanes(INPUTS), inputs - 1)[None, None, :]
-    x_tile = tl.load(x + r * inputs + i).to(basis.dtype.element_ty)
+    x_tile = tl.load(x + threads_last(r * inputs + i, INPUTS)).to(basis.dtype.element_ty)
     shared = basis + i * ((CENTRES + 2 * POINTS) * POINTS)
     own = shared + tl.minimum(lanes(PADDED), POINTS - 1)[:, None, None]
     _, alpha, scale = load_kernel(shared, POINTS)
