@@ -31,17 +31,23 @@ struct Piece {
       piece.centre[j] = field(kCentres + (point < args.points ? point : args.points - 1));
       piece.weight[j] = point < args.points ? field(kCentres + args.points + point) : T(0);
     }
-    piece.delicate = piece.cancels(smaller(args.points - index * P, P));
+    piece.delicate = std::is_same_v<T, float> && piece.cancels(smaller(args.points - index * P, P));
     return piece;
   }
 
   // Adds the piece's values at x to `sums`.
   template <int Size>
   KSTGP_INLINE void add_values(T (&x)[Size], T (&sums)[Size]) const {
-    if (std::is_same_v<T, double> || !delicate) {
+    if (std::is_same_v<T, float> && delicate) {
+      add_precise_values(x, sums);
+    } else {
       KSTGP_GPU_UNROLL for (int k = 0; k < Size; ++k) sums[k] += value<false>(x[k]);
-      return;
     }
+  }
+
+ private:
+  template <int Size>
+  KSTGP_INLINE void add_precise_values(T (&x)[Size], T (&sums)[Size]) const {
     // Rare, so its code is kept short. Registers have no run-time index: the rows rotate instead.
     KSTGP_GPU_ROLLED for (int turn = 0; turn < Size; ++turn) {
       const T first = x[0], sum = sums[0] + value<true>(first);
@@ -50,7 +56,6 @@ struct Piece {
     }
   }
 
- private:
   template <bool Precise>
   KSTGP_INLINE T value(T x) const {
     T sum = level + slope * (x - centre[0]);
@@ -66,7 +71,6 @@ struct Piece {
   // each) to over half of the outputs' tolerance. That takes rough values under a long lengthscale,
   // so most curves are cleared without being sampled.
   KSTGP_INLINE bool cancels(int points) const {
-    if (std::is_same_v<T, double>) return false;
     constexpr T kLongLengthscale = 2, kLargeWeights = 150;  // in spacings; in the curve's rms
     T lowest = centre[0], highest = centre[0];
     KSTGP_GPU_UNROLL for (int j = 1; j < P; ++j) {
