@@ -56,6 +56,26 @@ class BlockedSum(NamedTuple):
         for index in range(count):
             yield [t if cut is None else cut[index] for t, cut in zip(tensors, pieces, strict=True)]
 
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The sum, and with `keep` each block's `first`, whose last dimension is the cut one.
+
+        Nothing that a later block allocates outlives it: a small survivor would split the memory
+        that the block freed, and malloc would take new memory for each block.
+        """
+        first, *others = self.blocks(tensors)
+        value = self.first(*first)
+        total, kept = self.second(value, *first), []
+        if self.keep:
+            kept = [value, *value.new_empty(len(others), *value.shape)]
+        for index, block in enumerate(others, 1):
+            value = self.first(*block)
+            total += self.second(value, *block)
+            if self.keep:
+                kept[index][..., : value.shape[-1]] = value
+        if self.keep:
+            kept[-1] = kept[-1][..., : value.shape[-1]]
+        return total, kept
+
     def gradients(
         self, tensors: Sequence[Tensor], kept: Sequence[Tensor], grad: Tensor, wanted: list[int]
     ) -> Sequence[Tensor]:
@@ -96,13 +116,7 @@ class _Recomputed(torch.autograd.Function):
     def forward(ctx: Any, blocked: BlockedSum, *tensors: Tensor) -> Tensor:
         ctx.blocked = blocked
         ctx.context = contextvars.copy_context()  # It holds the choice of backend.
-        kept = []
-
-        def keeping(*block: Tensor) -> Tensor:
-            kept.append(blocked.first(*block))
-            return blocked.second(kept[-1], *block)
-
-        total = blocked.loop(keeping if blocked.keep else blocked.function, tensors)
+        total, kept = blocked.forward(tensors)
         ctx.save_for_backward(*tensors, *kept)
         return total
 
