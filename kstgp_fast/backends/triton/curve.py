@@ -3,8 +3,9 @@
 `fields` points at the curves' first field, and `step` is the distance to the next one.
 """
 
-# Triton 3.6 has no unpacking in a tuple, so tuples grow by concatenation.
+# In a kernel, tuples grow by concatenation.
 # ruff: noqa: RUF005
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl

@@ -42,7 +42,9 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
     return declare
 
 
-def launch(function: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(
+    function: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any
+) -> None:
     """Runs a kernel on the device of its first argument, in that device's current stream."""
     if 0 in grid:
         return
