@@ -36,15 +36,15 @@ MODELS = ("KSTGP", "SVM", "MLP", "boosting", "EBM")
 
 def banknotes(data: tables.Dataset, settings: dict[str, Any], seeds: int) -> None:
     print(
-        "seed  train errors  test errors  perfect from epoch  noise  SVM test  seconds  unit ranges"
+        "seed  train errors  test errors  perfect from epoch  noise  SVM test    CPU s  unit ranges"
     )
     perfect = 0
     for seed in range(seeds):
         split = demo.split_with_noise(data, seed)
         model = KSTGPClassifier(**settings, random_state=seed)
-        start = time.perf_counter()
+        start = time.process_time()
         model.fit(split.train_x, split.train_y, X_val=split.test_x, y_val=split.test_y)
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         train = (model.predict(split.train_x) != split.train_y).sum()
         test = (model.predict(split.test_x) != split.test_y).sum()
         worst = np.minimum(model.history_["train_score"], model.history_["validation_score"])
@@ -75,7 +75,7 @@ def save_figure(data: tables.Dataset, path: Path) -> None:
 def tradeoff(data: tables.Dataset) -> None:
     noise = np.random.default_rng(0).uniform(-1, 1, len(data.labels))
     model = KSTGPClassifier(**demo.CASE_STUDY, random_state=0)
-    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    folds = StratifiedKFold(3, shuffle=True, random_state=0)
     print(explain.tradeoff(model, np.column_stack([data.features, noise]), data.labels, cv=folds))
 
 
@@ -91,9 +91,8 @@ def build(name: str, table: str) -> Any:
         from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
 
         # With its 14 bags and 50,000 rounds it would take far longer than all the others together.
-        limits = {"outer_bags": 2}
-        if table == "digits":
-            limits |= {"interactions": 0, "max_rounds": 300, "learning_rate": 0.05}
+        limits = {"outer_bags": 2, "max_rounds": 300, "learning_rate": 0.05}
+        limits["interactions"] = 0 if table == "digits" else 10
         kind = ExplainableBoostingRegressor if regression else ExplainableBoostingClassifier
         return kind(**limits, n_jobs=1, random_state=0)
     if name == "SVM":

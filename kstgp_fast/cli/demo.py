@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise OSError(str(error)) from None  # The command prints these as one line.
     seed = checks.integer("--seed", args.seed, 0, 2**32 - 1)
-    settings = CASE_STUDY | {"epochs": checks.integer("--epochs", args.epochs)}
+    settings: dict[str, Any] = CASE_STUDY | {"epochs": checks.integer("--epochs", args.epochs)}
     data = tables.load(args.data)
     report = args.report.expanduser()
     _check_report_path(report, args.data)

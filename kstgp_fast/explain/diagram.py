@@ -78,7 +78,8 @@ class _Sheet:
 
     def text(self, x: float, y: float, text: str, size: float = 9, **style: Any) -> None:
         style = {"ha": "center", "va": "center", "color": INK} | style
-        self.figure.text(*self.at(x, y), text, fontsize=size, **style, **VERBATIM)
+        x, y = self.at(x, y)
+        self.figure.text(x, y, text, fontsize=size, **style, **VERBATIM)
 
     def arrow(
         self, start: tuple[float, float], end: tuple[float, float], head: str = "-|>"

@@ -80,8 +80,8 @@ class Subject:
             picks = self._positions(names)
             table = table.iloc[:, picks] if hasattr(table, "iloc") else np.asarray(table)[:, picks]
         elif isinstance(table, Mapping) or (hasattr(table, "iloc") and table.ndim == 1):
-            names, values = zip(*table.items(), strict=True) if len(table) else ((), ())
-            table = [values[index] for index in self._positions([str(name) for name in names])]
+            items = list(table.items())
+            table = [items[i][1] for i in self._positions([str(key) for key, _ in items])]
         if np.ndim(table) == 1:
             table = np.asarray(table).reshape((-1, 1) if count == 1 else (1, -1))
         shape = np.shape(table)

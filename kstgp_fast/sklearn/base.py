@@ -40,7 +40,8 @@ class Table(NamedTuple):
         """Sorted, with equal rows as one: their order is then nothing, and a weight is a count."""
         cells = np.column_stack([self.features, self.targets])
         _, first, group = np.unique(cells, axis=0, return_index=True, return_inverse=True)
-        return self.take(first)._replace(weights=np.bincount(group.ravel(), self.weights))
+        weights = np.bincount(group.ravel(), self.weights).astype(np.float64)
+        return self.take(first)._replace(weights=weights)
 
 
 class KSTGPEstimator(BaseEstimator, ABC):
@@ -51,7 +52,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
         *,
         repetitions: int | str = "auto",
         num_points: int = 6,
-        epochs: int = 80,
+        epochs: int = 60,
         batch_size: int | str = "auto",
         learning_rate: float = 0.1,
         sparsity: float = 1e-3,
@@ -97,8 +98,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
                 self._fit(X, y, sample_weight, X_val, y_val)
         except BaseException:
             # Half of a new fit beside half of an old one would predict nonsense.
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
         return self
 
@@ -113,12 +113,17 @@ class KSTGPEstimator(BaseEstimator, ABC):
         settings = self._settings(table)
 
         self.scaling_ = Scaling.fit(table.features)
-        network = self._new_network(self._prepare_targets(table), seed).to(device)
+        outputs = self._prepare_targets(table)
         rows = self._rows(table, device)
         validation = None if held_out is None else self._rows(held_out, device)
         generator = torch.Generator().manual_seed(seed)
-        self.history_, self.best_epoch_ = train(
-            network, self._task, rows, validation, settings, generator
+        network, self.history_, self.best_epoch_ = train(
+            lambda attempt: self._new_network(outputs, seed + attempt).to(device),
+            self._task,
+            rows,
+            validation,
+            settings,
+            generator,
         )
         self.n_iter_ = len(self.history_["train_loss"])
         # In float64 a row's prediction does not depend on the rows beside it.

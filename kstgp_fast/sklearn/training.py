@@ -17,9 +17,9 @@ from ..nn.optim import parameter_groups
 
 History = dict[str, list[float]]
 _BETA2 = 0.999
-# Shares of the epochs: the trial run's length, and the time that penalties take to reach full size.
+# Shares of the epochs: a trial run's length, and the time that penalties take to reach full size.
 _TRIAL_SHARE, _RAMP_SHARE = 0.25, 0.1
-_NOISE_FLOOR = 0.02
+_NOISE_FLOOR, _CLEAN = 0.02, 0.05  # shares of the loss that stay unexplained
 
 
 class Rows(NamedTuple):
@@ -165,41 +165,48 @@ def _shrinkers(
 
 
 def train(
-    network: KSTNetwork,
+    build: Callable[[int], KSTNetwork],
     task: Task,
     rows: Rows,
     validation: Rows | None,
     settings: Settings,
     generator: Generator,
-) -> tuple[History, int]:
-    """Returns each epoch's figures, and the epoch of the weights kept."""
-    weight = _penalty_weight(network, task, rows, settings, generator)
+) -> tuple[KSTNetwork, History, int]:
+    """Returns the network, each epoch's figures, and the epoch of the weights kept.
+
+    `build(i)` gives the i-th untrained network.
+    """
+    network, weight = build(0), 0.0
+    if len(rows.inputs) >= 5 and (settings.smoothness or settings.weight_decay):
+        tried = [copy.deepcopy(network), build(1)]
+        unexplained = _trial_runs(tried, task, rows, settings, generator)
+        least = min(unexplained)
+        # Stiff curves for noisy data, supple ones for clean.
+        weight = (min(least, 1) + _NOISE_FLOOR) ** 3
+        # On clean data the danger is a poor local optimum; on noisy data, the trial's overfitting.
+        if least < _CLEAN:
+            network = tried[unexplained.index(least)]
     settings = replace(
         settings,
         smoothness=weight * settings.smoothness,
         weight_decay=weight * settings.weight_decay,
     )
-    return _descend(network, task, rows, validation, settings, generator)
+    return network, *_descend(network, task, rows, validation, settings, generator)
 
 
-def _penalty_weight(
-    network: KSTNetwork, task: Task, rows: Rows, settings: Settings, generator: Generator
-) -> float:
-    """Stiff curves for noisy data and supple ones for clean, by a short trial without penalties.
-
-    Its lowest loss on a held-out fifth of the rows tells how much cannot be explained.
-    """
-    if len(rows.inputs) < 5 or not (settings.smoothness or settings.weight_decay):
-        return 0.0
+def _trial_runs(
+    networks: list[KSTNetwork], task: Task, rows: Rows, settings: Settings, generator: Generator
+) -> list[float]:
+    """Trains each briefly, and returns the share of a held-out fifth's loss that it leaves."""
     order = _permutation(rows, generator)
     held_out, kept = map(rows.take, order.tensor_split([len(order) // 5]))
     epochs = math.ceil(_TRIAL_SHARE * settings.epochs)
     trial = replace(
         settings, epochs=epochs, smoothness=0, weight_decay=0, patience=None, progress=False
     )
-    history, _ = _descend(copy.deepcopy(network), task, kept, held_out, trial, generator)
     null_loss = task.null_loss(rows) * held_out.weights.mean().item() + 1e-30
-    return (min(min(history["validation_loss"]) / null_loss, 1) + _NOISE_FLOOR) ** 3
+    histories = (_descend(net, task, kept, held_out, trial, generator)[0] for net in networks)
+    return [min(history["validation_loss"]) / null_loss for history in histories]
 
 
 def _descend(
