@@ -34,4 +34,4 @@ def fitted(name: str, width: int, lines: int = 1) -> str:
 def plain_axes(axes: Axes, size: float = 9) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(GREY)
-    axes.tick_params(labelsize=size, color=GREY, length=2.5, pad=2)
+    axes.tick_params(which="both", labelsize=size, color=GREY, length=2.5, pad=2)
