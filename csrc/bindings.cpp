@@ -6,6 +6,7 @@
 
 #include "args.h"
 #include "cpu/driver.h"
+#include "cpu/layer.h"
 
 namespace py = pybind11;
 using namespace kstgp;
@@ -65,6 +66,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
+  module.def("cpu_layer", &cpu::layer_forward, without_gil);
+  module.def("cpu_layer_backward", &cpu::layer_backward, without_gil);
   module.def("cpu_report_table", &cpu::report_table, without_gil);
   module.def("cpu_multiply_add_loop", &cpu::multiply_add_loop, without_gil);
 }

@@ -35,8 +35,10 @@ def layer(x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Tenso
     return y
 
 
-def _backward(ctx: Any, grad: Tensor) -> Grads:
-    curves, x, *parameters, bias = ctx.saved_tensors
+def layer_gradients(ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Grads:
+    """Of x, the five parameters and the bias, which `saved` holds after the curves."""
+    curves, x, *parameters, bias = saved
+    grad = grad.resolve_neg()
     neurons, spec, wanted = Neurons._make(parameters), ctx.spec, ctx.needs_input_grad[:7]
     if (
         torch.is_grad_enabled()
@@ -75,7 +77,7 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_backward(ctx, grad), None
+        return *layer_gradients(ctx, ctx.saved_tensors, grad), None
 
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -88,7 +90,7 @@ def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Te
 def _operator_backward(
     ctx: Any, grad: Tensor | None, _: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    grads = [None] * 7 if grad is None else _backward(ctx, grad)
+    grads = [None] * 7 if grad is None else layer_gradients(ctx, ctx.saved_tensors, grad)
     return *grads, *[None] * len(Spec._fields)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from . import autograd, checks, torch_private
+from . import autograd, checks, shortcut, torch_private
 from .backends import backend_for
 from .backends.base import MethodChoice
 from .curves import MEANS, METHODS, Neurons, Spec
@@ -60,6 +60,9 @@ def affine_gp_linear(
     bias: Tensor | None = None,
 ) -> Tensor:
     """``gain * gp_linear(x, *parameters) + bias``, at no extra cost. The layers call this."""
+    y = shortcut.try_layer(x, parameters, bias, mean, method, gain)
+    if y is not None:
+        return y
     autocast = _autocast_dtype(x)
     rows, neurons, bias, spec = _linear_call(x, parameters, bias, mean, method, gain, autocast)
     y = autograd.layer(rows, neurons, bias, spec)

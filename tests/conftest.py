@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.base import Backend
+from kstgp_fast.backends.cpu import CpuBackend
 
 from .routes import USABLE_ROUTES
 
@@ -38,13 +39,13 @@ def _poisoned_buffers():
 
 def _activated(route, monkeypatch):
     ran = []
-    forward = Backend.forward
 
-    def spy(backend, *args):
-        ran.append(backend)
-        return forward(backend, *args)
+    def spy_on(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda self, *a: ran.append(self) or original(self, *a))
 
-    monkeypatch.setattr(Backend, "forward", spy)
+    spy_on(Backend, "forward")
+    spy_on(CpuBackend, "plain_forward")
     with route.activate():
         backend = backend_for(torch.device(route.device))
         yield route

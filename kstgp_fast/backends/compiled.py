@@ -11,7 +11,7 @@ from .base import Backend, Grads, Needs
 from .extension import native
 
 
-def _address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
@@ -62,7 +62,7 @@ class CompiledBackend(Backend):
             for index, want in enumerate(wanted)
         ]
         grad_curves = grad_curves.contiguous()
-        args = self._solve_args(neurons, spec, grad_curves, [_address(grad) for grad in grads])
+        args = self._solve_args(neurons, spec, grad_curves, [address(grad) for grad in grads])
         self.launch_solve(args, neurons, True)
         return grads
 
@@ -197,8 +197,8 @@ class CompiledBackend(Backend):
             point_count(curves),
             x.data_ptr(),
             curves.data_ptr(),
-            _address(y),
-            _address(grad_x),
-            _address(grad_curves),
+            address(y),
+            address(grad_x),
+            address(grad_curves),
             kernel_grads,
         )
