@@ -199,13 +199,13 @@ class CurveGradient {
           const P d = P::load(x + r) - P::repeat(centre);
           const P pull = kernel.pull(d);
           const P k = kernel.from_log(P::load(log + r));
-          const P gk = P::load(g + r) * k;
-          (P::load(slopes + r) - P::repeat(steepness) * pull * k).store(slopes + r);
-          by_weight += gk.sum_parts();
-          by_centre += (gk * pull).sum_parts();
+          const P incoming = P::load(g + r), pulled = pull * k;
+          (P::load(slopes + r) - P::repeat(steepness) * pulled).store(slopes + r);
+          by_weight += dot_parts(incoming, k);
+          by_centre += dot_parts(incoming, pulled);
           if constexpr (KernelGrads) {
-            by_lengthscale += (gk * pull * d).sum_parts();
-            by_alpha += (gk * kernel.gap(d, pull, P::load(log + r))).sum_parts();
+            by_lengthscale += dot_parts(incoming, pulled * d);
+            by_alpha += dot_parts(incoming, k * kernel.gap(d, pull, P::load(log + r)));
           }
         });
     add_sums(j, by_weight, by_centre);

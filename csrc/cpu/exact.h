@@ -11,7 +11,18 @@ struct Rows {
   Index first, count;
   const std::int32_t* offsets = nullptr;
 
-  KSTGP_INLINE Index operator[](Index r) const { return first + (offsets ? offsets[r] : r); }
+  // Calls visit(r, element) with a column's element in each row of a block.
+  template <class T, class Visit>
+  KSTGP_INLINE void walk(Range block, T* column, Index stride, Visit visit) const {
+    const int size = block.size();
+    if (offsets) {
+      const std::int32_t* listed = offsets + block.begin;
+      for (int r = 0; r < size; ++r) visit(r, column + (first + listed[r]) * stride);
+      return;
+    }
+    T* element = column + (first + block.begin) * stride;
+    _Pragma("GCC unroll 4") for (int r = 0; r < size; ++r) visit(r, element + r * stride);
+  }
 };
 
 // Passes every lane. The table method has a filter of its own that drops its sharp neurons.
@@ -22,70 +33,84 @@ struct AllCurves {
   }
 };
 
+// The columns of at most one vector of outputs, in an array [rows, outputs].
 template <class T>
-KSTGP_INLINE void read_inputs(const EvaluateArgs& args, Rows rows, Range block, Index input,
-                              Range outputs, Vec<T>* x) {
-  const T* source = pointer<const T>(args.x);
-  for (Index r = 0; r < block.size(); ++r) {
-    const Index row = rows[block.begin + r];
-    x[r] = args.layout == Layout::kSummed
-               ? Vec<T>(source[row * args.inputs + input])
-               : Vec<T>::load(source + row * args.outputs + outputs.begin, outputs.size());
+struct Strip {
+  const EvaluateArgs& args;
+  Rows rows;
+  Index input;
+  Range outputs;
+
+  KSTGP_INLINE bool summed() const { return args.layout == Layout::kSummed; }
+
+  // Calls visit(r, first element, lanes); whole vectors get a loop of their own.
+  template <class Visit>
+  KSTGP_INLINE void walk(Address array, Range block, Visit visit) const {
+    T* column = pointer<T>(array) + outputs.begin;
+    const int lanes = outputs.size();
+    if (lanes == kLanes<T>) {
+      rows.walk(block, column, args.outputs, [&](int r, T* at) { visit(r, at, kLanes<T>); });
+    } else {
+      rows.walk(block, column, args.outputs, [&](int r, T* at) { visit(r, at, lanes); });
+    }
   }
-}
 
-// `outputs` is at most one vector wide.
+  void read(Address array, Range block, Vec<T>* target) const {
+    walk(array, block, [=](int r, const T* at, int lanes) { target[r] = Vec<T>::load(at, lanes); });
+  }
+
+  void write(Address array, Range block, const Vec<T>* source) const {
+    walk(array, block, [=](int r, T* at, int lanes) { source[r].store(at, lanes); });
+  }
+
+  void read_x(Range block, Vec<T>* x) const {
+    if (!summed()) return read(args.x, block, x);
+    rows.walk(block, pointer<T>(args.x) + input, args.inputs, [=](int r, T* at) { x[r] = *at; });
+  }
+};
+
 template <class T, class Filter>
-void across_forward(const EvaluateArgs& args, Rows rows, Index input, Range outputs,
-                    Filter filter) {
-  const auto curve = Curve<T>::across(args, input, outputs);
+void across_forward(const Strip<T> strip, Filter filter) {
+  const auto curve = Curve<T>::across(strip.args, strip.input, strip.outputs);
   Vec<T> x[kBlock], y[kBlock];
-  for_pieces({0, rows.count}, kBlock, [&](Range block) {
-    read_inputs(args, rows, block, input, outputs, x);
+  for_pieces({0, strip.rows.count}, kBlock, [&](Range block) {
+    strip.read_x(block, x);
     curve.evaluate(x, y, block.size());
-    for (Index r = 0; r < block.size(); ++r) {
-      T* target = pointer<T>(args.y) + rows[block.begin + r] * args.outputs + outputs.begin;
-      if (args.layout == Layout::kSummed) {
-        filter(curve, y[r]).add_to(target, outputs.size());
-      } else {
-        y[r].store(target, outputs.size());
-      }
-    }
+    if (!strip.summed()) return strip.write(strip.args.y, block, y);
+    strip.walk(strip.args.y, block,
+               [&](int r, T* at, int lanes) { filter(curve, y[r]).add_to(at, lanes); });
   });
 }
 
 template <class T, class Filter>
-void across_backward(const EvaluateArgs& args, Rows rows, Index input, Range outputs,
-                     Filter filter) {
-  const auto curve = Curve<T>::across(args, input, outputs);
+void across_backward(const Strip<T> strip, Filter filter) {
+  const EvaluateArgs& args = strip.args;
+  const auto curve = Curve<T>::across(args, strip.input, strip.outputs);
   CurveGradient<T> gradient(args, curve);
-  T* grad_x = pointer<T>(args.grad_x);
   Vec<T> x[kBlock], g[kBlock], slopes[kBlock];
-  for_pieces({0, rows.count}, kBlock, [&](Range block) {
-    read_inputs(args, rows, block, input, outputs, x);
-    for (Index r = 0; r < block.size(); ++r) {
-      const T* source = pointer<T>(args.y) + rows[block.begin + r] * args.outputs + outputs.begin;
-      g[r] = filter(curve, Vec<T>::load(source, outputs.size()));
-    }
-    gradient.add(x, g, slopes, block.size());
-    for (Index r = 0; grad_x && r < block.size(); ++r) {
-      const Index row = rows[block.begin + r];
-      if (args.layout == Layout::kSummed) {
-        grad_x[row * args.inputs + input] += sum_lanes(g[r] * slopes[r]);
-      } else {
-        (g[r] * slopes[r]).store(grad_x + row * args.outputs + outputs.begin, outputs.size());
-      }
-    }
+  for_pieces({0, strip.rows.count}, kBlock, [&](Range block) {
+    const int count = block.size();
+    strip.read_x(block, x);
+    strip.read(args.y, block, g);
+    for (int r = 0; r < count; ++r) g[r] = filter(curve, g[r]);
+    gradient.add(x, g, slopes, count);
+    if (!args.grad_x) return;
+    for (int r = 0; r < count; ++r) slopes[r] *= g[r];
+    if (!strip.summed()) return strip.write(args.grad_x, block, slopes);
+    T totals[kBlock];
+    sum_lanes_of_each(slopes, count, totals);
+    strip.rows.walk(block, pointer<T>(args.grad_x) + strip.input, args.inputs,
+                    [&](int r, T* at) { *at += totals[r]; });
   });
-  gradient.store_across(input, outputs);
+  gradient.store_across(strip.input, strip.outputs);
 }
 
 template <class T, bool Backward, class Filter = AllCurves>
 KSTGP_INLINE void exact_across(const EvaluateArgs& args, Rows rows, Index input, Range outputs,
                                Filter filter = {}) {
   for_pieces(outputs, kLanes<T>, [&](Range vector) {
-    if constexpr (Backward) across_backward<T>(args, rows, input, vector, filter);
-    if constexpr (!Backward) across_forward<T>(args, rows, input, vector, filter);
+    if constexpr (Backward) across_backward<T>({args, rows, input, vector}, filter);
+    if constexpr (!Backward) across_forward<T>({args, rows, input, vector}, filter);
   });
 }
 

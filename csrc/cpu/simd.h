@@ -252,7 +252,7 @@ KSTGP_INLINE void transpose4(Float4 (&rows)[4]) {
 }
 
 // The lane sums of four vectors at once.
-KSTGP_INLINE Float4 sum_lanes4(const Vec<float> (&v)[4]) {
+KSTGP_INLINE Float4 sum_lanes4(const Vec<float>* v) {
   Float4 rows[4];
   KSTGP_UNROLL for (int k = 0; k < 4; ++k) rows[k] = fold_to_16_bytes(v[k]);
   const Float4 first =
@@ -260,6 +260,15 @@ KSTGP_INLINE Float4 sum_lanes4(const Vec<float> (&v)[4]) {
   const Float4 second =
       KSTGP_SHUFFLE4(rows[2], rows[3], 0, 1, 4, 5) + KSTGP_SHUFFLE4(rows[2], rows[3], 2, 3, 6, 7);
   return KSTGP_SHUFFLE4(first, second, 0, 2, 4, 6) + KSTGP_SHUFFLE4(first, second, 1, 3, 5, 7);
+}
+
+template <class T>
+KSTGP_INLINE void sum_lanes_of_each(const Vec<T>* v, int count, T* totals) {
+  int r = 0;
+  if constexpr (sizeof(T) == 4) {
+    for (; r + 4 <= count; r += 4) store4(totals + r, sum_lanes4(v + r));
+  }
+  for (; r < count; ++r) totals[r] = sum_lanes(v[r]);
 }
 
 // The standard library's versions would be shared between instruction sets (math/target.h).

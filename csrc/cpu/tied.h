@@ -39,18 +39,14 @@ class FeatureBlock {
 
   void backward(Range all_rows, Scratch scratch) {
     const Index size = field_count(args_.points) * args_.outputs;
-    auto* sums = scratch.take<CompensatedSum<V>>(size);
-    for (Index k = 0; k < size; ++k) sums[k].clear();
+    double* sums = scratch.take<double>(size);
+    for (Index k = 0; k < size; ++k) sums[k] = 0;
     Row* g = scratch.take<Row>(args_.outputs);
     for_pieces(all_rows, kVectors * kLanes<T>, [&](Range rows) {
       load(rows);
       for (Index output = 0; output < args_.outputs; ++output) {
         feature_column(output).read(rows, g[output], 0);
-        for (int term = 0; args_.grad_curves && term < term_count(); ++term) {
-          V sum(0);
-          for (int r = 0; r < count_; ++r) sum += g[output][r] * terms_[term][r];
-          sums[coefficient(term, output)].add(sum);
-        }
+        if (args_.grad_curves) add_coefficient_gradients(g[output], output, sums);
       }
       Row grad_x;
       through_shared_fields(g, sums, grad_x);
@@ -58,7 +54,7 @@ class FeatureBlock {
     });
     if (!args_.grad_curves) return;
     T* target = fields_of<T>(args_, args_.grad_curves, input_, 0);
-    for (Index k = 0; k < size; ++k) target[k] += sum_lanes(sums[k].total);
+    for (Index k = 0; k < size; ++k) target[k] += T(sums[k]);
   }
 
  private:
@@ -92,6 +88,23 @@ class FeatureBlock {
     }
   }
 
+  void add_coefficient_gradients(const V* g, Index output, double* sums) const {
+    V products[kMaxPoints + 2];
+    for_packs(
+        term_count(), KSTGP_PACK_LAMBDA(first, parts) {
+          using P = Vec<T, parts.kCount>;
+          P sum(0), terms;
+          for (int r = 0; r < count_; ++r) {
+            for (int k = 0; k < parts.kCount; ++k) terms.part[k] = terms_[first + k][r].part[0];
+            sum += P::repeat(g[r]) * terms;
+          }
+          sum.store(products + first);
+        });
+    T totals[kMaxPoints + 2];
+    sum_lanes_of_each(products, term_count(), totals);
+    for (int term = 0; term < term_count(); ++term) sums[coefficient(term, output)] += totals[term];
+  }
+
   template <class P>
   KSTGP_INLINE P term_gradient(const Row* g, int term, int r) const {
     P sum(0);
@@ -102,8 +115,8 @@ class FeatureBlock {
   }
 
   // The gradients of x, the centres and the kernel.
-  void through_shared_fields(const Row* g, CompensatedSum<V>* sums, V* grad_x) const {
-    const auto add = [&](int field, V grad) { sums[field * args_.outputs].add(grad); };
+  void through_shared_fields(const Row* g, double* sums, V* grad_x) const {
+    const auto add = [&](int field, V grad) { sums[field * args_.outputs] += sum_lanes(grad); };
     V by_origin(0);
     for_packs(
         count_, KSTGP_PACK_LAMBDA(r, parts) {
@@ -131,6 +144,7 @@ class FeatureBlock {
             }
           });
       add(kCentres + j, by_centre);
+      if (!args_.kernel_grads) continue;
       add(kLengthscale, by_lengthscale / shared_.lengthscale);
       add(kAlpha, by_alpha);
     }
