@@ -7,6 +7,7 @@ NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name 
 export KSTGP_FAST_GENERIC512 := 1
 
 .PHONY: demo test bench build lint format clean
+.PHONY: test-sanitize test-clang test-no-openmp test-neon test-install
 
 demo: build
 	$(BIN)/kstgp-fast demo $(ARGS)
@@ -18,6 +19,16 @@ bench: build $(VENV)/requirements-bench.stamp
 	$(BIN)/python -m bench $(ARGS)
 
 build: $(VENV)/package.stamp
+
+# Checks that are too slow for CI, or need more tools: see docs/architecture.md.
+test-sanitize test-clang test-no-openmp: $(VENV)/requirements-dev.stamp
+	PYTHON=$(abspath $(BIN)/python) tools/variant.sh $(@:test-%=%) $(ARGS)
+
+test-neon: build
+	KSTGP_FAST_NEON=1 $(BIN)/python -m pytest -k cpu-neon $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
 
 lint: $(VENV)/requirements-dev.stamp
 	$(BIN)/ruff check .
@@ -40,6 +51,7 @@ $(VENV)/requirements-%.stamp: requirements-%.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
-$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp setup.py pyproject.toml $(NATIVE_SOURCES)
+$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp setup.py pyproject.toml \
+		$(wildcard native_build/*.py) $(filter csrc/%,$(NATIVE_SOURCES))
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@

@@ -1,8 +1,8 @@
 """The short way from Python to the CPU kernels, for the commonest call.
 
 In a tiny layer, checks and bookkeeping cost more than the arithmetic. So a float32 call whose
-operands are dense, contiguous and of a layer's shapes, with a kernel that needs no gradient, makes one
-native call each way. Any other call, valid or not, is left to the general route.
+operands are dense, contiguous and of a layer's shapes, with a kernel that needs no gradient, makes
+one native call each way. Any other call, valid or not, is left to the general route.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from .backends.cpu import CpuBackend
 from .curves import MAX_POINTS, MEANS, METHODS, Spec
 
 _CPU = torch.device("cpu")
-# A tied layer keeps its features for the backward here, so larger ones go the general way, in chunks.
+# A tied layer keeps its features for the backward here, so larger ones go the general way.
 _MOST_FEATURES, _MOST_TIED_ROWS = 1 << 20, 1 << 14
 
 

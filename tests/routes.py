@@ -16,7 +16,6 @@ class Route:
     name: str
     activate: Callable[[], AbstractContextManager]
     device: str = "cpu"
-    has_table: bool = False
     missing: str | None = None  # why the route is skipped here
 
 
@@ -27,7 +26,6 @@ def cpu_routes():
         Route(
             f"cpu-{name}",
             functools.partial(kg.use_backend, "cpu", instruction_set=name),
-            has_table=True,
             missing=None if name in usable else f"this CPU or build has no {name}",
         )
         for name in ("avx512", "avx2", "baseline", "generic512")

@@ -1,9 +1,5 @@
 """Choosing a backend, and what happens when one is missing."""
 
-import os
-import subprocess
-import sys
-import textwrap
 import threading
 
 import pytest
@@ -12,21 +8,10 @@ import torch
 import kstgp_fast as kg
 from kstgp_fast.backends import backend_for, cpu
 
+from .processes import run_python
 from .routes import ROUTES
 
 CPU = torch.device("cpu")
-
-
-def run_python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code)],
-        capture_output=True,
-        text=True,
-        env={**os.environ, **environment},
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("candidate", ROUTES, ids=lambda route: route.name)

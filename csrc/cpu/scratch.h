@@ -4,6 +4,10 @@
 #include "kernels.h"
 #include "simd.h"
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace kstgp::KSTGP_TARGET {
 
 using cpu::Range;
@@ -17,15 +21,22 @@ class Scratch {
 
   template <class T>
   T* take(Index count) {
-    const Index bytes = ceil_div(count * Index(sizeof(T)), 64) * 64;
+    const Index wanted = count * sizeof(T), bytes = ceil_div(wanted, 64) * 64 + kGuardBytes;
     if (bytes > left_) __builtin_trap();  // Kernels size their blocks by left().
     T* taken = reinterpret_cast<T*>(next_);
+#ifdef __SANITIZE_ADDRESS__
+    __asan_poison_memory_region(next_, bytes);
+    __asan_unpoison_memory_region(next_, wanted);
+#endif
     next_ += bytes;
     left_ -= bytes;
     return taken;
   }
 
  private:
+  // Lets AddressSanitizer see an overrun, and staggers the arrays in the cache.
+  static constexpr Index kGuardBytes = 64;
+
   char* next_;
   Index left_;
 };

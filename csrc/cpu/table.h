@@ -129,7 +129,7 @@ class TableBatch {
   }
 
  private:
-  static constexpr Index kPlannerBytes = kSlabOutputs * Spacing::kBytesPerOutput + 1024;
+  static constexpr Index kPlannerBytes = kSlabOutputs * Spacing::kBytesPerOutput + 4096;
 
   struct Input {
     Index index;
