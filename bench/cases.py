@@ -68,8 +68,8 @@ def suites(threads: int) -> dict[str, list[Case]]:
         "rows": [Case(rows, 64, 64, sweep) for rows in (1, 16, 32, 64, 256, 4096, 16384)],
         "neurons": [Case(128, *width, sweep) for width in widths],
         "points": [
-            Case(rows, inputs, 64, ("auto", "gaussian"), points)
-            for rows, inputs in ((4096, 32), (262144, 8))
+            Case(rows, 64, 64, contenders, points)
+            for rows, contenders in ((4096, ("auto", "gaussian")), (65536, ("auto",)))
             for points in (6, 12, 32)
         ],
         "activation": [Case(4096, 768, 768, ("activation", "gelu"), distribution="normal")],

@@ -13,8 +13,8 @@ constexpr Index kFewestTableRows = 16;
 // nodes and their stencil.
 inline double table_cost(Index rows, Index outputs, int points, int nodes) {
   const double vectors = ceil_div(outputs, kFloatLanes);
-  return 100 + rows * (0.5 + 0.22 * vectors) +
-         vectors * (15 + ceil_div(nodes, kRun) * kRun * (0.55 * points + 1.3));
+  return 140 + rows * (0.8 + 0.22 * vectors) +
+         vectors * (25 + ceil_div(nodes, kRun) * kRun * (0.6 * points + 1.4));
 }
 
 // Fills in the cells and the cost, or leaves the cells at zero where float32 or kMaxCells forbid.
