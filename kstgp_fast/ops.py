@@ -29,6 +29,7 @@ def define(name: str, signature: str, run: Callable[..., Any], shapes: Callable[
 
 
 def expect(name: str, tensor: Tensor, shape: Sequence[int], like: Tensor) -> None:
+    checks.float_tensor(name, tensor)
     if (tuple(tensor.shape), tensor.dtype, tensor.device) != (
         tuple(shape),
         like.dtype,

@@ -13,7 +13,8 @@ def instruction_sets() -> dict[str, list[str]]:
     sets: dict[str, list[str]] = {"baseline": []}
     if platform.machine().lower() in ("x86_64", "amd64"):
         sets["avx2"] = ["-mavx2", "-mfma"]
-        sets["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
+        if os.environ.get("KSTGP_FAST_AVX512") != "0":
+            sets["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
     if os.environ.get("KSTGP_FAST_GENERIC512") == "1":
         sets["generic512"] = ["-DKSTGP_VECTOR_BYTES=64", "-O1", "-fno-schedule-insns"]
     return sets
@@ -21,7 +22,8 @@ def instruction_sets() -> dict[str, list[str]]:
 
 def module() -> Module:
     sets = instruction_sets()
-    openmp = ["-fopenmp"] if compiler_accepts(["-fopenmp"]) else []
+    threaded = os.environ.get("KSTGP_FAST_OPENMP") != "0" and compiler_accepts(["-fopenmp"])
+    openmp = ["-fopenmp"] if threaded else []
     tuning = KERNEL + (GCC_SCHEDULING if compiler_accepts(GCC_SCHEDULING) else [])
     built = [f"-DKSTGP_HAS_{name.upper()}" for name in sets]
     units = [

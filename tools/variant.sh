@@ -6,13 +6,14 @@ cd "$(dirname "$0")/.."
 name=$1 && shift
 python=${PYTHON:-$PWD/.venv/bin/python}
 export KSTGP_FAST_CUDA=0 KSTGP_FAST_GENERIC512=0
+grep -qs avx512f /proc/cpuinfo || export KSTGP_FAST_AVX512=0  # It could not be run.
 routes="cpu-" run=()
 
 case $name in
   sanitize)
     export LDFLAGS="-fsanitize=address,undefined,float-cast-overflow"
     export CXXFLAGS="$LDFLAGS -fno-sanitize-recover=all -O1 -g1 -fno-schedule-insns"
-    routes="cpu- or cuda-on-host or operators"
+    routes="cpu- or cuda-on-host or operators_refuse"
     # Python is not instrumented, so the runtime must load first. It never frees at exit.
     preload="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
     run=(env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0)
