@@ -44,6 +44,6 @@ def routes(Route):
             importlib.import_module("triton")
     compiled = functools.partial(kg.use_backend, "triton")
     return [
-        Route("triton-interpreter", interpreted, has_table=True, missing=no_interpreter),
-        Route("triton-gpu", compiled, device="cuda", has_table=True, missing=no_gpu),
+        Route("triton-interpreter", interpreted, missing=no_interpreter),
+        Route("triton-gpu", compiled, device="cuda", missing=no_gpu),
     ]
