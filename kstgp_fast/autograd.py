@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ops, steps, torch_private
+from . import checks, ops, steps, torch_private
 from .backends import _using, backend_for
 from .backends.base import Grads
 from .backends.reference import REFERENCE
@@ -71,13 +71,16 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
         *parameters, bias, ctx.spec = operands
         ctx.backend = backend = backend_for(x.device)
+        ctx.described = checks.described((x, *parameters))
         y, curves = backend.forward(x, Neurons._make(parameters), bias, ctx.spec)
         ctx.save_for_backward(curves, x, *parameters, bias)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *layer_gradients(ctx, ctx.saved_tensors, grad), None
+        saved = ctx.saved_tensors
+        checks.unchanged(saved[1:7], ctx.described)
+        return *layer_gradients(ctx, saved, grad), None
 
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:

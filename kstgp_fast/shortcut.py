@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import autograd, torch_private
+from . import autograd, checks, torch_private
 from .backends import backend_for
 from .backends.cpu import CpuBackend
 from .curves import MAX_POINTS, MEANS, METHODS, Spec
@@ -87,6 +87,7 @@ class _PlainLayer(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
         *parameters, bias, backend, spec = operands
         ctx.backend, ctx.spec = backend, spec
+        ctx.described = checks.described((x, *parameters))
         y: Tensor
         y, curves, features = backend.plain_forward(x, parameters, bias, spec)
         ctx.save_for_backward(curves, x, *parameters, bias, features)
@@ -96,6 +97,7 @@ class _PlainLayer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *saved, features = ctx.saved_tensors
         curves, x, *parameters, _ = saved
+        checks.unchanged(saved[1:7], ctx.described)
         # A saved-tensor hook can give back another layout.
         if (
             torch.is_grad_enabled()

@@ -97,7 +97,8 @@ class _Step:
         ):
             grads = self.backward(REFERENCE, grad, wanted, *operands)
         elif ctx.backend is not None and torch_private.is_untraced(grad):
-            grads = self.backward(ctx.backend, grad, wanted, *operands)
+            self._check_backward(grad, wanted, operands)
+            grads = self.backward(ctx.backend, grad.resolve_neg(), wanted, *operands)
         else:
             found = iter(self.backward_operator(grad, wanted, *operands))
             grads = [next(found) if want else None for want in wanted]

@@ -25,7 +25,7 @@ def log_posterior(layer, scales=(1, 1, 1)):
     kernel = [setting * scale for setting, scale in zip(kernel, scales, strict=True)]
     total = F.log_marginal_likelihood(control_x, control_y, *kernel, mean=layer.mean, profile=True)
     if layer.tied:
-        total = total.sum(0, keepdim=True)
+        total = total.mean(0, keepdim=True)
     for setting, median, sd in zip(kernel, (1.5 * 0.4, 1, 1e-2), (0.5, 1, 1), strict=True):
         total = total - 0.5 * ((setting / median).log() / sd) ** 2
     return total
@@ -43,8 +43,9 @@ def assert_at_a_maximum(layer):
 
 @pytest.mark.parametrize("mean", ["zero", "linear"])
 @pytest.mark.parametrize("shape", [(20, 20), (50, 60)], ids=["own draws", "pooled"])
-def test_each_new_kernel_is_fitted_to_its_own_curve(shape, mean):
-    layer = kg.GPLinear(*shape, mean=mean)
+@pytest.mark.parametrize("tied", [False, True], ids=["own", "tied"])
+def test_each_new_kernel_is_fitted_to_its_own_curve(shape, mean, tied):
+    layer = kg.GPLinear(*shape, mean=mean, tied=tied)
     assert_at_a_maximum(layer)
     for setting, low, high in [(layer.lengthscale, 0.2, 1.6), (layer.noise, 1e-3, 0.1)]:
         assert low * 0.999 <= setting.min() <= setting.max() <= high * 1.001

@@ -146,6 +146,16 @@ def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
     assert refused > 500
 
 
+@pytest.mark.parametrize("build", [lambda: kg.GPLinear(4, 3), lambda: kg.GPLinear(4, 3).double()])
+@pytest.mark.parametrize("change", [torch.Tensor.half, lambda values: values[:1].clone()])
+def test_parameters_replaced_before_the_backward_are_refused(build, change):
+    layer = build()
+    y = layer(inputs(20, 4).to(layer.bias))
+    layer.control_y.data = change(layer.control_y.data)
+    with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("learn_kernel", [False, True], ids=["short route", "general route"])
 def test_kernels_release_the_gil(monkeypatch, learn_kernel):
     """With no forced switches, the other thread runs during a kernel only if that lets it."""

@@ -1,7 +1,7 @@
 """Finds the backends, and picks one for each call."""
 
 import functools
-import importlib.util
+import importlib
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -25,11 +25,7 @@ __all__ = [
 ]
 
 # Best first. Each is a module here with why_missing(device) and load(), imported on first use.
-_DEVICE_TYPES = {
-    name: device_type
-    for name, device_type in {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}.items()
-    if importlib.util.find_spec(f".{name}", __name__)
-}
+_DEVICE_TYPES = {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}
 NAMES = (*_DEVICE_TYPES, "reference")
 
 _chosen: ContextVar[Backend | None] = ContextVar("kstgp_fast_backend", default=None)

@@ -1,15 +1,15 @@
 """The ``kstgp-fast`` command. Each subcommand is a module with add_arguments() and run()."""
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from . import demo, info
 
 _COMMANDS = {
-    "demo": "train the paper's case study",
-    "info": "show versions and backends, and check each backend",
+    "demo": (demo, "train the paper's case study"),
+    "info": (info, "show versions and backends, and check each backend"),
 }
 
 
@@ -17,12 +17,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kstgp-fast")
     parser.add_argument("--version", action="version", version=f"kstgp_fast {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        if importlib.util.find_spec(f".{name}", __name__):
-            module = importlib.import_module(f".{name}", __name__)
-            command = commands.add_parser(name, help=summary, description=summary)
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+    for name, (module, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     args = parser.parse_args(arguments)
     try:
         status: int = args.run(args)

@@ -48,7 +48,8 @@ def _fit(control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str) ->
         settings = settings.detach().requires_grad_()
         factor = formulas.cholesky_factor(control_x, *(settings.exp() * units).unbind(-1))
         likelihood = formulas.log_likelihood(factor, residuals.mT, profile=True)
-        (grad,) = torch.autograd.grad((likelihood * informative).sum(), settings)
+        # The mean over a group: a sum would outweigh the priors and end on the bounds.
+        (grad,) = torch.autograd.grad((likelihood * informative).mean(-1).sum(), settings)
         return (grad - (settings.detach() - medians) / sds**2).nan_to_num().sign()
 
     # Rprop. torch.optim's would import Dynamo, which takes longer than building any layer.
