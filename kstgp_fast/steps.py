@@ -142,6 +142,7 @@ def _evaluate_shape(
     checks.option("layout", layout, LAYOUTS)
     checks.option("method", method, METHODS)
     checks.float_tensor("x", x)
+    checks.float_tensor("curves", curves)
     if curves.dtype != checks.compute_dtype(x.dtype) or curves.device != x.device:
         raise TypeError(
             f"x is {x.dtype} on {x.device}, but the curves are {curves.dtype} on {curves.device}"
