@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from . import checks, ops, steps, torch_private
-from .backends import _using, backend_for
+from .backends import using, backend_for
 from .backends.base import Grads
 from .backends.reference import REFERENCE
 from .curves import Neurons, Spec
@@ -60,7 +60,7 @@ def _differentiable_gradients(ctx: Any, grad: Tensor, x: Tensor, neurons: Neuron
     else:
         # A physics-informed loss asks for x's gradient alone, several times in each step.
         wanted = torch_private.gradients_in_use(ctx, wanted)
-        with _using(ctx.backend):
+        with using(ctx.backend):
             curves = steps.solve(*neurons, spec.layout, spec.mean, spec.gain)
     return REFERENCE.backward(grad, x, neurons, curves, spec, wanted)
 

@@ -63,8 +63,8 @@ def affine_gp_linear(
     y = shortcut.try_layer(x, parameters, bias, mean, method, gain)
     if y is not None:
         return y
-    autocast = _autocast_dtype(x)
-    rows, neurons, bias, spec = _linear_call(x, parameters, bias, mean, method, gain, autocast)
+    autocast = autocast_dtype(x)
+    rows, neurons, bias, spec = linear_call(x, parameters, bias, mean, method, gain, autocast)
     y = autograd.layer(rows, neurons, bias, spec)
     if rows is not x:
         y = y.view(*x.shape[:-1], y.shape[1])
@@ -84,7 +84,7 @@ def choose_method(
 ) -> MethodChoice:
     """What `gp_linear` does with these arguments on the current backend, and why."""
     parameters = (control_x, control_y, lengthscale, alpha, noise)
-    rows, neurons, _, spec = _linear_call(x, parameters, None, mean, method, 1, _autocast_dtype(x))
+    rows, neurons, _, spec = linear_call(x, parameters, None, mean, method, 1, autocast_dtype(x))
     if spec.layout == "tied":
         return MethodChoice("tied", "the outputs share their control_x and kernel")
     backend = backend_for(x.device)
@@ -110,7 +110,7 @@ def gp_activation(
     """
     checks.option("mean", mean, MEANS)
     tensors = (x, control_x, control_y, lengthscale, alpha, noise)
-    parameters = _operands(tensors, _autocast_dtype(x))
+    parameters = _operands(tensors, autocast_dtype(x))
     neurons = _neurons(parameters, ("channels", "points"))
     if x.dim() == 0:
         raise ValueError("x must have a channel dimension; got a scalar")
@@ -131,7 +131,7 @@ def gp_activation(
     return y.view(dense.shape).movedim(-1, dim) if moved else y.view(x.shape)
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     if not torch_private.any_autocast() or not isinstance(x, Tensor) or x.dtype == torch.float64:
         return None
     device = x.device.type
@@ -164,7 +164,7 @@ def _neurons(parameters: list[Tensor], dimensions: tuple[str, ...]) -> Neurons:
     )
 
 
-def _linear_call(
+def linear_call(
     x: Tensor,
     parameters: tuple[Tensor, ...],
     bias: Tensor | None,

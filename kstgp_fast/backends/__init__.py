@@ -21,6 +21,7 @@ __all__ = [
     "backend_for",
     "home_device",
     "use_backend",
+    "using",
     "why_missing",
 ]
 
@@ -92,11 +93,11 @@ def use_backend(name: str, *, instruction_set: str | None = None) -> AbstractCon
         raise ValueError(f"instruction_set belongs to the cpu backend; got backend {name!r}")
     if cause := why_missing(name, home_device(name)):
         raise RuntimeError(f"the {name} backend is not available: {cause}")
-    return _using(_load(name) if instruction_set is None else cpu.load(instruction_set))
+    return using(_load(name) if instruction_set is None else cpu.load(instruction_set))
 
 
 @contextmanager
-def _using(backend: Backend) -> Iterator[None]:
+def using(backend: Backend) -> Iterator[None]:
     token = _chosen.set(backend)
     try:
         yield

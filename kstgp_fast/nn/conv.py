@@ -165,7 +165,7 @@ class GPConv(CurveModule):
         return images.movedim(1, -1).reshape(-1, self.in_channels // self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
-        geometry, autocast = self.geometry(), functional._autocast_dtype(x)
+        geometry, autocast = self.geometry(), functional.autocast_dtype(x)
         images = geometry.images(x)
         tensors = (x, *self.curve_parameters(), *(() if self.bias is None else (self.bias,)))
         names = ("x", *Neurons._fields, "bias")

@@ -101,7 +101,7 @@ def _summed(layer: GPLinear | GPConv) -> tuple[Neurons, Tensor | None, Spec]:
 
 
 def _autocast(y: Tensor) -> Tensor:
-    dtype = functional._autocast_dtype(y)
+    dtype = functional.autocast_dtype(y)
     return y if dtype is None else y.to(dtype)
 
 

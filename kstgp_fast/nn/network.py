@@ -36,13 +36,7 @@ def _covering_domain(inner: GPLinear) -> tuple[float, float]:
 
 def _is_plain(layer: nn.Module) -> bool:
     """Whether calling the layer does nothing more than GPLinear.forward."""
-    hooks = (
-        layer._forward_pre_hooks,
-        layer._forward_hooks,
-        layer._backward_pre_hooks,
-        layer._backward_hooks,
-    )
-    return type(layer).forward is GPLinear.forward and not any(hooks)
+    return type(layer).forward is GPLinear.forward and not torch_private.has_hooks(layer)
 
 
 class KSTNetwork(nn.Module):

@@ -98,7 +98,7 @@ def sum_units(
 ) -> Tensor:
     """``outer(inner(x))``, a block of units at a time. Partial sums have at least 32 bits."""
     checks.float_tensor("x", x)
-    autocast = functional._autocast_dtype(x)
+    autocast = functional.autocast_dtype(x)
     inner_options = (inner.mean, inner.method, inner.gain)
     outer_options = (outer.mean, outer.method, outer.gain)
 
@@ -107,7 +107,7 @@ def sum_units(
         if known is None:
             with _autocast(x, autocast):  # A backward pass calls this outside the caller's.
                 return functional.affine_gp_linear(x, parameters, *inner_options, bias)
-        call = functional._linear_call(x, parameters, bias, *inner_options, autocast)
+        call = functional.linear_call(x, parameters, bias, *inner_options, autocast)
         rows, neurons, bias, spec = call
         sums: Tensor = _KnownLayer.apply(rows, *neurons, bias, spec, known)
         return sums
