@@ -60,9 +60,10 @@ def available_backends(device: torch.device | str = "cpu") -> list[str]:
 
 @functools.cache
 def _best(device: torch.device) -> Backend:
-    name = next(name for name in NAMES if why_missing(name, device) is None)
+    # Only those meant for the device: Triton's interpreter serves a CPU, but never by default.
+    meant = [name for name, device_type in _DEVICE_TYPES.items() if device_type == device.type]
+    name = next((name for name in meant if why_missing(name, device) is None), "reference")
     if name == "reference":
-        meant = [other for other in NAMES if _DEVICE_TYPES.get(other) == device.type]
         causes = "; ".join(f"{other}: {why_missing(other, device)}" for other in meant)
         warnings.warn(
             f"kstgp_fast has no fast kernels for {device} ({causes or 'none exist for it'}), so it "
