@@ -3,6 +3,7 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast.backends.base import Backend
+from kstgp_fast.backends.cpu import CpuBackend
 from kstgp_fast.nn import footprint
 
 from .networks import VARIANTS, assert_all_close, network, oracle_output
@@ -12,13 +13,19 @@ from .oracle import error
 @pytest.fixture
 def calls(monkeypatch):
     """The backend and control_y's (outputs, inputs) of each forward call."""
-    seen, forward = [], Backend.forward
+    seen = []
 
-    def spy(backend, x, neurons, *rest):
-        seen.append((backend.name, *neurons.control_y.shape[:2]))
-        return forward(backend, x, neurons, *rest)
+    def spy_on(owner, name):
+        original = getattr(owner, name)
 
-    monkeypatch.setattr(Backend, "forward", spy)
+        def spy(backend, x, parameters, *rest):
+            seen.append((backend.name, *parameters[1].shape[:2]))
+            return original(backend, x, parameters, *rest)
+
+        monkeypatch.setattr(owner, name, spy)
+
+    spy_on(Backend, "forward")
+    spy_on(CpuBackend, "plain_forward")
     return seen
 
 
@@ -46,7 +53,10 @@ def test_blocks_match_the_oracle(variant, dtype, tolerance, keeps_sums, calls):
     forward = [(3, 5), (2, 3), (3, 5), (2, 3), (1, 5), (2, 1)]
     assert [call[1:] for call in calls] == forward + (forward[1::2] if keeps_sums else forward)
     want = output_and_gradients(lambda x: oracle_output(net, x), net, x)
-    assert_all_close(got, want, tolerance)
+    names = ["y", "x", *dict(net.named_parameters())]
+    for name, found, right in zip(names, got, want, strict=True):
+        # The contract gives the kernel's gradients ten times the others' tolerance.
+        assert error(found, right) < tolerance * (10 if "raw_" in name else 1), name
 
 
 def test_blocks_save_no_curves_and_only_small_sums(keeps_sums):

@@ -46,7 +46,8 @@ def test_cpu_tensors_go_to_the_cpu_kernels_beside_a_gpu(gpu_backends):
         warnings.simplefilter("error")
         for layer in (kg.GPLinear(3, 2), kg.GPLinear(3, 2, tied=True), kg.GPActivation(3)):
             launch.reset_mock()
-            layer(torch.rand(4, 3, requires_grad=True)).sum().backward()
+            # Three dimensions take the general route, which is the one that picks a backend.
+            layer(torch.rand(2, 4, 3, requires_grad=True)).sum().backward()
             assert {call.args[2] for call in launch.call_args_list} == {False, True}
 
 
