@@ -31,21 +31,23 @@ Address address() {
 Strided strided() { return {address(), next(), next(), next()}; }
 
 SolveArgs solve_args() {
-  return {next<Dtype>(), next(), next(), next<int>(), next<bool>(), next<double>(),
-          strided(), strided(), strided(), strided(), strided(),
-          address(), address(), address(), address(), address(), address()};
+  return {next<Dtype>(), next(),    next(),    next<int>(), next<bool>(), next<double>(),
+          strided(),     strided(), strided(), strided(),   strided(),    address(),
+          address(),     address(), address(), address(),   address()};
 }
 
 EvaluateArgs evaluate_args() {
-  return {next<Dtype>(), next<Layout>(), next<Method>(), next(), next(), next(), next(), next<int>(),
-          address(), address(), address(), address(), address(), next<bool>()};
+  return {next<Dtype>(), next<Layout>(), next<Method>(), next(),      next(),
+          next(),        next(),         next<int>(),    address(),   address(),
+          address(),     address(),      address(),      next<bool>()};
 }
 
 }  // namespace
 
 int main(int, char** arguments) {
   const int file = open(arguments[1], O_RDWR);
-  arena = Address(mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+  arena =
+      Address(mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
   std::cout.precision(17);
   for (std::string call; std::cin >> call; std::cout << std::endl) {
     const int threads = next<int>();
