@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from . import checks, ops, steps, torch_private
-from .backends import using, backend_for
+from .backends import backend_for, using
 from .backends.base import Grads
 from .backends.reference import REFERENCE
 from .curves import Neurons, Spec
