@@ -47,7 +47,7 @@ for way in "$@"; do
       demo_runs_on_the_kernels
       ;;
     git)  # Also as on a machine without nvcc.
-      CUDACXX=/no/nvcc install "kstgp_fast[explain] @ git+file://$work/source"
+      CUDACXX=/no/nvcc install "kstgp_fast[explain] @ git+file://localhost$work/source"
       demo_runs_on_the_kernels
       ;;
     no-compiler)
