@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, ops, steps, torch_private
+from . import backward, ops, steps, torch_private
 from .backends import backend_for, using
 from .backends.base import Grads
 from .backends.reference import REFERENCE
@@ -40,17 +40,14 @@ def layer_gradients(ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Grads:
     curves, x, *parameters, bias = saved
     grad = grad.resolve_neg()
     neurons, spec, wanted = Neurons._make(parameters), ctx.spec, ctx.needs_input_grad[:7]
-    if (
-        torch.is_grad_enabled()
-        or torch_private.in_transform()
-        or torch_private.is_batched_gradient(grad)
-    ):
+    route = backward.route(grad)
+    if route == "formulas":
         return _differentiable_gradients(ctx, grad, x, neurons)
-    if ctx.backend is not None and torch_private.is_untraced(grad):
+    if route == "kernels" and ctx.backend is not None:
         grads: Grads = ctx.backend.backward(grad, x, neurons, curves, spec, wanted)
         return grads
-    found = iter(ops.layer_backward(grad, curves, wanted, x, *neurons, bias, *spec))
-    return [next(found) if want else None for want in wanted]
+    found = ops.layer_backward(grad, curves, wanted, x, *neurons, bias, *spec)
+    return backward.with_gaps(found, wanted)
 
 
 def _differentiable_gradients(ctx: Any, grad: Tensor, x: Tensor, neurons: Neurons) -> Grads:
@@ -71,29 +68,26 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
         *parameters, bias, ctx.spec = operands
         ctx.backend = backend = backend_for(x.device)
-        ctx.described = checks.described((x, *parameters))
         y, curves = backend.forward(x, Neurons._make(parameters), bias, ctx.spec)
-        ctx.save_for_backward(curves, x, *parameters, bias)
+        backward.save(ctx, curves, x, *parameters, bias)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        checks.unchanged(saved[1:7], ctx.described)
-        return *layer_gradients(ctx, saved, grad), None
+        return *layer_gradients(ctx, backward.saved(ctx), grad), None
 
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
     ctx.spec, ctx.backend = Spec._make(inputs[7:]), None
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *inputs[:7])
+    backward.save(ctx, output[1], *inputs[:7])
 
 
 def _operator_backward(
     ctx: Any, grad: Tensor | None, _: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    grads = [None] * 7 if grad is None else layer_gradients(ctx, ctx.saved_tensors, grad)
+    grads = [None] * 7 if grad is None else layer_gradients(ctx, backward.saved(ctx), grad)
     return *grads, *[None] * len(Spec._fields)
 
 

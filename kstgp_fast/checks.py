@@ -100,16 +100,3 @@ def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
         if not valid.all():
             expected = "zero or more" if name == "noise" else "positive"
             raise ValueError(f"{name} must be finite and {expected}; got {values[~valid][0]:g}")
-
-
-def described(tensors: Sequence[Tensor | None]) -> list[object]:
-    return [None if t is None else (t.shape, t.dtype, t.is_cpu) for t in tensors]
-
-
-def unchanged(saved: Sequence[Tensor | None], before: list[object]) -> None:
-    """Autograd does not notice ``.data = ...`` or ``module.to(...)``, and a kernel must."""
-    if described(saved) != before:
-        raise RuntimeError(
-            "an input or parameter changed its shape, dtype or device between a layer's forward "
-            "and backward passes"
-        )

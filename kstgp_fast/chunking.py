@@ -5,12 +5,12 @@ A formula's gradient is another formula, so every order recomputes its chunks an
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import torch_private
+from . import backward, torch_private
 
 Tensors = tuple[Tensor, ...]
 
@@ -34,7 +34,7 @@ class Formula(NamedTuple):
         if self._dimension_to_cut(tensors) is None or _needs_plain_operations(tensors):
             return self.in_chunks(tensors)
         # Bound methods, since torch.func would take the tuple apart.
-        results: Tensors = _Recomputed.apply(self.in_chunks, self.gradients, *tensors)
+        results: Tensors = backward.Recomputed.apply(self.in_chunks, self.gradients, *tensors)
         return results
 
     def gradients(
@@ -50,8 +50,7 @@ class Formula(NamedTuple):
 
         outputs = tuple(self.inputs[index] for index in chosen)
         formula = Formula(pull_back, self.inputs + self.outputs, outputs, self.width)
-        results = iter(formula(*tensors, *grads))
-        return [next(results) if want else None for want in wanted]
+        return backward.with_gaps(formula(*tensors, *grads), wanted)
 
     def in_chunks(self, tensors: Sequence[Tensor]) -> Tensors:
         """Halves the longest dimension until a chunk fits, which also makes sums pairwise."""
@@ -121,21 +120,3 @@ def _vjp(
         return torch.autograd.grad(
             outputs, variables, seeds, create_graph=create_graph, materialize_grads=True
         )
-
-
-class _Recomputed(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(in_chunks: Callable[[Tensors], Tensors], _: Any, *tensors: Tensor) -> Tensors:
-        return in_chunks(tensors)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        ctx.gradients = inputs[1]
-        ctx.save_for_backward(*inputs[2:])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = [torch_private.without_ended_transforms(t) for t in ctx.saved_tensors]
-        return None, None, *ctx.gradients(tensors, grads, ctx.needs_input_grad[2:])

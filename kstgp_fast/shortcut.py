@@ -10,33 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import autograd, checks, torch_private
+from . import autograd, backward, torch_private
 from .backends import backend_for
 from .backends.cpu import CpuBackend
 from .curves import MAX_POINTS, MEANS, METHODS, Spec
 
-_CPU = torch.device("cpu")
+_CPU, _FLOAT32, _STRIDED = torch.device("cpu"), torch.float32, torch.strided
 # A tied layer keeps its features for the backward here, so larger ones go the general way.
 _MOST_FEATURES, _MOST_TIED_ROWS = 1 << 20, 1 << 14
 
 
-def _are_plain_float32(*tensors: Tensor) -> bool:
+def _are_plain_float32(tensors: tuple[Tensor, ...]) -> bool:
     for tensor in tensors:
         if not (
-            isinstance(tensor, Tensor)
-            and tensor.dtype is torch.float32
+            tensor is not None
+            and tensor.dtype is _FLOAT32
             and tensor.is_cpu
-            and tensor.layout is torch.strided
+            and tensor.layout is _STRIDED
             and not tensor.is_nested
             and tensor.is_contiguous()
             and not tensor.is_neg()
         ):
             return False
     return True
-
-
-def _nothing_watches(*tensors: Tensor) -> bool:
-    return torch_private.is_untraced(*tensors) and not torch_private.in_transform()
 
 
 def try_layer(
@@ -49,7 +45,8 @@ def try_layer(
 ) -> Tensor | None:
     """A linear layer's output, or None if the call is not one for this route."""
     tensors = (x, *parameters) if bias is None else (x, *parameters, bias)
-    if not _nothing_watches(*tensors) or not _are_plain_float32(*tensors):
+    watched = not torch_private.is_untraced(*tensors) or torch_private.in_transform()
+    if watched or not _are_plain_float32(tensors):
         return None
     control_x, control_y, lengthscale, alpha, noise = parameters
     shape = control_y.shape
@@ -87,25 +84,18 @@ class _PlainLayer(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *operands: Any) -> Tensor:
         *parameters, bias, backend, spec = operands
         ctx.backend, ctx.spec = backend, spec
-        ctx.described = checks.described((x, *parameters))
         y: Tensor
         y, curves, features = backend.plain_forward(x, parameters, bias, spec)
-        ctx.save_for_backward(curves, x, *parameters, bias, features)
+        backward.save(ctx, curves, x, *parameters, bias, features)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, features = ctx.saved_tensors
-        curves, x, *parameters, _ = saved
-        checks.unchanged(saved[1:7], ctx.described)
+        saved = backward.saved(ctx)
         # A saved-tensor hook can give back another layout.
-        if (
-            torch.is_grad_enabled()
-            or not _nothing_watches(grad)
-            or torch_private.is_batched_gradient(grad)
-            or not all(map(Tensor.is_contiguous, saved[:7]))
-        ):
-            return *autograd.layer_gradients(ctx, saved, grad), None, None
+        if backward.route(grad) != "kernels" or not all(map(Tensor.is_contiguous, saved[:7])):
+            return *autograd.layer_gradients(ctx, saved[:8], grad), None, None
+        curves, x, *parameters, _, features = saved
         grads = ctx.backend.plain_backward(
             grad, x, parameters, curves, features, ctx.spec, ctx.needs_input_grad
         )

@@ -11,11 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, ops, torch_private, windows
+from . import backward, checks, ops, torch_private, windows
 from .backends import backend_for
 from .backends.base import Backend, Grads, Needs, cardinal_neurons
 from .backends.reference import REFERENCE
 from .curves import LAYOUTS, METHODS, Neurons, Spec, field_count, point_count
+
+
+def _resolved(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """What the dispatcher does to a lazily negated view, for the routes that go round it."""
+    return [t if t is None else t.resolve_neg() for t in tensors]
 
 
 class _Step:
@@ -31,9 +36,10 @@ class _Step:
         options: str,
         shape: Callable[..., Sequence[int]],
         forward: Callable[..., Tensor],
-        backward: Callable[..., Grads],
+        gradients: Callable[..., Grads],
     ) -> None:
-        self.count, self.shape, self.forward, self.backward = len(tensors), shape, forward, backward
+        self.count, self.shape = len(tensors), shape
+        self.forward, self.gradients = forward, gradients
         operands = ", ".join([*tensors, options])
         self.operator = ops.define(name, f"({operands}) -> Tensor", self._run, self._result_like)
         self.backward_operator = ops.define(
@@ -53,7 +59,7 @@ class _Step:
             t is not None and t.requires_grad for t in tensors
         )
         if not trained and torch_private.is_untraced(*tensors):
-            return self._run(*operands)
+            return self._run(*_resolved(tensors), *operands[self.count :])
         result: Tensor = self.operator(*operands)
         return result
 
@@ -75,7 +81,7 @@ class _Step:
     def _run_backward(self, grad: Tensor, wanted: list[bool], *operands: Any) -> list[Tensor]:
         self._check_backward(grad, wanted, operands)
         with torch.no_grad():
-            grads = self.backward(backend_for(grad.device), grad, wanted, *operands)
+            grads = self.gradients(backend_for(grad.device), grad, wanted, *operands)
         return [found for found in grads if found is not None]
 
     def _gradients_like(self, grad: Tensor, wanted: list[bool], *operands: Any) -> list[Tensor]:
@@ -85,23 +91,17 @@ class _Step:
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         tensors, ctx.options = inputs[: self.count], inputs[self.count :]
         ctx.backend = backend_for(output.device) if torch_private.is_untraced(*tensors) else None
-        ctx.save_for_backward(*tensors)
+        backward.save(ctx, *tensors)
 
     def _route_back(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, wanted = grad.resolve_neg(), list(ctx.needs_input_grad[: self.count])
-        operands = (*ctx.saved_tensors, *ctx.options)
-        if (
-            torch.is_grad_enabled()
-            or torch_private.in_transform()
-            or torch_private.is_batched_gradient(grad)
-        ):
-            grads = self.backward(REFERENCE, grad, wanted, *operands)
-        elif ctx.backend is not None and torch_private.is_untraced(grad):
-            self._check_backward(grad, wanted, operands)
-            grads = self.backward(ctx.backend, grad.resolve_neg(), wanted, *operands)
+        operands, route = (*_resolved(backward.saved(ctx)), *ctx.options), backward.route(grad)
+        if route == "formulas":
+            grads = self.gradients(REFERENCE, grad, wanted, *operands)
+        elif route == "kernels" and ctx.backend is not None:
+            grads = self.gradients(ctx.backend, grad, wanted, *operands)
         else:
-            found = iter(self.backward_operator(grad, wanted, *operands))
-            grads = [next(found) if want else None for want in wanted]
+            grads = backward.with_gaps(self.backward_operator(grad, wanted, *operands), wanted)
         return *grads, *[None] * len(ctx.options)
 
 

@@ -19,7 +19,7 @@ def in_func_transform() -> bool:
 
 def in_transform() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
-    return in_func_transform() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def functions_are_sound() -> bool:
@@ -41,7 +41,7 @@ def vmap_size() -> int:
 
 def is_batched_gradient(grad: Tensor) -> bool:
     """Whether it comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
-    return not torch.compiler.is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad)
+    return not torch.compiler.is_compiling() and _functorch.is_legacy_batchedtensor(grad)
 
 
 def is_untraced(*tensors: Tensor | None) -> bool:
@@ -61,8 +61,8 @@ def is_untraced(*tensors: Tensor | None) -> bool:
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The values under torch.func's wrappers, with any vmap dimensions."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 

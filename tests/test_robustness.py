@@ -146,14 +146,52 @@ def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
     assert refused > 500
 
 
-@pytest.mark.parametrize("build", [lambda: kg.GPLinear(4, 3), lambda: kg.GPLinear(4, 3).double()])
+SAVERS = {
+    "short route": lambda: kg.GPLinear(4, 3),
+    "general route": lambda: kg.GPLinear(4, 3).double(),
+    "steps": lambda: kg.GPConv1d(20, 3, 2),
+    "blocks": lambda: kg.KSTNetwork(4, 2, repetitions=3, block_size=2),
+}
+each_saver = pytest.mark.parametrize("build", SAVERS.values(), ids=SAVERS)
+
+
+@each_saver
 @pytest.mark.parametrize("change", [torch.Tensor.half, lambda values: values[:1].clone()])
 def test_parameters_replaced_before_the_backward_are_refused(build, change):
-    layer = build()
-    y = layer(inputs(20, 4).to(layer.bias))
+    model = build()
+    layer = getattr(model, "inner", model)
+    y = model(inputs(20, 4).to(layer.control_y))
     layer.control_y.data = change(layer.control_y.data)
     with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
         y.sum().backward()
+
+
+@each_saver
+def test_saved_results_that_come_back_in_another_dtype_are_refused(build):
+    """The kernels would read past the end of 16-bit curves."""
+    model = build()
+    x = inputs(20, 4).to(next(model.parameters()))
+    own = {tensor.data_ptr() for tensor in (x, *model.state_dict().values())}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t if t.data_ptr() in own else t.half(), lambda t: t
+    ):
+        y = model(x)
+    with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_convolution_keeps_the_sign_of_negated_views(trained):
+    layer, x = kg.GPConv1d(2, 3, 2), inputs(4, 2, 5)
+
+    def results(view):
+        leaves = [tensor.detach().requires_grad_(trained) for tensor in (x, layer.control_x)]
+        with torch.set_grad_enabled(trained):
+            y = torch.func.functional_call(layer, {"control_x": view(leaves[1])}, view(leaves[0]))
+        return [y, *(torch.autograd.grad(y.square().sum(), leaves) if trained else ())]
+
+    negated = results(lambda t: torch.complex(t, -t).conj().imag)
+    torch.testing.assert_close(negated, results(torch.clone), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("learn_kernel", [False, True], ids=["short route", "general route"])

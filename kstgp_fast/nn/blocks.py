@@ -3,13 +3,13 @@
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .. import checks, torch_private
+from .. import backward, checks, torch_private
 
 
 class BlockedSum(NamedTuple):
@@ -36,8 +36,27 @@ class BlockedSum(NamedTuple):
         traced = not torch_private.is_untraced(*tensors)
         if not differentiated or torch_private.in_transform() or traced:
             return self.loop(self.function, tensors)
-        total: Tensor = _Recomputed.apply(self, *tensors)
+        with torch.no_grad():
+            total, kept = self.forward(tensors)
+        # The context holds the choice of backend.
+        gradients = functools.partial(self._pull_back, contextvars.copy_context())
+        total = backward.Recomputed.apply(lambda _: total, gradients, *tensors, *kept)
         return total
+
+    def _pull_back(
+        self,
+        context: contextvars.Context,
+        saved: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        needed: Sequence[bool],
+    ) -> list[Tensor | None]:
+        (grad,), wanted = grads, [k for k, need in enumerate(needed) if need]
+        tensors, kept = saved[: len(self.dims)], saved[len(self.dims) :]
+        if backward.route(grad) == "formulas":
+            found = context.copy().run(self.differentiable_gradients, tensors, grad, wanted)
+        else:
+            found = context.copy().run(self.gradients, tensors, kept, grad, wanted)
+        return backward.with_gaps(found, needed)
 
     def loop(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
         first, *others = self.blocks(tensors)
@@ -109,30 +128,3 @@ class BlockedSum(NamedTuple):
             total = self.loop(self.function, aliases)
         variables = [aliases[k] for k in wanted]
         return torch.autograd.grad(total, variables, grad, create_graph=create_graph)
-
-
-class _Recomputed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, blocked: BlockedSum, *tensors: Tensor) -> Tensor:
-        ctx.blocked = blocked
-        ctx.context = contextvars.copy_context()  # It holds the choice of backend.
-        total, kept = blocked.forward(tensors)
-        ctx.save_for_backward(*tensors, *kept)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[1:]
-        wanted = [k for k, need in enumerate(needed) if need]
-        ordinary = not (
-            torch.is_grad_enabled()
-            or torch_private.in_transform()
-            or torch_private.is_batched_gradient(grad)
-        )
-        saved, run = ctx.saved_tensors, ctx.context.copy().run
-        tensors, kept = saved[: len(needed)], saved[len(needed) :]
-        if ordinary:
-            grads = iter(run(ctx.blocked.gradients, tensors, kept, grad, wanted))
-        else:
-            grads = iter(run(ctx.blocked.differentiable_gradients, tensors, grad, wanted))
-        return None, *(next(grads) if need else None for need in needed)

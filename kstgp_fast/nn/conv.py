@@ -49,7 +49,7 @@ class Geometry:
             raise ValueError(
                 f"x must have shape ([batch,] {self.channels}, {extent}); got {tuple(x.shape)}"
             )
-        images = x.resolve_neg() if x.dim() == rank + 2 else x.resolve_neg()[None]
+        images = x if x.dim() == rank + 2 else x[None]
         if any(self.margins):
             mode = "constant" if self.padding_mode == "zeros" else self.padding_mode
             images = nn.functional.pad(images, self.margins, mode).to(x.dtype)

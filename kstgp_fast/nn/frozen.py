@@ -118,7 +118,7 @@ class FrozenLinear(FrozenModule):
                 f"got {tuple(x.shape)}"
             )
         flat = x.dim() == 2
-        y = self._evaluate((x if flat else x.reshape(-1, self.in_features)).resolve_neg())
+        y = self._evaluate(x if flat else x.reshape(-1, self.in_features))
         if self.layout == "tied" and self.bias is not None:
             y = (y + self.bias).to(y.dtype)
         return _autocast(y if flat else y.reshape(*x.shape[:-1], self.out_features))
@@ -145,7 +145,7 @@ class FrozenActivation(FrozenModule):
 
     def forward(self, x: Tensor) -> Tensor:
         checks.float_tensor("x", x)
-        channels, x = self.num_features, x.resolve_neg()
+        channels = self.num_features
         if channels == 1:
             return self._evaluate(x.reshape(-1, 1, 1)).reshape(x.shape)
         if not -x.dim() <= self.dim < x.dim() or x.shape[self.dim] != channels:

@@ -4,15 +4,17 @@ Units are independent up to the last sum, so any subset of them can be computed,
 on its own.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import checks, functional
+from .. import backward, checks, functional
 from ..backends import backend_for
-from ..curves import Neurons
+from ..backends.base import Grads
+from ..curves import Neurons, Spec
 from .blocks import BlockedSum
 from .config import layer_arguments, layer_config
 from .linear import GPLinear
@@ -53,24 +55,19 @@ def _autocast(x: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[An
     return torch.autocast(x.device.type, dtype, enabled=dtype is not None)
 
 
-class _KnownLayer(torch.autograd.Function):
+def _known_layer(y: Tensor, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Tensor:
     """A layer whose output is known already, so that its backward costs only one more solve."""
+    backend = backend_for(y.device)
 
-    @staticmethod
-    def forward(ctx: Any, *operands: Any) -> Tensor:
-        *tensors, ctx.spec, known = operands
-        ctx.backend = backend_for(known.device)
-        ctx.save_for_backward(*tensors)
-        output: Tensor = known.view_as(known)
-        return output
+    def gradients(saved: Sequence[Any], grads: Sequence[Tensor], wanted: Sequence[bool]) -> Grads:
+        x, *parameters, bias = saved
+        neurons = Neurons._make(parameters)
+        grad = grads[0].to(x.dtype).reshape(len(x), len(neurons.control_y))
+        curves = backend.solve_layer(neurons, bias, spec)
+        return backend.backward(grad, x, neurons, curves, spec, wanted)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, *parameters, bias = ctx.saved_tensors
-        neurons, wanted = Neurons._make(parameters), ctx.needs_input_grad[:7]
-        curves = ctx.backend.solve_layer(neurons, bias, ctx.spec)
-        grad = grad.to(x.dtype).reshape(len(x), len(neurons.control_y))
-        return *ctx.backend.backward(grad, x, neurons, curves, ctx.spec, wanted), None, None
+    output: Tensor = backward.Recomputed.apply(lambda _: y.detach(), gradients, x, *neurons, bias)
+    return output
 
 
 class Blocks(NamedTuple):
@@ -108,9 +105,7 @@ def sum_units(
             with _autocast(x, autocast):  # A backward pass calls this outside the caller's.
                 return functional.affine_gp_linear(x, parameters, *inner_options, bias)
         call = functional.linear_call(x, parameters, bias, *inner_options, autocast)
-        rows, neurons, bias, spec = call
-        sums: Tensor = _KnownLayer.apply(rows, *neurons, bias, spec, known)
-        return sums
+        return _known_layer(known, *call)
 
     def outer_sum(sums: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
         dtype = checks.compute_dtype(sums.dtype)
