@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import kstgp_fast as kg
 from kstgp_fast import functional as F
 
 from . import oracle
@@ -60,6 +61,15 @@ def test_long_sums_keep_the_tolerance(cpu_route, kind):
     assert oracle.error(got["y"][-10:], want["y"]) < 2e-5
     for name in options["wanted"]:
         assert oracle.error(got[name], repeats * want[name]) < 2e-4, name
+
+
+@pytest.mark.parametrize(("outputs", "apart"), [(16, 64), (1, 1024)], ids=["across", "column"])
+def test_long_sums_are_compensated(cpu_route, outputs, apart):
+    """Each one is alone in its block of rows, and a plain float32 sum would lose both."""
+    layer, grad = kg.GPLinear(1, outputs, method="exact"), torch.zeros(3 * apart, outputs)
+    grad[::apart], grad[0] = 1, 2.0**24
+    layer(torch.zeros(len(grad), 1)).backward(grad)
+    assert layer.bias.grad.tolist() == [2.0**24 + 2] * outputs
 
 
 def test_python_threads_get_their_own_results():
