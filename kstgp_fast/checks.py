@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from .curves import MAX_POINTS
+from .curves import KERNEL_NAMES, MAX_POINTS
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -37,11 +37,15 @@ def real(name: str, value: object, least: float = -math.inf) -> float:
     return float(value)
 
 
+def float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16; got {dtype}")
+
+
 def float_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(value).__name__}")
-    if value.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16; got {value.dtype}")
+    float_dtype(name, value.dtype)
     if value.layout != torch.strided or value.is_nested:
         found = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor; got {found}")
@@ -94,7 +98,7 @@ def broadcast_to_rank(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor
 
 def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
     """Reads the values, so it is for CPU tensors: on a GPU it would stall the stream."""
-    for name, tensor in (("lengthscale", lengthscale), ("alpha", alpha), ("noise", noise)):
+    for name, tensor in zip(KERNEL_NAMES, (lengthscale, alpha, noise), strict=True):
         values = tensor.detach()
         valid = values.isfinite() & (values >= 0 if name == "noise" else values > 0)
         if not valid.all():

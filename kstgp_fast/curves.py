@@ -13,6 +13,7 @@ from torch import Tensor
 LEVEL, SLOPE, LENGTHSCALE, ALPHA, CENTRES = range(5)
 MAX_POINTS = 64
 
+KERNEL_NAMES = ("lengthscale", "alpha", "noise")
 MEANS = ("zero", "linear")
 METHODS = ("auto", "exact", "table")
 # summed, tied: x (rows, inputs) -> (rows, outputs).

@@ -6,9 +6,7 @@ from torch import Tensor
 from . import checks, formulas
 from .backends.reference import check_kernel_values
 from .chunking import Formula, Tensors
-from .curves import MEANS
-
-_KERNEL_NAMES = ("lengthscale", "alpha", "noise")
+from .curves import KERNEL_NAMES, MEANS
 
 
 def _batch_shape(names: tuple[str, ...], shapes: list[torch.Size]) -> torch.Size:
@@ -47,7 +45,7 @@ def log_marginal_likelihood(
     `profile` each neuron's most likely one.
     """
     checks.option("mean", mean, MEANS)
-    names = ("control_y", "control_x", *_KERNEL_NAMES)
+    names = ("control_y", "control_x", *KERNEL_NAMES)
     control_x, *kernel = checks.operands(names, (control_y, control_x, lengthscale, alpha, noise))
     points = _points("control_y", control_y)
     if control_x.shape[-1:] != (points,):
@@ -78,7 +76,7 @@ def posterior_variance(
     dimensions: pass ``x[:, None, :]`` to get ``(rows, O, I)`` for a layer's neurons. The value
     says how far x is from the control points, not how uncertain a trained model is.
     """
-    names = ("x", "control_x", *_KERNEL_NAMES)
+    names = ("x", "control_x", *KERNEL_NAMES)
     control_x, *kernel = checks.operands(names, (x, control_x, lengthscale, alpha, noise))
     points = _points("control_x", control_x)
     shapes = [x.shape, control_x.shape[:-1], *(t.shape for t in kernel)]

@@ -87,6 +87,7 @@ def test_gp_activation(shape, dim, error, message):
         ({"num_points": 65}, ValueError, "num_points must be from 1 to 64; got 65"),
         ({"domain": (1, -1)}, ValueError, "domain must have low < high"),
         ({"domain": (0, math.inf)}, ValueError, r"domain\[1\] must be finite"),
+        ({"domain": (0, 1e5), "dtype": torch.half}, ValueError, "domain must be within.*float16"),
         ({"domain": 3}, TypeError, "domain must be a pair"),
         ({"dtype": torch.int32}, TypeError, "dtype must be float32.*int32"),
         ({"method": "fast"}, ValueError, "method must be one of"),

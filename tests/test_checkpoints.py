@@ -72,6 +72,7 @@ def test_a_grown_network_resumes_from_its_saved_config(tmp_path):
         (".metadata", "", "missing or cut short"),
         ("manifest.json", "{", "no readable manifest"),
         ("manifest.json", '{"format": 2}', "has format 2"),
+        ("manifest.json", '{"format": 1}', r"manifest.json lacks \['files'"),
     ],
 )
 def test_a_damaged_checkpoint_leaves_the_model_alone(file, text, message, tmp_path):

@@ -150,6 +150,13 @@ def test_a_pruned_and_refined_network_reloads_in_a_new_process(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "y.pt"), model(x[:, [0, 1, 3, 4]]))
 
 
+def test_a_network_with_another_kind_of_layer_is_not_pruned():
+    model = kg.KSTNetwork(5)
+    model.outer = nn.Linear(2, 1)
+    with pytest.raises(TypeError, match="prune takes"):
+        kg.prune(model, data()[0])
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

@@ -95,6 +95,36 @@ def test_a_network_that_cannot_fit_is_refused_with_the_figure():
 
 
 @pytest.mark.parametrize(
+    "build",
+    [
+        lambda size, **options: kg.GPLinear(size, 10**6, **options),
+        lambda size, **options: kg.GPLinear(size, 10**6, tied=True, **options),
+        lambda size, **options: kg.GPConv1d(size, 10**5, 10, **options),
+        lambda size, **options: kg.GPConv2d(size, 10**4, 10, **options),
+        lambda size, **options: kg.GPActivation(size * 10**6, init="gelu", **options),
+    ],
+)
+def test_a_layer_that_cannot_fit_is_refused_with_the_figure(build):
+    with pytest.raises(
+        ValueError, match=r"of 1,000,000,000,000 neurons needs [\d.]+ TB .* is avail"
+    ):
+        build(10**6)
+    with pytest.raises(ValueError, match="neurons is beyond any memory"):
+        build(10**30, device="meta")
+    assert build(10**6, device="meta").control_y.numel() == 6 * 10**12
+    with torch.device("meta"):
+        assert build(10**6).control_y.is_meta
+
+
+def test_a_layer_needs_room_for_its_tensors_and_their_first_draw(monkeypatch):
+    """Its tensors take 18 MB, and drawing them twice as much again."""
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 50 * 10**6)
+    with pytest.raises(ValueError, match=r"GPLinear of 300,000 neurons needs 52\.8 MB"):
+        kg.GPLinear(600, 500)
+    assert kg.GPLinear(500, 500).control_y.isfinite().all()
+
+
+@pytest.mark.parametrize(
     ("line", "file"),
     [("0::/job/task", "job/memory.max"), ("4:memory:/a", "memory/a/memory.limit_in_bytes")],
 )

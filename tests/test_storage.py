@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
+from kstgp_fast.nn import memory, storage
 
 from .layers import formula, roughened
 
@@ -219,6 +220,26 @@ def test_a_wrong_file_is_refused_before_memory_is_taken(edit, message, saved):
         assert tracemalloc.get_traced_memory()[1] < 1 << 25
     finally:
         tracemalloc.stop()
+
+
+def test_a_file_that_cannot_fit_is_refused_before_an_array_is_read(saved, monkeypatch):
+    size = sum(tensor.nbytes for tensor in storage._tensors(kg.load(saved)).values())
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "available_bytes", lambda device: size)
+    assert kg.load(saved).in_features == 2
+    monkeypatch.setattr(np.lib.format, "read_array", lambda *_, **__: pytest.fail("it was read"))
+    with pytest.raises(ValueError, match=f"cannot load .* but {size} bytes is available"):
+        kg.load(saved, dtype=torch.float64)
+    size -= 1
+    with pytest.raises(ValueError, match=f"cannot load .* needs {size + 1} bytes"):
+        kg.load(saved)
+
+
+def test_a_header_over_the_limit_is_neither_written_nor_read(saved, monkeypatch):
+    monkeypatch.setattr(storage, "_HEADER_LIMIT", 100)
+    for call in (kg.load, lambda path: kg.save(kg.KSTNetwork(2), path)):
+        with pytest.raises(ValueError, match=r"header may have 100 bytes; got \d{3}"):
+            call(saved)
 
 
 def test_foreign_files_are_refused(saved):

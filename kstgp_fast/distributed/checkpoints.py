@@ -19,10 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from .. import checks
+from ..files import PathLike
 from ..nn.base import check_model
 from ..nn.network import KSTNetwork
-
-Folder = str | os.PathLike[str]
 
 _MANIFEST, _FORMAT = "manifest.json", 1
 _UNFINISHED = "unfinished"
@@ -30,12 +29,12 @@ _UNFINISHED = "unfinished"
 _MUST_MATCH = ("in_features", "out_features", "num_points", "bias", "mean", "tied", "gain")
 
 
-def latest_step(folder: Folder) -> int | None:
+def latest_step(folder: PathLike) -> int | None:
     """The step of the newest checkpoint in the folder, or None if there is none."""
     return max(_steps(folder), default=None)
 
 
-def saved_config(folder: Folder, module: str = "") -> dict[str, Any]:
+def saved_config(folder: PathLike, module: str = "") -> dict[str, Any]:
     """The newest checkpoint's ``config()`` of the KSTNetwork with this name in the model.
 
     With ``KSTNetwork.from_config`` it resumes a network that grew during its run.
@@ -49,7 +48,7 @@ def saved_config(folder: Folder, module: str = "") -> dict[str, Any]:
 
 
 def save_checkpoint(
-    folder: Folder,
+    folder: PathLike,
     step: int,
     model: nn.Module,
     optimizer: Optimizer | None = None,
@@ -93,7 +92,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    folder: Folder,
+    folder: PathLike,
     model: nn.Module,
     optimizer: Optimizer | None = None,
     *,
@@ -127,11 +126,11 @@ def load_checkpoint(
     return step
 
 
-def _path(folder: Folder, step: int) -> Path:
+def _path(folder: PathLike, step: int) -> Path:
     return Path(folder, f"step-{step:09d}")
 
 
-def _steps(folder: Folder) -> list[int]:
+def _steps(folder: PathLike) -> list[int]:
     names = os.listdir(folder) if os.path.exists(folder) else []
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{9,}", name))
 
@@ -144,6 +143,8 @@ def _manifest(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} has no readable {_MANIFEST}: {error}") from None
     if version != _FORMAT:
         raise ValueError(f"{path} has format {version}, but this version reads format {_FORMAT}")
+    if missing := {"networks", "optimizer_state", "files"} - manifest.keys():
+        raise ValueError(f"{path / _MANIFEST} lacks {sorted(missing)}")
     return manifest
 
 

@@ -14,15 +14,7 @@ from ..nn.config import planned_layer
 from ..nn.initial import SeededNeurons, point_spacing
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
-from ..nn.units import (
-    INNER,
-    OUTER,
-    named_tensors,
-    resized_arguments,
-    set_tensor,
-    sum_units,
-    unit_dim,
-)
+from ..nn.units import INNER, OUTER, named_tensors, resized_arguments, sum_units, unit_dim
 from .collectives import MeshPlacement
 
 _DRAW_ELEMENTS = 1 << 18  # of control_y, at a time
@@ -88,7 +80,7 @@ def shard_units(network: KSTNetwork, mesh: DeviceMesh, **fully_shard_options: An
         for name, old in named_tensors(layer).items():
             new = sharded[side][name]
             is_parameter = isinstance(old, nn.Parameter)
-            set_tensor(layer, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
+            setattr(layer, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
     kind: type = type(network)
     network.__class__ = _sharded_class(kind)
     network.placement = MeshPlacement(units_mesh)  # type: ignore[assignment]
@@ -115,7 +107,7 @@ def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KST
             full = (full.full_tensor() if isinstance(full, DTensor) else full).to(device, copy=True)
             if isinstance(tensor, nn.Parameter):
                 full = nn.Parameter(full, tensor.requires_grad)
-            set_tensor(target, name, full)
+            setattr(target, name, full)
     whole.inner.input_columns = network.inner.input_columns
     return whole.train(network.training)
 
@@ -174,7 +166,11 @@ def _require_room(network: KSTNetwork, units: int, mesh: DeviceMesh, device: tor
         dist.all_reduce(least, dist.ReduceOp.MIN, group=mesh.get_group(dim))
     if parameters + buffers > int(least):
         raise memory.refusal(
-            f"a rank's share of {units:,} units", parameters + buffers, int(least), device
+            f"a rank's share of {units:,} units",
+            parameters + buffers,
+            int(least),
+            device,
+            footprint.ADVICE,
         )
 
 

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks
-from ..curves import MAX_POINTS, MEANS
-from . import kernel_fit
-from .initial import CurveInit, draw_neurons, point_spacing
-from .kernel_fit import KERNEL_NAMES
+from ..curves import KERNEL_NAMES, MAX_POINTS, MEANS, METHODS
+from . import kernel_fit, memory
+from .initial import CurveInit, draw_neurons, drawn_bytes, point_spacing
 
 Device = torch.device | str | int | None
 STATE_FORMAT = 1
+_MOST_NEURONS = 1 << 53  # Beyond this, torch cannot even count a tensor's bytes.
 
 
-def checked_domain(domain: Any) -> tuple[float, float]:
+def _checked_domain(domain: Any) -> tuple[float, float]:
     try:
         low, high = domain
     except (TypeError, ValueError):
@@ -105,19 +105,20 @@ class CurveModule(VersionedModule):
     ) -> None:
         super().__init__()
         checks.option("mean", mean, MEANS)
-        if dtype is not None and dtype not in checks.FLOAT_DTYPES:
-            raise TypeError(f"dtype must be float32, float64, float16 or bfloat16; got {dtype}")
+        dtype = torch.get_default_dtype() if dtype is None else dtype
+        checks.float_dtype("dtype", dtype)
         if init is not None and not isinstance(init, CurveInit):
             raise TypeError(f"init must be a CurveInit; got {type(init).__name__}")
         self.num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)
-        self.domain = checked_domain(domain)
+        self.domain = _checked_domain(domain)
         self.mean, self.tied, self.learn_kernel = mean, bool(tied), bool(learn_kernel)
         self.init = init or CurveInit()
+        own = (1, *batch[1:]) if tied else batch
+        self._require_room(batch, own, torch.empty(0, device=device).device, dtype)
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
 
-        own = (1, *batch[1:]) if tied else batch
         self.control_x = nn.Parameter(empty(*own, self.num_points))
         self.control_y = nn.Parameter(empty(*batch, self.num_points))
         for name in KERNEL_NAMES:
@@ -126,6 +127,20 @@ class CurveModule(VersionedModule):
             else:
                 self._buffers[name] = empty(*own)  # register_buffer refuses a property's name.
         self.register_buffer("spacing", empty(batch[-1]))
+
+    def _require_room(
+        self, batch: tuple[int, ...], own: tuple[int, ...], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """Refuses a domain that the dtype cannot hold, and a size that the device cannot."""
+        if device.type != "meta" and max(map(abs, self.domain)) > torch.finfo(dtype).max:
+            raise ValueError(f"domain must be within the range of {dtype}; got {self.domain}")
+        neurons, points = math.prod(batch), self.num_points
+        if neurons > _MOST_NEURONS:
+            raise ValueError(f"a layer of {neurons:,} neurons is beyond any memory")
+        held = neurons * points + math.prod(own) * (points + len(KERNEL_NAMES)) + sum(batch)
+        drawn = drawn_bytes(batch, points, self.tied, dtype)
+        what = f"building a {type(self).__name__} of {neurons:,} neurons"
+        memory.require_to_build(what, held * dtype.itemsize, drawn, device)
 
     @property
     def lengthscale(self) -> Tensor:
@@ -207,3 +222,27 @@ class CurveModule(VersionedModule):
             f", {name}=True" for name in ("tied", "learn_kernel") if getattr(self, name)
         )
         return f"num_points={self.num_points}, domain={self.domain}, mean={self.mean!r}{flags}"
+
+
+class SummedModule(CurveModule):
+    """``gain * (the sum of an output's curves) + bias``. `options` are CurveModule's."""
+
+    bias: Tensor | None
+
+    def __init__(
+        self, outputs: int, inputs: int, bias: bool, method: str, gain: float | None, **options: Any
+    ) -> None:
+        checks.option("method", method, METHODS)
+        gain = None if gain is None else checks.real("gain", gain)
+        super().__init__((outputs, inputs), **options)
+        self.method, self.gain = method, inputs**-0.5 if gain is None else gain
+        offsets = nn.Parameter(self.control_y.new_empty(outputs)) if bias else None
+        self.register_parameter("bias", offsets)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bias={self.bias is not None}, method={self.method!r}"

@@ -1,6 +1,5 @@
 """A GPLinear's architecture as plain data, and back."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
@@ -13,7 +12,6 @@ from .linear import GPLinear
 
 _FLAGS = ("bias", "tied", "learn_kernel")
 _KEYS = ("in_features", "out_features", "num_points", "domain", "mean", "method", "gain", "init")
-_MOST_NEURONS = 1 << 53  # Beyond this, torch cannot even count a tensor's bytes.
 
 
 def layer_config(name: str, layer: object) -> dict[str, Any]:
@@ -42,9 +40,6 @@ def layer_config(name: str, layer: object) -> dict[str, Any]:
 
 def planned_layer(arguments: Mapping[str, Any], dtype: torch.dtype | None = None) -> GPLinear:
     """The layer on the meta device: its arguments are checked, and nothing is allocated."""
-    neurons = math.prod(checks.integer(name, arguments[name]) for name in _KEYS[:2])
-    if neurons > _MOST_NEURONS:
-        raise ValueError(f"a layer of {neurons:,} neurons is beyond any memory")
     return GPLinear(**arguments, device="meta", dtype=dtype)
 
 

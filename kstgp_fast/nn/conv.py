@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks, functional, steps, torch_private
-from ..curves import METHODS, Neurons
-from .base import CurveModule, Device
+from ..curves import Neurons
+from .base import Device, SummedModule
 from .initial import CurveInit
 
 Sizes = int | Sequence[int]
@@ -69,7 +69,7 @@ class Geometry:
         return y if x.dim() == rank + 2 else y.squeeze(0)
 
 
-class GPConv(CurveModule):
+class GPConv(SummedModule):
     """GPLinear over each patch. The arguments are nn.Conv's, then GPLinear's.
 
     control_y is ``(out_channels, inputs, n)``, where the inputs are a group's channels times the
@@ -78,7 +78,6 @@ class GPConv(CurveModule):
     """
 
     rank: ClassVar[int]
-    bias: Tensor | None
 
     def __init__(
         self,
@@ -112,12 +111,24 @@ class GPConv(CurveModule):
                 f"got {groups}"
             )
         checks.option("padding_mode", padding_mode, PADDING_MODES)
-        checks.option("method", method, METHODS)
         kernel_size = _sizes("kernel_size", kernel_size, self.rank)
-        inputs = in_channels // groups * math.prod(kernel_size)
+        stride, dilation = (
+            _sizes("stride", stride, self.rank),
+            _sizes("dilation", dilation, self.rank),
+        )
+        if isinstance(padding, str):
+            checks.option("padding", padding, ("valid", "same"))
+            if padding == "same" and max(stride) > 1:
+                raise ValueError(f"padding='same' needs a stride of 1; got {stride}")
+        else:
+            padding = _sizes("padding", padding, self.rank, least=0)
         super().__init__(
-            (out_channels, inputs),
-            num_points,
+            out_channels,
+            in_channels // groups * math.prod(kernel_size),
+            bias,
+            method,
+            gain,
+            num_points=num_points,
             domain=domain,
             mean=mean,
             tied=tied,
@@ -127,26 +138,9 @@ class GPConv(CurveModule):
             dtype=dtype,
         )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size, self.stride = kernel_size, _sizes("stride", stride, self.rank)
-        self.dilation = _sizes("dilation", dilation, self.rank)
-        self.padding: tuple[int, ...] | str
-        if isinstance(padding, str):
-            checks.option("padding", padding, ("valid", "same"))
-            if padding == "same" and max(self.stride) > 1:
-                raise ValueError(f"padding='same' needs a stride of 1; got {stride}")
-            self.padding = padding
-        else:
-            self.padding = _sizes("padding", padding, self.rank, least=0)
-        self.padding_mode, self.method = padding_mode, method
-        self.gain = inputs**-0.5 if gain is None else checks.real("gain", gain)
-        offsets = nn.Parameter(self.control_y.new_empty(out_channels)) if bias else None
-        self.register_parameter("bias", offsets)
+        self.kernel_size, self.stride, self.dilation = kernel_size, stride, dilation
+        self.padding, self.padding_mode = padding, padding_mode
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
 
     def geometry(self) -> Geometry:
         margins: list[int] = []
@@ -184,12 +178,9 @@ class GPConv(CurveModule):
         return y if autocast is None else y.to(autocast)
 
     def extra_repr(self) -> str:
-        names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode", "method")
+        names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-        return (
-            f"{self.in_channels}, {self.out_channels}, {options}, {super().extra_repr()}, "
-            f"bias={self.bias is not None}"
-        )
+        return f"{self.in_channels}, {self.out_channels}, {options}, {super().extra_repr()}"
 
 
 class GPConv1d(GPConv):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import checks
 from .base import CurveModule, check_model, check_whole
 from .network import KSTNetwork
+from .units import named_tensors
 
 Inputs = Tensor | tuple[Any, ...]
 
@@ -118,7 +119,7 @@ def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
         {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(m).items()}
         for m in layers
     ]
-    tensors = [{**dict(m.named_parameters()), **dict(m.named_buffers())} for m in layers]
+    tensors = [named_tensors(m) for m in layers]
     try:
         yield
     except BaseException:

@@ -8,12 +8,17 @@ import torch
 from .. import checks
 from ..curves import field_count
 from . import memory
+from .initial import drawn_bytes
 from .linear import GPLinear
 from .units import INNER, OUTER, Blocks, named_tensors, unit_dim
 
 BLOCK_GRAIN = 64  # Whole SIMD vectors and GPU tiles, and enough units to share a table's stencils.
 # A block's intermediates. A GPU needs more work in each launch.
 _CPU_BLOCK_BYTES, _GPU_BLOCK_BYTES = 1 << 25, 1 << 28
+ADVICE = (
+    "Use fewer units, or build it on the meta device and spread it over more ranks with "
+    "kstgp_fast.distributed.shard_units."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Estimate:
 
     def require(self, device: torch.device | str = "cpu") -> None:
         """Raises ValueError, with the figure, unless `training_bytes` are free on the device."""
-        memory.require("training this network", self.training_bytes, torch.device(device))
+        memory.require("training this network", self.training_bytes, torch.device(device), ADVICE)
 
     def __str__(self) -> str:
         parts = ", ".join(
@@ -99,22 +104,17 @@ def require_room(
     inner: GPLinear, outer: GPLinear, units: int, device: torch.device, *, extra: int = 0
 ) -> None:
     """Refuses to build this many units like the layers' where they cannot fit."""
-    if device.type == "meta":
-        return
     parameters, _, buffers = held_bytes(inner, outer, units)
-    # Initial values are drawn on the CPU: a few arrays like control_y, a layer at a time.
-    drawn = units * max(
-        others * layer.num_points * (2 if layer.tied else 4) * _element_bytes(layer)
-        for layer, others in ((inner, inner.in_features), (outer, outer.out_features))
+    drawn = max(
+        drawn_bytes(batch, layer.num_points, layer.tied, layer.control_y.dtype)
+        for layer, batch in (
+            (inner, (units, inner.in_features)),
+            (outer, (outer.out_features, units)),
+        )
     )
     neurons = units * (inner.in_features + outer.out_features)
     what = f"building {neurons:,} neurons ({memory.in_words(parameters)} of parameters)"
-    size = parameters + buffers + extra
-    if device.type == "cpu":
-        memory.require(what, size + drawn, device)
-    else:
-        memory.require(what, size, device)
-        memory.require(what, drawn, torch.device("cpu"))
+    memory.require_to_build(what, parameters + buffers + extra, drawn, device, ADVICE)
 
 
 def estimate(

@@ -12,7 +12,7 @@ from .. import checks, formulas, functional, steps, torch_private, windows
 from ..backends import backend_for
 from ..curves import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, Neurons, Spec, point_count
 from .activation import GPActivation
-from .base import CurveModule, VersionedModule, check_model, check_whole
+from .base import CurveModule, SummedModule, VersionedModule, check_model, check_whole
 from .conv import GPConv
 from .linear import GPLinear
 from .network import KSTNetwork
@@ -95,7 +95,7 @@ class FrozenModule(VersionedModule):
         return f"num_points={point_count(self.curves)}, layout={self.layout!r}"
 
 
-def _summed(layer: GPLinear | GPConv) -> tuple[Neurons, Tensor | None, Spec]:
+def _summed(layer: SummedModule) -> tuple[Neurons, Tensor | None, Spec]:
     spec = Spec("tied" if layer.tied else "summed", layer.mean, layer.method, layer.gain)
     return Neurons(*layer.curve_parameters()), layer.bias, spec
 

@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 from .footprint import require_room
 from .initial import point_spacing
 from .linear import GPLinear
-from .units import INNER, OUTER, named_tensors, resized_arguments, set_tensor, unit_dim
+from .units import INNER, OUTER, named_tensors, resized_arguments, unit_dim
 
 # Optimizer state that scales a step. The step count is shared with the old units, so it corrects
 # no bias: from zero, Adam's first steps would be up to six times the learning rate.
@@ -51,7 +51,7 @@ def add_units(
                 states.append((optimizer, old, new, grown))
 
     for layer, name, new in tensors:
-        set_tensor(layer, name, new)
+        setattr(layer, name, new)
     inner.out_features = outer.in_features = units
     for optimizer, old, new, grown in states:
         for group in optimizer.param_groups:

@@ -1,6 +1,7 @@
 """A layer's first control points and kernels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from .kernel_fit import PRIOR_MEDIANS, fit_kernel
 
 _POOL_ELEMENTS = 1 << 17
 _POOL_TIED_CURVES = 64
+_LEAST_POOL = 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ def draw_neurons(
     if mean == "linear":
         _add_slopes(values, offsets, init.slope_sd, None)
     return control_x, values, kernels
+
+
+def drawn_bytes(batch: Sequence[int], points: int, tied: bool, dtype: torch.dtype) -> int:
+    """The peak of initialising a layer, beyond its own tensors. The factors are measured."""
+    neurons = math.prod(batch)
+    groups = neurons // batch[0] if tied else neurons
+    pooled = min(groups, _LEAST_POOL) * (neurons // groups)
+    elements = groups * (2 * points + 8) + neurons * (points + 3)
+    return elements * checks.compute_dtype(dtype).itemsize + 48 * pooled * points
 
 
 class SeededNeurons:
@@ -135,7 +146,7 @@ def _draw_pool(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Offsets from mid-domain, values and fitted kernels, for at most ``shape[0]`` groups."""
     groups, curves, points = shape
-    pool = min(groups, max(8, min(1024, _POOL_ELEMENTS // (points * (points + curves)))))
+    pool = min(groups, max(_LEAST_POOL, min(1024, _POOL_ELEMENTS // (points * (points + curves)))))
     spacing = torch.full((pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu")
     offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .. import formulas, torch_private
 
-KERNEL_NAMES = ("lengthscale", "alpha", "noise")
 PRIOR_MEDIANS = (1.5, 1.0, 1e-2)
 PRIOR_LOG_SDS = (0.5, 1.0, 1.0)
 # Float32 errors grow as 1 / noise, hence its floor.

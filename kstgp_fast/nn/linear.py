@@ -1,16 +1,15 @@
 """The layer that goes where nn.Linear would."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import checks, functional
 from ..backends.base import MethodChoice
-from ..curves import METHODS
-from .base import CurveModule, Device
+from .base import Device, SummedModule
 from .initial import CurveInit
 
 
-class GPLinear(CurveModule):
+class GPLinear(SummedModule):
     """``y[o] = gain * sum_i curve[o, i](x[i]) + bias[o]``, for x of shape ``(..., in_features)``.
 
     Args:
@@ -26,8 +25,6 @@ class GPLinear(CurveModule):
     Attributes:
         input_columns: once inputs were pruned, the columns of the first data that remain.
     """
-
-    bias: Tensor | None
 
     def __init__(
         self,
@@ -48,10 +45,13 @@ class GPLinear(CurveModule):
     ) -> None:
         in_features = checks.integer("in_features", in_features)
         out_features = checks.integer("out_features", out_features)
-        checks.option("method", method, METHODS)
         super().__init__(
-            (out_features, in_features),
-            num_points,
+            out_features,
+            in_features,
+            bias,
+            method,
+            gain,
+            num_points=num_points,
             domain=domain,
             mean=mean,
             tied=tied,
@@ -60,17 +60,9 @@ class GPLinear(CurveModule):
             device=device,
             dtype=dtype,
         )
-        self.in_features, self.out_features, self.method = in_features, out_features, method
-        self.gain = in_features**-0.5 if gain is None else checks.real("gain", gain)
+        self.in_features, self.out_features = in_features, out_features
         self.input_columns: tuple[int, ...] | None = None
-        offsets = nn.Parameter(self.control_y.new_empty(out_features)) if bias else None
-        self.register_parameter("bias", offsets)
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.affine_gp_linear(
@@ -83,7 +75,4 @@ class GPLinear(CurveModule):
         return functional.choose_method(x, *parameters, mean=self.mean, method=self.method)
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.in_features}, {self.out_features}, {super().extra_repr()}, "
-            f"bias={self.bias is not None}, method={self.method!r}"
-        )
+        return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"

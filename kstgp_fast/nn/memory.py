@@ -45,14 +45,24 @@ def _host_limits() -> list[int]:
     return [limit for limit in limits if limit > 0]
 
 
-def refusal(what: str, size: int, left: int, device: torch.device) -> ValueError:
+def refusal(what: str, size: int, left: int, device: torch.device, advice: str = "") -> ValueError:
     return ValueError(
-        f"{what} needs {in_words(size)} of memory on {device}, but {in_words(left)} is available. "
-        "Use fewer units, or build it on the meta device and spread it over more ranks with "
-        "kstgp_fast.distributed.shard_units."
+        f"{what} needs {in_words(size)} of memory on {device}, but {in_words(left)} is available"
+        + (advice and f". {advice}")
     )
 
 
-def require(what: str, size: int, device: torch.device) -> None:
+def require(what: str, size: int, device: torch.device, advice: str = "") -> None:
     if size > _ALWAYS_FITS and (left := available_bytes(device)) is not None and size > left:
-        raise refusal(what, size, left, device)
+        raise refusal(what, size, left, device, advice)
+
+
+def require_to_build(
+    what: str, held: int, drawn: int, device: torch.device, advice: str = ""
+) -> None:
+    """`held` bytes stay on the device. `drawn` are the CPU's while it makes the initial values."""
+    if device.type == "cpu":
+        require(what, held + drawn, device, advice)
+    elif device.type != "meta":
+        require(what, held, device, advice)
+        require(what, drawn, torch.device("cpu"), advice)

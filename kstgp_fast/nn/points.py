@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks, formulas
-from ..curves import MAX_POINTS
+from ..curves import KERNEL_NAMES, MAX_POINTS
 from . import editing
 from .base import CurveModule
 from .editing import EditReport, Inputs
-from .kernel_fit import BOUNDS, KERNEL_NAMES, PRIOR_MEDIANS
+from .kernel_fit import BOUNDS, PRIOR_MEDIANS
 from .projection import Basis, Samples, project
 
 _QUANTILES = 192  # stand for an input's data in a fit

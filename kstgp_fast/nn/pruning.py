@@ -13,6 +13,7 @@ from . import editing
 from .editing import EditReport
 from .linear import GPLinear
 from .network import KSTNetwork
+from .units import INNER, OUTER, named_tensors, unit_dim
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class PruneReport(EditReport):
 
 def _chain(model: nn.Module) -> list[GPLinear]:
     editing.curve_layers("prune", model)
-    if isinstance(model, KSTNetwork):
-        return [model.inner, model.outer]
     modules = list(model) if isinstance(model, nn.Sequential) else [model]
+    if isinstance(model, KSTNetwork):
+        modules = [model.inner, model.outer]
     layers = [module for module in modules if isinstance(module, GPLinear)]
     if len(set(layers)) != len(modules):
         raise TypeError(
-            "prune takes a KSTNetwork, a GPLinear or an nn.Sequential of distinct GPLinear layers"
+            "prune takes a GPLinear, or a KSTNetwork or nn.Sequential of distinct GPLinear layers"
         )
     return layers
 
@@ -74,14 +75,11 @@ def _add_constant(layer: GPLinear, following: GPLinear | None, constant: Tensor)
 
 
 def _select(layer: GPLinear, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-    for name, tensor in [*layer.named_parameters(), *layer.named_buffers()]:
-        if name == "spacing":
-            tensor = tensor[list(inputs)]
-        elif name == "bias":
-            tensor = tensor[list(outputs)]
-        else:
-            shared = layer.tied and name != "control_y"
-            tensor = (tensor if shared else tensor[list(outputs)])[:, list(inputs)]
+    for name, tensor in named_tensors(layer).items():
+        # A layer's outputs are units on the inner side, and its inputs on the outer.
+        for side, kept in ((INNER, outputs), (OUTER, inputs)):
+            if (dim := unit_dim(layer, side, name)) is not None:
+                tensor = tensor.index_select(dim, torch.tensor(kept, device=tensor.device))
         editing.replace_tensor(layer, name, tensor)
     # A default gain stays the default, so that a new layer of this size can take the state dict.
     if math.isclose(layer.gain, layer.in_features**-0.5):

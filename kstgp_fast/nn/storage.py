@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import checks
 from ..files import PathLike, replacing
+from . import memory
 from .base import Device, check_whole
 from .network import KSTNetwork
 
@@ -32,6 +33,11 @@ def _tensors(network: KSTNetwork) -> dict[str, Tensor]:
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _check_header_size(size: int) -> None:
+    if size > _HEADER_LIMIT:
+        raise ValueError(f"a file's header may have {_HEADER_LIMIT:,} bytes; got {size:,}")
 
 
 def save(network: KSTNetwork, path: PathLike) -> None:
@@ -55,9 +61,11 @@ def save(network: KSTNetwork, path: PathLike) -> None:
         "config": config,
         "input_columns": network.inner.input_columns,
     }
+    text = json.dumps(header)
+    _check_header_size(len(text))
     with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
         # A ZipInfo has a fixed date, so equal networks give equal files.
-        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
+        archive.writestr(zipfile.ZipInfo(_HEADER), text)
         for name, tensor in tensors.items():
             values = (tensor.float() if dtype == "bfloat16" else tensor).cpu().contiguous().numpy()
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
@@ -67,35 +75,42 @@ def save(network: KSTNetwork, path: PathLike) -> None:
 
 def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = None) -> KSTNetwork:
     """The network that `save` wrote: on the CPU and in its own dtype, unless others are given."""
-    if dtype is not None and dtype not in checks.FLOAT_DTYPES:
-        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16; got {dtype}")
+    if dtype is not None:
+        checks.float_dtype("dtype", dtype)
+    target = torch.empty(0, device="cpu" if device is None else device).device
     with open(os.fspath(path), "rb") as file:
         try:
-            network = _read(file)
+            network = _read(file, target, dtype)
         except (zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
             raise ValueError(
                 f"cannot load {path}: it is truncated, damaged or not a saved KSTNetwork ({error})"
             ) from None
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             raise ValueError(f"cannot load {path}: {error}") from None
-    return network.to(device=device, dtype=dtype)
+    return network
 
 
-def _read(file: IO[bytes]) -> KSTNetwork:
+def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> KSTNetwork:
     with zipfile.ZipFile(file) as archive:
         header = _header(archive)
         # Uncompressed members cannot ask for more memory than the file has bytes.
-        if sum(member.file_size for member in archive.infolist()) > os.fstat(file.fileno()).st_size:
+        size = os.fstat(file.fileno()).st_size
+        if sum(member.file_size for member in archive.infolist()) > size:
             raise ValueError("it is compressed, or claims more data than it holds")
-        dtype = _DTYPES[header["dtype"]]
+        dtype = dtype or _DTYPES[header["dtype"]]
         network = KSTNetwork.from_config(header["config"], device="meta", dtype=dtype)
         shapes = _shapes(_tensors(network))
         if odd := {_HEADER, *(f"{name}.npy" for name in shapes)} ^ set(archive.namelist()):
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
         stored = np.dtype(_STORED[header["dtype"]])
+        # Arrays are converted one at a time. The file's size bounds what a false header claims.
+        counts = [min(shape.numel(), size // stored.itemsize) for shape in shapes.values()]
+        as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize
+        read = 0 if as_stored else max(counts) * stored.itemsize
+        memory.require_to_build("the network", sum(counts) * dtype.itemsize, read, device)
         state = network.state_dict()
         for name, shape in shapes.items():
-            state[name] = _array(archive, f"{name}.npy", shape, stored).to(dtype)
+            state[name] = _array(archive, f"{name}.npy", shape, stored).to(device, dtype)
     network.load_state_dict(state, assign=True)
     network.inner.input_columns = _columns(header["input_columns"], network.in_features)
     return network
@@ -104,6 +119,7 @@ def _read(file: IO[bytes]) -> KSTNetwork:
 def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
     header = None
     if _HEADER in archive.namelist():
+        _check_header_size(archive.getinfo(_HEADER).file_size)
         with archive.open(_HEADER) as member:
             try:
                 header = json.loads(member.read(_HEADER_LIMIT))

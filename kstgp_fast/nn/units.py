@@ -23,15 +23,8 @@ from .linear import GPLinear
 INNER, OUTER = 0, 1
 
 
-def named_tensors(layer: GPLinear) -> dict[str, Tensor]:
+def named_tensors(layer: torch.nn.Module) -> dict[str, Tensor]:
     return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
-
-
-def set_tensor(layer: GPLinear, name: str, tensor: Tensor) -> None:
-    if isinstance(tensor, torch.nn.Parameter):
-        setattr(layer, name, tensor)
-    else:
-        layer._buffers[name] = tensor  # setattr refuses a property's name.
 
 
 def resized_arguments(layer: GPLinear, side: int, units: int) -> dict[str, Any]:
