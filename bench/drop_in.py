@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import kstgp_fast as kg
-from kstgp_fast.plain import plain_gp_linear
+from kstgp_fast.nn.plain import plain_layer
 
 from .timing import interleaved, peak_bytes
 
@@ -81,8 +81,7 @@ def poisson() -> None:
 
     def plain(x: Tensor) -> Tensor:
         for layer in model:
-            y = plain_gp_linear(x, *layer.curve_parameters(), mean=layer.mean)
-            x = layer.gain * y + layer.bias
+            x = plain_layer(layer, x)
         return x
 
     def step(function: Callable[[Tensor], Tensor], rows: int) -> None:

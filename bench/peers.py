@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import kstgp_fast as kg
 from kstgp_fast import formulas
-from kstgp_fast.plain import plain_gp_linear
+from kstgp_fast.nn.plain import plain_layer
 
 
 class GaussianBasis(nn.Module):
@@ -30,9 +30,7 @@ class PlainFormulas(nn.Module):
         self.layer = layer
 
     def forward(self, x: Tensor) -> Tensor:
-        layer = self.layer
-        y = plain_gp_linear(x, *layer.curve_parameters(), mean=layer.mean)
-        return layer.gain * y + layer.bias
+        return plain_layer(self.layer, x)
 
 
 class GPyTorchLayer(nn.Module):

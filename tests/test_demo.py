@@ -93,8 +93,8 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
 
 
 def test_no_speed_up_is_given_for_a_wrong_result(monkeypatch):
-    right = speed.plain_gp_linear
-    monkeypatch.setattr(speed, "plain_gp_linear", lambda *a, **k: 1.1 * right(*a, **k))
+    right = speed.plain_layer
+    monkeypatch.setattr(speed, "plain_layer", lambda *a, **k: 1.1 * right(*a, **k))
     with pytest.raises(RuntimeError, match="disagree"):
         speed.time_step([kg.GPLinear(3, 2)], torch.rand(8, 3))
 

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from ..nn.linear import GPLinear
-from ..plain import plain_gp_linear
-
-
-def _plain(layer: GPLinear, x: Tensor) -> Tensor:
-    y = layer.gain * plain_gp_linear(x, *layer.curve_parameters(), mean=layer.mean)
-    return y if layer.bias is None else y + layer.bias
+from ..nn.plain import plain_layer
 
 
 def time_step(layers: list[GPLinear], x: Tensor, seconds: float = 0.5) -> tuple[float, float]:
@@ -28,7 +23,7 @@ def time_step(layers: list[GPLinear], x: Tensor, seconds: float = 0.5) -> tuple[
         gradients = torch.autograd.grad(y.square().sum(), parameters)
         return time.perf_counter() - start, [y.detach(), *gradients]
 
-    ways = (GPLinear.__call__, _plain)
+    ways = (GPLinear.__call__, plain_layer)
     for fused, plain in zip(*(step(way)[1] for way in ways), strict=True):
         if not (fused - plain).norm() <= 1e-2 * plain.norm():
             raise RuntimeError("the kernels disagree with plain torch; run `kstgp-fast info`")

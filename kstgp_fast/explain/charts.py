@@ -4,9 +4,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from .columns import Array
 from .drawing import BLUE, GREY, ORANGE, VERBATIM, fitted, plain_axes
 from .importance import Importance
-from .repetitions import Tradeoff
 
 
 def _panels(figure: Figure, count: int, width: float, height: float) -> list[Axes]:
@@ -60,18 +60,26 @@ def draw_learning(figure: Figure, history: dict[str, list[float]], classifier: b
     return figure
 
 
-def draw_tradeoff(figure: Figure, tradeoff: Tradeoff) -> Figure:
-    places = range(len(tradeoff.repetitions))
+def draw_tradeoff(
+    figure: Figure,
+    metric: str,
+    repetitions: list[int],
+    curve_counts: list[int],
+    train_scores: Array,
+    test_scores: Array,
+) -> Figure:
+    """From the fields of a Tradeoff."""
+    places = range(len(repetitions))
     (axes,) = _panels(figure, 1, max(6, 1 + 0.7 * len(places)), 3.4)
     for scores, colour, name in (
-        (tradeoff.train_scores, BLUE, "training rows"),
-        (tradeoff.test_scores, ORANGE, "held-out rows"),
+        (train_scores, BLUE, "training rows"),
+        (test_scores, ORANGE, "held-out rows"),
     ):
         axes.plot(places, scores.mean(1), "o-", color=colour, label=name)
         axes.fill_between(places, scores.min(1), scores.max(1), color=colour, alpha=0.15, lw=0)
-    pairs = zip(tradeoff.repetitions, tradeoff.curve_counts, strict=True)
+    pairs = zip(repetitions, curve_counts, strict=True)
     axes.set_xticks(places, [f"R = {level}\n{count} curves" for level, count in pairs])
-    axes.set_ylabel(tradeoff.metric, fontsize=9)
+    axes.set_ylabel(metric, fontsize=9)
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.set_title("The mean and the range over the folds", loc="left", fontsize=10, color=GREY)
     _legend_below(figure, axes)

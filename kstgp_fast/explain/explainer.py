@@ -174,7 +174,8 @@ class Explainer:
 
         if tradeoff is not None and not isinstance(tradeoff, Tradeoff):
             raise TypeError(f"tradeoff must come from tradeoff(); got {type(tradeoff).__name__}")
-        page = report.html_page(self, self._scene(rows, output, 6, 4), title, tradeoff)
+        scene, units = self._scene(rows, output, 6, 4), self.unit_importance()
+        page = report.html_page(scene, units, self.counterfactuals, title, tradeoff)
         Path(path).write_bytes(page.encode(errors="replace"))
         return Path(path)
 

@@ -49,7 +49,7 @@ class Tradeoff:
         require("drawing", "matplotlib")
         from . import charts, drawing
 
-        return charts.draw_tradeoff(drawing.pyplot_figure(), self)
+        return charts.draw_tradeoff(drawing.pyplot_figure(), **vars(self))
 
 
 def tradeoff(

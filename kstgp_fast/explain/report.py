@@ -2,8 +2,9 @@
 
 import io
 import warnings
+from collections.abc import Callable
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -12,12 +13,14 @@ from matplotlib.figure import Figure
 from . import charts, diagram
 from .columns import Array
 from .diagram import Scene
+from .importance import Importance
 from .repetitions import Tradeoff
+from .reverse import Counterfactuals
 from .subject import Subject
+from .symbolic import closed_form
 from .text import Cells, number
 
-if TYPE_CHECKING:
-    from .explainer import Explainer
+Search = Callable[..., Counterfactuals]  # Explainer.counterfactuals
 
 _MAX_BARS = 15
 _MAX_OPEN_ROWS = 14
@@ -43,11 +46,13 @@ pre { font-size: 12px; background: #f6f8fa; padding: 1em; white-space: pre-wrap;
 """
 
 
-def html_page(explainer: "Explainer", scene: Scene, title: str, tradeoff: Tradeoff | None) -> str:
+def html_page(
+    scene: Scene, units: Importance, search: Search, title: str, tradeoff: Tradeoff | None
+) -> str:
     subject = scene.subject
     network, classifier = subject.network, subject.classes is not None
     curves = len(subject.unit_names) * (network.in_features + network.out_features)
-    features, units = scene.features, explainer.unit_importance()
+    features = scene.features
     parts = [
         f"<h1>{escape(title)}</h1>",
         _paragraph(
@@ -71,16 +76,16 @@ def html_page(explainer: "Explainer", scene: Scene, title: str, tradeoff: Tradeo
         _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
         _side_by_side(_table(features.cells(), "features"), _table(units.cells(), "units")),
         *_traces(scene),
-        *_reverse_analysis(explainer, scene),
+        *_reverse_analysis(search, scene),
     ]
     if subject.history is not None:
         figure = charts.draw_learning(Figure(), subject.history, classifier)
         parts += ["<h2>Training</h2>", _figure(figure, "Learning curves")]
     if tradeoff is not None:
-        figure = charts.draw_tradeoff(Figure(), tradeoff)
+        figure = charts.draw_tradeoff(Figure(), **vars(tradeoff))
         parts += ["<h2>The score against R</h2>", _figure(figure, "The score against R")]
         parts.append(_side_by_side(_table(tradeoff.cells(), "values of R")))
-    parts += _formula(explainer, curves)
+    parts += _formula(subject, curves)
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -106,17 +111,17 @@ def _traces(scene: Scene) -> list[str]:
     return parts
 
 
-def _reverse_analysis(explainer: "Explainer", scene: Scene) -> list[str]:
+def _reverse_analysis(search: Search, scene: Scene) -> list[str]:
     subject, output = scene.subject, scene.output
     rows = np.array([trace.row for trace in scene.traces])
     scores = subject.scores(rows)
     if subject.classes is None:
         median = np.median(subject.scores(subject.data)[:, output])
-        found = explainer.counterfactuals(rows, score=median, output=output)
+        found = search(rows, score=median, output=output)
         goals = [f"the median score, {number(median, scene.units.values.max())}"] * len(rows)
     else:
         rivals = scores.argsort(1)[:, -2] if subject.softmax else 1 - subject.class_indices(scores)
-        found = explainer.counterfactuals(rows, subject.classes[rivals])
+        found = search(rows, subject.classes[rivals])
         goals = [f"class {label}" for label in subject.classes[rivals]]
     blocks = []
     for index, (letter, goal) in enumerate(zip("AB", goals, strict=False)):
@@ -153,14 +158,14 @@ def _changes(subject: Subject, old: Array, new: Array) -> str:
     return table
 
 
-def _formula(explainer: "Explainer", curves: int) -> list[str]:
+def _formula(subject: Subject, curves: int) -> list[str]:
     if curves > _MAX_FORMULA_CURVES:
         text = f"With {curves} curves it is too long for this page; Explainer.formula() returns it."
         return ["<h2>Closed form</h2>", _paragraph(text)]
     return [
         "<h2>Closed form</h2>",
         _paragraph("The whole model in LaTeX: z is a scaled feature and u is a unit's input."),
-        f"<pre>{escape(explainer.formula().latex())}</pre>",
+        f"<pre>{escape(closed_form(subject).latex())}</pre>",
     ]
 
 

@@ -6,25 +6,18 @@ It keeps tensors of rows x outputs x inputs x points for autograd, and solves in
 import torch
 from torch import Tensor
 
-from . import formulas
+from .. import formulas
+from .linear import GPLinear
 
 
-def plain_gp_linear(
-    x: Tensor,
-    control_x: Tensor,
-    control_y: Tensor,
-    lengthscale: Tensor,
-    alpha: Tensor,
-    noise: Tensor,
-    *,
-    mean: str = "zero",
-) -> Tensor:
-    level, slope, residual = formulas.prior_mean(control_x, control_y, mean)
+def plain_layer(layer: GPLinear, x: Tensor) -> Tensor:
+    control_x, control_y, lengthscale, alpha, noise = layer.curve_parameters()
+    level, slope, residual = formulas.prior_mean(control_x, control_y, layer.mean)
     factor = formulas.cholesky_factor(control_x, lengthscale, alpha, noise)
     weights = torch.cholesky_solve(residual[..., None], factor)[..., 0]
     distances = x[..., None, :, None] - control_x
     values = formulas.kernel(distances, lengthscale[..., None], alpha[..., None])
     y = (weights * values).sum((-2, -1))
-    if mean == "linear":
+    if layer.mean == "linear":
         y = y + x @ slope.T + (level - slope * control_x[..., 0]).sum(-1)
-    return y
+    return layer.gain * y if layer.bias is None else layer.gain * y + layer.bias
