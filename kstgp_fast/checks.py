@@ -39,7 +39,16 @@ def real(name: str, value: object, least: float = -math.inf) -> float:
 
 def float_dtype(name: str, dtype: object) -> None:
     if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16; got {dtype}")
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16; got {dtype!r}")
+
+
+def usable_device(device: torch.device | str | int | None) -> torch.device:
+    """Where a new tensor would go."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"device {device!r} cannot be used here: {cause}") from None
 
 
 def float_tensor(name: str, value: object) -> None:

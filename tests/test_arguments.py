@@ -90,9 +90,19 @@ def test_gp_activation(shape, dim, error, message):
         ({"domain": (0, 1e5), "dtype": torch.half}, ValueError, "domain must be within.*float16"),
         ({"domain": 3}, TypeError, "domain must be a pair"),
         ({"dtype": torch.int32}, TypeError, "dtype must be float32.*int32"),
+        ({"dtype": "float32"}, TypeError, "dtype must be float32.*got 'float32'"),
+        ({"device": "gpu"}, ValueError, "device 'gpu' cannot be used here: Expected one of"),
         ({"method": "fast"}, ValueError, "method must be one of"),
     ],
 )
 def test_layer_options(options, error, message):
     with pytest.raises(error, match=message):
         kg.GPLinear(**{"in_features": 3, "out_features": 2, **options})
+
+
+@pytest.mark.parametrize(
+    "use", [kg.KSTNetwork.fit_kernel, lambda network: kg.explain.Explainer(network, inputs(7, 3))]
+)
+def test_what_needs_values_refuses_the_meta_device(use):
+    with pytest.raises(ValueError, match="a model on the meta device: it has no values"):
+        use(kg.KSTNetwork(3, device="meta"))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import checks
+from ..nn.base import check_whole
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
 from .columns import Array, check_columns, column_names
@@ -130,6 +131,7 @@ def _network_of(model: Any) -> KSTNetwork:
     for layer in (network.inner, network.outer):
         if not isinstance(layer, GPLinear):
             raise TypeError(f"the network's layers must be GPLinear; got {type(layer).__name__}")
+    check_whole("explain", network)
     return network
 
 

@@ -114,7 +114,7 @@ class CurveModule(VersionedModule):
         self.mean, self.tied, self.learn_kernel = mean, bool(tied), bool(learn_kernel)
         self.init = init or CurveInit()
         own = (1, *batch[1:]) if tied else batch
-        self._require_room(batch, own, torch.empty(0, device=device).device, dtype)
+        self._require_room(batch, own, checks.usable_device(device), dtype)
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
@@ -208,6 +208,7 @@ class CurveModule(VersionedModule):
     @torch.no_grad()
     def fit_kernel(self) -> None:
         """Fits each neuron's kernel to its present control points. This changes the curves."""
+        check_whole("fit the kernels of", self)
         own, points = self.control_x.shape[:-1], self.num_points
         kernels = kernel_fit.fit_kernel(
             self.control_x.reshape(-1, points),

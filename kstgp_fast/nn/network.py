@@ -94,8 +94,7 @@ class KSTNetwork(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         planned = planned_layer(inner, dtype), planned_layer(outer, dtype)
-        target = torch.empty(0, device=device).device
-        footprint.require_room(*planned, planned[0].out_features, target)
+        footprint.require_room(*planned, planned[0].out_features, checks.usable_device(device))
         self.inner = GPLinear(**inner, device=device, dtype=dtype)
         self.outer = GPLinear(**outer, device=device, dtype=dtype)
 

@@ -77,7 +77,7 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
     """The network that `save` wrote: on the CPU and in its own dtype, unless others are given."""
     if dtype is not None:
         checks.float_dtype("dtype", dtype)
-    target = torch.empty(0, device="cpu" if device is None else device).device
+    target = checks.usable_device("cpu" if device is None else device)
     with open(os.fspath(path), "rb") as file:
         try:
             network = _read(file, target, dtype)

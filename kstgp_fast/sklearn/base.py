@@ -103,7 +103,8 @@ class KSTGPEstimator(BaseEstimator, ABC):
         return self
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, X_val: Any, y_val: Any) -> None:
-        device = _checked_device(self.device)
+        if (device := checks.usable_device(self.device)).type == "meta":
+            raise ValueError("device 'meta' cannot be used here: it holds no values")
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         table = self._table(X, y, sample_weight, reset=True)
         held_out = None if X_val is None else self._table(X_val, y_val, None, reset=False)
@@ -236,16 +237,6 @@ def _integer_or_auto(name: str, value: object, least: int) -> int | None:
             raise ValueError(f"{name} must be an integer or 'auto'; got {value!r}")
         return None
     return checks.integer(name, value, least)
-
-
-def _checked_device(device: torch.device | str) -> torch.device:
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"device {device!r} cannot be used here: {cause}") from None
-    return probe.device
 
 
 def _check_targets_present(y: Any) -> None:
