@@ -45,7 +45,7 @@ def test_column_names_are_checked(kind):
 def test_pipeline_search_and_pickling():
     X, y = load_iris(return_X_y=True)
     grid = {"kstgpclassifier__learning_rate": [1e-6, 0.1]}
-    search = GridSearchCV(make_pipeline(PCA(2), quick(KSTGPClassifier, epochs=60)), grid, cv=2)
+    search = GridSearchCV(make_pipeline(PCA(2), quick(KSTGPClassifier, epochs=20)), grid, cv=2)
     search.fit(X, y)
     assert search.best_params_ == {"kstgpclassifier__learning_rate": 0.1}
     assert search.best_score_ > 0.9
