@@ -1,6 +1,7 @@
 """Builds kstgp_fast._native, and kstgp_fast._cuda wherever nvcc works. native_build/ has the rules.
 
 KSTGP_FAST_CUDA=0 leaves the CUDA kernels out, and =1 fails where they cannot be built.
+KSTGP_FAST_AVX512=0 and KSTGP_FAST_OPENMP=0 leave those out.
 KSTGP_FAST_GENERIC512=1 adds a slow build of the 512-bit lane layout that any CPU can test.
 CXX, CXXFLAGS, LDFLAGS, MAX_JOBS, CUDACXX, CUDA_HOME and TORCH_CUDA_ARCH_LIST are obeyed.
 """
@@ -44,6 +45,7 @@ class NativeBuild(build_ext):
         library = steps.build(RULES[ext.name](), ext.name.rpartition("._")[2])
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # Writing over it would crash a process that has it loaded.
         shutil.copy(library, target)
 
 

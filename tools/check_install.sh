@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed tree as users do, each way into a fresh environment outside the checkout.
-# Usage: tools/check_install.sh [sdist] [wheel] [git] [no-compiler] [broken-source]
+# Usage: tools/check_install.sh [sdist] [wheel] [git] [no-compiler] [broken-source] [read-only-home]
+# Only by name: old-cpu (needs qemu-user on x86-64) and torch-upgrade (installs gigabytes).
 set -euo pipefail
 cd "$(dirname "$0")/.."
 repository=$PWD python=${PYTHON:-python3}
@@ -28,11 +29,16 @@ demo_runs_on_the_kernels() {
   ls env/lib/*/site-packages/kstgp_fast/{py.typed,_native.pyi} > /dev/null
 }
 
+install_wheel() {
+  ls dist/*.whl > /dev/null 2>&1 || env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$sdist"
+  CXX=/no/compiler install "$(echo dist/*.whl)$1"
+}
+
 fresh
 install build
 env/bin/python -m build --sdist --outdir dist source > /dev/null
 sdist=$(echo "$work"/dist/*.tar.gz)
-[ $# -gt 0 ] || set -- sdist wheel git no-compiler broken-source
+[ $# -gt 0 ] || set -- sdist wheel git no-compiler broken-source read-only-home
 for way in "$@"; do
   echo "== $way"
   fresh
@@ -42,8 +48,7 @@ for way in "$@"; do
       demo_runs_on_the_kernels
       ;;
     wheel)
-      env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$sdist"
-      CXX=/no/compiler install "$(echo dist/*.whl)[explain]"
+      install_wheel "[explain]"
       demo_runs_on_the_kernels
       ;;
     git)  # Also as on a machine without nvcc.
@@ -60,6 +65,27 @@ for way in "$@"; do
       cp -r source broken && echo "#error planted" >> broken/csrc/args.h
       if install --no-deps ./broken > output 2>&1; then echo "FAILED: it built" && exit 1; fi
       expect "error: #error planted" > /dev/null
+      ;;
+    read-only-home)
+      install_wheel "[explain]"
+      mkdir -m 555 home
+      user=(env -u XDG_CACHE_HOME -u XDG_CONFIG_HOME HOME="$work/home")
+      [ "$(id -u)" != 0 ] || user+=(setpriv --bounding-set=-dac_override)
+      if "${user[@]}" touch home/file 2> /dev/null; then echo "FAILED: it is writable" && exit 1; fi
+      "${user[@]}" env/bin/kstgp-fast demo > output 2>&1
+      expect "SIMD kernels"
+      ;;
+    old-cpu)  # No AVX at all.
+      install_wheel ""
+      qemu-x86_64 -cpu Nehalem env/bin/python -X faulthandler -m kstgp_fast info > output
+      expect "cpu: .*baseline.*self-check passed"
+      ;;
+    torch-upgrade)
+      install_wheel "[explain]"
+      env/bin/kstgp-fast info | grep torch > before
+      env/bin/pip install --quiet --no-compile --upgrade torch
+      if env/bin/kstgp-fast info | grep torch | cmp -s before; then echo "FAILED: no upgrade" && exit 1; fi
+      demo_runs_on_the_kernels
       ;;
     *) echo "unknown way: $way" >&2 && exit 2 ;;
   esac
