@@ -100,3 +100,15 @@ def test_a_fresh_process_obeys_the_environment_forks_and_stays_light():
         KSTGP_FAST_INSTRUCTION_SET="baseline",
     )
     assert output.split() == ["0", "baseline", "False", "True"]
+
+
+@pytest.mark.parametrize("device", ["gpu", None])
+def test_an_unknown_device_is_named(device):
+    with pytest.raises(ValueError, match=f"device must be such as 'cpu' .* got {device!r}"):
+        kg.available_backends(device)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_meta_device_loses_no_fast_path():
+    layer = kg.GPLinear(3, 2, device="meta")
+    assert layer.choose_method(torch.empty(40, 3, device="meta")).method == "exact"

@@ -55,7 +55,11 @@ def home_device(name: str) -> torch.device:
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
     """The backends that can serve tensors on `device`, best first."""
-    return [name for name in NAMES if why_missing(name, torch.device(device)) is None]
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be such as 'cpu' or 'cuda:0'; got {device!r}") from None
+    return [name for name in NAMES if why_missing(name, device) is None]
 
 
 @functools.cache
@@ -63,7 +67,7 @@ def _best(device: torch.device) -> Backend:
     # Only those meant for the device: Triton's interpreter serves a CPU, but never by default.
     meant = [name for name, device_type in _DEVICE_TYPES.items() if device_type == device.type]
     name = next((name for name in meant if why_missing(name, device) is None), "reference")
-    if name == "reference":
+    if name == "reference" and device.type != "meta":  # Nothing is computed there.
         causes = "; ".join(f"{other}: {why_missing(other, device)}" for other in meant)
         warnings.warn(
             f"kstgp_fast has no fast kernels for {device} ({causes or 'none exist for it'}), so it "
