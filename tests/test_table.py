@@ -1,6 +1,5 @@
 """The CPU's table method: its accuracy, what it leaves to the exact kernel, and "auto"."""
 
-import functools
 import math
 
 import pytest
@@ -12,76 +11,17 @@ import kstgp_fast as kg
 from kstgp_fast import functional as F
 
 from . import oracle
-from .contract import KINDS, TOLERANCES, assert_linear, inputs, neurons, results
-
-INPUTS = {
-    "uniform": lambda x: x,
-    "normal": lambda x: torch.randn_like(x),
-    "wide": lambda x: 3 * torch.randn_like(x),
-    "heavy tails": lambda x: x.clone().cauchy_(),
-    "narrow": lambda x: 0.3 + 0.01 * x,
-    "constant": lambda x: torch.full_like(x, 0.4),
-    "zero": torch.zeros_like,
-    "binary": lambda x: (x > 0).float(),
-    "sorted": lambda x: x.sort(0).values,
-    "two clusters": lambda x: 0.2 * x + 40 * (torch.rand_like(x) > 0.7),
-    "beyond the points": lambda x: 2.5 + 0.5 * x,
-}
-POINTS = {
-    "grid": lambda x: x,
-    "random": lambda x: 2 * torch.rand_like(x) - 1,
-    "clustered": lambda x: 0.6 * torch.randn_like(x).sign() + 0.15 * torch.randn_like(x),
-}
-VALUES = {
-    "random": lambda x, y: y,
-    "alternating": lambda x, y: (-1.0) ** torch.arange(y.shape[-1]) + 0.1 * y,
-    "smooth": lambda x, y: 0.1 * torch.sin(2 * x + y[..., :1]) + x * y[..., 1:2],
-    "offset": lambda x, y: y + 10,
-}
-TRAINED = oracle.NAMES[:3]
-
-
-def span(*values):
-    """One value of a setting for every neuron, or its whole range among them."""
-    return st.sampled_from([*((value, value) for value in values), (values[0], values[-1])])
+from .contract import assert_linear, inputs, neurons
+from .harsh import INPUTS, TRAINED, assert_table_holds, problems
 
 
 def choice(tensors, method="table"):
     return F.choose_method(*tensors, mean="linear", method=method)
 
 
-@given(
-    shape=st.tuples(st.integers(16, 400), st.integers(1, 3), st.integers(1, 40)),
-    points=st.integers(3, 8),
-    lengthscale=span(0.5, 1, 1.5, 2.5, 4),
-    alpha=span(0.1, 0.5, 1, 3, 12, 100),
-    noise=span(1e-3, 1e-2, 0.1),
-    kinds=st.tuples(*(st.sampled_from(list(table)) for table in (INPUTS, POINTS, VALUES))),
-    mean=st.sampled_from(["zero", "linear"]),
-    wanted=st.sampled_from([TRAINED, oracle.NAMES]),
-    seed=st.integers(0, 1000),
-)
-def test_table_holds_the_tolerances_wherever_float32_can(
-    cpu_route, shape, points, lengthscale, alpha, noise, kinds, mean, wanted, seed
-):
-    """Where a curve is a tiny difference of large weights, the exact kernel sets the scale."""
-    rows, width, outputs = shape
-    torch.manual_seed(seed)
-    settings = {"lengthscale": lengthscale, "alpha": alpha, "noise": noise}
-    control_x, control_y, *kernel = neurons((outputs, width), points, seed=seed, **settings)
-    control_x = POINTS[kinds[1]](control_x)
-    x = INPUTS[kinds[0]](inputs(rows, width, seed=seed))
-    tensors = [x, control_x, VALUES[kinds[2]](control_x, control_y), *kernel]
-
-    def run(function, dtype=torch.float32, **options):
-        function = functools.partial(function, mean=mean, **options)
-        return results(function, tensors, dtype, wanted=wanted)
-
-    want = run(oracle.gp_linear, torch.float64)
-    table, exact = run(F.gp_linear, method="table"), run(F.gp_linear, method="exact")
-    for name, right in want.items():
-        limit = max(TOLERANCES[torch.float32][KINDS[name]], 4 * oracle.error(exact[name], right))
-        assert oracle.error(table[name], right) <= limit, name
+@given(problem=problems(points=st.integers(3, 8)))
+def test_table_holds_the_tolerances_wherever_float32_can(cpu_route, problem):
+    assert_table_holds(cpu_route, **problem)
 
 
 @pytest.mark.parametrize("wanted", [TRAINED, oracle.NAMES], ids=["points", "all"])

@@ -18,7 +18,6 @@ LAYERS = {
     "table": lambda **where: kg.GPLinear(WIDTH, 40, method="table", **where),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
-without_table = pytest.mark.parametrize("kind", ["exact", "tied", "activation"])
 
 
 def step(layer, x):
@@ -78,7 +77,7 @@ def test_construction_on_the_meta_device(gpu, kind):
     assert_right(step(layer, x), layer, x)
 
 
-@without_table
+@each_layer
 def test_a_step_never_waits_for_the_host(gpu, kind):
     layer, x = LAYERS[kind](device=gpu.device), rows_on(gpu.device)
     torch.cuda.set_sync_debug_mode("error")
@@ -89,7 +88,7 @@ def test_a_step_never_waits_for_the_host(gpu, kind):
     assert_right(found, layer, x)
 
 
-@without_table
+@each_layer
 def test_a_cuda_graph_replays_with_new_inputs_and_parameters(gpu, kind):
     layer, x = LAYERS[kind](device=gpu.device), rows_on(gpu.device)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -19,8 +19,9 @@ SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/tri
 KERNELS = set(re.findall(r"^@kernel\(.*\)\ndef (\w+)", SOURCE, re.M))
 PRODUCTS = {
     *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
-    *(f"table_{name}_kernel" for name in ("forward", "input", "node")),
+    *(f"table_{name}_kernel" for name in ("forward", "input", "coefficient")),
 }
+TRANSFORMS = {"series_kernel", "series_adjoint_kernel"}
 # sm_86 and sm_89 run sm_80's tiles with 99 KB.
 SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
@@ -63,11 +64,11 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
         if not record["usual"]:
             continue
         if target == "gfx942":
-            assert record["matrix_cores"] == (name in PRODUCTS), name
+            assert record["matrix_cores"] == (name in PRODUCTS | TRANSFORMS), name
             continue
         kernel = sass.read(record["binary"])[name]
         assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
-        assert (kernel.tensor_core_instructions > 0) == (name in PRODUCTS), name
+        assert (kernel.tensor_core_instructions > 0) == (name in PRODUCTS | TRANSFORMS), name
         assert name == "window_kernel" or not kernel.code.count("ATOM", "ATOMG", "RED", "REDG")
         if name == "summed_forward_kernel" and record["case"]["layout"] == "exact":
             assert_two_special_functions_per_value(record, kernel.code.loops()[-1])

@@ -1,7 +1,8 @@
-"""Which kernels run, what the table leaves to the exact kernel, and the products' precision."""
+"""Which kernels run, the products' precision, and invalid kernels."""
 
 import functools
 import math
+import re
 
 import pytest
 import torch
@@ -10,8 +11,6 @@ from kstgp_fast import functional as F
 
 from .. import oracle
 from ..contract import assert_linear, inputs, neurons, results
-
-TABLE_KERNELS = {"table_forward", "table_input", "table_node"}
 
 
 def choice(route, tensors, method="table"):
@@ -22,7 +21,7 @@ def choice(route, tensors, method="table"):
     ("method", "rows", "dtype", "reason"),
     [
         ("exact", 40, torch.float32, "asked for"),
-        ("auto", 40, torch.float32, "no measurement"),
+        ("auto", 40, torch.float32, "no measurement|does not pay"),
         ("table", 40, torch.float64, "float64"),
         ("table", 15, torch.float32, "15 rows"),
     ],
@@ -31,56 +30,9 @@ def test_exact_is_reported_and_runs(triton_route, launches, method, rows, dtype,
     tensors = [t.to(dtype) for t in [inputs(rows, 2), *neurons((3, 2), 3)]]
     found = choice(triton_route, tensors, method)
     assert found.method == "exact"
-    assert reason in found.reason
+    assert re.search(reason, found.reason)
     assert_linear(triton_route, tensors, dtype, method=method)
     assert set(launches) == {"solve", "summed_forward", "summed_backward"}
-
-
-def test_the_table_alone_serves_an_ordinary_layer(triton_route, launches):
-    tensors = [inputs(100, 2), *neurons((5, 2))]
-    found = choice(triton_route, tensors)
-    assert (found.method, found.table_share, found.outliers) == ("table", 1, 0)
-    assert 30 < found.grid_nodes < 100
-    assert_linear(triton_route, tensors, method="table")
-    assert set(launches) >= TABLE_KERNELS
-
-
-def test_outliers_and_sharp_neurons_are_counted_and_right(triton_route):
-    tensors = [inputs(100, 2), *neurons((8, 2))]
-    tensors[0][[3, 50, 99], [0, 0, 1]] = torch.tensor([40.0, -25.0, 15.0])
-    tensors[3][2, 0] = 0.01
-    found = choice(triton_route, tensors)
-    assert (found.outliers, found.sharp_neurons) == (3, 1)
-    assert found.table_share == (98 * 7 + 99 * 8) / 1600
-    assert_linear(triton_route, tensors, method="table")
-
-
-def test_an_input_without_a_grid(triton_route):
-    tensors = [inputs(40, 2), *neurons((3, 2))]
-    tensors[0][:, 1] += 50
-    assert choice(triton_route, tensors).table_share == 0.5
-    assert_linear(triton_route, tensors, method="table")
-    tensors[0][:, 0] += 50
-    assert choice(triton_route, tensors).method == "exact"
-
-
-def test_rows_on_nodes_and_at_the_ends_of_the_reach(triton_route):
-    """The spacing is 1/16, and the rows pass both ends of the grid in quarter cells."""
-    on_nodes = torch.arange(-520, 520) / 64
-    x = torch.cat([on_nodes, torch.tensor([1e-30, -1e-30, -1e-10, 1e-42])])[:, None]
-    tensors = [x, *neurons((2, 1), lengthscale=(1.25, 1.25), alpha=(1, 1))]
-    found = choice(triton_route, tensors)
-    assert found.grid_nodes > 250
-    assert found.outliers > 0
-    got = assert_linear(triton_route, tensors, method="table")
-    want = oracle.gp_linear(*(t.double() for t in tensors), mean="linear")
-    assert (got["y"].cpu() - want).abs().max() < 2e-5
-
-
-def test_a_lengthscale_far_beyond_the_rows(triton_route):
-    tensors = [inputs(40, 1), *neurons((3, 1), lengthscale=(1e5, 1e5), noise=(1, 1))]
-    assert choice(triton_route, tensors).table_share == 1
-    assert_linear(triton_route, tensors, method="table", wanted=("x", "control_y"))
 
 
 @pytest.mark.parametrize("layout", ["table", "tied"])
@@ -88,15 +40,17 @@ def test_tf32_is_used_only_when_torch_allows_it(triton_route, request, layout):
     if torch.version.hip:
         pytest.skip("AMD's matrix cores take float32 as it is")
     tensors = [inputs(64, 2), *neurons((16, 2), 3, tied=layout == "tied")]
-    assert_linear(triton_route, tensors, method="table")
+    strict = assert_linear(triton_route, tensors, method="table", mean="zero")
     switch = functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
     request.addfinalizer(functools.partial(switch, torch.backends.cuda.matmul.fp32_precision))
     switch("tf32")
     function = functools.partial(F.gp_linear, method="table")
     got = results(function, tensors, torch.float32, triton_route.device)
     want = results(oracle.gp_linear, tensors, torch.float64)
+    assert oracle.error(got["y"], want["y"]) > 2e-5
     for name in ("y", "x", "control_y"):
-        assert 2e-5 < oracle.error(got[name], want[name]) < 5e-3, name
+        assert not torch.equal(got[name], strict[name]), name
+        assert oracle.error(got[name], want[name]) < 5e-3, name
 
 
 @pytest.mark.parametrize("method", ["exact", "table"])

@@ -67,25 +67,36 @@ def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
     assert len(launches["tied_feature"]) == 3
 
 
-def test_table_splits(triton_route, gpu_tiles, launches):
-    gpu_tiles(132)
-    tensors = [inputs(500, 1), *neurons((2, 1), 3)]
+def test_table_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
+    gpu_tiles(12)
+    monkeypatch.setattr("kstgp_fast.backends.triton.table._LONGEST_SUM", 384)
+    tensors = [0.02 * inputs(1000, 1), *neurons((2, 1), 3)]
     tensors[0][3] = 30
-    assert_linear(triton_route, tensors, method="table")
-    assert launches["table_node"][0][1] == 2
+    assert_linear(triton_route, tensors, method="table", wanted=("control_y",))
+    assert [grid[1] for grid in launches["table_coefficient"]] == [2, 2]
 
 
 def test_table_inputs_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
+    """The second group's series are longer than the first's."""
+    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
+    tensors = [inputs(20, 66), *neurons((2, 66), 3)]
+    tensors[0][:, :64] *= 0.1
+    assert_linear(triton_route, tensors, method="table")
+    assert len(launches["table_forward"]) == len(launches["table_coefficient"]) == 2
+
+
+def test_table_splits_the_inputs(triton_route, gpu_tiles, launches):
     gpu_tiles(132)
-    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 3 * 256 * 2 * 4)
-    assert_linear(triton_route, [3 * inputs(20, 5), *neurons((2, 5), 3)], method="table")
-    assert [grid[1] for grid in launches["table_forward"]] == [2, 2]
+    tensors = [0.1 * inputs(16, 19), *neurons((2, 19), 3)]
+    assert_linear(triton_route, tensors, method="table", wanted=())
+    assert launches["table_forward"] == [(1, 2)]
 
 
-def test_table_over_several_blocks_of_outputs(triton_route, gpu_tiles, launches):
+def test_table_outputs_in_blocks_and_panels(triton_route, gpu_tiles, launches, monkeypatch):
     gpu_tiles(0)
-    assert_linear(triton_route, [inputs(16, 1), *neurons((130, 1), 3)], method="table")
-    assert launches["table_forward"] == [(2, 1)]
+    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
+    assert_linear(triton_route, [inputs(16, 1), *neurons((260, 1), 3)], method="table")
+    assert launches["table_forward"] == [(2 if triton_route.device == "cuda" else 4, 1), (1, 1)]
 
 
 @pytest.mark.parametrize("layout", ["exact", "table", "channels"])
@@ -101,7 +112,9 @@ def test_half_types_are_rounded_once_over_several_passes(triton_route, layout):
     for name, value in results(
         function, tensors, torch.bfloat16, triton_route.device, grad=grad
     ).items():
-        assert (value.cpu() == want[name].bfloat16()).float().mean() > 0.9, name
+        assert oracle.error(value, want[name]) < torch.finfo(torch.bfloat16).eps / 2, name
+        if value.numel() > 4:  # One of four can be a near tie.
+            assert (value.cpu() == want[name].bfloat16()).float().mean() > 0.9, name
 
 
 def test_long_sums_are_compensated(triton_route, gpu_tiles):

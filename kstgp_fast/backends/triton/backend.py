@@ -6,10 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from ...curves import Neurons, Spec
+from ...curves import Neurons, Spec, point_count
 from ..base import Backend, Grads, MethodChoice, Needs
 from . import channels, solve, summed, table, table_plan, tied
-from .launch import BATCH_BYTES, INTERPRETED
+from .launch import INTERPRETED, machine_of
 
 _FEWEST_TABLE_ROWS = 16
 
@@ -17,14 +17,22 @@ _FEWEST_TABLE_ROWS = 16
 def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     if spec.method == "exact":
         return "it was asked for"
-    if spec.method == "auto":
-        return "no measurement on a GPU supports the table method yet"
     if curves.dtype != torch.float32:
         return "a table cannot hold the tolerances of float64"
     if len(x) < _FEWEST_TABLE_ROWS or not curves.numel():
-        return f"a grid has no use for these {len(x)} rows x {curves.shape[2]} outputs"
-    if table.bytes_per_input(curves) > BATCH_BYTES:
-        return f"one input's table for {curves.shape[2]} outputs would not fit the workspace"
+        return f"a table has no use for these {len(x)} rows x {curves.shape[2]} outputs"
+    return _why_table_loses(x, curves) if spec.method == "auto" else None
+
+
+def _why_table_loses(x: Tensor, curves: Tensor) -> str | None:
+    """From the shapes alone, so that nothing waits for the GPU. docs/gpu.md has the timings."""
+    if not machine_of(x.device).hopper:
+        return "no measurement on this kind of GPU supports the table method"
+    (rows, inputs), outputs = x.shape, curves.shape[2]
+    if rows < 256 or min(inputs, outputs) < 16:
+        return f"a table does not pay for {rows} rows x {inputs} inputs x {outputs} outputs"
+    if rows * inputs * outputs * point_count(curves) < 6e8:
+        return "the exact kernel ends before a table's kernels would all be launched"
     return None
 
 
@@ -81,14 +89,19 @@ class TritonBackend(Backend):
         if cause := _why_exact(x, curves, spec):
             return MethodChoice("exact", cause)
         (rows, inputs), outputs = x.shape, curves.shape[2]
-        plan = table_plan.make_plan(x.contiguous(), curves.contiguous())
-        lowest, highest, outliers, sharp = plan.counts.cpu().unbind(1)
+        found = table_plan.make_plan(x.contiguous(), curves.contiguous()).counts.cpu()
+        outliers, sharp, orders = (
+            found[:, index.value]
+            for index in (table_plan.OUTLIERS, table_plan.SHARP_NEURONS, table_plan.ORDERS)
+        )
         pairs = (rows - outliers) * (outputs - sharp)
         tabled = pairs > 0
         if not tabled.any():
-            return MethodChoice("exact", f"no grid can serve these {rows} rows x {outputs} outputs")
+            return MethodChoice(
+                "exact", f"no series can serve these {rows} rows x {outputs} outputs"
+            )
         share = int(pairs.sum()) / (rows * inputs * outputs)
-        nodes = float((highest - lowest)[tabled].double().mean()) + table_plan.TAPS.value
-        reason = f"grids of {nodes:.0f} nodes serve {share:.1%} of the (row, neuron) pairs"
+        nodes = float(orders[tabled].double().mean())
+        reason = f"series of {nodes:.0f} terms serve {share:.1%} of the (row, neuron) pairs"
         counts = int(outliers[tabled].sum()), int(sharp[tabled].sum())
         return MethodChoice("table", reason, share, nodes, *counts)

@@ -57,6 +57,46 @@ def careful_exp2(power: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def cos_of_turns(turns: tl.tensor) -> tl.tensor:
+    """cos(2 pi turns) for |turns| <= 1/2, within 2e-7."""
+    t = (0.25 - tl.abs(turns)) * 6.283185307179586
+    s = t * t
+    series = -1 / 5040 + s * (1 / 362880 + s * (-1 / 39916800 + s * (1 / 6227020800)))
+    return t + t * s * (-1 / 6 + s * (1 / 120 + s * series))
+
+
+@triton.jit
+def rough_cos(angle: tl.tensor) -> tl.tensor:
+    """Within 5e-7, and a few of the angle's ulps."""
+    if not INTERPRETED and is_cuda():
+        return _special_function(angle, "cos.approx.ftz.f32 $0, $1;")
+    else:
+        return tl.cos(angle)
+
+
+@triton.jit
+def arccos(u: tl.tensor) -> tl.tensor:
+    """Within 5e-7. Rounding may have left u just outside [-1, 1]."""
+    a = tl.minimum(tl.abs(u), 1)
+    ratio = 0.0308918810 + a * (-0.0170881256 + a * (0.0066700901 + a * -0.0012624911))
+    ratio = 1.5707963050 + a * (
+        -0.2145988016 + a * (0.0889789874 + a * (-0.0501743046 + a * ratio))
+    )
+    angle = tl.sqrt(1 - a) * ratio
+    return tl.where(u < 0, 3.141592653589793 - angle, angle)
+
+
+@triton.jit
+def in_product_layout(tile: tl.tensor) -> tl.tensor:
+    """The tile, held as a product's result is. From there it is an operand at no cost."""
+    if INTERPRETED:
+        return tile
+    else:
+        nothing = tl.zeros((tile.shape[0], 16), tl.bfloat16)
+        return tl.dot(nothing, tl.zeros((16, tile.shape[1]), tl.bfloat16), tile)
+
+
+@triton.jit
 def _split_for_tf32(value: tl.tensor) -> tl.tuple:
     high = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return high, value - high
@@ -87,12 +127,16 @@ def load_widened(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bfloat16_bits(value: tl.tensor) -> tl.tensor:
+    """For the interpreter, which would truncate where a GPU rounds to nearest."""
+    bits = value.to(tl.uint32, bitcast=True)
+    return tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+
+
+@triton.jit
 def store_rounded(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:
-        # The interpreter would truncate where a GPU rounds to nearest.
-        bits = value.to(tl.uint32, bitcast=True)
-        rounded = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        value = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        value = bfloat16_bits(value).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     tl.store(pointer, value, mask)
 
 

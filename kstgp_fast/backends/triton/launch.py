@@ -59,6 +59,8 @@ class Machine(NamedTuple):
     large_tiles: bool
     # Sizes the right operand of a product. Before Hopper it lies in registers, and 128 would spill.
     product_columns: int = 128
+    # The table's tiles, and where it beats the exact kernel, were measured on Hopper alone.
+    hopper: bool = False
 
     def tile(self, size: int, extent: int, largest: int) -> int:
         """`size`, or with large tiles whatever covers `extent`, up to `largest`."""
@@ -78,7 +80,8 @@ INTERPRETER = Machine(processors=0, large_tiles=True)
 def _gpu(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     reads_shared_memory = gpu.major in (9, 10) and not torch.version.hip
-    return Machine(gpu.multi_processor_count, False, 128 if reads_shared_memory else 64)
+    columns, hopper = 128 if reads_shared_memory else 64, reads_shared_memory and gpu.major == 9
+    return Machine(gpu.multi_processor_count, False, columns, hopper)
 
 
 def machine_of(device: torch.device) -> Machine:
@@ -101,11 +104,18 @@ def total(partials: Tensor, dtype: torch.dtype) -> Tensor:
     return (partials.squeeze_(0) if len(partials) == 1 else partials.sum(0)).to(dtype)
 
 
+def tf32_allowed() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def float32_precision() -> str:
+    """Three tf32 products hold float32's tolerances. AMD's matrix cores take it as it is."""
+    return "ieee" if torch.version.hip else "tf32x3"
+
+
 def dot_precision(dtype: torch.dtype) -> str:
-    """Three tf32 products hold float32's tolerances; torch's own switch allows just one."""
-    if dtype == torch.float64 or torch.version.hip:
-        return "ieee"  # These run on the matrix cores as they are.
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    precision = "ieee" if dtype == torch.float64 else float32_precision()
+    return "tf32" if precision == "tf32x3" and tf32_allowed() else precision
 
 
 def dot_options(*tile: int) -> dict[str, int]:

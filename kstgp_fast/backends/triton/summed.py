@@ -34,7 +34,7 @@ from .launch import (
     power_of_two,
     total,
 )
-from .table_plan import Plan, has_leftovers, locate, node_count
+from .table_plan import ORDERS, Plan, column, has_leftovers, serves
 
 _NO_PLAN = (None, None, None)
 _FEW_ROWS = 4  # per tile, where the threads spread over neurons alone
@@ -45,9 +45,9 @@ def summed_forward_kernel(
     x: tl.tensor,  # (rows, inputs)
     curves: tl.tensor,
     y: tl.tensor,  # (input splits, rows, outputs)
-    grids: tl.tensor,
+    windows: tl.tensor,
     counts: tl.tensor,
-    sharp: tl.tensor,
+    sizes: tl.tensor,
     rows: tl.int64,
     inputs: tl.int64,
     outputs: tl.int64,
@@ -70,13 +70,14 @@ def summed_forward_kernel(
             i = tl.minimum(i, inputs - 1)
         fields = curves + threads_last(i * (CENTRES + 2 * POINTS) * outputs + own_o, OUTPUTS)
         x_pointers = x + threads_last(x_rows + i, OUTPUTS)
-        if grids is None:
+        if windows is None:
             values = curve_values(tl.load(x_pointers).to(sums.dtype), fields, outputs, POINTS)
             sums += tl.where(exists, values, 0) if INPUTS > 1 else values
         elif has_leftovers(counts, i):
             x_tile = tl.load(x_pointers).to(sums.dtype)
-            _, served = locate(x_tile, grids, i)
-            left = exists & (~served | (tl.load(sharp + i * outputs + own_o) != 0))
+            left = exists & (
+                ~serves(x_tile, windows, i) | (tl.load(sizes + i * outputs + own_o) < 0)
+            )
             if any_of(left):
                 sums += tl.where(left, curve_values(x_tile, fields, outputs, POINTS), 0)
     target = y + (program(1) * rows + r) * outputs + o
@@ -90,9 +91,9 @@ def summed_backward_kernel(
     curves: tl.tensor,
     grad_x: tl.tensor,  # (output splits, rows, inputs), or None
     grad_curves: tl.tensor,  # (row splits, inputs, fields, outputs), or None
-    grids: tl.tensor,
-    counts: tl.tensor,  # without grids: the rows are a table's nodes
-    sharp: tl.tensor,
+    windows: tl.tensor,
+    counts: tl.tensor,  # without windows: the rows are a table's nodes
+    sizes: tl.tensor,
     rows: tl.int64,
     inputs: tl.int64,
     outputs: tl.int64,
@@ -113,10 +114,10 @@ def summed_backward_kernel(
     output_start, output_stop = share(outputs, OUTPUTS, 2)
     own_rows = rows
     by_input = 0
-    if grids is not None:
+    if windows is not None:
         row_stop = tl.where(has_leftovers(counts, i), row_stop, row_start)
     elif counts is not None:
-        own_rows = node_count(counts, i)
+        own_rows = column(counts, i, ORDERS)
         row_stop = tl.minimum(row_stop, tl.max(own_rows))
         by_input = rows * outputs
 
@@ -131,15 +132,14 @@ def summed_backward_kernel(
         for first_point in range(0, POINTS, GROUP):
             group = load_group(curves + offsets, outputs, first_point, POINTS, GROUP)
             sums = empty_sums(tl.zeros((ROWS, INPUTS, OUTPUTS), curves.dtype.element_ty), GROUP)
-            adds = (first_output > output_start) | (first_point > 0) | (grids is not None)
+            adds = (first_output > output_start) | (first_point > 0) | (windows is not None)
             for first_row in range(row_start, row_stop, DEPTH * ROWS):
                 inside = row_lanes < own_rows - first_row
                 x_tile = load_widened(x + first_row * inputs + x_tile_offsets, inside)
                 mask = inside & exists
-                if grids is not None:
-                    _, served = locate(x_tile, grids, i)
-                    mask &= ~served | (tl.load(sharp + i * outputs + o) != 0)
-                if grids is None or any_of(mask):
+                if windows is not None:
+                    mask &= ~serves(x_tile, windows, i) | (tl.load(sizes + i * outputs + o) < 0)
+                if windows is None or any_of(mask):
                     g = load_widened(grad_tile + first_row * outputs, mask)
                     if grad_x is not None:
                         target = grad_x + (program(2) * rows + first_row) * inputs
@@ -206,7 +206,7 @@ def forward_partials(x: Tensor, curves: Tensor, plan: Plan | None, splits: int =
         x,
         curves,
         y,
-        *(plan or _NO_PLAN),
+        *(plan or _NO_PLAN)[:3],
         rows,
         inputs,
         outputs,
@@ -262,7 +262,7 @@ def backward(
         curves,
         grad_x,
         grad_curves,
-        *(plan or (None, node_counts, None)),
+        *(plan or (None, node_counts, None))[:3],
         rows,
         inputs,
         outputs,

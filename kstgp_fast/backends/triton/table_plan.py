@@ -1,9 +1,12 @@
-"""Lays out each input's grid on the device: its spacing from the neurons, its window from the rows.
+"""Plans each input's Chebyshev series on the device: its window, its variable and its length.
 
-Nodes lie at multiples of the spacing. A grid can reach a fixed number of cells either side of an
-anchor amid the control points, and only the stretch that the rows touch gets nodes. Rows beyond
-the reach, non-finite ones, and neurons much sharper than their input's others are *leftovers*:
-the exact kernel adds them.
+The window is the stretch that the rows touch. Over it, with y = (x - centre) / width, the series
+runs in u, which is y / sqrt(1 + y^2) scaled to [-1, 1]. That spends the terms among the control
+points, where curves bend. Terms shrink as exp(-rate k), and the rate follows from the nearest
+singularity: a pole of the kernel, or x = infinity.
+
+Rows far from the control points, non-finite ones, and neurons much sharper than their input's
+others are *leftovers*: the exact kernel adds them.
 """
 
 from typing import NamedTuple
@@ -14,135 +17,159 @@ import triton.language as tl
 from torch import Tensor
 
 from ...curves import point_count
-from .curve import ALPHA, CENTRES, LENGTHSCALE
-from .device_math import lanes, load_widened, program, share
+from .curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE
+from .device_math import cos_of_turns, lanes, load_widened, program, share
 from .launch import ceil_div, kernel, launch, machine_of, power_of_two
 
-TAPS = tl.constexpr(8)  # nodes of the Lagrange polynomial that serves a cell
-# Values then err by about float32's own rounding. At 5.5, alpha's gradient can miss its tolerance.
-_CELLS_PER_SCALE = tl.constexpr(8.0)
+GROUP = tl.constexpr(64)  # So many inputs have series of one length, and make one matrix product.
+# A series ends at exp(-13.5). With every curve as sharp as the sharpest, outputs then err by 7e-6.
+_DECAY = tl.constexpr(13.5)
 
-# The columns of Plan.grids and of Plan.counts.
-SPACING, INVERSE_SPACING, ANCHOR, REACH, COLUMNS = map(tl.constexpr, range(5))
-LOWEST_CELL, HIGHEST_CELL, OUTLIERS, SHARP_NEURONS = map(tl.constexpr, range(4))
-_NO_CELL = tl.constexpr(1 << 20)
+# The columns of Plan.windows and of Plan.counts.
+LOW, HIGH, CENTRE, WIDTH, MIDDLE, HALF, NEAR, POLE, FIRST, LAST, COLUMNS = map(
+    tl.constexpr, range(11)
+)
+LOWEST, HIGHEST, NEAR_ROWS, OUTLIERS, SHARP_NEURONS, ORDERS, SPLIT_ORDERS = map(
+    tl.constexpr, range(7)
+)
+_INFINITY = tl.constexpr(float("inf"))
 
 
 class Plan(NamedTuple):
-    grids: Tensor  # (inputs, 4), float32
-    counts: Tensor  # (inputs, 4), int64
-    sharp: Tensor  # (inputs, outputs), int8
+    windows: Tensor  # (inputs, COLUMNS), float32
+    counts: Tensor  # (inputs, COLUMNS), int64
+    sizes: Tensor  # (inputs, outputs): a bound on each curve, or -1 if it is a leftover
+    nodes: Tensor  # (inputs, capacity): where the curves are sampled
 
 
 @triton.jit
-def locate(x: tl.tensor, grids: tl.tensor, i: tl.tensor) -> tl.tuple:
-    """x's cell, and whether the grid serves it. No fused multiply-add can change either."""
-    grid = grids + i * COLUMNS
-    cell = tl.floor(x * tl.load(grid + INVERSE_SPACING))
-    return cell, tl.abs(cell - tl.load(grid + ANCHOR)) < tl.load(grid + REACH)
+def column(records: tl.tensor, i: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    return tl.load(records + i * COLUMNS + INDEX)
 
 
 @triton.jit
-def node_count(counts: tl.tensor, i: tl.tensor) -> tl.tensor:
-    span = tl.load(counts + i * COLUMNS + HIGHEST_CELL) - tl.load(
-        counts + i * COLUMNS + LOWEST_CELL
-    )
-    return tl.where(span >= 0, span + TAPS, 0)
-
-
-@triton.jit
-def node_positions(grids: tl.tensor, counts: tl.tensor, i: tl.tensor, node: tl.tensor) -> tl.tensor:
-    cell = node + tl.load(counts + i * COLUMNS + LOWEST_CELL) - (TAPS // 2 - 1)
-    return cell.to(tl.float32) * tl.load(grids + i * COLUMNS + SPACING)
+def serves(x: tl.tensor, windows: tl.tensor, i: tl.tensor) -> tl.tensor:
+    return (x >= column(windows, i, LOW)) & (x <= column(windows, i, HIGH))
 
 
 @triton.jit
 def has_leftovers(counts: tl.tensor, i: tl.tensor) -> tl.tensor:
-    found = tl.load(counts + i * COLUMNS + OUTLIERS) + tl.load(counts + i * COLUMNS + SHARP_NEURONS)
-    return tl.max(found) > 0
+    return tl.max(column(counts, i, OUTLIERS) + column(counts, i, SHARP_NEURONS)) > 0
 
 
 @triton.jit
-def _squared_scales(fields: tl.tensor, step: tl.tensor) -> tl.tuple:
-    """The square of the shortest distance over which a curve changes, and whether it is usable.
+def _squeezed(y: tl.tensor) -> tl.tensor:
+    return y * tl.rsqrt(1 + y * y)
 
-    That is the lengthscale, or the distance to the kernel's complex poles (small alpha), or the
-    decay length of its tails (large alpha).
-    """
+
+@triton.jit
+def to_series(x: tl.tensor, windows: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """u, for an x that is served."""
+    y = (x - column(windows, i, CENTRE)) * (1 / column(windows, i, WIDTH))
+    return (_squeezed(y) - column(windows, i, MIDDLE)) * (1 / column(windows, i, HALF))
+
+
+@triton.jit
+def chebyshev(order: tl.tensor, node: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """T_order at one of `count` nodes."""
+    period = 4 * count.to(tl.float32)
+    angle, inverse = order * (2 * node.to(tl.float32) + 1), tl.div_rn(1.0, period)
+    return cos_of_turns((angle - period * tl.floor(angle * inverse + 0.5)) * inverse)
+
+
+@triton.jit
+def _in_order(bits: tl.tensor) -> tl.tensor:
+    """A float's bits as an integer that sorts as the float does, or back again."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _survey(fields: tl.tensor, step: tl.tensor, points: tl.tensor) -> tl.tuple:
+    """A curve's distance to its poles, its outermost points, and its size but for the slope."""
     lengthscale = tl.load(fields + LENGTHSCALE * step)
     alpha = tl.load(fields + ALPHA * step)
-    tails = tl.maximum(12.5 / alpha, 1 / 32)
-    squared = lengthscale * lengthscale * tl.minimum(tl.minimum(2 * alpha, tails), 1)
-    return squared, (squared > 1e-30) & (squared < 1e30)
+    # The poles recede as alpha grows, but the kernel then grows on the way to them.
+    pole = lengthscale * tl.sqrt(2 * alpha / (1 + alpha / 2))
+    first = tl.load(fields + CENTRES * step)
+    last = first
+    size = tl.abs(tl.load(fields + LEVEL * step))
+    for j in range(points):
+        centre = tl.load(fields + (CENTRES + j) * step)
+        first = tl.minimum(first, centre)
+        last = tl.maximum(last, centre)
+        size += tl.abs(tl.load(fields + (CENTRES + points + j) * step))
+    usable = (pole > 1e-15) & (pole < 1e15) & (size < 1e30) & (last - first < 1e15)
+    return pole, first, last, size, usable
 
 
 @kernel()
-def spacing_kernel(
+def survey_kernel(
     curves: tl.tensor,
-    grids: tl.tensor,
+    windows: tl.tensor,
     counts: tl.tensor,
-    sharp: tl.tensor,
+    sizes: tl.tensor,
     inputs: tl.int64,
     outputs: tl.int64,
     points: tl.int64,
-    capacity: tl.int64,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    """From the curves alone: which are served, and how far out rows may lie."""
     i = program(0) * INPUTS + lanes(INPUTS)
     exists = i < inputs
     i = tl.minimum(i, inputs - 1)
     first_fields = curves + i[:, None] * (CENTRES + 2 * points) * outputs
     zero = tl.zeros((INPUTS, OUTPUTS), tl.float32)
-    usable_count, log_sum, low_sum, high_sum = zero, zero, zero, zero
-    for first in range(0, outputs, OUTPUTS):
-        o = first + lanes(OUTPUTS)[None, :]
+    usable_count, log_sum, first_sum, last_sum = zero, zero, zero, zero
+    for start in range(0, outputs, OUTPUTS):
+        o = start + lanes(OUTPUTS)[None, :]
         fields = first_fields + tl.minimum(o, outputs - 1)
-        squared, usable = _squared_scales(fields, outputs)
-        low = tl.load(fields + CENTRES * outputs)
-        high = low
-        for j in range(1, points):
-            centre = tl.load(fields + (CENTRES + j) * outputs)
-            low = tl.minimum(low, centre)
-            high = tl.maximum(high, centre)
+        pole, first, last, _, usable = _survey(fields, outputs, points)
         usable &= o < outputs
         usable_count += usable.to(tl.float32)
-        log_sum += tl.where(usable, tl.log2(squared), 0)
-        low_sum += tl.where(usable, low, 0)
-        high_sum += tl.where(usable, high, 0)
+        log_sum += tl.where(usable, tl.log2(pole), 0)
+        first_sum += tl.where(usable, first, 0)
+        last_sum += tl.where(usable, last, 0)
     usable_total = tl.sum(usable_count, 1)
-    mean_low = tl.sum(low_sum, 1) / usable_total
-    mean_high = tl.sum(high_sum, 1) / usable_total
+    centre = tl.sum(first_sum + last_sum, 1) / (2 * usable_total)
+    extent = tl.sum(last_sum - first_sum, 1) / (2 * usable_total)
+    typical = tl.exp2(tl.sum(log_sum, 1) / usable_total)
+    # Farther out, a line's size would round away the digits of the rows in the middle.
+    reach = tl.minimum(extent + 12 * typical, tl.where(extent > 0, 16 * extent, _INFINITY))
+    # A neuron is left over if it is both unusual and too sharp for a series of ordinary length.
+    sharpest = tl.minimum(typical / 2.5, tl.where(extent > 0, extent / 7, _INFINITY))
 
-    # A neuron may be up to four times as sharp as the geometric mean of its input's.
-    floor = tl.exp2(tl.sum(log_sum, 1) / usable_total) / 16
-    finest = zero + 1e30
+    finest, near, lowest, highest = zero + _INFINITY, zero + _INFINITY, zero + 1e30, zero - 1e30
     sharp_count = tl.zeros((INPUTS, OUTPUTS), tl.int32)
-    for first in range(0, outputs, OUTPUTS):
-        o = first + lanes(OUTPUTS)[None, :]
-        squared, usable = _squared_scales(first_fields + tl.minimum(o, outputs - 1), outputs)
-        served = usable & (squared >= floor[:, None])
-        finest = tl.where(served, tl.minimum(finest, squared), finest)
+    for start in range(0, outputs, OUTPUTS):
+        o = start + lanes(OUTPUTS)[None, :]
+        fields = first_fields + tl.minimum(o, outputs - 1)
+        pole, first, last, size, usable = _survey(fields, outputs, points)
+        farthest = reach[:, None] + tl.abs(centre[:, None] - tl.load(fields + CENTRES * outputs))
+        size += tl.abs(tl.load(fields + SLOPE * outputs)) * farthest
+        served = usable & (pole >= sharpest[:, None]) & (size < 1e30)
+        # About where the kernel has fallen to a tenth.
+        tenth = 2.1 * tl.load(fields + LENGTHSCALE * outputs)
+        tenth *= 1 + 1 / tl.load(fields + ALPHA * outputs)
+        finest = tl.where(served, tl.minimum(finest, pole), finest)
+        near = tl.where(served, tl.minimum(near, tenth), near)
+        lowest = tl.where(served, tl.minimum(lowest, first), lowest)
+        highest = tl.where(served, tl.maximum(highest, last), highest)
         sharp_count += (~served & (o < outputs)).to(tl.int32)
-        flags = sharp + i[:, None] * outputs + o
-        tl.store(flags, (~served).to(tl.int8), exists[:, None] & (o < outputs))
+        inside = exists[:, None] & (o < outputs)
+        tl.store(sizes + i[:, None] * outputs + o, tl.where(served, size, -1), inside)
 
-    spacing = tl.sqrt(tl.min(finest, 1)) / _CELLS_PER_SCALE
-    # A line's values at nodes far beyond the control points would round at a size of their own.
-    extent = mean_high - mean_low
-    spacing = tl.where(extent > 0, tl.minimum(spacing, extent / 4), spacing)
-    # A spacing of six significant bits, times an index of 17, makes every node an exact float32.
-    spacing = (spacing.to(tl.int32, bitcast=True) & -(1 << 18)).to(tl.float32, bitcast=True)
-    anchor_cell = tl.floor((mean_low + mean_high) / (2 * spacing))
-    possible = (tl.abs(anchor_cell) < (1 << 17)) & (spacing > 1e-18)
-    grid = grids + i * COLUMNS
-    tl.store(grid + ANCHOR, anchor_cell, exists)
-    tl.store(grid + SPACING, spacing, exists)
-    tl.store(grid + INVERSE_SPACING, tl.div_rn(1.0, spacing), exists)
-    tl.store(grid + REACH, tl.where(possible, (capacity - TAPS) // 2, 0), exists)
-    count = counts + i * COLUMNS
-    tl.store(count + LOWEST_CELL, _NO_CELL, exists)
-    tl.store(count + HIGHEST_CELL, -_NO_CELL, exists)
+    window, count = windows + i * COLUMNS, counts + i * COLUMNS
+    tl.store(window + LOW, centre - reach, exists)
+    tl.store(window + HIGH, centre + reach, exists)
+    tl.store(window + CENTRE, centre, exists)
+    tl.store(window + NEAR, extent + tl.min(near, 1), exists)
+    tl.store(window + POLE, tl.minimum(tl.min(finest, 1), reach), exists)
+    tl.store(window + FIRST, tl.min(lowest, 1), exists)
+    tl.store(window + LAST, tl.max(highest, 1), exists)
+    tl.store(count + LOWEST, 0x7F800000, exists)
+    tl.store(count + HIGHEST, -0x7F800001, exists)
+    tl.store(count + NEAR_ROWS, 0, exists)
     tl.store(count + OUTLIERS, 0, exists)
     tl.store(count + SHARP_NEURONS, tl.sum(sharp_count, 1), exists)
 
@@ -150,72 +177,163 @@ def spacing_kernel(
 @kernel()
 def window_kernel(
     x: tl.tensor,
-    grids: tl.tensor,
+    windows: tl.tensor,
     counts: tl.tensor,
     rows: tl.int64,
     inputs: tl.int64,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
+    """From the rows: the least and the greatest within reach, and how many lie where."""
     i = program(0) * INPUTS + lanes(INPUTS)
     exists = i < inputs
-    lowest = tl.full((ROWS, INPUTS), _NO_CELL, tl.float32)
+    own = tl.minimum(i, inputs - 1)[None, :]
+    lowest = tl.full((ROWS, INPUTS), _INFINITY, tl.float32)
     highest = -lowest
     outliers = tl.zeros((ROWS, INPUTS), tl.int32)
+    near = outliers
     start, stop = share(rows, ROWS, 1)
     for first in range(start, stop, ROWS):
         r = first + lanes(ROWS)[:, None]
         inside = (r < rows) & exists[None, :]
         values = load_widened(x + r * inputs + i[None, :], inside)
-        cell, served = locate(values, grids, tl.minimum(i, inputs - 1)[None, :])
-        lowest = tl.where(inside & served, tl.minimum(lowest, cell), lowest)
-        highest = tl.where(inside & served, tl.maximum(highest, cell), highest)
+        served = inside & serves(values, windows, own)
+        lowest = tl.where(served, tl.minimum(lowest, values), lowest)
+        highest = tl.where(served, tl.maximum(highest, values), highest)
         outliers += (inside & ~served).to(tl.int32)
+        close = tl.abs(values - column(windows, own, CENTRE)) <= column(windows, own, NEAR)
+        near += (served & close).to(tl.int32)
     # Integer atomics give the same result in any order.
     count = counts + i * COLUMNS
-    tl.atomic_min(count + LOWEST_CELL, tl.min(lowest, 0).to(tl.int64), exists, "relaxed")
-    tl.atomic_max(count + HIGHEST_CELL, tl.max(highest, 0).to(tl.int64), exists, "relaxed")
+    least = _in_order(tl.min(lowest, 0).to(tl.int32, bitcast=True))
+    greatest = _in_order(tl.max(highest, 0).to(tl.int32, bitcast=True))
+    tl.atomic_min(count + LOWEST, least.to(tl.int64), exists, "relaxed")
+    tl.atomic_max(count + HIGHEST, greatest.to(tl.int64), exists, "relaxed")
     tl.atomic_add(count + OUTLIERS, tl.sum(outliers.to(tl.int64), 0), exists, "relaxed")
+    tl.atomic_add(count + NEAR_ROWS, tl.sum(near.to(tl.int64), 0), exists, "relaxed")
 
 
-def node_capacity(curves: Tensor) -> int:
-    """The most nodes of one grid. More points mean finer curves and a dearer exact kernel."""
-    return min(max(32 * power_of_two(point_count(curves)), 256), 1024)
+@triton.jit
+def _pole_ellipse(a: tl.tensor, b: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """cosh(rate) for a pole at y = a + i b with b < 1, where the window maps to [low, high]."""
+    real, imaginary = 1 + a * a - b * b, 2 * a * b
+    modulus = tl.sqrt(real * real + imaginary * imaginary)
+    root_real = tl.sqrt((modulus + real) / 2)
+    root_imaginary = imaginary / (2 * root_real)
+    v = (a * root_real + b * root_imaginary) / modulus
+    height = (b * root_real - a * root_imaginary) / modulus
+    to_low = tl.sqrt((v - low) * (v - low) + height * height)
+    return (to_low + tl.sqrt((v - high) * (v - high) + height * height)) / (high - low)
 
 
-def make_plan(x: Tensor, curves: Tensor) -> Plan:
+@kernel()
+def order_kernel(
+    windows: tl.tensor,
+    counts: tl.tensor,
+    nodes: tl.tensor,
+    rows: tl.int64,
+    inputs: tl.int64,
+    capacity: tl.int64,
+    split_decay: tl.float32,
+) -> None:
+    """Tries 16 widths for each input of a group, and keeps the one whose series is shortest."""
+    i = program(0) * GROUP + lanes(GROUP)[:, None]
+    exists = i < inputs
+    i = tl.minimum(i, inputs - 1)
+    pole, anchor = column(windows, i, POLE), column(windows, i, CENTRE)
+    low = _in_order(column(counts, i, LOWEST).to(tl.int32)).to(tl.float32, bitcast=True)
+    high = _in_order(column(counts, i, HIGHEST).to(tl.int32)).to(tl.float32, bitcast=True)
+    start, stop = low - pole / 1024, high + pole / 1024  # A constant input needs some window too.
+    centre = tl.clamp(anchor, start, stop)
+    trial = tl.arange(0, 16)[None, :]
+    width = tl.maximum(stop - centre, centre - start) * tl.exp2(2 - 0.3 * trial.to(tl.float32))
+    v_low, v_high = _squeezed((start - centre) / width), _squeezed((stop - centre) / width)
+    ellipse = (2 - tl.abs(v_low + v_high)) / (v_high - v_low)  # of x = infinity
+    # A pole beyond the window counts as at its edge: a Gaussian's tail is steep out there.
+    first = tl.clamp(column(windows, i, FIRST), start, stop) - centre
+    last = tl.clamp(column(windows, i, LAST), start, stop) - centre
+    for step in range(9):
+        place = (first + (last - first) * (step / 8)) / width
+        found = _pole_ellipse(place, tl.minimum(pole / width, 0.9), v_low, v_high)
+        ellipse = tl.minimum(ellipse, found)
+    ellipse = tl.where(ellipse > 1, ellipse, 1)  # NaN without rows or curves.
+    best = tl.max(ellipse, 1, keep_dims=True)
+    chosen = trial == tl.min(tl.where(ellipse == best, trial, 16), 1, keep_dims=True)
+    rate = tl.log(best + tl.sqrt(best * best - 1))
+
+    # A series errs by a share of the curve's size over the whole window, so the rows must not all
+    # lie where the curve has died away. And float32 must place the nodes finely enough.
+    near_rows, outliers = column(counts, i, NEAR_ROWS), column(counts, i, OUTLIERS)
+    served = (near_rows > 0) & (8 * near_rows >= rows - outliers)
+    served &= tl.abs(anchor) + tl.maximum(tl.abs(first), tl.abs(last)) < 64 * pole
+    served &= rate * (capacity - 3) >= _DECAY
+    slowest = tl.min(tl.where(served, rate, _INFINITY))
+    orders = 2 * tl.ceil((1 / slowest * _DECAY + 3) / 2).to(tl.int32)
+    orders = tl.where(slowest < _INFINITY, orders, 0)
+    split = tl.where(split_decay > 0, 2 * tl.ceil(split_decay / slowest / 2 + 1).to(tl.int32), 0)
+
+    centre = tl.where(served, centre, 0)
+    width = tl.where(served, tl.sum(tl.where(chosen, width, 0), 1, keep_dims=True), 1)
+    v_low = tl.sum(tl.where(chosen, v_low, 0), 1, keep_dims=True)
+    v_high = tl.sum(tl.where(chosen, v_high, 0), 1, keep_dims=True)
+    middle = tl.where(served, (v_low + v_high) / 2, 0)
+    half = tl.where(served, (v_high - v_low) / 2, 0.5)
+    for first_node in range(0, orders, 16):
+        node = first_node + trial
+        v = middle + half * chebyshev(1, node, orders)
+        at = centre + width * v * tl.rsqrt((1 - v) * (1 + v))
+        tl.store(nodes + i * capacity + node, at, exists & (node < orders))
+
+    tl.debug_barrier()  # Other threads may not have read these records yet.
+    window, count = windows + i * COLUMNS, counts + i * COLUMNS
+    tl.store(window + LOW, tl.where(served, low, _INFINITY), exists)
+    tl.store(window + HIGH, tl.where(served, high, -_INFINITY), exists)
+    tl.store(window + CENTRE, centre, exists)
+    tl.store(window + WIDTH, width, exists)
+    tl.store(window + MIDDLE, middle, exists)
+    tl.store(window + HALF, half, exists)
+    tl.store(count + OUTLIERS, tl.where(served, outliers, rows), exists)
+    tl.store(count + ORDERS, orders, exists)
+    tl.store(count + SPLIT_ORDERS, tl.minimum(split, orders), exists)
+
+
+def order_capacity(curves: Tensor) -> int:
+    """The most terms of a series. More points mean finer curves and a dearer exact kernel."""
+    return min(max(14 * power_of_two(point_count(curves)), 112), 448)
+
+
+def make_plan(x: Tensor, curves: Tensor, split_decay: float = 0.0) -> Plan:
+    """Terms down to exp(-split_decay) count among the SPLIT_ORDERS."""
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    machine = machine_of(x.device)
+    machine, capacity = machine_of(x.device), order_capacity(curves)
     plan = Plan(
         curves.new_empty((inputs, COLUMNS.value)),
         curves.new_empty((inputs, COLUMNS.value), dtype=torch.int64),
-        curves.new_empty((inputs, outputs), dtype=torch.int8),
+        curves.new_empty((inputs, outputs)),
+        curves.new_empty((inputs, capacity)),
     )
     input_block = machine.tile(1, inputs, 256)
     launch(
-        spacing_kernel,
+        survey_kernel,
         (ceil_div(inputs, input_block),),
-        curves,
-        *plan,
-        inputs,
-        outputs,
-        point_count(curves),
-        node_capacity(curves),
+        *(curves, *plan[:3], inputs, outputs, point_count(curves)),
         INPUTS=input_block,
-        OUTPUTS=machine.tile(128, outputs, 256),
+        OUTPUTS=machine.tile(256, outputs, 256),
     )
     input_block = machine.tile(min(power_of_two(inputs), 32), inputs, 256)
     row_block = machine.tile(1024 // input_block, rows, 1024)
     programs = ceil_div(inputs, input_block)
     launch(
         window_kernel,
-        (programs, machine.splits(programs, ceil_div(rows, row_block), 4, 0)),
-        x,
-        plan.grids,
-        plan.counts,
-        rows,
-        inputs,
+        (programs, machine.splits(programs, ceil_div(rows, row_block), 8, 0)),
+        *(x, plan.windows, plan.counts, rows, inputs),
         ROWS=row_block,
         INPUTS=input_block,
+    )
+    launch(
+        order_kernel,
+        (ceil_div(inputs, GROUP.value),),
+        *(plan.windows, plan.counts, plan.nodes, rows, inputs, capacity, split_decay),
+        num_warps=8,
     )
     return plan

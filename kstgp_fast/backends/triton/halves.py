@@ -1,0 +1,41 @@
+"""A float32 as the sum of two 16-bit numbers, which tensor cores multiply twice as fast as tf32.
+
+Two float16 keep 22 bits but need scaling. Two bfloat16 keep 16, enough for a gradient, at any size.
+The interpreter has no bfloat16 arithmetic, so there the rounded halves stay in float32.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from . import launch
+from .device_math import INTERPRETED, bfloat16_bits
+
+
+def storage(*, bfloat: bool) -> torch.dtype:
+    return torch.float32 if launch.INTERPRETED else torch.bfloat16 if bfloat else torch.float16
+
+
+@triton.jit
+def float16_unit(bound: tl.tensor) -> tl.tensor:
+    """A power of two, in units of which twice `bound` just fits a float16."""
+    exponent = tl.maximum(bound, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000
+    return exponent.to(tl.float32, bitcast=True) * 2.0**-13
+
+
+@triton.jit
+def rounded(value: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
+    if not INTERPRETED:
+        return value.to(tl.bfloat16 if BFLOAT else tl.float16)
+    elif BFLOAT:
+        return (bfloat16_bits(value) << 16).to(tl.float32, bitcast=True)
+    else:
+        return value.to(tl.float16).to(tl.float32)
+
+
+@triton.jit
+def split(value: tl.tensor, BFLOAT: tl.constexpr) -> tl.tuple:
+    """Rounding the bits leaves only conversions of pairs, which are eight times as fast."""
+    UNIT: tl.constexpr = 1 << 16 if BFLOAT else 1 << 13
+    high = ((value.to(tl.int32, bitcast=True) + UNIT // 2) & -UNIT).to(tl.float32, bitcast=True)
+    return rounded(high, BFLOAT), rounded(value - high, BFLOAT)

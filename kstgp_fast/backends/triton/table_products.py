@@ -1,0 +1,250 @@
+"""The table method's three products on the tensor cores: for y, for x and for the coefficients.
+
+Each has two loops: three products for the first orders, whose operands are split, and one for the
+rest. All inputs of a block belong to one group of the plan, and so have the same orders.
+"""
+
+import triton
+import triton.language as tl
+
+from . import halves
+from .device_math import in_product_layout, lanes, program, program_pair, rough_cos, share
+from .launch import kernel
+from .table_plan import ORDERS, SPLIT_ORDERS, column
+from .table_series import copies_of, pitch_of
+
+
+@triton.jit
+def _load_variables(
+    variables: tl.tensor, r: tl.tensor, i: tl.tensor, inputs: tl.tensor, batch: tl.tensor
+) -> tl.tensor:
+    pointers = variables + r * pitch_of(inputs) + i
+    return in_product_layout(tl.load(pointers, i < pitch_of(batch), other=0))
+
+
+@triton.jit
+def _add_term(
+    polynomial: tl.tensor,
+    source: tl.tensor,
+    step: tl.tensor,
+    inside: tl.tensor,
+    sums: tl.tensor,
+    SPLIT: tl.constexpr,
+) -> tl.tensor:
+    matrix = tl.load(source, inside, other=0)
+    if SPLIT:
+        high, low = halves.split(polynomial, False)
+        rest = tl.load(source + step, inside, other=0)
+        return tl.dot(high, rest, tl.dot(low, matrix, tl.dot(high, matrix, sums)))
+    else:
+        return tl.dot(halves.rounded(polynomial, False), matrix, sums)
+
+
+@kernel("variables", "table", "y", "outputs")
+def table_forward_kernel(
+    variables: tl.tensor,
+    counts: tl.tensor,
+    largest: tl.tensor,
+    table: tl.tensor,
+    y: tl.tensor,  # (splits, rows, outputs), added to
+    batch: tl.int64,
+    rows: tl.int64,
+    inputs: tl.int64,
+    outputs: tl.int64,
+    CAPACITY: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FLUSH: tl.constexpr,
+) -> None:
+    """A block of inputs at a time, whose polynomials come from the recurrence, in registers."""
+    row_block, output_block = program_pair(outputs, OUTPUTS)
+    r = row_block * ROWS + lanes(ROWS)[:, None]
+    o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
+    step = pitch_of(outputs)
+    totals = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    start, stop = share(batch, INPUTS, 1)
+    for first in range(start, stop, INPUTS):
+        i = first + lanes(INPUTS)
+        odd = _load_variables(variables, r, i[None, :], inputs, batch)
+        even = (odd == odd).to(tl.float32)
+        odd = tl.where(odd == odd, odd, 0)
+        twice = 2 * odd
+        series = table + i[:, None] * (CAPACITY * 2 * step) + o
+        inside = (i < batch)[:, None] & (o < step)
+        # Tensor cores round towards zero, so the long sum is kept outside them.
+        sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
+        for TAIL in tl.static_range(2):
+            lowest = column(counts, first, SPLIT_ORDERS).to(tl.int32) if TAIL else 0
+            highest = column(counts, first, ORDERS if TAIL else SPLIT_ORDERS).to(tl.int32)
+            for order in range(lowest, highest, 2):
+                source = series + order * (2 * step)
+                sums = _add_term(even, source, step, inside, sums, not TAIL)
+                sums = _add_term(odd, source + 2 * step, step, inside, sums, not TAIL)
+                even = twice * odd - even
+                odd = twice * even - odd
+        if FLUSH:
+            unit = halves.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
+            target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
+            tl.atomic_add(target, sums * unit, exists, "relaxed")
+        else:
+            totals += sums
+    if not FLUSH:
+        unit = halves.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
+        target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
+        tl.store(target, tl.load(target, exists) + totals * unit, exists)
+
+
+@triton.jit
+def _add_slope_term(
+    grad: tl.tuple,
+    source: tl.tensor,
+    step: tl.tensor,
+    inside: tl.tensor,
+    sums: tl.tensor,
+    SPLIT: tl.constexpr,
+    SPLIT_GRAD: tl.constexpr,
+) -> tl.tensor:
+    matrix = tl.load(source, inside, other=0)
+    sums = tl.dot(grad[0], matrix, sums)
+    if SPLIT:
+        sums = tl.dot(grad[0], tl.load(source + step, inside, other=0), sums)
+        if SPLIT_GRAD:
+            sums = tl.dot(grad[1], matrix, sums)
+    return sums
+
+
+@kernel("variables", "parts", "table", "grad_x", "inputs")
+def table_input_kernel(
+    variables: tl.tensor,
+    parts: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    grad_x: tl.tensor,  # (rows, inputs), added to
+    batch: tl.int64,
+    rows: tl.int64,
+    inputs: tl.int64,
+    outputs: tl.int64,
+    SPLIT_GRAD: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
+) -> None:
+    """Clenshaw's sum, whose coefficients are the products of the gradient with the table."""
+    row_block, input_block = program_pair(batch, INPUTS)
+    r = row_block * ROWS + lanes(ROWS)[:, None]
+    i = input_block * INPUTS + lanes(INPUTS)[None, :]
+    twice, step = 2 * _load_variables(variables, r, i, inputs, batch), pitch_of(outputs)
+    orders = column(counts, input_block * INPUTS, ORDERS).to(tl.int32)
+    split_orders = column(counts, input_block * INPUTS, SPLIT_ORDERS).to(tl.int32)
+    totals = tl.zeros((ROWS, INPUTS), tl.float32)
+    for first in range(0, step, OUTPUTS):
+        o = first + lanes(OUTPUTS)
+        pointers = parts + r * (2 * step) + o[None, :]
+        high = tl.load(pointers, (o < step)[None, :], other=0)
+        low = tl.load(pointers + step, (o < step)[None, :], other=0)
+        if IN_REGISTERS:
+            high = in_product_layout(high.to(tl.float32)).to(high.dtype)
+            low = in_product_layout(low.to(tl.float32)).to(high.dtype)
+        series = table + i * (CAPACITY * 2 * step) + o[:, None]
+        inside = (i < batch) & (o < step)[:, None]
+        even = tl.zeros((ROWS, INPUTS), tl.float32)
+        odd = even
+        for HEAD in tl.static_range(2):
+            highest = split_orders if HEAD else orders
+            for down in range(0, split_orders if HEAD else orders - split_orders, 2):
+                source = series + (highest - 2 - down) * (2 * step)
+                odd = twice * even - odd
+                odd = _add_slope_term(
+                    (high, low), source + 2 * step, step, inside, odd, HEAD, SPLIT_GRAD
+                )
+                even = twice * odd - even
+                even = _add_slope_term((high, low), source, step, inside, even, HEAD, SPLIT_GRAD)
+        totals += even - 0.5 * twice * odd
+    target, exists = grad_x + r * inputs + i, (r < rows) & (i < pitch_of(batch)) & (i < inputs)
+    totals = tl.where(twice == twice, totals, 0)
+    tl.store(target, tl.load(target, exists) + totals, exists)
+
+
+@triton.jit
+def _sum_over_rows(
+    angles: tl.tensor,
+    parts: tl.tensor,
+    order: tl.tensor,
+    inside: tl.tensor,
+    blocks: tl.tensor,
+    step: tl.tensor,
+    SPLIT: tl.constexpr,
+    SPLIT_GRAD: tl.constexpr,
+) -> tl.tensor:
+    INPUTS: tl.constexpr = angles.shape[0]
+    ROWS: tl.constexpr = angles.shape[1]
+    sums = tl.zeros((order.shape[0], parts.shape[1]), tl.float32)
+    for block in range(blocks):
+        angle = tl.load(angles + block * ROWS)[None, :, :]
+        angle = tl.reshape(
+            tl.broadcast_to(angle, (order.shape[0] // INPUTS, INPUTS, ROWS)), order.shape
+        )
+        polynomial = tl.where(angle < 0, 0, rough_cos(order * angle))
+        source = parts + block * (2 * ROWS * step)
+        g = tl.load(source, inside, other=0)
+        if SPLIT:
+            high, low = halves.split(polynomial, True)
+            sums = tl.dot(low, g, tl.dot(high, g, sums))
+            if SPLIT_GRAD:
+                sums = tl.dot(high, tl.load(source + step, inside, other=0), sums)
+        else:
+            sums = tl.dot(halves.rounded(polynomial, True), g, sums)
+    return sums
+
+
+@kernel("angles", "parts", "grad_series", "rows")
+def table_coefficient_kernel(
+    angles: tl.tensor,
+    parts: tl.tensor,
+    counts: tl.tensor,
+    grad_series: tl.tensor,  # (row splits, batch, slots, pitch), added to after the first rows
+    first_block: tl.int64,
+    blocks: tl.int64,
+    batch: tl.int64,
+    rows: tl.int64,  # with the padding
+    outputs: tl.int64,
+    SPLIT_GRAD: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    TERMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    """T_k(u) = cos(k arccos u). The capacity that a short series leaves takes partial sums."""
+    input_block, output_block = program_pair(outputs, OUTPUTS)
+    first_input, step = input_block * INPUTS, pitch_of(outputs)
+    orders = column(counts, first_input, ORDERS).to(tl.int32)
+    slots, copies = copies_of(orders, CAPACITY)
+    # The lowest orders take longest, so they start first.
+    first_order, copy = tl.program_id(2) // copies * TERMS, tl.program_id(2) % copies
+    if first_order >= orders:
+        return
+    o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
+    term = tl.arange(0, TERMS * INPUTS)[:, None]
+    order = (first_order + term // INPUTS).to(tl.float32)
+    order = in_product_layout(tl.broadcast_to(order, (TERMS * INPUTS, ROWS)))
+    angles += tl.minimum(first_input + lanes(INPUTS), batch - 1)[:, None] * rows + lanes(ROWS)
+    parts += lanes(ROWS)[:, None] * (2 * step) + o
+    size = tl.cdiv(blocks, tl.num_programs(1).to(tl.int64) * copies)
+    start = (program(1) * copies + copy) * size
+    angles += (first_block + start) * ROWS
+    parts += (first_block + start) * (2 * ROWS * step)
+    count = tl.minimum(blocks - start, size).to(tl.int32)
+    if first_order < column(counts, first_input, SPLIT_ORDERS):
+        sums = _sum_over_rows(angles, parts, order, o < step, count, step, True, SPLIT_GRAD)
+    else:
+        sums = _sum_over_rows(angles, parts, order, o < step, count, step, False, False)
+    i, slot = first_input + term % INPUTS, copy * slots + first_order + term // INPUTS
+    target = grad_series + ((program(1) * batch + i) * CAPACITY + slot) * step + o
+    exists = (i < batch) & (o < step)
+    if first_block > 0:
+        sums += tl.load(target, exists)
+    tl.store(target, sums, exists)

@@ -1,0 +1,192 @@
+"""From curves to Chebyshev coefficients, through exact values at the nodes, and the adjoint.
+
+A table is (inputs, orders, 2, pitch): each coefficient as two 16-bit numbers that add up to it. It
+is allocated at full capacity, but only the orders in use are ever touched.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...curves import point_count
+from . import halves
+from .curve import CENTRES, curve_slopes, curve_values
+from .device_math import add_product, lanes, program_pair
+from .launch import ceil_div, float32_precision, kernel, launch, machine_of
+from .table_plan import (
+    HIGH,
+    LOW,
+    ORDERS,
+    SPLIT_ORDERS,
+    Plan,
+    chebyshev,
+    column,
+    order_capacity,
+)
+
+_ALIGNMENT = tl.constexpr(16)
+ORDER_BLOCK = tl.constexpr(4)  # The coefficients' gradient comes in blocks of so many orders.
+_MOST_COPIES = tl.constexpr(2)
+
+
+def pitch(outputs: int) -> int:
+    return ceil_div(outputs, _ALIGNMENT.value) * _ALIGNMENT.value
+
+
+@triton.jit
+def pitch_of(outputs: tl.tensor) -> tl.tensor:
+    return tl.cdiv(outputs, _ALIGNMENT) * _ALIGNMENT
+
+
+@triton.jit
+def copies_of(orders: tl.tensor, CAPACITY: tl.constexpr) -> tl.tuple:
+    """The slots of a series' gradient, and how many partial sums of it the capacity holds."""
+    slots = tl.maximum(tl.cdiv(orders, ORDER_BLOCK), 1) * ORDER_BLOCK
+    return slots.to(tl.int64), tl.minimum(CAPACITY // slots, _MOST_COPIES)
+
+
+@triton.jit
+def _transform(order: tl.tensor, node: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The weight of a node's value in a coefficient."""
+    weight = chebyshev(order, node, count) * (
+        tl.where(order == 0, 1.0, 2.0) * tl.div_rn(1.0, count.to(tl.float32))
+    )
+    return tl.where((order < count) & (node < count), weight, 0)
+
+
+@triton.jit
+def _has_series(
+    windows: tl.tensor, sizes: tl.tensor, i: tl.tensor, o: tl.tensor, outputs: tl.tensor
+) -> tl.tensor:
+    size = tl.load(sizes + i * outputs + o, o < outputs, other=-1)
+    return tl.where(column(windows, i, LOW) <= column(windows, i, HIGH), size, -1) >= 0
+
+
+@kernel("table")
+def series_kernel(
+    curves: tl.tensor,
+    windows: tl.tensor,
+    counts: tl.tensor,
+    sizes: tl.tensor,
+    nodes: tl.tensor,
+    largest: tl.tensor,  # (outputs,) for values in float16, or None for slopes in bfloat16
+    table: tl.tensor,
+    outputs: tl.int64,
+    PRECISION: tl.constexpr,
+    POINTS: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    TERMS: tl.constexpr,
+    NODES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    i, output_block = program_pair(outputs, OUTPUTS)
+    o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
+    own_o = tl.minimum(o, outputs - 1)
+    fields = curves + i * (CENTRES + 2 * POINTS) * outputs + own_o
+    served = _has_series(windows, sizes, i, o, outputs)
+    count, step = column(counts, i, ORDERS).to(tl.int32), pitch_of(outputs)
+    for first_order in range(0, count, TERMS):
+        order = first_order + tl.arange(0, TERMS)[:, None]
+        sums = tl.zeros((TERMS, OUTPUTS), tl.float32)
+        for first_node in range(0, count, NODES):
+            node = first_node + tl.arange(0, NODES)
+            at = tl.load(nodes + i * CAPACITY + tl.minimum(node, count - 1))[:, None]
+            if largest is None:
+                found = curve_slopes(at, fields, outputs, POINTS)
+            else:
+                found = curve_values(at, fields, outputs, POINTS)
+            sums = add_product(_transform(order, node[None, :], count), found, sums, PRECISION)
+        if largest is not None:
+            sums *= tl.div_rn(1.0, halves.float16_unit(tl.load(largest + own_o)))
+        high, low = halves.split(tl.where(served, sums, 0), largest is None)
+        target = table + (i * CAPACITY + order) * (2 * step) + o
+        tl.store(target, high, (order < count) & (o < step))
+        tl.store(target + step, low, (order < column(counts, i, SPLIT_ORDERS)) & (o < step))
+
+
+@kernel("grad_series")
+def series_adjoint_kernel(
+    grad_series: tl.tensor,  # (inputs, slots, pitch)
+    windows: tl.tensor,
+    counts: tl.tensor,
+    sizes: tl.tensor,
+    nodes: tl.tensor,
+    positions: tl.tensor,  # (nodes, inputs)
+    grad_nodes: tl.tensor,  # (inputs, nodes, outputs)
+    inputs: tl.int64,
+    outputs: tl.int64,
+    PRECISION: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    TERMS: tl.constexpr,
+    NODES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    i, output_block = program_pair(outputs, OUTPUTS)
+    o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
+    served = _has_series(windows, sizes, i, o, outputs)
+    count, step = column(counts, i, ORDERS).to(tl.int32), pitch_of(outputs)
+    slots, copies = copies_of(count, CAPACITY)
+    for first_node in range(0, count, NODES):
+        node = first_node + tl.arange(0, NODES)[:, None]
+        sums = tl.zeros((NODES, OUTPUTS), tl.float32)
+        for first_order in range(0, count, TERMS):
+            order = first_order + tl.arange(0, TERMS)
+            inside = (order < count)[:, None] & (o < step)
+            found = tl.zeros((TERMS, OUTPUTS), tl.float32)
+            for copy in tl.static_range(_MOST_COPIES):
+                source = grad_series + (i * CAPACITY + copy * slots + order[:, None]) * step + o
+                found += tl.load(source, inside & (copy < copies), other=0)
+            sums = add_product(_transform(order[None, :], node, count), found, sums, PRECISION)
+        target = grad_nodes + (i * CAPACITY + node) * outputs + o
+        tl.store(target, tl.where(served, sums, 0), (node < count) & (o < outputs))
+        at = tl.load(nodes + i * CAPACITY + node, node < count)
+        tl.store(positions + node * inputs + i, at, (node < count) & (output_block == 0))
+
+
+TUNE = {
+    "series": {"TERMS": 64, "NODES": 16, "OUTPUTS": 64, "num_warps": 4, "num_stages": 1},
+    "adjoint": {"TERMS": 16, "NODES": 64, "OUTPUTS": 64, "num_warps": 4, "num_stages": 1},
+}
+
+
+def _tile(curves: Tensor, name: str) -> tuple[tuple[int], dict[str, int | str]]:
+    (inputs, _, outputs), machine = curves.shape, machine_of(curves.device)
+    output_block = max(
+        machine.tile(TUNE[name]["OUTPUTS"] if machine.hopper else 32, outputs, 256),
+        _ALIGNMENT.value,
+    )
+    return (inputs * ceil_div(outputs, output_block),), {
+        **TUNE[name],
+        "PRECISION": float32_precision(),
+        "CAPACITY": order_capacity(curves),
+        "TERMS": machine.tile(TUNE[name]["TERMS"], 64, 64),
+        "NODES": machine.tile(TUNE[name]["NODES"], 64, 64),
+        "OUTPUTS": output_block,
+    }
+
+
+def table_of(curves: Tensor, plan: Plan, largest: Tensor | None) -> Tensor:
+    """Of the values, in units that suit each output's `largest` curve. Without, of the slopes."""
+    inputs, _, outputs = curves.shape
+    shape = inputs, order_capacity(curves), 2, pitch(outputs)
+    table = curves.new_empty(shape, dtype=halves.storage(bfloat=largest is None))
+    grid, tile = _tile(curves, "series")
+    launch(
+        series_kernel,
+        grid,
+        *(curves, *plan, largest, table, outputs),
+        POINTS=point_count(curves),
+        **tile,
+    )
+    return table
+
+
+def at_nodes(grad_series: Tensor, curves: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    """The gradient of the nodes' values, and their positions."""
+    (inputs, _, outputs), capacity = curves.shape, order_capacity(curves)
+    grad_nodes = curves.new_empty((inputs, capacity, outputs))
+    positions = curves.new_empty((capacity, inputs))
+    grid, tile = _tile(curves, "adjoint")
+    operands = grad_series, *plan, positions, grad_nodes, inputs, outputs
+    launch(series_adjoint_kernel, grid, *operands, **tile)
+    return grad_nodes, positions
