@@ -23,6 +23,7 @@ class Case:
     trained: bool = False
     instruction_set: str | None = None
     dtype: str = "float32"
+    tf32: bool = False
 
     @property
     def shape(self) -> str:
@@ -37,6 +38,7 @@ class Case:
             "trained" * self.trained,
             self.instruction_set,
             self.dtype * (self.dtype != "float32"),
+            "tf32" * self.tf32,
         ]
         return ", ".join([self.shape, *filter(None, notes)])
 

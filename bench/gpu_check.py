@@ -25,6 +25,18 @@ ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 GPU_ROUTES = {"cuda": "cuda-gpu", "triton": "triton-gpu"}
 REHEARSAL_ROUTES = {"cuda": "cuda-on-host", "triton": "triton-interpreter"}
+COMPILED_AHEAD = (
+    "layer",
+    "activation",
+    "fewer rows",
+    "few rows",
+    "narrow",
+    "tf32",
+    "32 points",
+    "8192 x 128 x 128",
+    "262144 x 32 x 32",
+    "1048576 x 16 x 16",
+)
 # Every kernel, with ragged tiles, in few enough launches for a sanitizer.
 SANITIZED = (
     "(test_linear or test_tied or test_activation) and linear-f32"
@@ -56,7 +68,9 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
     tests = [Part("info", "build", info)]
     for backend, route in routes.items():
         chosen = f"{route} and test_activation and shape0" if rehearse else route
-        workers = [] if rehearse else ["-n", str(max((os.cpu_count() or 1) // 3, 1))]
+        # Triton's tests spend their time compiling.
+        share = max((os.cpu_count() or 1) * (6 if backend == "triton" else 1) // 8, 1)
+        workers = [] if rehearse else ["-n", str(share)]
         suite = [*PYTEST, "tests", "--ignore=tests/gpu", *workers, "-k", chosen]
         tests.append(Part(f"{backend} suite", "tests", suite))
         # One at a time, because the largest take 17 GB each.
@@ -65,16 +79,23 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         tests.append(_sanitizer("memcheck", backend, route))
     tests += [_sanitizer(tool, "cuda", routes["cuda"]) for tool in ("racecheck", "synccheck")]
 
-    def speed(name: str, route: str, seconds: float) -> Stage:
-        command = [sys.executable, "-m", "bench.gpu_speed", name, route, str(folder)]
-        return Stage(seconds, [Part(f"{name} speed", "speed", command)])
+    def speed(name: str) -> list[str]:
+        route = routes.get(name, routes["cuda"])
+        return [sys.executable, "-m", "bench.gpu_speed", name, route, str(folder)]
 
+    # Compiling takes far longer than timing, so it happens side by side, while the build runs.
+    ahead = [("compile", "fewer rows"), *(("triton", case) for case in COMPILED_AHEAD)]
+    compiling = [
+        Part(f"{name}: {case}", "build", [*speed(name), "--compile-only", case])
+        for name, case in ([] if rehearse else ahead)
+    ]
     planned = [
-        Stage(100, [Part("build", "build", build)]),
-        Stage(210, tests),
-        speed("cuda", routes["cuda"], 45),
-        speed("triton", routes["triton"], 75),
-        speed("compile", routes["cuda"], 100),
+        Stage(100, [Part("build", "build", build), *compiling]),
+        Stage(260, tests),
+        *(
+            Stage(seconds, [Part(f"{name} speed", "speed", speed(name))])
+            for name, seconds in (("cuda", 35), ("triton", 90), ("compile", 45))
+        ),
     ]
     # The limits suit a GPU's host, with 16 cores or so.
     return [Stage(stage.seconds * (5 if rehearse else 1), stage.parts) for stage in planned]
@@ -147,7 +168,7 @@ def run_stages(planned: list[Stage], out: Path, summary: dict[str, Any]) -> None
                 with (out / f"{part.log}.log").open("a") as log:
                     log.write(f"===== {part.name}: {shlex.join(part.command)}\n{text}\n")
                 summary["parts"][part.name] = outcome
-                print(f"{part.name:18}{outcome['status']:16}{outcome['seconds']:4} s", end="  ")
+                print(f"{part.name:28}{outcome['status']:16}{outcome['seconds']:4} s", end="  ")
                 print(outcome["last_line"], flush=True)
                 _save(summary, out)
 

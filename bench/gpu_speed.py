@@ -14,8 +14,20 @@ from kstgp_fast.backends import backend_for
 from tests.routes import ROUTES
 
 from . import report, timing
-from .cases import Case
-from .measure import measure
+from .cases import METHODS, Case
+from .measure import Runner, measure
+
+# Either side of where "auto" turns to the table.
+_SWEEP = [
+    (256, 1024, 1024),
+    (128, 2048, 2048),
+    (2048, 256, 256),
+    (8192, 128, 128),
+    (32768, 128, 128),
+    (262144, 32, 32),
+    (1048576, 16, 16),
+    (25216, 384, 384),
+]
 
 
 def cases(part: str, on_gpu: bool) -> dict[str, Case]:
@@ -24,10 +36,10 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
     fewer_rows = rows // 16, width, width
     if part == "compile":
         return {"fewer rows": Case(*fewer_rows, ("compile",))}
-    methods = ("exact", "table") if part == "triton" else ("exact",)
+    methods = METHODS if part == "triton" else ("exact",)
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
     activations = ("activation", "gelu")
-    return {
+    found = {
         "layer": Case(rows, width, width, everyone),
         "activation": Case(
             tokens, channels, channels, activations, distribution="normal", dtype="bfloat16"
@@ -36,6 +48,14 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
         "few rows": Case(max(rows // 128, 1), width, width, everyone),
         "narrow": Case(rows, 5, 2, everyone),
     }
+    if part == "triton" and on_gpu:
+        tensor_cores = ("auto", "tied", "gaussian", "nn.Linear")
+        found["normal"] = Case(rows, width, width, ("auto", "gaussian"), distribution="normal")
+        found["tf32"] = Case(rows, width, width, tensor_cores, tf32=True)
+        found["32 points"] = Case(rows, width, width, (*methods, "gaussian"), points=32)
+        for shape in _SWEEP:
+            found[" x ".join(map(str, shape))] = Case(*shape, (*methods, "gaussian"))
+    return found
 
 
 def special_function_peak(device: torch.device) -> float:
@@ -59,12 +79,21 @@ def measured(case: Case, device: torch.device) -> dict[str, dict[str, Any]]:
     return found
 
 
+def compile_only(case: Case, device: torch.device) -> None:
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
+    for name in case.contenders:
+        runner = Runner(name, case, device)
+        runner.step()
+        runner.forward()
+
+
 def main() -> None:
     routes = {route.name: route for route in ROUTES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["cuda", "triton", "compile"])
     parser.add_argument("route", choices=list(routes))
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--compile-only", metavar="CASE", help="fills the compilers' caches")
     args = parser.parse_args()
     route = routes[args.route]
     device = torch.device(route.device)
@@ -73,13 +102,18 @@ def main() -> None:
     if route.missing:
         sys.exit(f"{route.name} cannot run: {route.missing}")
 
+    planned = cases(args.part, device.type == "cuda")
+    if args.compile_only:
+        with route.activate():
+            return compile_only(planned[args.compile_only], device)
+
     found: dict[str, Any] = {}
     failed = []
     with route.activate():
         if args.part == "cuda":
             found["special_functions_per_second"] = peak = special_function_peak(device)
             print(f"peak: {peak / 1e9:.4g} G special functions a second")
-        for name, case in cases(args.part, device.type == "cuda").items():
+        for name, case in planned.items():
             try:
                 found[name] = measured(case, device)
             except Exception:

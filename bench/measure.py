@@ -84,7 +84,8 @@ def checked(name: str, case: Case, device: torch.device) -> tuple[Runner, Result
     runner = Runner(name, case, device)
     result = Result(name)
     result.value_error, result.gradient_error = runner.errors()
-    rounding = torch.finfo(runner.x.dtype).eps  # of a 16-bit result
+    # Of a 16-bit result, or of tf32's operands.
+    rounding = torch.finfo(torch.float16 if case.tf32 else runner.x.dtype).eps
     if runner.contender.role == "ours" and not (
         result.value_error <= max(VALUE_TOLERANCE, rounding)
         and result.gradient_error <= max(GRADIENT_TOLERANCE, rounding)
@@ -105,6 +106,7 @@ def _multiply_adds(result: Result, case: Case) -> float | None:
 
 def measure(case: Case, device: torch.device, rounds: int) -> list[Result]:
     torch.set_num_threads(case.threads)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
     torch.compiler.reset()  # Compiled peers get code for this very shape.
     forced = contextlib.nullcontext()
     if case.instruction_set:
