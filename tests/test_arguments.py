@@ -88,6 +88,8 @@ def test_gp_activation(shape, dim, error, message):
         ({"domain": (1, -1)}, ValueError, "domain must have low < high"),
         ({"domain": (0, math.inf)}, ValueError, r"domain\[1\] must be finite"),
         ({"domain": (0, 1e5), "dtype": torch.half}, ValueError, "domain must be within.*float16"),
+        ({"domain": (-1e19, 0)}, ValueError, r"domain must be within \+-1e\+15"),
+        ({"domain": (0, 1e-17)}, ValueError, "at least 1e-12 wide for torch.float32"),
         ({"domain": 3}, TypeError, "domain must be a pair"),
         ({"dtype": torch.int32}, TypeError, "dtype must be float32.*int32"),
         ({"dtype": "float32"}, TypeError, "dtype must be float32.*got 'float32'"),

@@ -9,6 +9,7 @@ import kstgp_fast as kg
 from kstgp_fast import functional as F
 
 from . import oracle
+from .layers import formula
 
 LAYERS = {
     "linear": lambda: kg.GPLinear(4, 3),
@@ -138,3 +139,25 @@ def test_every_call_sees_the_present_parameters(build):
         fresh.load_state_dict(copy.deepcopy(model.state_dict()))
         assert torch.equal(model(x), fresh(x))
         assert not torch.equal(model(x).double(), before.double())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "domain"),
+    [
+        (torch.float32, (0, 1e-12)),
+        (torch.float32, (-1e15, 1e15)),
+        (torch.float64, (0, 1e-60)),
+        (torch.float64, (-1e60, 1e60)),
+    ],
+)
+def test_the_narrowest_and_widest_domains_are_right(dtype, domain):
+    layer = kg.GPLinear(2, 3, domain=domain, dtype=dtype)
+    x = torch.empty(40, 2, dtype=dtype).uniform_(*domain)
+    precise = copy.deepcopy(layer).double()
+    got, want = layer(x), formula(precise, x.double())
+    assert oracle.error(got, want) < 2e-5
+    found, right = (
+        torch.autograd.grad(y.sum(), [model.control_x, model.control_y])
+        for y, model in ((got, layer), (want, precise))
+    )
+    assert max(map(oracle.error, found, right)) < 2e-4

@@ -13,6 +13,13 @@ from .initial import CurveInit, draw_neurons, drawn_bytes, point_spacing
 
 Device = torch.device | str | int | None
 STATE_FORMAT = 1
+# The narrowest domain and its farthest end. The kernels square distances, in float32 for 16 bits.
+_DOMAIN_LIMITS = {
+    torch.float16: (1e-2, 1e4),
+    torch.bfloat16: (1e-12, 1e15),
+    torch.float32: (1e-12, 1e15),
+    torch.float64: (1e-60, 1e60),
+}
 _MOST_NEURONS = 1 << 53  # Beyond this, torch cannot even count a tensor's bytes.
 
 
@@ -132,8 +139,12 @@ class CurveModule(VersionedModule):
         self, batch: tuple[int, ...], own: tuple[int, ...], device: torch.device, dtype: torch.dtype
     ) -> None:
         """Refuses a domain that the dtype cannot hold, and a size that the device cannot."""
-        if device.type != "meta" and max(map(abs, self.domain)) > torch.finfo(dtype).max:
-            raise ValueError(f"domain must be within the range of {dtype}; got {self.domain}")
+        (low, high), (narrowest, farthest) = self.domain, _DOMAIN_LIMITS[dtype]
+        if device.type != "meta" and (high - low < narrowest or max(-low, high) > farthest):
+            raise ValueError(
+                f"domain must be within +-{farthest:g} and at least {narrowest:g} wide for "
+                f"{dtype}; got {self.domain}. Scale the inputs instead."
+            )
         neurons, points = math.prod(batch), self.num_points
         if neurons > _MOST_NEURONS:
             raise ValueError(f"a layer of {neurons:,} neurons is beyond any memory")
