@@ -135,7 +135,9 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     if not torch_private.any_autocast() or not isinstance(x, Tensor) or x.dtype == torch.float64:
         return None
     device = x.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # torch 2.11 cannot compile the general question.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    enabled = available and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
 
 

@@ -39,6 +39,11 @@ def vmap_size() -> int:
     return size
 
 
+def is_exporting() -> bool:
+    """Under torch 2.11's compile, the public function of this name is always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_batched_gradient(grad: Tensor) -> bool:
     """Whether it comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
     return not torch.compiler.is_compiling() and _functorch.is_legacy_batchedtensor(grad)

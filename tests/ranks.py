@@ -137,7 +137,8 @@ class Watch(TorchDispatchMode):
 
 
 def communicates_twice_at_most(layout):
-    model, x = layout.wrap(network("learned kernel")), batch(0)[0]
+    units = 7 if torch.__version__ >= "2.13" else 8  # docs/scaling.md says why.
+    model, x = layout.wrap(network("learned kernel", units)), batch(0)[0]
     forward, backward = ("allreduce_.default", (ROWS, 2)), ("allreduce_.default", (ROWS, 5))
     for needs_grad, expected in ((False, [forward]), (True, [forward, backward])):
         with Watch() as watch:

@@ -29,7 +29,7 @@ class BlockedSum(NamedTuple):
         return self.second(self.first(*block, known=known), *block)
 
     def total(self, *tensors: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        if torch.compiler.is_compiling() and not torch_private.is_exporting():
             recomputed = functools.partial(checkpoint, self.function, use_reentrant=False)
             return self.loop(recomputed, tensors)
         differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)

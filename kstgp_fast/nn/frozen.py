@@ -19,7 +19,7 @@ from .network import KSTNetwork
 
 
 def _exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch_private.is_exporting() or torch.jit.is_tracing()
 
 
 def _standard_operators(layout: str, x: Tensor, curves: Tensor, mix: Tensor | None) -> Tensor:
