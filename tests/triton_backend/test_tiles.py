@@ -76,6 +76,19 @@ def test_table_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launc
     assert [grid[1] for grid in launches["table_coefficient"]] == [2, 2]
 
 
+def test_a_window_spans_the_rows_of_every_program(triton_route, gpu_tiles, launches):
+    from kstgp_fast.backends.triton import table_plan
+
+    gpu_tiles(132)
+    x = (inputs(512, 17) + torch.linspace(-1.5, 1.5, 17)).to(triton_route.device)
+    parameters = Neurons(*(t.to(x.device) for t in neurons((1, 17), 3)))
+    curves = backend_for(x.device).solve(parameters, Spec("summed", "zero", "table", 1.0))
+    windows = table_plan.make_plan(x, curves).windows
+    assert launches["window"] == [(1, 2)]
+    assert torch.equal(windows[:, table_plan.LOW.value], x.amin(0))
+    assert torch.equal(windows[:, table_plan.HIGH.value], x.amax(0))
+
+
 def test_table_inputs_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
     """The second group's series are longer than the first's."""
     monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
