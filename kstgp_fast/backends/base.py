@@ -30,8 +30,8 @@ class MethodChoice:
     reason: str
     table_share: float = 0.0  # of the (row, neuron) pairs; the exact kernel has the others
     grid_nodes: float = 0.0  # per input that has a table
-    outliers: int = 0  # input values outside their grid
-    sharp_neurons: int = 0  # neurons too sharp for their grid
+    outliers: int = 0  # input values outside their table
+    sharp_neurons: int = 0  # neurons too sharp for their table
 
     def __str__(self) -> str:
         return f"{self.method}: {self.reason}"
