@@ -14,10 +14,10 @@ from kstgp_fast.backends import backend_for
 from tests.routes import ROUTES
 
 from . import report, timing
-from .cases import METHODS, Case
+from .cases import Case
 from .measure import Runner, measure
 
-# Either side of where "auto" turns to the table.
+# Either side of where the table should start to beat the exact kernel.
 _SWEEP = [
     (256, 1024, 1024),
     (128, 2048, 2048),
@@ -36,7 +36,7 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
     fewer_rows = rows // 16, width, width
     if part == "compile":
         return {"fewer rows": Case(*fewer_rows, ("compile",))}
-    methods = METHODS if part == "triton" else ("exact",)
+    methods = ("exact", "table") if part == "triton" else ("exact",)
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
     activations = ("activation", "gelu")
     found = {
@@ -49,8 +49,8 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
         "narrow": Case(rows, 5, 2, everyone),
     }
     if part == "triton" and on_gpu:
-        tensor_cores = ("auto", "tied", "gaussian", "nn.Linear")
-        found["normal"] = Case(rows, width, width, ("auto", "gaussian"), distribution="normal")
+        tensor_cores = ("table", "tied", "gaussian", "nn.Linear")
+        found["normal"] = Case(rows, width, width, ("table", "gaussian"), distribution="normal")
         found["tf32"] = Case(rows, width, width, tensor_cores, tf32=True)
         found["32 points"] = Case(rows, width, width, (*methods, "gaussian"), points=32)
         for shape in _SWEEP:

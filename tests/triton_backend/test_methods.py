@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 
 import pytest
 import torch
@@ -21,7 +20,7 @@ def choice(route, tensors, method="table"):
     ("method", "rows", "dtype", "reason"),
     [
         ("exact", 40, torch.float32, "asked for"),
-        ("auto", 40, torch.float32, "no measurement|does not pay"),
+        ("auto", 40, torch.float32, "no measurement"),
         ("table", 40, torch.float64, "float64"),
         ("table", 15, torch.float32, "15 rows"),
     ],
@@ -30,7 +29,7 @@ def test_exact_is_reported_and_runs(triton_route, launches, method, rows, dtype,
     tensors = [t.to(dtype) for t in [inputs(rows, 2), *neurons((3, 2), 3)]]
     found = choice(triton_route, tensors, method)
     assert found.method == "exact"
-    assert re.search(reason, found.reason)
+    assert reason in found.reason
     assert_linear(triton_route, tensors, dtype, method=method)
     assert set(launches) == {"solve", "summed_forward", "summed_backward"}
 

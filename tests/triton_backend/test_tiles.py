@@ -69,8 +69,8 @@ def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
 
 def test_table_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
     gpu_tiles(12)
-    monkeypatch.setattr("kstgp_fast.backends.triton.table._LONGEST_SUM", 384)
-    tensors = [0.02 * inputs(1000, 1), *neurons((2, 1), 3)]
+    monkeypatch.setattr("kstgp_fast.backends.triton.table._LONGEST_SUM", 768)
+    tensors = [0.02 * inputs(2000, 1), *neurons((2, 1), 3)]
     tensors[0][3] = 30
     assert_linear(triton_route, tensors, method="table", wanted=("control_y",))
     assert [grid[1] for grid in launches["table_coefficient"]] == [2, 2]
@@ -109,7 +109,7 @@ def test_table_outputs_in_blocks_and_panels(triton_route, gpu_tiles, launches, m
     gpu_tiles(0)
     monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
     assert_linear(triton_route, [inputs(16, 1), *neurons((260, 1), 3)], method="table")
-    assert launches["table_forward"] == [(2 if triton_route.device == "cuda" else 4, 1), (1, 1)]
+    assert launches["table_forward"] == [(2, 1), (1, 1)]
 
 
 @pytest.mark.parametrize("layout", ["exact", "table", "channels"])

@@ -160,7 +160,9 @@ def threads_last(offsets: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
     """
     # The mark needs an operation of its own, and only LLVM can see that this one adds zero.
     offsets += tl.minimum(lanes(LAST) + program(0), 0)
-    if len(offsets.shape) == 3:
+    if offsets.numel == 1:
+        return offsets  # It becomes a scalar, and the mark would crash the compiler.
+    elif len(offsets.shape) == 3:
         return tl.max_contiguous(offsets, [1, 2, 4])
     else:
         return tl.max_contiguous(offsets, [1, 2, 4, 8])

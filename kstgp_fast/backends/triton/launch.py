@@ -57,10 +57,12 @@ class Machine(NamedTuple):
     processors: int
     # The interpreter's time goes by operations and not by elements, so it takes few, large tiles.
     large_tiles: bool
-    # Sizes the right operand of a product. Before Hopper it lies in registers, and 128 would spill.
-    product_columns: int = 128
-    # The table's tiles, and where it beats the exact kernel, were measured on Hopper alone.
-    hopper: bool = False
+    # Before Hopper a product's right operand lies in registers, where a wide one would spill.
+    wide_products: bool = True
+
+    @property
+    def product_columns(self) -> int:
+        return 128 if self.wide_products else 64
 
     def tile(self, size: int, extent: int, largest: int) -> int:
         """`size`, or with large tiles whatever covers `extent`, up to `largest`."""
@@ -79,9 +81,7 @@ INTERPRETER = Machine(processors=0, large_tiles=True)
 @functools.cache
 def _gpu(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
-    reads_shared_memory = gpu.major in (9, 10) and not torch.version.hip
-    columns, hopper = 128 if reads_shared_memory else 64, reads_shared_memory and gpu.major == 9
-    return Machine(gpu.multi_processor_count, False, columns, hopper)
+    return Machine(gpu.multi_processor_count, False, gpu.major in (9, 10) and not torch.version.hip)
 
 
 def machine_of(device: torch.device) -> Machine:

@@ -9,6 +9,7 @@ nodes, and through the exact backward there.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ from .launch import (
 from .table_operands import parts_of, variables_of
 from .table_plan import GROUP, Plan, make_plan, order_capacity
 from .table_products import table_coefficient_kernel, table_forward_kernel, table_input_kernel
-from .table_series import at_nodes, pitch, table_of
+from .table_series import ORDER_BLOCK, at_nodes, pitch, table_of
 
 # Terms down to exp(-decay) are split, by whether tf32 is allowed. A single float16 product errs by
 # 3e-4 and a bfloat16 one by 2.4e-3; what is left costs a quarter of the tolerances.
@@ -37,49 +38,33 @@ _BACKWARD_DECAY = {False: 6.2, True: 2.0}
 # Tensor cores round towards zero, which can shrink a sum over so many rows by 4e-5.
 _LONGEST_SUM = 8192
 
-TUNE = {
-    "forward": {
-        "ROWS": 128,
-        "INPUTS": 16,
-        "OUTPUTS": 128,
-        "FLUSH": False,
-        "num_warps": 8,
-        "num_stages": 3,
-    },
-    "input": {
-        "ROWS": 128,
-        "INPUTS": 64,
-        "OUTPUTS": 64,
-        "IN_REGISTERS": True,
-        "num_warps": 8,
-        "num_stages": 3,
-    },
-    "coefficient": {
-        "TERMS": 4,
-        "ROWS": 64,
-        "INPUTS": 32,
-        "OUTPUTS": 128,
-        "num_warps": 8,
-        "num_stages": 3,
-    },
-}
 
-PORTABLE = {
-    "forward": {"OUTPUTS": 64, "num_stages": 2},
-    "input": {"ROWS": 128, "INPUTS": 32, "OUTPUTS": 64, "num_stages": 2},
-    "coefficient": {"ROWS": 32, "OUTPUTS": 128, "num_stages": 2},
+class _Tile(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    warps: int = 8
+    stages: int = 3
+
+
+# By Machine.wide_products. The largest that do not spill, and whose stages fit in shared memory.
+_TILES = {
+    "forward": {True: _Tile(128, 16, 128), False: _Tile(128, 16, 64, stages=2)},
+    "input": {True: _Tile(128, 64, 64), False: _Tile(128, 32, 64, stages=2)},
+    "coefficient": {True: _Tile(64, 32, 128), False: _Tile(32, 32, 128, stages=2)},
 }
 
 
-def _tile(name: str, x: Tensor, outputs: int) -> dict[str, int]:
-    machine, tile = machine_of(x.device), dict(TUNE[name])
-    if not machine.hopper:
-        tile.update(PORTABLE[name])
-    tile["ROWS"] = max(machine.tile(tile["ROWS"], len(x), 1024), 16)
-    tile["INPUTS"] = max(machine.tile(tile["INPUTS"], x.shape[1], GROUP.value), 16)
-    widest = min(power_of_two(outputs), tile["OUTPUTS"])
-    tile["OUTPUTS"] = max(machine.tile(widest, outputs, 256), 16)
-    return tile
+def _tile(product: str, x: Tensor, outputs: int) -> dict[str, int]:
+    machine = machine_of(x.device)
+    tile = _TILES[product][machine.wide_products]
+    sizes = {
+        "ROWS": machine.tile(tile.rows, len(x), 1024),
+        "INPUTS": machine.tile(tile.inputs, x.shape[1], GROUP.value),
+        "OUTPUTS": machine.tile(min(power_of_two(outputs), tile.outputs), outputs, 256),
+    }
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    return {**{name: max(size, 16) for name, size in sizes.items()}, **options}
 
 
 def _panels(curves: Tensor) -> list[slice]:
@@ -133,7 +118,7 @@ def _series_gradient(
     angles: Tensor, parts: Tensor, curves: Tensor, plan: Plan, tile: dict[str, int]
 ) -> Tensor:
     (batch, rows), outputs, capacity = angles.shape, curves.shape[2], order_capacity(curves)
-    shape, order_blocks = (batch, capacity, pitch(outputs)), capacity // tile["TERMS"]
+    shape, order_blocks = (batch, capacity, pitch(outputs)), capacity // ORDER_BLOCK.value
     programs = ceil_div(batch, tile["INPUTS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(angles.device).splits(
         2 * programs * order_blocks, rows // tile["ROWS"], 16, 4 * torch.Size(shape).numel()

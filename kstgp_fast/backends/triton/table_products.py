@@ -11,7 +11,7 @@ from . import halves
 from .device_math import in_product_layout, lanes, program, program_pair, rough_cos, share
 from .launch import kernel
 from .table_plan import ORDERS, SPLIT_ORDERS, column
-from .table_series import copies_of, pitch_of
+from .table_series import ORDER_BLOCK, copies_of, pitch_of
 
 
 @triton.jit
@@ -55,7 +55,6 @@ def table_forward_kernel(
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    FLUSH: tl.constexpr,
 ) -> None:
     """A block of inputs at a time, whose polynomials come from the recurrence, in registers."""
     row_block, output_block = program_pair(outputs, OUTPUTS)
@@ -83,16 +82,17 @@ def table_forward_kernel(
                 sums = _add_term(odd, source + 2 * step, step, inside, sums, not TAIL)
                 even = twice * odd - even
                 odd = twice * even - odd
-        if FLUSH:
-            unit = halves.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
-            target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
-            tl.atomic_add(target, sums * unit, exists, "relaxed")
-        else:
-            totals += sums
-    if not FLUSH:
-        unit = halves.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
-        target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
-        tl.store(target, tl.load(target, exists) + totals * unit, exists)
+        totals += sums
+    unit = halves.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
+    target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
+    tl.store(target, tl.load(target, exists) + totals * unit, exists)
+
+
+@triton.jit
+def _in_registers(pointers: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """An operand of many products. Otherwise each would read it from shared memory again."""
+    tile = tl.load(pointers, columns[None, :], other=0)
+    return in_product_layout(tile.to(tl.float32)).to(tile.dtype)
 
 
 @triton.jit
@@ -130,7 +130,6 @@ def table_input_kernel(
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    IN_REGISTERS: tl.constexpr,
 ) -> None:
     """Clenshaw's sum, whose coefficients are the products of the gradient with the table."""
     row_block, input_block = program_pair(batch, INPUTS)
@@ -143,11 +142,7 @@ def table_input_kernel(
     for first in range(0, step, OUTPUTS):
         o = first + lanes(OUTPUTS)
         pointers = parts + r * (2 * step) + o[None, :]
-        high = tl.load(pointers, (o < step)[None, :], other=0)
-        low = tl.load(pointers + step, (o < step)[None, :], other=0)
-        if IN_REGISTERS:
-            high = in_product_layout(high.to(tl.float32)).to(high.dtype)
-            low = in_product_layout(low.to(tl.float32)).to(high.dtype)
+        grad = _in_registers(pointers, o < step), _in_registers(pointers + step, o < step)
         series = table + i * (CAPACITY * 2 * step) + o[:, None]
         inside = (i < batch) & (o < step)[:, None]
         even = tl.zeros((ROWS, INPUTS), tl.float32)
@@ -157,11 +152,9 @@ def table_input_kernel(
             for down in range(0, split_orders if HEAD else orders - split_orders, 2):
                 source = series + (highest - 2 - down) * (2 * step)
                 odd = twice * even - odd
-                odd = _add_slope_term(
-                    (high, low), source + 2 * step, step, inside, odd, HEAD, SPLIT_GRAD
-                )
+                odd = _add_slope_term(grad, source + 2 * step, step, inside, odd, HEAD, SPLIT_GRAD)
                 even = twice * odd - even
-                even = _add_slope_term((high, low), source, step, inside, even, HEAD, SPLIT_GRAD)
+                even = _add_slope_term(grad, source, step, inside, even, HEAD, SPLIT_GRAD)
         totals += even - 0.5 * twice * odd
     target, exists = grad_x + r * inputs + i, (r < rows) & (i < pitch_of(batch)) & (i < inputs)
     totals = tl.where(twice == twice, totals, 0)
@@ -184,9 +177,7 @@ def _sum_over_rows(
     sums = tl.zeros((order.shape[0], parts.shape[1]), tl.float32)
     for block in range(blocks):
         angle = tl.load(angles + block * ROWS)[None, :, :]
-        angle = tl.reshape(
-            tl.broadcast_to(angle, (order.shape[0] // INPUTS, INPUTS, ROWS)), order.shape
-        )
+        angle = tl.reshape(tl.broadcast_to(angle, (ORDER_BLOCK, INPUTS, ROWS)), order.shape)
         polynomial = tl.where(angle < 0, 0, rough_cos(order * angle))
         source = parts + block * (2 * ROWS * step)
         g = tl.load(source, inside, other=0)
@@ -213,7 +204,6 @@ def table_coefficient_kernel(
     outputs: tl.int64,
     SPLIT_GRAD: tl.constexpr,
     CAPACITY: tl.constexpr,
-    TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -224,13 +214,13 @@ def table_coefficient_kernel(
     orders = column(counts, first_input, ORDERS).to(tl.int32)
     slots, copies = copies_of(orders, CAPACITY)
     # The lowest orders take longest, so they start first.
-    first_order, copy = tl.program_id(2) // copies * TERMS, tl.program_id(2) % copies
+    first_order, copy = tl.program_id(2) // copies * ORDER_BLOCK, tl.program_id(2) % copies
     if first_order >= orders:
         return
     o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
-    term = tl.arange(0, TERMS * INPUTS)[:, None]
+    term = tl.arange(0, ORDER_BLOCK * INPUTS)[:, None]
     order = (first_order + term // INPUTS).to(tl.float32)
-    order = in_product_layout(tl.broadcast_to(order, (TERMS * INPUTS, ROWS)))
+    order = in_product_layout(tl.broadcast_to(order, (ORDER_BLOCK * INPUTS, ROWS)))
     angles += tl.minimum(first_input + lanes(INPUTS), batch - 1)[:, None] * rows + lanes(ROWS)
     parts += lanes(ROWS)[:, None] * (2 * step) + o
     size = tl.cdiv(blocks, tl.num_programs(1).to(tl.int64) * copies)

@@ -143,25 +143,16 @@ def series_adjoint_kernel(
         tl.store(positions + node * inputs + i, at, (node < count) & (output_block == 0))
 
 
-TUNE = {
-    "series": {"TERMS": 64, "NODES": 16, "OUTPUTS": 64, "num_warps": 4, "num_stages": 1},
-    "adjoint": {"TERMS": 16, "NODES": 64, "OUTPUTS": 64, "num_warps": 4, "num_stages": 1},
-}
-
-
-def _tile(curves: Tensor, name: str) -> tuple[tuple[int], dict[str, int | str]]:
+def _tile(curves: Tensor, terms: int, nodes: int) -> tuple[tuple[int], dict[str, int | str]]:
     (inputs, _, outputs), machine = curves.shape, machine_of(curves.device)
-    output_block = max(
-        machine.tile(TUNE[name]["OUTPUTS"] if machine.hopper else 32, outputs, 256),
-        _ALIGNMENT.value,
-    )
+    output_block = max(machine.tile(machine.product_columns // 2, outputs, 256), _ALIGNMENT.value)
     return (inputs * ceil_div(outputs, output_block),), {
-        **TUNE[name],
         "PRECISION": float32_precision(),
         "CAPACITY": order_capacity(curves),
-        "TERMS": machine.tile(TUNE[name]["TERMS"], 64, 64),
-        "NODES": machine.tile(TUNE[name]["NODES"], 64, 64),
+        "TERMS": machine.tile(terms, 64, 64),
+        "NODES": machine.tile(nodes, 64, 64),
         "OUTPUTS": output_block,
+        "num_stages": 1,
     }
 
 
@@ -170,7 +161,7 @@ def table_of(curves: Tensor, plan: Plan, largest: Tensor | None) -> Tensor:
     inputs, _, outputs = curves.shape
     shape = inputs, order_capacity(curves), 2, pitch(outputs)
     table = curves.new_empty(shape, dtype=halves.storage(bfloat=largest is None))
-    grid, tile = _tile(curves, "series")
+    grid, tile = _tile(curves, terms=64, nodes=16)
     launch(
         series_kernel,
         grid,
@@ -186,7 +177,7 @@ def at_nodes(grad_series: Tensor, curves: Tensor, plan: Plan) -> tuple[Tensor, T
     (inputs, _, outputs), capacity = curves.shape, order_capacity(curves)
     grad_nodes = curves.new_empty((inputs, capacity, outputs))
     positions = curves.new_empty((capacity, inputs))
-    grid, tile = _tile(curves, "adjoint")
+    grid, tile = _tile(curves, terms=16, nodes=64)
     operands = grad_series, *plan, positions, grad_nodes, inputs, outputs
     launch(series_adjoint_kernel, grid, *operands, **tile)
     return grad_nodes, positions
