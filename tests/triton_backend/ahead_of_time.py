@@ -9,6 +9,7 @@ It needs a process without the interpreter, and prints JSON:
 
 import contextlib
 import json
+import random
 import sys
 import weakref
 from pathlib import Path
@@ -68,6 +69,11 @@ UNUSUAL = [
     Case("exact", (3, 197, 5), 13, "bfloat16", kernel_grads=True),
     Case("tied", (100, 5, 3), 2, "float64", kernel_grads=True),
 ]
+# Each of these has crashed Triton's compiler, in the one kernel that is named.
+FRAGILE = {
+    "summed_forward_kernel": Case("exact", (300, 2, 1)),
+    "tied_coefficient_kernel": Case("tied", (300, 17, 130), 9, tf32=True),
+}
 
 
 def every_case():
@@ -82,6 +88,13 @@ def every_case():
         yield Case(layout, (4096, 7, 1))
         yield Case(layout, wide, tf32=True)
     yield Case("channels", (2, 5, 5000))
+    # Tiles with a side of one are where the compiler has crashed.
+    pick = random.Random(0).choice
+    for _ in range(100):
+        shape = pick([1, 3, 20, 300, 70000]), pick([1, 2, 5, 17, 130]), pick([1, 2, 5, 17, 130])
+        dtype = pick(["float32", "float32", "float64", "bfloat16", "float16"])
+        flags = pick([False, True]), pick([False, False, True])
+        yield Case(pick(LAYOUTS), shape, pick([1, 2, 3, 6, 8, 9, 13, 32, 64]), dtype, *flags)
 
 
 @contextlib.contextmanager
@@ -152,6 +165,15 @@ def compile_each_kernel(target, folder):
         return [record for case in USUAL for record in compile_case(target, case, folder)]
 
 
+def compile_fragile(target, folder):
+    records = []
+    with triton.knobs.runtime.scope():
+        for name, case in FRAGILE.items():
+            triton.knobs.runtime.jit_cache_hook = lambda fn, name=name, **_: fn.name != name
+            records += compile_case(target, case, folder)
+    return records
+
+
 class PeakMemory(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -211,6 +233,7 @@ def main(command, folder=None, *targets):
         else:
             for case in {"compile": USUAL + UNUSUAL, "compile-all": every_case()}[command]:
                 records += compile_case(target, case, folder)
+            records += compile_fragile(target, folder)
     return records
 
 

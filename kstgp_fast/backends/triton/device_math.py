@@ -97,8 +97,15 @@ def in_product_layout(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_bits(value: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
+    """The nearest float32 whose last bits are zero. A NaN may become zero."""
+    bits = value.to(tl.int32, bitcast=True) + (1 << (DROPPED - 1))
+    return (bits & -(1 << DROPPED)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _split_for_tf32(value: tl.tensor) -> tl.tuple:
-    high = ((value.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    high = rounded_bits(value, 13)
     return high, value - high
 
 

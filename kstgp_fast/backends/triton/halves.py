@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from . import launch
-from .device_math import INTERPRETED, bfloat16_bits
+from .device_math import INTERPRETED, bfloat16_bits, rounded_bits
 
 
 def storage(*, bfloat: bool) -> torch.dtype:
@@ -36,6 +36,5 @@ def rounded(value: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def split(value: tl.tensor, BFLOAT: tl.constexpr) -> tl.tuple:
     """Rounding the bits leaves only conversions of pairs, which are eight times as fast."""
-    UNIT: tl.constexpr = 1 << 16 if BFLOAT else 1 << 13
-    high = ((value.to(tl.int32, bitcast=True) + UNIT // 2) & -UNIT).to(tl.float32, bitcast=True)
+    high = rounded_bits(value, 16 if BFLOAT else 13)
     return rounded(high, BFLOAT), rounded(value - high, BFLOAT)

@@ -32,6 +32,7 @@ from .device_math import (
     program,
     program_pair,
     reciprocal,
+    rounded_bits,
     share,
     store_rounded,
     threads_last,
@@ -137,6 +138,10 @@ def tied_coefficient_kernel(
         features = _features(
             x, basis, first, input_block * INPUTS, rows, inputs, POINTS, PADDED, ROWS, INPUTS
         )
+        if PRECISION == "tf32":
+            # Rounding beats the tensor cores' truncation. It also keeps Triton 3.7 from reshaping
+            # in shared memory, which it cannot compile for many points.
+            features = tl.where(features == features, rounded_bits(features, 13), features)
         r = first + lanes(ROWS)[None, :]
         g = load_widened(grad + r * outputs + o, (r < rows) & (o < outputs))
         sums = add_product(g, features, sums, PRECISION)
