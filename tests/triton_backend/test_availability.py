@@ -47,6 +47,11 @@ def test_each_cause_is_named(monkeypatch):
     assert "C compiler" in backend.why_missing(CUDA)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     assert "capability 8.0" in backend.why_missing(CUDA)
+    with monkeypatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        patch.setattr(triton, "__version__", "3.6.0")
+        patch.setattr("numpy.__version__", "2.4.0")
+        assert "numpy older than 2.4" in backend.why_missing(torch.device("cpu"))
     monkeypatch.setattr(triton, "__version__", "3.5.1")
     assert "3.6 or later; found 3.5.1" in backend.why_missing(CUDA)
     monkeypatch.setitem(sys.modules, "triton", None)

@@ -4,11 +4,16 @@ import functools
 import os
 import shutil
 
+import numpy as np
 import torch
 
 from ..base import Backend
 
 _OLDEST_CAPABILITY = (8, 0)
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 def _interpreter_requested() -> bool:
@@ -25,9 +30,11 @@ def why_missing(device: torch.device) -> str | None:
         import triton
     except ImportError as error:
         return f"Triton cannot be imported ({error}); the extra kstgp_fast[gpu] installs it"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    if _release(triton.__version__) < (3, 6):
         return f"it needs Triton 3.6 or later; found {triton.__version__}"
     if _interpreter_requested():
+        if _release(triton.__version__) < (3, 7) and _release(np.__version__) >= (2, 4):
+            return "Triton 3.6's interpreter needs a numpy older than 2.4"
         compiles = isinstance(triton.language.sum, triton.JITFunction)
         return "Triton was imported before TRITON_INTERPRET=1 was set" if compiles else None
     if not torch.version.hip and torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
