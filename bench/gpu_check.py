@@ -25,6 +25,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 GPU_ROUTES = {"cuda": "cuda-gpu", "triton": "triton-gpu"}
 REHEARSAL_ROUTES = {"cuda": "cuda-on-host", "triton": "triton-interpreter"}
+# Each of many processes would otherwise start a thread for every core.
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 COMPILED_AHEAD = (
     "layer",
     "activation",
@@ -72,7 +74,7 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         share = max((os.cpu_count() or 1) * (6 if backend == "triton" else 1) // 8, 1)
         workers = [] if rehearse else ["-n", str(share)]
         suite = [*PYTEST, "tests", "--ignore=tests/gpu", *workers, "-k", chosen]
-        tests.append(Part(f"{backend} suite", "tests", suite))
+        tests.append(Part(f"{backend} suite", "tests", suite, ONE_THREAD))
         # One at a time, because the largest take 17 GB each.
         large = [*PYTEST, "tests/gpu", "-k", GPU_ROUTES[backend]]
         tests.append(Part(f"{backend} GPU tests", "tests", large))
@@ -83,15 +85,15 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         route = routes.get(name, routes["cuda"])
         return [sys.executable, "-m", "bench.gpu_speed", name, route, str(folder)]
 
-    # Compiling takes far longer than timing, so it happens side by side, while the build runs.
+    # Compiling takes far longer than timing, so it happens side by side, among the tests.
     ahead = [("compile", "fewer rows"), *(("triton", case) for case in COMPILED_AHEAD)]
     compiling = [
-        Part(f"{name}: {case}", "build", [*speed(name), "--compile-only", case])
+        Part(f"{name}: {case}", "build", [*speed(name), "--compile-only", case], ONE_THREAD)
         for name, case in ([] if rehearse else ahead)
     ]
     planned = [
-        Stage(100, [Part("build", "build", build), *compiling]),
-        Stage(260, tests),
+        Stage(100, [Part("build", "build", build)]),
+        Stage(260, [*tests, *compiling]),
         *(
             Stage(seconds, [Part(f"{name} speed", "speed", speed(name))])
             for name, seconds in (("cuda", 35), ("triton", 90), ("compile", 45))

@@ -17,7 +17,7 @@ from . import report, timing
 from .cases import Case
 from .measure import Runner, measure
 
-# Either side of where the table should start to beat the exact kernel.
+# Either side of where "auto" turns to the table.
 _SWEEP = [
     (256, 1024, 1024),
     (128, 2048, 2048),

@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 # Best first. Each is a module here with why_missing(device) and load(), imported on first use.
-_DEVICE_TYPES = {"cpu": "cpu", "cuda": "cuda", "triton": "cuda"}
+_DEVICE_TYPES = {"cpu": "cpu", "triton": "cuda", "cuda": "cuda"}
 NAMES = (*_DEVICE_TYPES, "reference")
 
 _chosen: ContextVar[Backend | None] = ContextVar("kstgp_fast_backend", default=None)

@@ -37,7 +37,7 @@ def gpu_backends(monkeypatch):
 
 def test_cpu_tensors_go_to_the_cpu_kernels_beside_a_gpu(gpu_backends):
     gpu_backends(cuda=None, triton=None)
-    assert backends.backend_for(GPU).name == "cuda"
+    assert kg.available_backends(GPU) == ["triton", "cuda", "reference"]
     backend = cpu.load()
     with (
         mock.patch.object(backend, "launch_evaluate", wraps=backend.launch_evaluate) as launch,
@@ -56,13 +56,18 @@ def test_a_gpu_without_the_cuda_extension_gets_triton(gpu_backends):
     assert kg.available_backends(GPU) == ["triton", "reference"]
 
 
+def test_a_gpu_without_triton_gets_the_cuda_kernels(gpu_backends):
+    gpu_backends(cuda=None, triton="not installed")
+    assert backends.backend_for(GPU).name == "cuda"
+
+
 def test_a_gpu_with_neither_backend_gets_the_reference_and_one_warning(gpu_backends):
     gpu_backends(cuda="not built", triton="not installed")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert [backends.backend_for(GPU).name for _ in range(3)] == ["reference"] * 3
     assert len(caught) == 1
-    assert "(cuda: not built; triton: not installed)" in str(caught[0].message)
+    assert "(triton: not installed; cuda: not built)" in str(caught[0].message)
     with pytest.raises(RuntimeError, match="the cuda backend is not available: not built"):
         kg.use_backend("cuda")
 

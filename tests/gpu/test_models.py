@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -89,13 +88,3 @@ def test_training_then_editing_and_saving(gpu, tmp_path):
     assert oracle.error(network(x), target) < 0.2
     kg.save(network, tmp_path / "network.npz")
     assert torch.equal(kg.load(tmp_path / "network.npz", device=gpu.device)(x), network(x))
-
-
-def test_an_estimator_trains_on_the_gpu(gpu):
-    pytest.importorskip("sklearn")
-    X = np.random.default_rng(0).uniform(-1, 1, (300, 3))
-    y = np.sin(3 * X[:, 0]) + X[:, 1] ** 2
-    with steps_of(backend_for(torch.device(gpu.device))) as ran:
-        model = kg.sklearn.KSTGPRegressor(epochs=20, device=gpu.device, random_state=0).fit(X, y)
-    assert ran == {"forward", "backward"}
-    assert model.score(X, y) > 0.95

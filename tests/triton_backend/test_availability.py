@@ -42,6 +42,9 @@ def test_each_cause_is_named(monkeypatch):
     monkeypatch.setenv("CC", "cc")
     assert backend.why_missing(CUDA) is None
     assert "GPU tensors only" in backend.why_missing(torch.device("mps"))
+    with monkeypatch.context() as patch:
+        patch.setattr("sysconfig.get_path", lambda _: "/absent")
+        assert "Python's headers" in backend.why_missing(CUDA)
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", "")
     assert "C compiler" in backend.why_missing(CUDA)

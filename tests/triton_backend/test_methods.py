@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kstgp_fast import functional as F
+from kstgp_fast.curves import Spec
 
 from .. import oracle
 from ..contract import assert_linear, inputs, neurons, results
@@ -20,7 +21,7 @@ def choice(route, tensors, method="table"):
     ("method", "rows", "dtype", "reason"),
     [
         ("exact", 40, torch.float32, "asked for"),
-        ("auto", 40, torch.float32, "no measurement"),
+        ("auto", 40, torch.float32, " table "),
         ("table", 40, torch.float64, "float64"),
         ("table", 15, torch.float32, "15 rows"),
     ],
@@ -32,6 +33,36 @@ def test_exact_is_reported_and_runs(triton_route, launches, method, rows, dtype,
     assert reason in found.reason
     assert_linear(triton_route, tensors, dtype, method=method)
     assert set(launches) == {"solve", "summed_forward", "summed_backward"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "table_won"),
+    [
+        ((8192, 512, 512), True),
+        ((25216, 384, 384), True),
+        ((32768, 128, 128), True),
+        ((8192, 128, 128), False),
+        ((128, 2048, 2048), False),
+        ((1048576, 16, 16), False),
+    ],
+)
+@pytest.mark.parametrize("timed", [True, False])
+def test_auto_takes_the_table_where_it_won(triton_route, monkeypatch, shape, table_won, timed):
+    from kstgp_fast.backends.triton import backend, launch, summed, table
+
+    machine = launch.Machine(132, False, table_was_timed=timed)
+    monkeypatch.setattr(backend, "machine_of", lambda _: machine)
+    for module in (summed, table):
+        for name in ("forward", "backward"):
+            monkeypatch.setattr(module, name, lambda *_, module=module: module)
+    rows, width, outputs = shape
+    with torch.device("meta"):
+        x, curves = torch.empty(rows, width), torch.empty(width, 16, outputs)
+        grad = torch.empty(rows, outputs)
+    kernels, spec = backend.TritonBackend(), Spec("summed", "zero", "auto", 1.0)
+    expected = table if table_won and timed else summed
+    assert kernels.evaluate(x, curves, spec) is expected
+    assert kernels.evaluate_backward(grad, x, curves, spec, None) is expected
 
 
 @pytest.mark.parametrize("layout", ["table", "tied"])

@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import sysconfig
 
 import numpy as np
 import torch
@@ -41,6 +42,8 @@ def why_missing(device: torch.device) -> str | None:
         return "Triton needs a GPU of compute capability 8.0 or later"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler for its launchers; install gcc or set CC"
+    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return "Triton needs Python's headers for its launchers; install python3-dev"
     return None
 
 

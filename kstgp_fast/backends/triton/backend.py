@@ -6,10 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
-from ...curves import Neurons, Spec
+from ...curves import Neurons, Spec, point_count
 from ..base import Backend, Grads, MethodChoice, Needs
 from . import channels, solve, summed, table, table_plan, tied
-from .launch import INTERPRETED
+from .launch import INTERPRETED, machine_of
 
 _FEWEST_TABLE_ROWS = 16
 
@@ -17,12 +17,22 @@ _FEWEST_TABLE_ROWS = 16
 def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     if spec.method == "exact":
         return "it was asked for"
-    if spec.method == "auto":
-        return "no measurement on a GPU supports the table method yet"
     if curves.dtype != torch.float32:
         return "a table cannot hold the tolerances of float64"
     if len(x) < _FEWEST_TABLE_ROWS or not curves.numel():
         return f"a table has no use for these {len(x)} rows x {curves.shape[2]} outputs"
+    return _why_table_loses(x, curves) if spec.method == "auto" else None
+
+
+def _why_table_loses(x: Tensor, curves: Tensor) -> str | None:
+    """From the shapes alone, so that nothing waits for the GPU. docs/gpu.md has the timings."""
+    if not machine_of(x.device).table_was_timed:
+        return "no measurement on this kind of GPU supports the table method"
+    (rows, inputs), outputs = x.shape, curves.shape[2]
+    if rows < 2048 or min(inputs, outputs) < 64:
+        return f"a table does not pay for {rows} rows x {inputs} inputs x {outputs} outputs"
+    if rows * inputs * outputs * point_count(curves) < 2e9:
+        return "the exact kernel ends about as soon as a table's kernels would be launched"
     return None
 
 

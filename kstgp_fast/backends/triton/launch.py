@@ -59,6 +59,7 @@ class Machine(NamedTuple):
     large_tiles: bool
     # Before Hopper a product's right operand lies in registers, where a wide one would spill.
     wide_products: bool = True
+    table_was_timed: bool = False
 
     @property
     def product_columns(self) -> int:
@@ -81,7 +82,8 @@ INTERPRETER = Machine(processors=0, large_tiles=True)
 @functools.cache
 def _gpu(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
-    return Machine(gpu.multi_processor_count, False, gpu.major in (9, 10) and not torch.version.hip)
+    major = 0 if torch.version.hip else gpu.major
+    return Machine(gpu.multi_processor_count, False, major in (9, 10), major == 9)
 
 
 def machine_of(device: torch.device) -> Machine:
