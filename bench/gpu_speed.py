@@ -80,7 +80,6 @@ def measured(case: Case, device: torch.device) -> dict[str, dict[str, Any]]:
 
 
 def compile_only(case: Case, device: torch.device) -> None:
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
     for name in case.contenders:
         runner = Runner(name, case, device)
         runner.step()

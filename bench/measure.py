@@ -36,6 +36,7 @@ class Runner:
 
     def __init__(self, name: str, case: Case, device: torch.device) -> None:
         self.contender = CONTENDERS[name]
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
         torch.manual_seed(0)
         self.x = case.draw_inputs(device).requires_grad_()
         self.grad = torch.randn(case.rows, case.outputs).to(self.x)
@@ -106,7 +107,6 @@ def _multiply_adds(result: Result, case: Case) -> float | None:
 
 def measure(case: Case, device: torch.device, rounds: int) -> list[Result]:
     torch.set_num_threads(case.threads)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if case.tf32 else "ieee"
     torch.compiler.reset()  # Compiled peers get code for this very shape.
     forced = contextlib.nullcontext()
     if case.instruction_set:

@@ -35,6 +35,6 @@ def rounded(value: tl.tensor, BFLOAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def split(value: tl.tensor, BFLOAT: tl.constexpr) -> tl.tuple:
-    """Rounding the bits leaves only conversions of pairs, which are eight times as fast."""
+    """Rounding the bits leaves only conversions of pairs, which avoid the special-function unit."""
     high = rounded_bits(value, 16 if BFLOAT else 13)
     return rounded(high, BFLOAT), rounded(value - high, BFLOAT)

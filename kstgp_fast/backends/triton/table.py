@@ -43,7 +43,6 @@ class _Tile(NamedTuple):
     rows: int
     inputs: int
     outputs: int
-    warps: int = 8
     stages: int = 3
 
 
@@ -63,7 +62,7 @@ def _tile(product: str, x: Tensor, outputs: int) -> dict[str, int]:
         "INPUTS": machine.tile(tile.inputs, x.shape[1], GROUP.value),
         "OUTPUTS": machine.tile(min(power_of_two(outputs), tile.outputs), outputs, 256),
     }
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    options = {"num_warps": 8, "num_stages": tile.stages}
     return {**{name: max(size, 16) for name, size in sizes.items()}, **options}
 
 
