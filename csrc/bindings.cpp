@@ -6,6 +6,7 @@
 
 #include "args.h"
 #include "cpu/driver.h"
+#include "cpu/interruption.h"
 #include "cpu/layer.h"
 
 namespace py = pybind11;
@@ -31,9 +32,22 @@ SolveArgs solve_args(Dtype dtype, Index outputs, Index inputs, int points, bool 
           grads[3],       grads[4]};
 }
 
+unsigned long main_thread;
+
+// Python runs signal handlers in its main thread alone, so other threads need not take the GIL.
+void check_signals() {
+  if (PyThread_get_thread_ident() != main_thread) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  const py::object thread = py::module_::import("threading").attr("main_thread")();
+  main_thread = thread.attr("ident").cast<unsigned long>();
+  cpu::check_signals = check_signals;
+
   py::enum_<Dtype>(module, "Dtype")
       .value("float32", Dtype::kFloat32)
       .value("float64", Dtype::kFloat64);

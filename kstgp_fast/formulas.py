@@ -73,7 +73,7 @@ def valid_kernel(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> Tensor:
 def solve(*neurons: Tensor, mean: str, gain: float) -> Tensor:
     """Curves (curves.py) from the five parameters, all of full shape. An invalid kernel is NaN."""
     control_x, control_y, lengthscale, alpha, noise = (t.to(solve_dtype(t)) for t in neurons)
-    level, slope, residual = prior_mean(control_x, gain * control_y, mean)
+    level, slope, residual = (gain * t for t in prior_mean(control_x, control_y, mean))
     factor = cholesky_factor(control_x, lengthscale, alpha, noise)
     whitened = whiten(factor, residual[..., None])
     weights = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]

@@ -11,6 +11,7 @@ from kstgp_fast import functional as F
 
 from . import oracle
 from .contract import assert_activation, assert_linear, inputs, neurons, results
+from .layers import assert_all_close, formula
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
@@ -53,6 +54,7 @@ def test_tied_layer_in_several_chunks(cpu_route, shape):
 def test_long_sums_keep_the_tolerance(cpu_route, kind):
     """Repeated rows and a constant gradient round the same way every time, the worst case."""
     repeats, tensors = 40_000, [inputs(10, 2), *neurons((2, 2), tied=kind == "tied")]
+    tensors[0][:, 1] = 0.3  # Every row of this input falls in one cell of a table.
     options = {"wanted": oracle.NAMES[1:3], "grad": torch.full((10, 2), 0.1)}
     want = results(oracle.gp_linear, tensors, torch.float64, **options)
     tensors[0], options["grad"] = (t.repeat(repeats, 1) for t in (tensors[0], options["grad"]))
@@ -61,6 +63,25 @@ def test_long_sums_keep_the_tolerance(cpu_route, kind):
     assert oracle.error(got["y"][-10:], want["y"]) < 2e-5
     for name in options["wanted"]:
         assert oracle.error(got[name], repeats * want[name]) < 2e-4, name
+
+
+REPEATED_VALUES = {
+    "zeros and ones": (lambda **options: kg.GPLinear(4, 16, **options), (100, 4), 0.5, 1000),
+    "one column": (lambda **options: kg.GPLinear(1, 2, **options), (100, 1), 0.5, 3000),
+    "black images": (lambda **options: kg.GPConv2d(1, 8, 3, **options), (4, 1, 28, 28), 0.1, 64),
+}
+
+
+@pytest.mark.parametrize(
+    "options", [{"method": "exact"}, {"method": "table"}, {"tied": True}], ids=str
+)
+@pytest.mark.parametrize("case", REPEATED_VALUES)
+def test_many_rows_of_one_value_keep_the_tolerance(case, options):
+    build, shape, share_of_ones, copies = REPEATED_VALUES[case]
+    layer, x = build(**options), (torch.rand(shape) < share_of_ones).float()
+    got = torch.autograd.grad(layer(torch.cat([x] * copies)).mean(), list(layer.parameters()))
+    want = torch.autograd.grad(formula(layer.double(), x.double()).mean(), list(layer.parameters()))
+    assert_all_close(got, want, 2e-4)
 
 
 @pytest.mark.parametrize(("outputs", "apart"), [(16, 64), (1, 1024)], ids=["across", "column"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import sys
 import threading
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import kstgp_fast as kg
 from kstgp_fast import functional as F
+from kstgp_fast.backends import cpu
 
 from .contract import assert_activation, assert_linear, inputs, neurons
 from .processes import run_python, start_python
@@ -197,8 +199,6 @@ def test_a_convolution_keeps_the_sign_of_negated_views(trained):
 @pytest.mark.parametrize("learn_kernel", [False, True], ids=["short route", "general route"])
 def test_kernels_release_the_gil(monkeypatch, learn_kernel):
     """With no forced switches, the other thread runs during a kernel only if that lets it."""
-    from kstgp_fast.backends import cpu
-
     layer, x = kg.GPLinear(64, 64, method="exact", learn_kernel=learn_kernel), inputs(4096, 64)
     inside, seen, done = [], [], threading.Event()
     name = "cpu_evaluate" if learn_kernel else "cpu_layer"
@@ -227,6 +227,53 @@ def test_kernels_release_the_gil(monkeypatch, learn_kernel):
         watcher.join()
         sys.setswitchinterval(interval)
     assert seen
+
+
+@contextlib.contextmanager
+def signalled(handler):
+    """Calls the handler as soon as Python can, after a twentieth of a second."""
+    previous = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_ends_a_kernel_before_it_has_finished(monkeypatch, threads):
+    """Left alone, the kernel would work for many seconds and then write the last row."""
+    torch.set_num_threads(threads)
+    tensors = [t.double() for t in [inputs(200_000, 16), *neurons((16, 16), 64)]]
+    kernel, made, new_empty = cpu.native.cpu_evaluate, [], torch.Tensor.new_empty
+
+    def interrupted(*arguments):
+        with signalled(signal.default_int_handler):
+            kernel(*arguments)
+
+    monkeypatch.setattr(cpu.native, "cpu_evaluate", interrupted)
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda *a: made.append(new_empty(*a).zero_()) or made[-1]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        F.gp_linear(*tensors)
+    assert made[-1].shape == (200_000, 16)
+    assert made[-1][0].all()
+    assert not made[-1][-1].any()
+
+
+def test_a_signal_handler_may_call_a_layer_in_the_middle_of_a_kernel():
+    layer, x = kg.GPLinear(256, 256, 32, method="table").requires_grad_(False), inputs(4096, 256)
+    other, seen = kg.GPLinear(256, 16, method="table"), []
+    want = layer(x), other(x)
+    with signalled(lambda *_: seen.extend([other(x), torch.tensor(1e-39) * 2])):
+        got = layer(x)
+        while not seen:
+            got = layer(x)
+    assert torch.equal(got, want[0])
+    assert torch.equal(seen[0], want[1])
+    assert seen[1] > 0  # The kernels flush denormals, and the handler does not.
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -133,6 +133,8 @@ void run_evaluate(EvaluateKernel kernel, const EvaluateArgs& args, bool backward
 
 }  // namespace
 
+void report_progress(Index kernel_values) { TaskProgress::add(kernel_values); }
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const Kernels* usable : usable_kernels()) names.push_back(usable->name);

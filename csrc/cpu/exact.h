@@ -111,6 +111,7 @@ KSTGP_INLINE void exact_across(const EvaluateArgs& args, Rows rows, Index input,
   for_pieces(outputs, kLanes<T>, [&](Range vector) {
     if constexpr (Backward) across_backward<T>({args, rows, input, vector}, filter);
     if constexpr (!Backward) across_forward<T>({args, rows, input, vector}, filter);
+    cpu::report_progress((rows.count + 4) * kLanes<T> * args.points);
   });
 }
 
@@ -118,6 +119,7 @@ template <class T, bool Backward>
 KSTGP_INLINE void exact_column(const EvaluateArgs& args, Range rows, Index input, Index output) {
   if constexpr (Backward) column_backward<T>(args, rows, input, output);
   if constexpr (!Backward) column_forward<T>(args, rows, input, output);
+  cpu::report_progress(rows.size() * args.points);
 }
 
 // Costs count vectors of kernel values; the constants are each loop's measured overhead.

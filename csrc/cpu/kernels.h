@@ -23,6 +23,10 @@ struct ScratchBlock {
   std::size_t bytes;
 };
 
+// Kernels call this between their inner loops, with about the work done since the last call. It
+// throws when the user has interrupted the call.
+void report_progress(Index kernel_values);
+
 // Returns whether every lengthscale, alpha and noise was valid.
 using SolveKernel = bool (*)(const SolveArgs&, Tile, ScratchBlock);
 // Summed outputs, their input gradients and every grad_curves are added to; the driver zeroes them.

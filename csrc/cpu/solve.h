@@ -166,6 +166,7 @@ bool solve_tile(const SolveArgs& args, Tile tile, Scratch scratch, bool backward
       }
       neuron.solve(args.linear_mean, args.gain);
       poison += neuron.poison();
+      cpu::report_progress(V::kSize * args.points * args.points);
       if (!backward) {
         lanes.template move_curve<true>(neuron.curve);
         continue;

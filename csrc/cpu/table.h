@@ -1,6 +1,8 @@
 // The table method's loop nest: slabs of rows, chunks of inputs, panels of outputs, blocks of rows.
 #pragma once
 
+#include <initializer_list>
+
 #include "table_nodes.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -100,20 +102,29 @@ class TableBatch {
   // In the backward, `column` then collects this input's gradient from the table.
   void add(Index index, const Grid& grid, float* column) {
     const Index slots = slot_capacity(block_rows_, grid.cells);
-    const Index table_size = shared_table_ ? 0 : Index(grid.cells) * width_;
+    const Index table_size = Index(grid.cells) * width_;
+    const int own_tables = !shared_table_ + Backward;
     const Index bytes = blocks_ * (slots * sizeof(Slot) + sizeof(SortedRows)) +
-                        grid.outliers * sizeof(std::int32_t) + table_size * sizeof(Cubic);
+                        grid.outliers * sizeof(std::int32_t) +
+                        own_tables * table_size * sizeof(Cubic);
     if (bytes + kPlannerBytes > scratch_.left()) run();
 
     Input& input = inputs_[count_++];
-    input = {index, grid, column, scratch_.take<SortedRows>(blocks_),
-             shared_table_ ? shared_table_ : scratch_.take<Cubic>(table_size)};
+    input = {index,
+             grid,
+             column,
+             scratch_.take<SortedRows>(blocks_),
+             shared_table_ ? shared_table_ : scratch_.take<Cubic>(table_size),
+             nullptr};
     Slot* all_slots = scratch_.take<Slot>(blocks_ * slots);
     std::int32_t* outliers = scratch_.take<std::int32_t>(grid.outliers);
     std::int32_t* next_outlier = outliers;
+    Index longest_sum = 0;
     for (Index b = 0; b < blocks_; ++b) {
       input.sorted[b] = sort_rows(grid, column, block(b), all_slots + b * slots, next_outlier);
+      longest_sum += input.sorted[b].fullest_cell;
     }
+    if (Backward && longest_sum > kLongestPlainSum) input.totals = scratch_.take<Cubic>(table_size);
     if (Backward) __builtin_memset(column, 0, rows_.size() * sizeof(float));
     leave_to_exact(index, grid, outliers);
   }
@@ -137,6 +148,7 @@ class TableBatch {
     float* column;
     SortedRows* sorted;  // [blocks]
     Cubic* table;        // [cells, width]
+    Cubic* totals;       // like `table`, where the moments are long sums; otherwise null
   };
 
   static int even_width(Index vectors) {
@@ -183,6 +195,7 @@ class TableBatch {
         with_width(width, [&](auto w) {
           interpolate_values<w.kCount>(input->sorted[b], panel_, input->table);
         });
+        cpu::report_progress(block_rows_ * panel.size());
       }
       for_panel(block(b), panel, [](Floats& sum, float* y, int count) { sum.add_to(y, count); });
     }
@@ -197,7 +210,28 @@ class TableBatch {
     });
   }
 
+  // After the last block, the input's table holds the moments of all its rows.
+  void add_moments(const Input& input, Index b, int width) {
+    const Index size = Index(input.grid.cells) * width;
+    for (Cubic* sums : {input.table, input.totals}) {
+      if (b == 0 && sums) __builtin_memset(static_cast<void*>(sums), 0, size * sizeof(Cubic));
+    }
+    if (!args_.grad_curves) return;
+    with_width(width, [&](auto w) {
+      if (!input.totals) return gather_moments<w.kCount>(input.sorted[b], panel_, input.table);
+      gather_long_moments<w.kCount>(input.sorted[b], panel_, input.table, input.totals);
+    });
+    cpu::report_progress(block_rows_ * width * kFloatLanes);
+    if (!input.totals || b < blocks_ - 1) return;
+    for (Index k = 0; k < size; ++k) {
+      for (int p = 0; p < kCoefficients; ++p) {
+        input.table[k].coefficient[p] += input.totals[k].coefficient[p];
+      }
+    }
+  }
+
   void add_input_gradient(const Input& input, Index b, int width) {
+    cpu::report_progress(block_rows_ * width * kFloatLanes);
     float* grad_x = input.column + block(b).begin;
     const float after_block = grad_x[block(b).size()];  // The spare slots land here.
     with_width(width, [&](auto w) {
@@ -213,15 +247,7 @@ class TableBatch {
     for (Index b = 0; b < blocks_; ++b) {
       load_gradients(b, panel, width);
       for (Input* input = inputs_; input < inputs_ + count_; ++input) {
-        if (b == 0) {
-          __builtin_memset(static_cast<void*>(input->table), 0,
-                           input->grid.cells * width * sizeof(Cubic));
-        }
-        if (args_.grad_curves) {
-          with_width(width, [&](auto w) {
-            gather_moments<w.kCount>(input->sorted[b], panel_, input->table);
-          });
-        }
+        add_moments(*input, b, width);
         if (b < blocks_ - 1) continue;
         nodes_.moments_to_slopes(input->grid, input->index, panel, input->table);
         if (args_.grad_x) add_input_gradient(*input, b, width);

@@ -123,6 +123,7 @@ class NodePass {
   int place_nodes(const Grid& grid) {
     const int nodes = ceil_div(grid.nodes(), kRun) * kRun;
     for (int k = 0; k < nodes; ++k) x_[k] = grid.node(k);
+    cpu::report_progress(Index(nodes) * args_.points * kWidestPanel * kFloatLanes);
     return nodes;
   }
 

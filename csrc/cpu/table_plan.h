@@ -18,11 +18,12 @@ inline double table_cost(Index rows, Index outputs, int points, int nodes) {
 }
 
 // Fills in the cells and the cost, or leaves the cells at zero where float32 or kMaxCells forbid.
-inline void lay_out(Grid& grid, float widest, Index rows, Index outputs, int points) {
+inline void lay_out(Grid& grid, float widest, int fewest_cells, Index rows, Index outputs,
+                    int points) {
   const float reach = larger(__builtin_fabsf(grid.low), __builtin_fabsf(grid.high));
   // Nodes far beyond the rows would round at a size that the rows' own values never have.
-  float spacing =
-      smaller(widest, larger(grid.high - grid.low, larger(reach, widest / 32) * 0x1p-15f));
+  const float share = (grid.high - grid.low) / fewest_cells;
+  float spacing = smaller(widest, larger(share, larger(reach, widest / 32) * 0x1p-15f));
   // A spacing of six significant bits, times an index of 17, makes every node an exact float32.
   std::uint32_t bits;
   __builtin_memcpy(&bits, &spacing, sizeof bits);
@@ -65,6 +66,9 @@ KSTGP_LOOP Grid plan_grid(const EvaluateArgs& args, bool backward, const float* 
   best.cost =
       args.method == Method::kTable ? __builtin_inf() : exact_cost<float>(args, rows, count);
   const double least_cost = table_cost(rows, count, args.points, kTaps);
+  // Near a centre, dk/dalpha grows as the fourth power of the distance. A cubic follows that only
+  // over a small share of the rows' range, however wide the kernel is.
+  const int fewest_cells = backward && args.kernel_grads ? 12 : 1;
   // Each candidate gives up the sharpest neurons of the one before.
   for (float floor = 0;;) {
     const Extent served = extent(spacing.scales(), count, floor, __FLT_MAX__);
@@ -74,7 +78,7 @@ KSTGP_LOOP Grid plan_grid(const EvaluateArgs& args, bool backward, const float* 
         least_cost + column_cost<float>(rows, grid.sharp_neurons, args.points) >= best.cost) {
       return best;
     }
-    lay_out(grid, spacing.widest(grid.finest), rows, count, args.points);
+    lay_out(grid, spacing.widest(grid.finest), fewest_cells, rows, count, args.points);
     if (grid.cells && grid.cost < best.cost) best = grid;
     floor = grid.finest * 1.3f + 1e-37f;
   }

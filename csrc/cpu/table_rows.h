@@ -27,6 +27,7 @@ struct Slot {
 
 struct SortedRows {
   const Slot *begin, *end;
+  int fullest_cell;  // its number of rows
 };
 
 inline Index slot_capacity(Index rows, int cells) {
@@ -69,9 +70,10 @@ KSTGP_LOOP SortedRows sort_rows(const Grid& grid, const float* column, Range blo
 
   slots += kGroup;  // Room for the spare slots of an empty first cell.
   const Slot spare{std::uint32_t(rows), 0};
-  int used = 0;
+  int used = 0, fullest = 0;
   for (int c = 0; c < grid.cells; ++c) {
     const int count = next[c];
+    fullest = larger(fullest, count);
     next[c] = used;
     used += (count + kGroup - 1) / kGroup * kGroup;
     for (int k = 1; k <= kGroup; ++k) slots[used - k] = spare;
@@ -91,7 +93,7 @@ KSTGP_LOOP SortedRows sort_rows(const Grid& grid, const float* column, Range blo
     KSTGP_UNROLL for (int k = 0; k < kBatch; ++k) slots[places[k]] = filled[k];
   }
   for (int k = 0; k < outlier_count; ++k) *outliers++ = block.begin + slots[used + k].row();
-  return {slots, slots + used};
+  return {slots, slots + used, fullest};
 }
 
 // Turns a width of 1 to kWidestPanel vectors into a constant, so that the loops over it unroll.
@@ -163,6 +165,27 @@ KSTGP_LOOP void gather_moments(SortedRows sorted, Floats* g, Cubic* moments) {
       }
     }
   }
+}
+
+// A plain float32 sum of equal terms errs by about 1e-8 of its size for each term.
+constexpr int kLongestPlainSum = 256;
+
+// gather_moments for an input that has many rows in one cell, such as a one-hot column. After each
+// stretch of rows the moments move into `totals`, and keep only what that addition rounded away.
+template <int Width>
+void gather_long_moments(SortedRows sorted, Floats* g, Cubic* moments, Cubic* totals) {
+  for_pieces({0, sorted.end - sorted.begin}, kLongestPlainSum, [&](Range stretch) {
+    const Slot *begin = sorted.begin + stretch.begin, *end = sorted.begin + stretch.end;
+    gather_moments<Width>({begin, end, 0}, g, moments);
+    for (Index k = begin->cell() * Width; k < (end[-kGroup].cell() + 1) * Width; ++k) {
+      KSTGP_UNROLL for (int p = 0; p < kCoefficients; ++p) {
+        const Floats before = totals[k].coefficient[p], term = moments[k].coefficient[p];
+        const Floats after = before + term;
+        totals[k].coefficient[p] = after;
+        moments[k].coefficient[p] = term - (after - before);
+      }
+    }
+  });
 }
 
 // grad_x[row] += sum over outputs of g * slopes(x). Spare slots add zero, or NaN where a curve is

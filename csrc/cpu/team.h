@@ -6,14 +6,12 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include <pthread.h>
 #include <sys/mman.h>
 
-#if defined(__SSE2__)
-#include <xmmintrin.h>
-#endif
-
+#include "interruption.h"
 #include "kernels.h"
 
 namespace kstgp::cpu {
@@ -27,58 +25,95 @@ inline Memory allocate(std::size_t bytes) {
   return Memory(static_cast<char*>(std::aligned_alloc(64, (bytes + 63) / 64 * 64)));
 }
 
-// Kernel tails underflow all the time, and denormals are slow on x86. The caller's setting comes
-// back afterwards.
-class FlushDenormals {
-#if defined(__SSE2__)
- public:
-  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushDenormals() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_;
-#endif
-};
-
 // OpenMP's threads do not survive a fork, and a child that asks for them hangs.
 inline std::atomic<bool> in_forked_child{false};
 inline const int fork_handler = pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
 
-// A thread keeps its block, since fresh pages cost more than a small call. Only the pages that a
-// kernel touches become resident.
-inline ScratchBlock thread_scratch(int tasks) {
-  constexpr std::size_t kLargest = std::size_t{48} << 20, kShared = std::size_t{192} << 20;
-  thread_local Memory memory;
-  if (!memory) {
+// A thread keeps its scratch memory, since fresh pages cost more than a small call. Only the pages
+// that a kernel touches become resident. A task borrows it, so that a signal handler which calls a
+// layer in the middle of a kernel gets memory of its own.
+class BorrowedScratch {
+ public:
+  BorrowedScratch() : memory_(std::move(kept_)) {
+    if (memory_) return;
     constexpr std::size_t kHugePage = std::size_t{2} << 20;
-    memory.reset(static_cast<char*>(std::aligned_alloc(kHugePage, kLargest)));
+    memory_.reset(static_cast<char*>(std::aligned_alloc(kHugePage, kLargest)));
+    if (!memory_) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
     // The table's panels are read in random order; small pages would collide in the cache and TLB.
-    if (memory) madvise(memory.get(), kLargest, MADV_HUGEPAGE);
+    madvise(memory_.get(), kLargest, MADV_HUGEPAGE);
 #endif
   }
-  return {memory.get(), std::clamp(kShared / tasks / 64 * 64, kSmallestScratch, kLargest)};
-}
+  ~BorrowedScratch() { kept_ = std::move(memory_); }
+
+  ScratchBlock block(int tasks) const {
+    return {memory_.get(), std::clamp(kShared / tasks / 64 * 64, kSmallestScratch, kLargest)};
+  }
+
+ private:
+  static constexpr std::size_t kLargest = std::size_t{48} << 20, kShared = std::size_t{192} << 20;
+  static inline thread_local Memory kept_;
+  Memory memory_;
+};
+
+// The task that this thread is running, for report_progress.
+class TaskProgress {
+ public:
+  explicit TaskProgress(Interruption& call) : call_(call), outer_(std::exchange(current_, this)) {}
+  ~TaskProgress() { current_ = outer_; }
+
+  static void add(Index kernel_values) {
+    TaskProgress& task = *current_;
+    if ((task.since_poll_ += kernel_values) < kValuesPerPoll) return;
+    task.since_poll_ = 0;
+    task.call_.poll();
+  }
+
+ private:
+  static constexpr Index kValuesPerPoll = 1 << 20;  // It makes reading the clock cost nothing.
+  static inline thread_local TaskProgress* current_ = nullptr;
+  Interruption& call_;
+  TaskProgress* outer_;
+  Index since_poll_ = 0;
+};
 
 // The results depend on the number of tasks alone, never on which thread ran which.
 template <class Task>
 void run_tasks(int tasks, Task task) {
-  std::atomic<bool> out_of_memory{false};
+  Interruption call;
+  std::atomic<int> unfinished{tasks};
+  // No exception may leave an OpenMP region.
+  const auto guarded = [&](auto action) {
+    try {
+      action();
+    } catch (const std::exception&) {
+      call.fail(std::current_exception());
+    } catch (Interruption::Stopped) {
+    }
+  };
   const auto run = [&](int index) {
-    [[maybe_unused]] const FlushDenormals flush;
-    const ScratchBlock scratch = thread_scratch(tasks);
-    if (scratch.data) task(index, scratch);
-    if (!scratch.data) out_of_memory = true;
+    guarded([&] {
+      const DenormalMode flush(DenormalMode::flushing());
+      TaskProgress progress(call);
+      task(index, BorrowedScratch().block(tasks));
+    });
+    --unfinished;
   };
   if (tasks == 1 || in_forked_child) {
     for (int index = 0; index < tasks; ++index) run(index);
   } else {
 #ifdef _OPENMP
-#pragma omp parallel for num_threads(tasks) schedule(static, 1)
+#pragma omp parallel num_threads(tasks)
 #endif
-    for (int index = 0; index < tasks; ++index) run(index);
+    {
+#ifdef _OPENMP
+#pragma omp for schedule(static, 1) nowait
+#endif
+      for (int index = 0; index < tasks; ++index) run(index);
+      guarded([&] { call.listen_until(unfinished); });
+    }
   }
-  if (out_of_memory) throw std::bad_alloc();
+  call.rethrow();
 }
 
 }  // namespace kstgp::cpu

@@ -58,6 +58,21 @@ KSTGP_INLINE Vec<T, K> polynomial(Vec<T, K> x, const T (&coefficients)[N]) {
   return sum;
 }
 
+template <int K>
+KSTGP_INLINE Vec<float, K> residual_in_float64(Vec<float, K> y, Vec<float, K> level,
+                                               Vec<float, K> slope, Vec<float, K> x,
+                                               Vec<float, K> origin) {
+  typedef double Wide __attribute__((vector_size(2 * kVectorBytes)));
+#define KSTGP_WIDE(v) __builtin_convertvector(v.part[k], Wide)
+  KSTGP_EACH_PART(k) {
+    const Wide residual = KSTGP_WIDE(y) - KSTGP_WIDE(level) -
+                          KSTGP_WIDE(slope) * (KSTGP_WIDE(x) - KSTGP_WIDE(origin));
+    y.part[k] = __builtin_convertvector(residual, Native<float>::Real);
+  }
+#undef KSTGP_WIDE
+  return y;
+}
+
 // For z >= 0, within 3 ulp; NaN once 1 + z overflows. With p the power of two nearest to 1 + z,
 // it is log2(p) + 2 atanh(s) / ln 2 at s = (1 + z - p) / (1 + z + p). The numerator never
 // rounds 1 + z, which keeps small z (large alpha) accurate.

@@ -23,6 +23,11 @@ KSTGP_INLINE double at_most(double v, double limit) { return fmin(v, limit); }
 
 KSTGP_INLINE float quotient(float a, float b) { return a * hardware::reciprocal(b); }
 
+KSTGP_INLINE float residual_in_float64(double y, double level, double slope, double x,
+                                       double origin) {
+  return float(y - level - slope * (x - origin));
+}
+
 // The kernel multiplies the hardware logarithm's absolute error by alpha k. Above z = 1/4 that
 // factor is under 1.7 for every alpha. Below, a Chebyshev fit (mpmath.chebyfit) takes over, within
 // 2e-7 of the result. Both always run: the polynomial fills slots that wait for the hardware.

@@ -36,9 +36,11 @@ struct Neuron {
 
   // Fills the curve's level, slope and weights. `value` becomes the residual about the line.
   KSTGP_INLINE void solve(bool linear_mean, T gain) {
-    for (int i = 0; i < points(); ++i) value[i] *= gain;
     curve.level = curve.slope = V(T(0));
     if (linear_mean) subtract_line();
+    curve.level *= gain;
+    curve.slope *= gain;
+    for (int i = 0; i < points(); ++i) value[i] *= gain;
     const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
     KSTGP_GPU_UNROLL for (int i = 1; i < points(); ++i) {
       KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
@@ -88,6 +90,7 @@ struct Neuron {
   }
 
  private:
+  static constexpr int kLineOverResidual = 64;
   V mean_offset_, inverse_spread_;
 
   KSTGP_INLINE V& at(int row, int column) { return matrix[row * points() + column]; }
@@ -95,24 +98,55 @@ struct Neuron {
   // Measured from the first point, coinciding points have a spread of exactly zero.
   KSTGP_INLINE V offset(int i) const { return curve.centre[i] - curve.centre[0]; }
 
-  KSTGP_INLINE void subtract_line() {
-    V offsets(T(0)), values(T(0)), spread(T(0)), covariance(T(0));
+  struct Line {
+    V mean, slope;
+  };
+
+  // Leaves the values' residuals about their least-squares line, and returns that line.
+  KSTGP_INLINE Line remove_line(Array<V, Capacity>& values) const {
+    V sum(T(0)), covariance(T(0));
+    for (int i = 0; i < points(); ++i) sum += values[i];
+    const V mean = sum / T(points());
     for (int i = 0; i < points(); ++i) {
-      offsets += offset(i);
-      values += value[i];
+      values[i] -= mean;
+      covariance += (offset(i) - mean_offset_) * values[i];
     }
+    const V slope = covariance * inverse_spread_;
+    for (int i = 0; i < points(); ++i) values[i] -= slope * (offset(i) - mean_offset_);
+    return {mean, slope};
+  }
+
+  KSTGP_INLINE void subtract_line() {
+    V offsets(T(0)), spread(T(0));
+    for (int i = 0; i < points(); ++i) offsets += offset(i);
     mean_offset_ = offsets / T(points());
-    const V mean_value = values / T(points());
     for (int i = 0; i < points(); ++i) {
-      const V deviation = offset(i) - mean_offset_;
-      value[i] -= mean_value;
-      spread += deviation * deviation;
-      covariance += deviation * value[i];
+      spread += (offset(i) - mean_offset_) * (offset(i) - mean_offset_);
+      curve.weight[i] = value[i];  // The weights' place is free until the solve.
     }
     inverse_spread_ = select(V(Limits<T>::kSmallestSpread) < spread, T(1) / spread, V(T(0)));
-    curve.slope = covariance * inverse_spread_;
-    curve.level = mean_value - curve.slope * mean_offset_;
-    for (int i = 0; i < points(); ++i) value[i] -= curve.slope * (offset(i) - mean_offset_);
+    const Line line = remove_line(value);
+    curve.slope = line.slope;
+    curve.level = line.mean - line.slope * mean_offset_;
+    if constexpr (sizeof(T) == 4) {
+      refine_residuals(line.slope * line.slope * spread + line.mean * line.mean * T(points()));
+    }
+  }
+
+  // The kernel's gradients are proportional to the residuals. Over a wide domain the line is so
+  // much larger that float32 rounds their digits away, so those lanes subtract it in float64.
+  KSTGP_INLINE void refine_residuals(V line_squares) {
+    V residual_squares(T(0));
+    for (int i = 0; i < points(); ++i) residual_squares += value[i] * value[i];
+    const auto cancelled =
+        residual_squares * T(kLineOverResidual * kLineOverResidual) < line_squares;
+    if (!any(cancelled)) return;
+    for (int i = 0; i < points(); ++i) {
+      curve.weight[i] = residual_in_float64(curve.weight[i], curve.level, curve.slope,
+                                            curve.centre[i], curve.centre[0]);
+    }
+    remove_line(curve.weight);  // This takes out the rounding of the level and the slope.
+    for (int i = 0; i < points(); ++i) value[i] = select(cancelled, curve.weight[i], value[i]);
   }
 
   KSTGP_INLINE void line_backward(Fields& grad) const {

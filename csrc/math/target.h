@@ -7,6 +7,8 @@
 //   at_most(v, limit)       the minimum; limit where v is NaN
 //   log2_1p(z)              log2(1 + z) for z >= 0, accurate relative to the result
 //   exp2_product(a, b)      2^(a b) for a b in [-kExponentRange, 0]
+//   residual_in_float64(y, level, slope, x, origin)
+//                           y - level - slope (x - origin) for floats, rounded once
 //   quotient(a, b)          optional: a cheaper a / b for b >= 1
 //
 // Each target compiles them into a namespace of its own, so that the linker can never hand one

@@ -36,6 +36,21 @@ def _pick(tile: tl.tensor, chosen: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _without_line(
+    value: tl.tensor,
+    deviation: tl.tensor,
+    inverse_spread: tl.tensor,
+    real: tl.tensor,
+    POINTS: tl.constexpr,
+) -> tl.tuple:
+    """The residuals about the least-squares line, and that line's mean and slope."""
+    mean = _sum(value) / POINTS
+    centred = tl.where(real, value - mean, 0)
+    slope = _sum(deviation * centred) * inverse_spread
+    return centred - slope * deviation, mean, slope
+
+
+@triton.jit
 def _factor(
     covariance: tl.tensor, noise: tl.tensor, POINTS: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tuple:
@@ -137,23 +152,33 @@ def solve_kernel(
     alpha = tl.load(alphas + o * alpha_by_output + i * alpha_by_input)
     noise = tl.load(noises + o * noise_by_output + i * noise_by_input)
     factor_of_gain = tl.full((), gain, tl.float64).to(value.dtype)
-    value = tl.where(real, value * factor_of_gain, 0)
+    value = tl.where(real, value, 0)
 
     level = tl.zeros_like(noise)
     slope = level
     if LINEAR:
         # Measured from the first point, coinciding points have a spread of exactly zero.
-        offset = tl.where(real, centre - _pick(centre, column == 0, 1), 0)
+        origin = _pick(centre, column == 0, 1)
+        offset = tl.where(real, centre - origin, 0)
         mean_offset = _sum(offset) / POINTS
-        mean_value = _sum(value) / POINTS
         deviation = tl.where(real, offset - mean_offset, 0)
-        value = tl.where(real, value - mean_value, 0)
         spread = _sum(deviation * deviation)
         apart = spread > (1e-280 if spread.dtype == tl.float64 else 1e-30)
         inverse_spread = tl.where(apart, reciprocal(spread), 0)
-        slope = _sum(deviation * value) * inverse_spread
-        level = mean_value - slope * mean_offset
-        value -= slope * deviation
+        residual, mean, slope = _without_line(value, deviation, inverse_spread, real, POINTS)
+        level = mean - slope * mean_offset
+        # The kernel's gradients are proportional to the residuals. Over a wide domain the line is
+        # so much larger that float32 rounds their digits away, so it is subtracted in float64.
+        line_squares = slope * slope * spread + mean * mean * POINTS
+        cancelled = _sum(residual * residual) * 64**2 < line_squares
+        if value.dtype == tl.float32 and any_of(cancelled):
+            reach = centre.to(tl.float64) - origin.to(tl.float64)
+            wide = value.to(tl.float64) - level.to(tl.float64) - slope.to(tl.float64) * reach
+            rough = tl.where(real, wide.to(tl.float32), 0)
+            refined = _without_line(rough, deviation, inverse_spread, real, POINTS)[0]
+            residual = tl.where(cancelled, refined, residual)
+        value = residual
+    level, slope, value = level * factor_of_gain, slope * factor_of_gain, value * factor_of_gain
 
     scale = kernel_scale(lengthscale, alpha)
     distance = centre - tl.permute(centre, (1, 0, 2))
