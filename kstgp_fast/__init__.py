@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+import torch
+
 from . import functional
 from .backends import available_backends, use_backend
 from .nn.activation import GPActivation
@@ -19,6 +21,10 @@ from .nn.storage import load, save
 from .nn.swapping import swap
 
 __version__ = "0.1.0"
+
+# MKL detects the CPU in its first vector-math call. If several threads make that call together,
+# one can pick instructions that the CPU lacks (pytorch/pytorch#188792). This one uses one.
+torch.ones(1, dtype=torch.float32, device="cpu").exp()
 
 __all__ = [
     "CurveInit",

@@ -94,6 +94,28 @@ def gradients_in_use(ctx: Any, wanted: Sequence[bool]) -> list[bool]:
     return [want and in_use(edges[index][0]) for index, want in enumerate(wanted)]
 
 
+def running_backward_pass() -> int:
+    """The number of the backward pass that this thread is working for, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the autograd node that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def next_node_number() -> int:
+    """The sequence number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def in_checkpointed_function() -> bool:
+    """Whether ``checkpoint(..., use_reentrant=False)`` is running its function."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
+
+
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 

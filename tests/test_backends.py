@@ -1,12 +1,16 @@
 """Choosing a backend, and what happens when one is missing."""
 
+import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import kstgp_fast as kg
 from kstgp_fast.backends import backend_for, cpu
+from kstgp_fast.backends.reference import REFERENCE
 
 from .processes import run_python
 from .routes import ROUTES
@@ -112,3 +116,89 @@ def test_an_unknown_device_is_named(device):
 def test_the_meta_device_loses_no_fast_path():
     layer = kg.GPLinear(3, 2, device="meta")
     assert layer.choose_method(torch.empty(40, 3, device="meta")).method == "exact"
+
+
+@pytest.fixture
+def solved_by(monkeypatch):
+    """The name of the backend of each solve, in order."""
+    names = []
+
+    def spy_on(kind):
+        solve = kind.solve
+        monkeypatch.setattr(
+            kind, "solve", lambda self, *a: names.append(self.name) or solve(self, *a)
+        )
+
+    spy_on(cpu.CpuBackend)
+    spy_on(type(REFERENCE))
+    return names
+
+
+def in_another_thread(call):
+    """As autograd's CUDA threads, it inherits no context variable."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(call).result()
+
+
+def double_problem():
+    return kg.GPLinear(3, 3).double(), torch.rand(4, 3, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("run", [lambda call: call(), in_another_thread], ids=["here", "thread"])
+@pytest.mark.parametrize(
+    ("first", "during_backward"), [("reference", None), (None, "reference"), ("reference", "cpu")]
+)
+def test_a_recomputed_forward_takes_the_backend_of_the_first(
+    solved_by, first, during_backward, run, reentrant
+):
+    def forcing(name):
+        return kg.use_backend(name) if name else contextlib.nullcontext()
+
+    layer, x = double_problem()
+    with forcing(first):
+        y = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=reentrant)
+    with forcing(during_backward):
+        run(y.sum().backward)
+    assert solved_by == [first or "cpu"] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_each_recomputed_call_has_its_own_backend(solved_by, reentrant):
+    layer, x = double_problem()
+
+    def mixed(x):
+        hidden = layer(x)
+        with kg.use_backend("reference"):
+            return layer(hidden).sin()
+
+    y = checkpoint(mixed, x, use_reentrant=reentrant)
+    with kg.use_backend("cpu"), kg.use_backend("reference"):
+        y = checkpoint(lambda x: layer(x).sin(), y, use_reentrant=reentrant)
+    solved_by.clear()
+    y.sum().backward()
+    assert solved_by == ["reference", "cpu", "reference"]
+
+
+def test_a_compiled_backward_follows_its_forward(monkeypatch):
+    torch.compiler.reset()
+    layer, x = double_problem()
+    with kg.use_backend("reference"):
+        y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    monkeypatch.setattr(cpu.CpuBackend, "backward", None)
+    in_another_thread(y.sum().backward)
+    assert layer.control_y.grad.abs().sum() > 0
+
+
+def test_importing_makes_the_first_vector_math_call_on_one_element():
+    output = run_python("""
+        import torch
+        class Calls(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                if function.__name__ == "exp":
+                    print(args[0].numel(), args[0].device)
+                return function(*args, **(kwargs or {}))
+        with torch.device("meta"), Calls():
+            import kstgp_fast
+    """)
+    assert output.split() == ["1", "cpu"]

@@ -3,9 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from types import ModuleType
 
 import torch
@@ -13,6 +11,7 @@ import torch
 from .. import checks
 from . import cpu
 from .base import Backend
+from .forced import forced_backend, using
 from .reference import REFERENCE
 
 __all__ = [
@@ -28,8 +27,6 @@ __all__ = [
 # Best first. Each is a module here with why_missing(device) and load(), imported on first use.
 _DEVICE_TYPES = {"cpu": "cpu", "triton": "cuda", "cuda": "cuda"}
 NAMES = (*_DEVICE_TYPES, "reference")
-
-_chosen: ContextVar[Backend | None] = ContextVar("kstgp_fast_backend", default=None)
 
 
 def _module(name: str) -> ModuleType:
@@ -80,7 +77,7 @@ def _best(device: torch.device) -> Backend:
 
 def backend_for(device: torch.device) -> Backend:
     """The backend that a call on `device` uses now."""
-    chosen = _chosen.get()
+    chosen = forced_backend()
     if chosen is None:
         return _best(device)
     if cause := why_missing(chosen.name, device):
@@ -91,7 +88,8 @@ def backend_for(device: torch.device) -> Backend:
 def use_backend(name: str, *, instruction_set: str | None = None) -> AbstractContextManager[None]:
     """A context in which this thread's calls use one backend, or raise if it cannot serve them.
 
-    A backward pass follows its forward. `instruction_set` forces one of the CPU backend's.
+    A backward pass follows its forward, and so does a forward that checkpointing recomputes.
+    `instruction_set` forces one of the CPU backend's.
     """
     checks.option("the backend", name, NAMES)
     if instruction_set is not None and name != "cpu":
@@ -99,12 +97,3 @@ def use_backend(name: str, *, instruction_set: str | None = None) -> AbstractCon
     if cause := why_missing(name, home_device(name)):
         raise RuntimeError(f"the {name} backend is not available: {cause}")
     return using(_load(name) if instruction_set is None else cpu.load(instruction_set))
-
-
-@contextmanager
-def using(backend: Backend) -> Iterator[None]:
-    token = _chosen.set(backend)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)
