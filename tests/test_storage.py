@@ -18,7 +18,7 @@ from kstgp_fast.nn import memory, storage
 
 from .layers import formula, roughened
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1 = Path(__file__).parent / "released" / "format_1"
 
 
 def mixed_model():
