@@ -1,14 +1,10 @@
 """Awkward inputs, points and values, and the check that a table holds the tolerances on them."""
 
-import functools
-
 import torch
 from hypothesis import strategies as st
 
-from kstgp_fast import functional as F
-
 from . import oracle
-from .contract import KINDS, TOLERANCES, inputs, neurons, results
+from .contract import assert_linear, inputs, neurons
 
 INPUTS = {
     "uniform": lambda x: x,
@@ -31,7 +27,7 @@ POINTS = {
 VALUES = {
     "random": lambda x, y: y,
     "alternating": lambda x, y: (-1.0) ** torch.arange(y.shape[-1]) + 0.1 * y,
-    "smooth": lambda x, y: 0.1 * torch.sin(2 * x + y[..., :1]) + x * y[..., 1:2],
+    "smooth": lambda x, y: 0.1 * torch.sin(2 * x + y[..., :1]) + x * y[..., -1:],
     "offset": lambda x, y: y + 10,
 }
 TRAINED = oracle.NAMES[:3]
@@ -61,7 +57,7 @@ def problems(points):
 
 
 def assert_table_holds(route, shape, points, lengthscale, alpha, noise, kinds, mean, wanted, seed):
-    """Where a curve is a tiny difference of large weights, the exact kernel sets the scale."""
+    """Many of these are harder systems: of little noise, or with terms that cancel."""
     rows, width, outputs = shape
     torch.manual_seed(seed)
     settings = {"lengthscale": lengthscale, "alpha": alpha, "noise": noise}
@@ -69,13 +65,4 @@ def assert_table_holds(route, shape, points, lengthscale, alpha, noise, kinds, m
     control_x = POINTS[kinds[1]](control_x)
     x = INPUTS[kinds[0]](inputs(rows, width, seed=seed))
     tensors = [x, control_x, VALUES[kinds[2]](control_x, control_y), *kernel]
-
-    def run(function, dtype=torch.float32, device=route.device, **options):
-        function = functools.partial(function, mean=mean, **options)
-        return results(function, tensors, dtype, device, wanted=wanted)
-
-    want = run(oracle.gp_linear, torch.float64, "cpu")
-    table, exact = run(F.gp_linear, method="table"), run(F.gp_linear, method="exact")
-    for name, right in want.items():
-        limit = max(TOLERANCES[torch.float32][KINDS[name]], 4 * oracle.error(exact[name], right))
-        assert oracle.error(table[name], right) <= limit, name
+    assert_linear(route, tensors, mean=mean, method="table", wanted=wanted, hard=True)

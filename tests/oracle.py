@@ -6,7 +6,8 @@ NAMES = ("x", "control_x", "control_y", "lengthscale", "alpha", "noise")
 
 
 def rational_quadratic(a, b, lengthscale, alpha):
-    return (1 + (a - b) ** 2 / (2 * alpha * lengthscale**2)) ** -alpha
+    # Not a power of 1 + z, whose rounding would swamp the gradient of a large alpha.
+    return torch.exp(-alpha * torch.log1p((a - b) ** 2 / (2 * alpha * lengthscale**2)))
 
 
 def curves(x, control_x, control_y, lengthscale, alpha, noise, mean):

@@ -140,6 +140,45 @@ def test_compiled_dtypes(name, dtype, input_dtype, autocast):
     check_dtypes(layer, fast, model, torch.randn(9, 2, 4, dtype=input_dtype), autocast)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda **options: kg.GPLinear(8, 16, **options),
+        lambda **options: kg.GPLinear(8, 16, tied=True, **options),
+        lambda **options: kg.GPActivation(8, groups=2, **options),
+    ],
+    ids=["linear", "tied", "activation"],
+)
+def test_a_learned_kernel_in_16_bits_is_only_stored_in_them(build):
+    layer = roughened(build(learn_kernel=True, dtype=torch.bfloat16))
+    precise, x = copy.deepcopy(layer).double(), torch.randn(64, 8).bfloat16()
+    assert_all_close(layer.curve_parameters(), precise.curve_parameters(), 1e-6)
+    y, want = layer(x), ByFormula(precise)(x.double())
+    grad = torch.randn_like(y)
+    got = [y, *torch.autograd.grad(y, list(layer.parameters()), grad)]
+    want = [want, *torch.autograd.grad(want, list(precise.parameters()), grad.double())]
+    assert_all_close(got, want, torch.finfo(torch.bfloat16).eps / 2)
+
+
+@pytest.mark.parametrize("trained", [False, True], ids=["new", "trained"])
+@pytest.mark.parametrize(
+    "options", [{"method": "exact"}, {"method": "table"}, {"tied": True}], ids=str
+)
+def test_default_layers_hold_the_tolerances_though_their_noise_is_lower(options, trained):
+    layer = kg.GPLinear(8, 8, **options)
+    assert layer.tied or layer.noise.min() < 1e-2
+    optimizer = torch.optim.Adam(kg.parameter_groups(layer, lr=0.03))
+    for _ in range(300 * trained):
+        x = 2 * torch.rand(64, 8) - 1
+        optimizer.zero_grad()
+        nn.functional.mse_loss(layer(x), torch.sin(4 * x)).backward()
+        optimizer.step()
+    x = torch.randn(512, 8)
+    got, want = step(layer, x), step(ByFormula(copy.deepcopy(layer).double()), x.double())
+    assert_all_close(got[:1], want[:1], 2e-5)
+    assert_all_close(got[1:], want[1:], 2e-4)
+
+
 def test_inductor_gives_the_eager_results():
     torch.compiler.reset()
     model = roughened(nn.Sequential(kg.GPLinear(4, 8), kg.GPLinear(8, 3, tied=True)))

@@ -1,5 +1,6 @@
 """The examples, and every Python block of the README and the docs."""
 
+import copy
 import re
 import runpy
 import textwrap
@@ -7,8 +8,12 @@ from pathlib import Path
 
 import matplotlib
 import pytest
+import torch
+from torch import nn
 
 import kstgp_fast as kg
+
+from .layers import ByFormula, assert_all_close, roughened
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,7 +28,22 @@ def test_swap_digits():
 
 
 def test_poisson():
-    assert example("poisson")(steps=100) < 0.5
+    assert example("poisson")(steps=400) < 0.05
+
+
+def test_the_poisson_loss_has_the_gradients_of_the_formulas():
+    poisson = runpy.run_path(str(ROOT / "examples" / "poisson.py"))
+    model = roughened(poisson["network"]())
+    precise = copy.deepcopy(model).double()
+    formulas = nn.Sequential(*map(ByFormula, precise))
+
+    def gradients(function, owner):
+        torch.manual_seed(1)  # The loss draws its own rows.
+        return torch.autograd.grad(poisson["loss"](function), list(owner.parameters()))
+
+    assert_all_close(
+        gradients(model, model), gradients(lambda x: formulas(x.double()), precise), 2e-4
+    )
 
 
 def test_transformer():

@@ -5,12 +5,23 @@ import math
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import kstgp_fast as kg
 from kstgp_fast import functional as F
 
 from . import oracle
-from .contract import KINDS, TOLERANCES, assert_activation, assert_linear, inputs, neurons, results
+from .contract import (
+    KINDS,
+    TOLERANCES,
+    assert_activation,
+    assert_close,
+    assert_linear,
+    inputs,
+    neurons,
+    results,
+)
 
 each_method = pytest.mark.parametrize("method", ["exact", "table"])
 each_layout = pytest.mark.parametrize("layout", ["exact", "table", "tied", "channels"])
@@ -92,11 +103,7 @@ def test_degenerate_points_are_right_at_ordinary_noise(route, points):
 @pytest.mark.parametrize("alpha", [0.01, 1, 1e4, 1e8])
 def test_extreme_alpha(route, alpha, layout):
     function, formula, tensors = problem(layout, 64, 3, alpha=(alpha, alpha))
-    got = results(function, tensors, torch.float32, route.device)
-    want = results(formula, tensors, torch.float64)
-    assert oracle.error(got["y"], want["y"]) < 1e-4
-    assert oracle.error(got["control_x"], want["control_x"]) < 1e-3
-    assert all(value.isfinite().all() for value in got.values())
+    assert_close(function, formula, tensors, torch.float32, route.device)
 
 
 def test_huge_alpha_is_the_gaussian_kernel(route):
@@ -146,6 +153,29 @@ def test_domain_far_from_zero(route, layout):
     want = results(functools.partial(formula, mean="linear"), tensors, torch.float64)
     assert oracle.error(got["y"], want["y"]) < 2e-5
     assert oracle.error(got["control_x"], want["control_x"]) < 2e-4
+
+
+@each_layout
+@settings(max_examples=settings().max_examples // 4)
+@given(unit=st.floats(-9, 12).map(lambda e: 10**e), origin=st.sampled_from([0, 1, 50]))
+@example(unit=10, origin=0)
+@example(unit=127.5, origin=1)
+@example(unit=1e6, origin=1)
+def test_no_result_depends_on_the_unit_of_x(route, layout, unit, origin):
+    """A new layer's slopes are about 1 in any unit, so its line dwarfs the rest of the curve."""
+    function, formula, (x, control_x, control_y, lengthscale, *rest) = problem(layout, 64, 3)
+    slopes = torch.linspace(-1, 2, control_y[..., 0].numel()).view_as(control_y[..., :1])
+    values = 0.1 * control_y + slopes * unit * control_x
+    tensors = [unit * (x + origin), unit * (control_x + origin), values, unit * lengthscale, *rest]
+    pair = (functools.partial(each, mean="linear") for each in (function, formula))
+    assert_close(*pair, tensors, torch.float32, route.device)
+
+
+@pytest.mark.parametrize("points", [1, 2])
+@pytest.mark.parametrize("alpha", [1, 5])
+def test_alphas_gradient_where_all_rows_are_near_the_points(route, alpha, points):
+    parameters = neurons((16, 3), points, alpha=(alpha, alpha), lengthscale=(4, 4))
+    assert_linear(route, [inputs(500, 3), *parameters], mean="zero", method="table")
 
 
 def restrided(tensor, how):

@@ -156,7 +156,9 @@ class GPActivation(CurveModule):
         parameters, sharing = self.curve_parameters(), self.num_features // self.groups
         if sharing == 1:
             return parameters
-        return tuple(tensor.repeat_interleave(sharing, 0) for tensor in parameters)
+        # In 16 bits, each channel's gradient would be rounded before the group's are added up.
+        dtype = checks.compute_dtype(self.control_y.dtype)
+        return tuple(tensor.to(dtype).repeat_interleave(sharing, 0) for tensor in parameters)
 
     def forward(self, x: Tensor) -> Tensor:
         parameters = self.channel_parameters()

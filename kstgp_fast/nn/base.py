@@ -63,7 +63,7 @@ def _check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
     if not isinstance(version, Tensor) or version.numel() != 1:
         raise ValueError(f"{prefix}_extra_state must be a format version; got {version!r}")
     # Rounded, since averaging state dicts makes it a float.
-    if version.double().round().item() != STATE_FORMAT:
+    if version.cpu().double().round().item() != STATE_FORMAT:
         raise ValueError(
             f"{prefix}_extra_state says that the state has format {version.item():g}, but this "
             f"kstgp_fast reads format {STATE_FORMAT}; a later format needs a later release"
@@ -91,7 +91,7 @@ class CurveModule(VersionedModule):
         control_x, control_y: the trained control points.
         lengthscale, alpha, noise: each neuron's kernel. They are buffers; with `learn_kernel` they
             are computed from the parameters ``raw_lengthscale``, ``raw_alpha`` and ``raw_noise``,
-            which keeps them inside their bounds.
+            which keeps them inside their bounds, and have at least 32 bits.
         spacing: the unit of the lengthscale's prior and bounds, along the last batch dimension.
     """
 
@@ -193,7 +193,9 @@ class CurveModule(VersionedModule):
         checks.kernel_values(*settings)
         for index, (name, value) in enumerate(zip(KERNEL_NAMES, settings, strict=True)):
             if self.learn_kernel:
-                relative = value / self.spacing.to(value) if index == 0 else value
+                wide = value.to(checks.compute_dtype(value.dtype))
+                # The move comes before the cast, since some devices have no float64.
+                relative = wide / self.spacing.to(wide.device) if index == 0 else wide
                 getattr(self, f"raw_{name}").copy_(kernel_fit.to_unbounded(relative, index))
             else:
                 getattr(self, name).copy_(value)

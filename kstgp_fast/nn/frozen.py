@@ -59,7 +59,7 @@ class FrozenModule(VersionedModule):
         def wide(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             narrow = moved.dtype in checks.HALF_DTYPES
-            return tensor.to(moved.device, torch.float32) if narrow else moved
+            return tensor.float().to(moved.device) if narrow else moved
 
         return super()._apply(wide, recurse)
 
@@ -73,7 +73,8 @@ class FrozenModule(VersionedModule):
         fields, points = self.curves.permute(2, 0, 1).clone(), point_count(self.curves)
         if self.mix is not None:
             linear = [LEVEL, SLOPE, *range(CENTRES + points, CENTRES + 2 * points)]
-            mixed = torch.einsum("oij,jif->oif", self.mix.double(), fields[..., linear].double())
+            wide = formulas.solve_dtype(fields)
+            mixed = torch.einsum("oij,jif->oif", self.mix.to(wide), fields[..., linear].to(wide))
             fields = fields[:1].repeat(len(self.mix), 1, 1)
             fields[..., linear] = mixed.to(fields.dtype)
         if self.bias is not None:

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .. import formulas, torch_private
+from .. import checks, formulas, torch_private
 
 PRIOR_MEDIANS = (1.5, 1.0, 1e-2)
 PRIOR_LOG_SDS = (0.5, 1.0, 1.0)
@@ -66,7 +66,8 @@ def _fit(control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str) ->
 def from_unbounded(raw: Tensor, index: int) -> Tensor:
     """Maps any real number into the bounds of KERNEL_NAMES[index], evenly in the logarithm."""
     low, high = BOUNDS[index]
-    return torch.exp(math.log(low) + math.log(high / low) * torch.sigmoid(raw))
+    share = torch.sigmoid(raw.to(checks.compute_dtype(raw.dtype)))
+    return torch.exp(math.log(low) + math.log(high / low) * share)
 
 
 def to_unbounded(value: Tensor, index: int) -> Tensor:
