@@ -53,6 +53,14 @@ def test_the_report_never_replaces_the_data(tmp_path, capsys):
     assert "a folder that exists" in capsys.readouterr().err
 
 
+def test_a_read_only_report_is_refused_before_training(tmp_path, capsys):
+    (tmp_path / "kept.html").touch(0o444)
+    assert main(["demo", "--report", "kept.html"]) == 2
+    output, error = capsys.readouterr()
+    assert "read-only: 'kept.html'" in error
+    assert not output
+
+
 def test_the_papers_case_study(banknote_path, capsys):
     assert main(["demo", "--data", str(banknote_path), "--seed", "2"]) == 0
     output = capsys.readouterr().out

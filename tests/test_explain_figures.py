@@ -7,6 +7,7 @@ import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from matplotlib import pyplot
 from matplotlib.text import Text
 
@@ -126,3 +127,21 @@ def test_a_report_on_one_row_of_a_classifier(tmp_path):
     page = Page(Explainer(model, [[1]]).report(tmp_path / "report.html"))
     assert "No change was found that reaches the target within the bounds." in page.texts
     assert "b" not in page.tags
+
+
+def test_a_lone_surrogate_is_spelled_out_wherever_a_name_is_shown(tmp_path):
+    name, shown = "caf\udce9", r"caf\udce9"
+    data = np.random.default_rng(0).uniform(-1, 1, (20, 1))
+    network = kg.KSTNetwork(1, repetitions=0, dtype=torch.float64)
+    explainer = Explainer(network, data, feature_names=[name], classes=[name, f"{name}s"])
+    page = Page(explainer.report(tmp_path / "report.html", title=f"On {name}"))
+    assert {shown, f"On {shown}"} <= set(page.texts)
+    for figure in (explainer.plot_network(), explainer.plot_importance()):
+        assert shown in dict(visible_texts(figure))
+    scores = network(torch.from_numpy(data)).detach().numpy()
+    changes = explainer.counterfactuals(data[:2], score=np.median(scores))
+    for result in (explainer.feature_importance(), explainer.trace({name: 0.5}), changes):
+        assert shown.encode() in str(result).encode()
+    formula = explainer.formula()
+    assert rb"caf\textbackslash{}udce9" in formula.latex().encode()
+    np.testing.assert_allclose(formula.evaluate(data), scores, atol=1e-9)

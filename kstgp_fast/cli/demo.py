@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import checks, explain
+from .. import checks, explain, files
 from ..backends import backend_for
 from ..explain.extras import require
+from ..explain.text import printable
 from ..nn.linear import GPLinear
 from . import speed, tables
 
@@ -78,7 +79,8 @@ def run(args: argparse.Namespace) -> int:
     from ..sklearn import KSTGPClassifier
 
     split = split_with_noise(data, seed)
-    print(f"data: {data.title}, {len(split.train_y)} training and {len(split.test_y)} test rows")
+    title = printable(data.title)  # A file's name may hold any bytes.
+    print(f"data: {title}, {len(split.train_y)} training and {len(split.test_y)} test rows")
     print(f"features: {', '.join(data.names)}, and one of uniform noise", flush=True)
     model = KSTGPClassifier(**settings, verbose=True, random_state=seed)
     start = time.perf_counter()
@@ -109,8 +111,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"\n5-fold cross-validation on the training rows:\n{tradeoff}\n")
     noise = "added noise" if "noise" in data.names else "noise"
     explainer = explain.Explainer(model, split.train_x, feature_names=[*data.names, noise])
-    explainer.report(report, title=f"Case study: {data.title}", tradeoff=tradeoff)
-    print(f"report: {report.resolve()}")
+    explainer.report(report, title=f"Case study: {title}", tradeoff=tradeoff)
+    print(f"report: {printable(str(report.resolve()))}")
     return 0
 
 
@@ -120,6 +122,8 @@ def _check_report_path(report: Path, source: str | None) -> None:
     data = Path(source or "").expanduser()
     if report.exists() and data.is_file() and report.samefile(data):
         raise ValueError(f"--report would overwrite the data, {report}")
+    if not files.is_stream(report):
+        files.check_replaceable(report)
 
 
 def split_with_noise(data: tables.Dataset, seed: int) -> Split:

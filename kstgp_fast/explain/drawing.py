@@ -7,6 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .text import printable
+
 BLUE, ORANGE, GREEN, RED = "#1f5fa8", "#d9822b", "#15803d", "#d1242f"
 INK, GREY, PALE = "#22272e", "#6a737d", "#d5d9de"
 # For any text that holds a user's names: "$" and "_" are characters, not markup.
@@ -22,7 +24,7 @@ def pyplot_figure() -> Figure:
 
 def fitted(name: str, width: int, lines: int = 1) -> str:
     """The name in at most that many lines. A long one loses its middle: ends tell names apart."""
-    name = re.sub(r"[\s\x00-\x1f]+", " ", name)
+    name = re.sub(r"[\s\x00-\x1f]+", " ", printable(name))
     wrapped = textwrap.wrap(name, width)
     if len(wrapped) <= lines:
         return "\n".join(wrapped)

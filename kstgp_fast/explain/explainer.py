@@ -1,7 +1,6 @@
 """The entry point: one model and its data, and every explanation of them."""
 
 import functools
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .. import checks
+from .. import checks, files
 from . import reverse
 from .columns import Array
 from .curves import Curves, network_curves
@@ -17,6 +16,7 @@ from .extras import require
 from .importance import Importance, feature_effects, unit_ranges
 from .repetitions import Tradeoff
 from .subject import Subject
+from .text import printable
 from .trace import Trace, trace_row
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ class Explainer:
 
     def report(
         self,
-        path: str | os.PathLike[str],
+        path: files.PathLike,
         *,
         title: str = "What the network does",
         rows: Any = None,
@@ -167,7 +167,8 @@ class Explainer:
     ) -> Path:
         """Writes every explanation as one HTML file that needs no other, and returns its path.
 
-        It shows the values of the traced `rows`, which by default come from the data.
+        It shows the values of the traced `rows`, which by default come from the data. A failure
+        leaves an older report whole.
         """
         require("drawing", "matplotlib")
         from . import report
@@ -176,7 +177,7 @@ class Explainer:
             raise TypeError(f"tradeoff must come from tradeoff(); got {type(tradeoff).__name__}")
         scene, units = self._scene(rows, output, 6, 4), self.unit_importance()
         page = report.html_page(scene, units, self.counterfactuals, title, tradeoff)
-        Path(path).write_bytes(page.encode(errors="replace"))
+        files.write_whole(path, printable(page).encode())
         return Path(path)
 
     def _scene(self, rows: Any, output: str | int, max_features: int, max_units: int) -> "Scene":

@@ -13,7 +13,7 @@ from .. import checks
 from .columns import Array
 from .search import shortest_steps
 from .subject import Subject
-from .text import number
+from .text import number, printable
 
 Bounds = Mapping[Any, tuple[float | None, float | None]]
 # Scores (rows, tries, outputs) of a slice of the rows -> how far each is past its goal.
@@ -46,7 +46,7 @@ class Counterfactuals:
             )
             if old != new
         ]
-        return "; ".join(changes) or "already at the target"
+        return printable("; ".join(changes)) or "already at the target"
 
     def __str__(self) -> str:
         lines = [f"row {index}: {self.describe(index)}" for index in range(min(len(self.rows), 20))]

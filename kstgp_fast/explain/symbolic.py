@@ -13,6 +13,7 @@ from ..nn.linear import GPLinear
 from .columns import Array
 from .neurons import layer_bias
 from .subject import Subject
+from .text import printable
 
 _LATEX_ESCAPES = {
     **{character: "\\" + character for character in "#$%&_{}"},
@@ -90,7 +91,8 @@ class Formula:
 
 
 def _latex_text(name: str) -> str:
-    escaped = "".join(_LATEX_ESCAPES.get(c, c) for c in re.sub(r"[\s\x00-\x1f]+", " ", name))
+    name = re.sub(r"[\s\x00-\x1f]+", " ", printable(name))
+    escaped = "".join(_LATEX_ESCAPES.get(c, c) for c in name)
     return rf"\text{{{escaped}}}"
 
 

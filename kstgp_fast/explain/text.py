@@ -13,7 +13,13 @@ def number(value: float, resolution: float = 0.0) -> str:
     return f"{value:.{min(max(4, extra + 3), 15)}g}"
 
 
+def printable(text: str) -> str:
+    """Spells out lone surrogates, which stand for undecodable bytes and which no output takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def text_table(cells: Sequence[Sequence[str]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in cells]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()

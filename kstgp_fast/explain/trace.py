@@ -6,7 +6,7 @@ from typing import Any
 from .columns import Array
 from .neurons import layer_bias, neuron_values
 from .subject import Subject
-from .text import Cells, number, text_table
+from .text import Cells, number, printable, text_table
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,9 @@ class Trace:
 
     def __str__(self) -> str:
         text = f"{text_table(self.inner_cells())}\n\n{text_table(self.outer_cells())}"
-        return text if self.label is None else f"{text}\n\npredicted class: {self.label}"
+        if self.label is None:
+            return text
+        return f"{text}\n\npredicted class: {printable(str(self.label))}"
 
 
 def trace_row(subject: Subject, row: Array) -> Trace:
