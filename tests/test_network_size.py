@@ -145,6 +145,33 @@ def test_a_containers_limit_counts(line, file, tmp_path, monkeypatch):
     assert memory.available_bytes(torch.device("cpu")) == 90000 * 1024
 
 
+@pytest.mark.parametrize(
+    ("line", "folder", "names", "prefix"),
+    [
+        ("0::/job/task", "job", ("max", "current"), ""),
+        ("4:memory:/a", "memory/a", ("limit_in_bytes", "usage_in_bytes"), "total_"),
+    ],
+)
+@pytest.mark.parametrize(("used", "left"), [(700, 450), (1200, 0), (100, 1000)])
+def test_a_containers_usage_counts_but_not_its_cache(
+    line, folder, names, prefix, used, left, tmp_path, monkeypatch
+):
+    # Shared memory is counted under "file", but cannot be dropped.
+    statistics = f"file 400\nshmem 250\n{prefix}active_file 50\n{prefix}inactive_file 100\n"
+    files = {
+        "self/cgroup": f"{line}\n",
+        f"{folder}/memory.{names[0]}": "1000\n",
+        f"{folder}/memory.{names[1]}": f"{used}\n",
+        f"{folder}/memory.stat": statistics,
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(memory, "_PROC", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
+    assert memory.available_bytes(torch.device("cpu")) == left
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("dim", [0, 1])
 def test_seeded_neurons_are_drawn_in_parts_and_like_a_layers(tied, dim):

@@ -9,6 +9,9 @@ import torch
 
 _ALWAYS_FITS = 1 << 24  # Small models are built without reading any system file.
 _PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
+# What each version of control groups calls the limit, the usage and the cache that it can reclaim.
+_VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"
+_VERSION_2 = "memory.max", "memory.current", "(?:(?:in)?active_file|slab_reclaimable)"
 
 
 def in_words(size: float) -> str:
@@ -30,19 +33,30 @@ def available_bytes(device: torch.device) -> int | None:
 def _host_limits() -> list[int]:
     limits = []
     with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        if (physical := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) > 0:
+            limits.append(physical)
     with suppress(OSError):
         found = re.findall(r"MemAvailable:\s+(\d+) kB", (_PROC / "meminfo").read_text())
-        limits += [1024 * int(kilobytes) for kilobytes in found]
+        limits += [1024 * int(kilobytes) for kilobytes in found if int(kilobytes)]
     # A container sees the host's memory above, and is killed at its control group's limit.
     with suppress(OSError):
         groups = re.findall(r"^\d+:(memory|):/(.*)$", (_PROC / "self/cgroup").read_text(), re.M)
         for controller, group in groups:
-            name = "memory.limit_in_bytes" if controller else "memory.max"
+            names = _VERSION_1 if controller else _VERSION_2
             for folder in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):
-                    limits.append(int((_CGROUP / controller / folder / name).read_text()))
-    return [limit for limit in limits if limit > 0]
+                with suppress(OSError, ValueError):  # The group has no limit.
+                    limits.append(_left_in_group(_CGROUP / controller / folder, *names))
+    return limits
+
+
+def _left_in_group(folder: Path, limit_file: str, usage_file: str, cache_fields: str) -> int:
+    """A control group's limit less its usage. Cached files count as free: Linux drops them."""
+    limit, used = int((folder / limit_file).read_text()), 0
+    with suppress(OSError):
+        used = int((folder / usage_file).read_text())
+        cached = re.findall(rf"^{cache_fields} (\d+)$", (folder / "memory.stat").read_text(), re.M)
+        used = max(used - sum(map(int, cached)), 0)
+    return max(limit - used, 0)
 
 
 def refusal(what: str, size: int, left: int, device: torch.device, advice: str = "") -> ValueError:
