@@ -1,4 +1,5 @@
 import copy
+import itertools
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
+from kstgp_fast.nn import ablation, memory, points
 
+from . import oracle
 from .layers import roughened
 
 
@@ -51,10 +54,10 @@ NETWORKS = {
 def test_refining_keeps_the_function_and_training_goes_on(kind):
     model, (x, y), (unseen, _) = NETWORKS[kind](), data(), data()
     loss = train(model, x, y)
-    for points in (12, 24):
+    for count in (12, 24):
         before = model(x), model(unseen)
-        report = kg.refine(model, x, points)
-        assert model.inner.control_y.shape[-1] == model.outer.num_points == points
+        report = kg.refine(model, x, count)
+        assert model.inner.control_y.shape[-1] == model.outer.num_points == count
         assert report.change == pytest.approx(moved(before[0], model(x)), rel=1e-2)
         assert report.change < 0.01
         assert moved(before[1], model(unseen)) < 0.01
@@ -180,4 +183,79 @@ def test_a_refused_edit_leaves_the_model_as_it_was(edit, message):
     original, parameters = copy.deepcopy(model), list(model.parameters())
     with pytest.raises((ValueError, TypeError), match=message):
         edit(model, x)
+    assert_unchanged(model, original, parameters)
+
+
+def stack(*widths, **options):
+    return nn.Sequential(*(kg.GPLinear(*pair, **options) for pair in itertools.pairwise(widths)))
+
+
+@pytest.mark.parametrize("batch_rows", [1, 100, 10_000])
+def test_a_score_is_the_change_when_its_curves_give_way_to_their_mean(batch_rows, monkeypatch):
+    monkeypatch.setattr(ablation, "_BATCH_ROWS", batch_rows)
+    model, x = roughened(stack(5, 4, 3, 2)).double(), data(40)[0].double()
+    before, want = model(x), []
+    for depth, layer in enumerate(model):
+        hidden = model[:depth](x)
+        terms = layer.gain * oracle.curves(hidden[:, None], *layer.curve_parameters(), layer.mean)
+        for shift in (terms - terms.mean(0)).unbind(2):
+            move = model[depth + 1 :](layer(hidden) - shift) - before
+            want.append((move.square().mean() / before.var(0, correction=0).mean()).sqrt().item())
+    scores = kg.prune(model, x, 0).scores
+    assert list(itertools.chain(*scores)) == pytest.approx(want, rel=1e-9, abs=1e-12)
+
+
+def test_an_input_with_no_curves_scores_zero_under_the_table_method():
+    model, (x, _) = roughened(stack(5, 16, 16, method="table")), data()
+    model[0].control_y.data[:, 1] = 0
+    assert kg.prune(model, x, 0).scores[0][1] == 0
+
+
+@pytest.mark.parametrize("outputs", [2, 40])
+def test_linearised_scores_are_near_the_exact_ones_in_a_wide_stack(outputs):
+    model, x = stack(40, 40, 40, outputs), 2 * torch.rand(200, 40) - 1
+    exact, linear = (kg.prune(model, x, 0, linearize=flag).scores for flag in (False, True))
+    assert list(itertools.chain(*linear)) == pytest.approx(list(itertools.chain(*exact)), rel=0.1)
+
+
+@pytest.mark.parametrize("linearize", [False, True])
+def test_ten_times_the_inputs_do_not_run_the_later_layers_more_often(linearize):
+    def rows_of_each_call(inputs):
+        model, rows = stack(inputs, 4, 4), []
+        model[1].register_forward_hook(lambda _, args, y: rows.append(y[..., 0].numel()))
+        kg.prune(model, torch.rand(16, inputs), 0, linearize=linearize)
+        return rows
+
+    few, many = rows_of_each_call(10), rows_of_each_call(100)
+    assert many == few if linearize else len(many) == len(few)
+
+
+EDITS = {
+    "refine": (lambda model, x, **options: kg.refine(model, x, 8, **options), "24/24"),
+    "move_points": (kg.move_points, "24/24"),
+    "prune": (kg.prune, "9/9"),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_needs_tqdm_only_to_show_its_progress(name, capsys, monkeypatch):
+    (edit, finished), (x, _) = EDITS[name], data(50)
+    edit(NETWORKS["tied"](), x, progress=True)
+    assert finished in capsys.readouterr().err
+    for module in ("tqdm", "tqdm.auto"):
+        monkeypatch.setitem(sys.modules, module, None)
+    edit(NETWORKS["tied"](), x)
+    assert not capsys.readouterr().err
+    with pytest.raises(ModuleNotFoundError, match="progress=True needs tqdm"):
+        edit(NETWORKS["tied"](), x, progress=True)
+
+
+@pytest.mark.parametrize("edit", [kg.refine, kg.move_points])
+def test_points_that_cannot_fit_are_refused_before_any_is_fitted(edit, monkeypatch):
+    model, x = kg.KSTNetwork(40, repetitions=19), torch.rand(8, 40)
+    original, parameters = copy.deepcopy(model), list(model.parameters())
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 20 * 10**6)
+    monkeypatch.setattr(points, "project", lambda *_: pytest.fail("a curve was fitted"))
+    with pytest.raises(ValueError, match=r"64 points needs \d+ MB .* but 20 MB is available"):
+        edit(model, x, 64)
     assert_unchanged(model, original, parameters)

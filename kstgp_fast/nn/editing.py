@@ -31,13 +31,17 @@ class EditReport:
         )
 
 
-def relative_change(before: Tensor, after: Tensor) -> float:
-    """The sd is about each output's own mean. Constant predictions are measured by their size."""
-    rows = torch.atleast_1d(before)
+def spread(predicted: Tensor) -> float:
+    """The sd about each output's own mean. Constant predictions are measured by their size."""
+    rows = torch.atleast_1d(predicted)
     scale = (rows - rows.mean(0)).square().mean()
     if scale <= 1e-12 * rows.square().mean():
         scale = rows.square().mean()
-    return float(((after - before).square().mean() / (scale or 1)).sqrt())
+    return float(scale.sqrt()) or 1.0
+
+
+def relative_change(before: Tensor, after: Tensor) -> float:
+    return float((after - before).square().mean().sqrt()) / spread(before)
 
 
 @contextmanager

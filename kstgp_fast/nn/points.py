@@ -1,7 +1,7 @@
 """Where a trained model's control points lie: a report, more of them, and moving them."""
 
-import functools
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,19 +10,22 @@ from torch import Tensor, nn
 
 from .. import checks, formulas
 from ..curves import KERNEL_NAMES, MAX_POINTS
-from . import editing
+from . import editing, memory
 from .base import CurveModule
 from .editing import EditReport, Inputs
 from .kernel_fit import BOUNDS, PRIOR_MEDIANS
+from .progress import Advance, progress_bar
 from .projection import Basis, Samples, project
 
 _QUANTILES = 192  # stand for an input's data in a fit
 _GRID_SHARE = 0.01  # of a fit's weight lies evenly between the points, with data or without
 _ENOUGH = 1e-3  # of a curve's sd: a fit this close needs no other kernel
 _CHUNK_ELEMENTS = 1 << 21
+_CHUNK_COPIES = 8  # of a chunk's elements are alive at once in a fit
 
-# From a chunk of groups' basis, spacing and data range: the new spacing, and the candidates.
-Plan = Callable[[Basis, Tensor, Tensor, Tensor], tuple[Tensor, list[Basis]]]
+# From the number of points and a chunk of groups' basis, spacing and data range: the new spacing,
+# and the candidates.
+Plan = Callable[[int, Basis, Tensor, Tensor, Tensor], tuple[Tensor, list[Basis]]]
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,50 @@ def coverage(model: nn.Module, x: Inputs) -> dict[str, Coverage]:
         return {name: _coverage(layers[name], values) for name, values in inputs.items()}
 
 
-def _refit(layer: CurveModule, values: Tensor, points: int, tail: float, plan: Plan) -> None:
+def _require_room(layers: dict[CurveModule, int]) -> None:
+    """Refuses to fit the layers with these numbers of points where memory cannot hold that.
+
+    Every old tensor stays until the edit has succeeded, and one layer is fitted at a time.
+    """
+    held: Counter[torch.device] = Counter()
+    working: Counter[torch.device] = Counter()
+    for layer, points in layers.items():
+        values, old_points = layer.control_y, layer.num_points
+        groups, curves = layer.control_x.numel() // old_points, values.numel() // old_points
+        old, new = (
+            (groups + curves) * n + groups * len(KERNEL_NAMES) for n in (old_points, points)
+        )
+        chunk = (_QUANTILES + 4 * points) * (groups * points + curves)
+        # In the solve's dtype: the old values, and the new ones in chunks, joined and reordered.
+        solved = old + 3 * new + _CHUNK_COPIES * min(chunk, _CHUNK_ELEMENTS)
+        held[values.device] += new * values.element_size()
+        working[values.device] = max(
+            working[values.device], solved * formulas.solve_dtype(values).itemsize
+        )
+    what = f"fitting curves of {max(layers.values())} points"
+    for device, size in (held + working).items():
+        memory.require(what, size, device, "Use fewer points, or edit one layer at a time.")
+
+
+def _refit_layers(
+    inputs: dict[CurveModule, Tensor],
+    num_points: int | None,
+    tail: float,
+    plan: Plan,
+    progress: bool,
+) -> None:
+    """`inputs` has each layer's sorted input. Without `num_points` a layer keeps its own."""
+    points = {layer: num_points or layer.num_points for layer in inputs}
+    _require_room(points)
+    curves = sum(layer.control_y.numel() // layer.num_points for layer in inputs)
+    with progress_bar(progress, "fitting", curves, "curve") as advance:
+        for layer, values in inputs.items():
+            _refit(layer, values, points[layer], tail, plan, advance)
+
+
+def _refit(
+    layer: CurveModule, values: Tensor, points: int, tail: float, plan: Plan, advance: Advance
+) -> None:
     """Gives the layer the positions that `plan` chooses, and the curves nearest its old ones."""
     dtype, own, inputs = (
         formulas.solve_dtype(values),
@@ -111,7 +157,8 @@ def _refit(layer: CurveModule, values: Tensor, points: int, tail: float, plan: P
     size = max(1, _CHUNK_ELEMENTS // (len(weights) * (points + control_y.shape[2])))
     for chunk in torch.arange(groups, device=data.device).split(size):
         basis, column = Basis._make(t[chunk] for t in old), chunk % inputs
-        unit, candidates = plan(basis, layer.spacing.to(dtype)[column], low[column], high[column])
+        old_unit = layer.spacing[column].to(dtype)
+        unit, candidates = plan(points, basis, old_unit, low[column], high[column])
         spacing[column] = unit
         if layer.learn_kernel:
             candidates = [_bounded(candidate, unit) for candidate in candidates]
@@ -123,6 +170,7 @@ def _refit(layer: CurveModule, values: Tensor, points: int, tail: float, plan: P
             Samples(at, targets, weights), candidates, anchors, layer.mean, _ENOUGH
         )
         chunks.append((found, *best))
+        advance(len(chunk) * control_y.shape[2])
 
     control_y, control_x, *kernel = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     control_y = control_y.permute(2, 0, 1).reshape(*layer.control_y.shape[:-1], points)
@@ -192,6 +240,7 @@ def refine(
     *,
     tail: float = 0.001,
     max_change: float | None = None,
+    progress: bool = False,
 ) -> EditReport:
     """Gives `num_points` control points to each layer that x reaches and that has fewer.
 
@@ -202,6 +251,7 @@ def refine(
         x: a sample of the data: the model's input, or a tuple of its arguments.
         tail: the share of each input's values, at either end, that gets no points of its own.
         max_change: raise, and leave the model as it was, if the report's change would be larger.
+        progress: show a progress bar, which needs tqdm.
     """
     layers = editing.curve_layers("refine", model)
     points, tail = checks.integer("num_points", num_points, 2, MAX_POINTS), _checked_tail(tail)
@@ -210,8 +260,8 @@ def refine(
         raise ValueError(f"num_points must be more than some layer has already; got {points}")
     with editing.evaluating(model), editing.undoing_on_error(list(layers.values())):
         before = editing.checked_start(model, x, max_change)
-        for name, values in _sorted_inputs(model, x, layers).items():
-            _refit(layers[name], values, points, tail, functools.partial(_more_points, points))
+        inputs = {layers[name]: values for name, values in _sorted_inputs(model, x, layers).items()}
+        _refit_layers(inputs, points, tail, _more_points, progress)
         return editing.measured(before, editing.predictions(model, x), max_change)
 
 
@@ -222,6 +272,7 @@ def move_points(
     *,
     tail: float = 0.001,
     max_change: float | None = None,
+    progress: bool = False,
 ) -> MoveReport:
     """Spreads each curve's control points evenly over the range that its input really covers.
 
@@ -232,10 +283,9 @@ def move_points(
         num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)
     layers, tail = editing.curve_layers("edit", model), _checked_tail(tail)
     with editing.evaluating(model), editing.undoing_on_error(list(layers.values())):
-        before, found = editing.checked_start(model, x, max_change), {}
-        for name, values in _sorted_inputs(model, x, layers).items():
-            layer = layers[name]
-            found[name], points = _coverage(layer, values), num_points or layer.num_points
-            _refit(layer, values, points, tail, functools.partial(_even_points, points))
+        before = editing.checked_start(model, x, max_change)
+        inputs = {layers[name]: values for name, values in _sorted_inputs(model, x, layers).items()}
+        found = {name: _coverage(m, inputs[m]) for name, m in layers.items() if m in inputs}
+        _refit_layers(inputs, num_points, tail, _even_points, progress)
         report = editing.measured(before, editing.predictions(model, x), max_change)
         return MoveReport(report.change, report.largest_change, found, coverage(model, x))

@@ -1,6 +1,5 @@
 """Removes the inputs and units that a trained model hardly uses."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .. import checks, functional
-from . import editing
+from .. import checks
+from . import ablation, editing
 from .editing import EditReport
 from .linear import GPLinear
 from .network import KSTNetwork
+from .progress import progress_bar
 from .units import INNER, OUTER, named_tensors, unit_dim
 
 
@@ -47,24 +47,6 @@ def _chain(model: nn.Module) -> list[GPLinear]:
     return layers
 
 
-def _term(layer: GPLinear, x: Tensor, index: int) -> Tensor:
-    """What one input adds to the layer's outputs."""
-    parameters = tuple(tensor[:, index : index + 1] for tensor in layer.curve_parameters())
-    column = x[:, index : index + 1]
-    return functional.affine_gp_linear(column, parameters, layer.mean, layer.method, layer.gain)
-
-
-def _scores(layers: Sequence[GPLinear], x: Tensor, before: Tensor) -> tuple[list[float], Tensor]:
-    """For each input of the first layer: the change if its term were its mean; and that mean."""
-    y, scores, means = layers[0](x), [], []
-    for index in range(x.shape[1]):
-        term = _term(layers[0], x, index)
-        means.append(term.mean(0))
-        after = functools.reduce(lambda h, layer: layer(h), layers[1:], y - (term - means[-1]))
-        scores.append(editing.relative_change(before, after.cpu().double()))
-    return scores, torch.stack(means)
-
-
 def _add_constant(layer: GPLinear, following: GPLinear | None, constant: Tensor) -> None:
     if layer.bias is not None:
         editing.replace_tensor(layer, "bias", layer.bias + constant)
@@ -97,6 +79,8 @@ def prune(
     inputs: bool = True,
     units: bool = True,
     max_change: float | None = None,
+    linearize: bool = False,
+    progress: bool = False,
 ) -> PruneReport:
     """Removes, in place, each input and hidden unit whose score is under `threshold`.
 
@@ -108,15 +92,24 @@ def prune(
         inputs: whether inputs may go. The model then takes ``x[..., report.kept_inputs]``.
         units: whether hidden units may go.
         max_change: raise, and leave the model as it was, if the report's change would be larger.
+        linearize: estimate the scores from the later layers' slopes. Exact scores run those layers
+            once for each variable, which is slow where they are wide too.
+        progress: show a progress bar, which needs tqdm.
     """
     layers, threshold = _chain(model), checks.real("threshold", threshold, least=0)
     checks.float_tensor("x", x)
-    with editing.evaluating(model), editing.undoing_on_error(layers):
+    variables = sum(layer.in_features for layer in layers)
+    with (
+        editing.evaluating(model),
+        editing.undoing_on_error(layers),
+        progress_bar(progress, "scoring", variables, "variable") as advance,
+    ):
         before = editing.checked_start(model, x, max_change).reshape(-1, layers[-1].out_features)
         rows = hidden = x.reshape(-1, x.shape[-1])
         kept, scores, constants = [], [], []
         for depth, layer in enumerate(layers):
-            found, means = _scores(layers[depth:], hidden, before)
+            moves, means = ablation.input_effects(layers[depth:], hidden, linearize, advance)
+            found = (moves / editing.spread(before)).tolist()
             allowed = units if depth else inputs
             keep = [i for i, score in enumerate(found) if not (allowed and score < threshold)]
             if not keep:
