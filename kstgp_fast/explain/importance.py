@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..nn.network import KSTNetwork
 from .columns import Array
-from .neurons import neuron_values, row_chunks
+from .neurons import curve_values, neuron_values, row_chunks, tile_shape
 from .text import Cells, number, text_table
 
 
@@ -21,19 +21,24 @@ def feature_effects(
     """
     inner, outer = network.inner, network.outer
     weights = inputs.new_ones(len(inputs)) if weights is None else weights
-    chunks = list(
-        zip(row_chunks(inner, inputs), row_chunks(inner, weights / weights.sum()), strict=True)
-    )
-    means = sum(torch.tensordot(share, neuron_values(inner, rows), 1) for rows, share in chunks)
+    height, width = tile_shape(len(inputs), max(inner.out_features, outer.out_features))
+    row_shares, units = (weights / weights.sum()).split(height), inner(inputs).split(height)
+    scores = [outer(part) for part in units]
+    parameters = inner.curve_parameters()
     effects = inputs.new_zeros(inner.in_features)
-    for rows, share in chunks:
-        units = inner(rows)
-        scores = outer(units)
-        for feature, deviation in enumerate((neuron_values(inner, rows) - means).unbind(2)):
-            change = scores - outer(units - deviation)
+    for start in range(0, inner.in_features, width):
+        features = slice(start, start + width)
+        own, tiles = [t[:, features] for t in parameters], inputs[:, features].split(height)
+        means = sum(
+            torch.tensordot(share, curve_values(inner, own, tile), 1)
+            for tile, share in zip(tiles, row_shares, strict=True)
+        )
+        for tile, share, sums, score in zip(tiles, row_shares, units, scores, strict=True):
+            deviations = (curve_values(inner, own, tile) - means).permute(2, 0, 1)
+            change = score - outer(sums - deviations)
             if softmax:
-                change -= change.mean(1, keepdim=True)
-            effects[feature] += share @ change.abs().mean(1)
+                change -= change.mean(2, keepdim=True)
+            effects[features] += change.abs().mean(2) @ share
     varies = (inputs != inputs[0]).any(0)  # Otherwise rounding would give a constant a share.
     return (effects * varies).numpy()
 
@@ -70,7 +75,8 @@ class Importance:
 
     def ranking(self) -> dict[str, float]:
         """Each name's share, the largest first."""
-        return {self.names[index]: float(self.shares[index]) for index in self.order}
+        parts = self.shares
+        return {self.names[index]: float(parts[index]) for index in self.order}
 
     def cells(self) -> Cells:
         parts = self.shares

@@ -1,5 +1,7 @@
 """A layer's curves one by one, before it adds them up."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,13 @@ _CHUNK_ELEMENTS = 1 << 22
 
 def neuron_values(layer: GPLinear, x: Tensor) -> Tensor:
     """``(rows, outputs, inputs)``. With the bias, their sum over the inputs is ``layer(x)``."""
-    outputs, inputs, points = layer.control_y.shape
-    control_x, control_y, *kernel = layer.curve_parameters()
+    return curve_values(layer, layer.curve_parameters(), x)
+
+
+def curve_values(layer: GPLinear, parameters: Sequence[Tensor], x: Tensor) -> Tensor:
+    """As `neuron_values`, for the curve parameters of some of the layer's inputs."""
+    control_x, control_y, *kernel = parameters
+    outputs, inputs, points = control_y.shape
     values = functional.gp_activation(
         x.repeat(1, outputs),
         control_x.expand_as(control_y).reshape(-1, points),
@@ -30,3 +37,12 @@ def layer_bias(layer: GPLinear) -> Tensor:
 def row_chunks(layer: GPLinear, x: Tensor) -> tuple[Tensor, ...]:
     """Pieces of x whose neuron values are small enough to hold."""
     return x.split(max(1, _CHUNK_ELEMENTS // (layer.in_features * layer.out_features)))
+
+
+def tile_shape(rows: int, width: int) -> tuple[int, int]:
+    """How many rows and inputs to take at a time, with `width` values for each pair of them.
+
+    Rows come first, since every piece of them solves its inputs' curves again.
+    """
+    pairs = max(1, _CHUNK_ELEMENTS // width)
+    return min(rows, pairs), max(1, pairs // rows)

@@ -1,6 +1,7 @@
 """The thing explained: a network, the user's names and units for it, and rows of data."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ class Subject:
         if feature_names is None:
             feature_names = self._columns or [f"x{index}" for index in range(features)]
         self.feature_names = _names("feature names", feature_names, features)
+        self._feature_places = _places(self.feature_names)
         self.unit_names = [f"unit {index + 1}" for index in range(self.network.inner.out_features)]
 
         classes = getattr(model, "classes_", None) if classes is None else classes
@@ -97,10 +99,11 @@ class Subject:
         wanted = self._columns or self.feature_names
         if set(self.feature_names) <= set(names) and not set(wanted) <= set(names):
             wanted = self.feature_names
+        counts, places = Counter(names), _places(names)
         for name in wanted:
-            if names.count(name) != 1:
-                raise ValueError(f"expected one column named {name!r}; got {names.count(name)}")
-        return [names.index(name) for name in wanted]
+            if counts[name] != 1:
+                raise ValueError(f"expected one column named {name!r}; got {counts[name]}")
+        return [places[name] for name in wanted]
 
     def inputs(self, rows: Array) -> Tensor:
         return torch.from_numpy(self.scaling.apply(rows))
@@ -113,10 +116,10 @@ class Subject:
         return scores.argmax(1) if self.softmax else (scores[:, 0] > 0).astype(np.intp)
 
     def feature_index(self, feature: str | int) -> int:
-        return _index("feature", feature, self.feature_names)
+        return _index("feature", feature, self._feature_places)
 
     def output_index(self, output: str | int) -> int:
-        return _index("output", output, self.output_names)
+        return _index("output", output, _places(self.output_names))
 
 
 def _network_of(model: Any) -> KSTNetwork:
@@ -140,15 +143,20 @@ def _names(kind: str, names: Sequence[Any], count: int) -> list[str]:
     if len(texts) != count:
         raise ValueError(f"the model needs {count} {kind}; got {len(texts)}")
     if len(set(texts)) != count:
-        repeated = next(text for text in texts if texts.count(text) > 1)
+        repeated = next(text for text, times in Counter(texts).items() if times > 1)
         raise ValueError(f"the {kind} must differ; got {repeated!r} more than once")
     return texts
 
 
-def _index(kind: str, key: str | int, names: list[str]) -> int:
+def _places(names: list[str]) -> dict[str, int]:
+    """Searching the list for each name would take the square of their number."""
+    return {name: index for index, name in enumerate(names)}
+
+
+def _index(kind: str, key: str | int, places: dict[str, int]) -> int:
     if not isinstance(key, str):
-        return checks.integer(kind, key, 0, len(names) - 1)
-    if key not in names:
-        shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
+        return checks.integer(kind, key, 0, len(places) - 1)
+    if key not in places:
+        shown = ", ".join(map(repr, list(places)[:10])) + (", ..." if len(places) > 10 else "")
         raise ValueError(f"there is no {kind} named {key!r}; the names are {shown}")
-    return names.index(key)
+    return places[key]

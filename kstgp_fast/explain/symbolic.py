@@ -1,5 +1,6 @@
 """A network's closed form, in SymPy and LaTeX."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -53,9 +54,7 @@ class Formula:
         values = dict(zip(self.symbols, table.T, strict=True))
 
         def value(expression: Any) -> Array:
-            used = list(expression.free_symbols)
-            function = sympy.lambdify(used, expression, "numpy", dummify=True)
-            return np.broadcast_to(function(*(values[symbol] for symbol in used)), len(table))
+            return np.broadcast_to(_evaluated(expression, values), len(table))
 
         for symbol, expression in (self.scaled | self.units).items():
             values[symbol] = value(expression)
@@ -88,6 +87,22 @@ class Formula:
 
     def _repr_latex_(self) -> str:
         return self.latex()
+
+
+def _evaluated(expression: Any, values: dict[Any, Any]) -> Any:
+    """Node by node: to lambdify a whole sum takes its terms times its symbols."""
+    if not expression.args:
+        return values[expression] if expression.is_Symbol else float(expression)
+    operands = (_evaluated(operand, values) for operand in expression.args)
+    if expression.is_Add:
+        return sum(operands)
+    return _in_numpy(expression.func, len(expression.args))(*operands)
+
+
+@functools.cache
+def _in_numpy(operation: Any, count: int) -> Any:
+    operands = sympy.symbols(f"a:{count}")
+    return sympy.lambdify(operands, operation(*operands), "numpy")
 
 
 def _latex_text(name: str) -> str:
