@@ -197,6 +197,7 @@ def _drawn_shards(
         start = own.start + offset if own else 0
         piece = _piece(layer, side, neurons, start, max(count, 1))
         for name, values in named_tensors(piece).items():
+            values = values.to(shards[name].dtype)  # Not every device has float64.
             if (dim := unit_dim(layer, side, name)) is None:
                 shards[name].copy_(values)
             else:

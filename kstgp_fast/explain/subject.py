@@ -29,7 +29,8 @@ class Subject:
         output_names: Sequence[str] | None,
         classes: Sequence[Any] | None,
     ) -> None:
-        self.network = copy.deepcopy(_network_of(model)).to("cpu", torch.float64).eval()
+        # The move comes before the cast, since MPS has no float64.
+        self.network = copy.deepcopy(_network_of(model)).cpu().double().eval()
         self.network.requires_grad_(False)
         if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
             raise ValueError("the network's parameters are not all finite")
@@ -78,7 +79,7 @@ class Subject:
         """A table, or one row of it, as a checked ``(rows, features)`` array of its own."""
         count = len(self.feature_names)
         if isinstance(table, Tensor):
-            table = table.detach().to("cpu", torch.float64).numpy()
+            table = table.detach().cpu().double().numpy()
         elif (names := column_names(table)) is not None:
             picks = self._positions(names)
             table = table.iloc[:, picks] if hasattr(table, "iloc") else np.asarray(table)[:, picks]

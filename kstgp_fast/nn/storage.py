@@ -107,10 +107,13 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> K
         counts = [min(shape.numel(), size // stored.itemsize) for shape in shapes.values()]
         as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize
         read = 0 if as_stored else max(counts) * stored.itemsize
+        if device.type != "cpu" and dtype.itemsize != stored.itemsize:
+            read += max(counts) * dtype.itemsize
         memory.require_to_build("the network", sum(counts) * dtype.itemsize, read, device)
         state = network.state_dict()
         for name, shape in shapes.items():
-            state[name] = _array(archive, f"{name}.npy", shape, stored).to(device, dtype)
+            # The cast comes before the move, since MPS has no float64.
+            state[name] = _array(archive, f"{name}.npy", shape, stored).to(dtype).to(device)
     network.load_state_dict(state, assign=True)
     network.inner.input_columns = _columns(header["input_columns"], network.in_features)
     return network

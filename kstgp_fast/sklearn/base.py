@@ -128,7 +128,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
         )
         self.n_iter_ = len(self.history_["train_loss"])
         # In float64 a row's prediction does not depend on the rows beside it.
-        self.network_ = network.to("cpu", torch.float64).eval()
+        self.network_ = network.cpu().double().eval()  # In this order: MPS has no float64.
         self._finish()
         self.feature_importances_ = self._importances(table, seed)
 

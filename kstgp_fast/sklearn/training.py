@@ -160,7 +160,9 @@ def _shrinkers(
         for parameter, penalty in zip((layer.control_x, layer.control_y), penalties, strict=True):
             if weight and penalty.any():
                 step = 2 * weight * optimizer.step_size(parameter)
-                pairs.append((parameter, (identity + step * penalty).inverse().to(parameter)))
+                # The cast comes before the move, since MPS has no float64.
+                matrix = (identity + step * penalty).inverse().to(parameter.dtype)
+                pairs.append((parameter, matrix.to(parameter.device)))
     return pairs
 
 
