@@ -21,7 +21,7 @@ _QUANTILES = 192  # stand for an input's data in a fit
 _GRID_SHARE = 0.01  # of a fit's weight lies evenly between the points, with data or without
 _ENOUGH = 1e-3  # of a curve's sd: a fit this close needs no other kernel
 _CHUNK_ELEMENTS = 1 << 21
-_CHUNK_COPIES = 8  # of a chunk's elements are alive at once in a fit
+_CHUNK_COPIES = 16  # A fit's temporaries take up to this many times a chunk's elements.
 
 # From the number of points and a chunk of groups' basis, spacing and data range: the new spacing,
 # and the candidates.
