@@ -17,6 +17,12 @@ HEADER = "variance,skewness,kurtosis,entropy,class"
 LINES = [",".join([*map(str, row), label]) for row, label in zip(FEATURES, LABELS, strict=True)]
 PLAIN = "\n".join(LINES) + "\n"
 HEADED = f"{HEADER}\n{PLAIN}"
+NUMBERED = "".join(f"{i},{line}\n" for i, line in enumerate(LINES, 1))
+WITH_IDS = "".join(f"{700 + i * i},{line}\n" for i, line in enumerate(LINES))
+
+
+def without_a_feature(text):
+    return re.sub(r"(?m),[^,]*(,\w+)$", r"\1", text)
 
 
 @pytest.fixture(autouse=True)
@@ -123,7 +129,10 @@ SAVED_FORMS = {
     "trailing separators": HEADED.replace("\n", ",\n"),
     "title and comment": "Banknotes,,,,\n# from UCI\n" + HEADED,
     "pandas' index": f",{HEADER}\n" + "".join(f"{i},{line}\n" for i, line in enumerate(LINES)),
-    "pandas' numbered header": "0,1,2,3,4\n" + PLAIN,
+    "row numbers and no header": NUMBERED,
+    "R's row names": f"{HEADER}\n{NUMBERED}",
+    "a title and no header": "Banknotes,,,,\n" + PLAIN,
+    "a comment and no header": "# from UCI\n" + PLAIN,
     "float labels": PLAIN.replace("\n", ".0\n"),
     "extra column": re.sub(r"(?m)^(.+)$", r"note,\1", HEADED),
     "class first": re.sub(r"(?m)^(.*),(\w+)$", r"\2,\1", HEADED),
@@ -135,6 +144,39 @@ def test_files_as_people_save_them(form, tmp_path):
     data = tables.load(str(saved(tmp_path, SAVED_FORMS[form])))
     assert np.array_equal(data.features, FEATURES)
     assert (data.names, data.labels.tolist()) == (tables.BANKNOTE_FEATURES, LABELS)
+
+
+UNNAMED = "column 1,column 2,column 3,column 4"
+OTHER_COLUMNS = {
+    "numpy's header": ("# a,b,c,d,kind\n" + PLAIN, "a,b,c,d"),
+    "numpy's header and spaces": (("# a,b,c,d,class\n" + PLAIN).replace(",", " "), "a,b,c,d"),
+    "comments around it": ("# Plants\n#a,b,c,d,kind\n# in mm\n" + PLAIN, "a,b,c,d"),
+    "a comment that is no header": ("# a b c d kind\n" + PLAIN, UNNAMED),
+    "a long preamble": ("# notes\n" * 5 + PLAIN, UNNAMED),
+    "a sentence and spaces": ("# made by us last year\n" + PLAIN.replace(",", " "), UNNAMED),
+    "# over row numbers": ("#,a,b,c,d,kind\n" + NUMBERED, "a,b,c,d"),
+    "pandas' numbers": ("0,1,2,3,4\n" + PLAIN, "0,1,2,3"),
+    "pandas' numbers and index": (",0,1,2,3,4\n" + NUMBERED, "0,1,2,3"),
+    "years": ("2001,2002,2003,2004,2005\n" + PLAIN, "2001,2002,2003,2004"),
+    "wavelengths": ("0.4,0.5,0.6,0.7,class\n" + PLAIN, "0.4,0.5,0.6,0.7"),
+    "row numbers": ("sample,a,b,c,d,kind\n" + NUMBERED, "a,b,c,d"),
+    "ids": ("Plant ID,a,b,c,d,kind\n" + WITH_IDS, "a,b,c,d"),
+    "a feature named like an index": ("index,b,c,d,kind\n" + PLAIN, "index,b,c,d"),
+    "y as a coordinate": ("x,y,z,w,kind\n" + PLAIN, "x,y,z,w"),
+    "y as the class": (re.sub(r"(?m)^(.*),(\w+)$", r"\2,\1", "a,b,c,d,y\n" + PLAIN), "a,b,c,d"),
+    "y after the class": (
+        re.sub(r"(?m)^(.*),(\w+)$", r"\2,\1", "x,y,z,w,class\n" + PLAIN),
+        "x,y,z,w",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", OTHER_COLUMNS)
+def test_other_columns_do_not_get_the_banknotes_names(form, tmp_path):
+    content, names = OTHER_COLUMNS[form]
+    data = tables.load(str(saved(tmp_path, content)))
+    assert np.array_equal(data.features, FEATURES)
+    assert (data.names, data.labels.tolist()) == (names.split(","), LABELS)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +197,17 @@ def test_files_as_people_save_them(form, tmp_path):
         (PLAIN.replace(",", ";") + "1,234;2;3;4;0\n", "the comma in '1,234' is ambiguous"),
         ("\n".join(LINES[:4]), "each class needs 5 rows"),
         ("a,a,b,c,d\n" + PLAIN, "repeats a name"),
+        ("a,b,\nc,d,\nkind\n" + PLAIN, "line 1: the header runs over several lines"),
+        ("a,b,c\nd,kind\n" + PLAIN, "line 1: the header runs over several lines"),
+        ("# a,b,c\n# d,kind\n" + PLAIN, "line 1: the header runs over several lines"),
+        ('"a\n(mm)",b,c,d,kind\n' + PLAIN, "line 1: the header runs over several lines"),
+        ('a,b,c,d,"the\nkind"\n' + PLAIN, "line 1: the header runs over several lines"),
+        (f"{HEADER}\n" + re.sub("(?m)^(?=.)", "0.5,", PLAIN), "line 2 has 6 values, but 5"),
+        ("1,2,3,4,0\n" + PLAIN, "line 1 may be a header of numbers or a row"),
+        ("0.4,0.5,0.6,0.7,9\n" + PLAIN, "if line 1 is a header, name its columns in words"),
+        (without_a_feature(NUMBERED), "the first column holds row numbers or ids"),
+        (without_a_feature(WITH_IDS), "the first column holds row numbers or ids"),
+        ("id,a,b,c,kind\n" + without_a_feature(WITH_IDS), "holds row numbers or ids"),
     ],
     ids=lambda value: value[-24:] if isinstance(value, str) else None,
 )
