@@ -108,7 +108,7 @@ def _sanitizer(tool: str, backend: str, route: str) -> Part:
     command = [program, "--tool", tool, "--error-exitcode", "9"]
     if tool != "memcheck":
         command += ["--kernel-name", "kns=kstgp"]
-    command += [*PYTEST, "tests/test_contract.py", "-k", f"{route} and ({SANITIZED})"]
+    command += [*PYTEST, "tests/backends/test_contract.py", "-k", f"{route} and ({SANITIZED})"]
     # Inside one of torch's cached blocks, an overrun would not show.
     return Part(f"{backend} {tool}", "sanitizer", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 

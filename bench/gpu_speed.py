@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kstgp_fast.backends import backend_for
-from tests.routes import ROUTES
+from tests.support.routes import ROUTES
 
 from . import report, timing
 from .cases import Case

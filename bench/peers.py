@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import kstgp_fast as kg
-from kstgp_fast import formulas
+from kstgp_fast._core import formulas
 from kstgp_fast.nn.plain import plain_layer
 
 

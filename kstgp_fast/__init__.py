@@ -7,20 +7,23 @@ import torch
 
 from . import functional
 from .backends import available_backends, use_backend
+from .edit.prune import prune
+from .edit.refine import coverage, move_points, refine
+from .edit.swap import swap
+from .io import compatibility
+from .io.freeze import freeze
+from .io.onnx import export_onnx
+from .io.storage import load, save
 from .nn.activation import GPActivation
 from .nn.conv import GPConv1d, GPConv2d
-from .nn.export import export_onnx
-from .nn.frozen import freeze
 from .nn.initial import CurveInit
 from .nn.linear import GPLinear
 from .nn.network import KSTNetwork
 from .nn.optim import parameter_groups
-from .nn.points import coverage, move_points, refine
-from .nn.pruning import prune
-from .nn.storage import load, save
-from .nn.swapping import swap
 
 __version__ = "0.1.0"
+
+compatibility.install()
 
 # MKL detects the CPU in its first vector-math call. If several threads make that call together,
 # one can pick instructions that the CPU lacks (pytorch/pytorch#188792). This one uses one.

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from . import autograd, checks, shortcut, torch_private
+from ._core import checks, torch_private
+from ._core.curves import MEANS, METHODS, Neurons, Spec
+from ._core.statistics import log_marginal_likelihood, posterior_variance
+from ._ops import autograd, shortcut
 from .backends import backend_for
 from .backends.base import MethodChoice
-from .curves import MEANS, METHODS, Neurons, Spec
-from .statistics import log_marginal_likelihood, posterior_variance
 
 __all__ = [
     "choose_method",

@@ -9,7 +9,7 @@ from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.base import Backend
 from kstgp_fast.backends.cpu import CpuBackend
 
-from .routes import USABLE_ROUTES
+from .support.routes import USABLE_ROUTES
 
 settings.register_profile(
     "seeded",

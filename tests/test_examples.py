@@ -13,7 +13,7 @@ from torch import nn
 
 import kstgp_fast as kg
 
-from .layers import ByFormula, assert_all_close, roughened
+from .support.layers import ByFormula, assert_all_close, roughened
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

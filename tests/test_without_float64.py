@@ -7,7 +7,8 @@ from torch.overrides import TorchFunctionMode
 
 import kstgp_fast as kg
 from kstgp_fast.explain import Explainer
-from kstgp_fast.sklearn import KSTGPRegressor, base
+from kstgp_fast.sklearn import KSTGPRegressor
+from kstgp_fast.tabular import base
 
 
 class LikeMps(TorchFunctionMode):

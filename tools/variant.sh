@@ -29,4 +29,4 @@ cd "build/$name"
 "$python" setup.py --quiet build_ext --inplace
 export PYTHONPATH=$PWD
 "${run[@]}" "$python" -m pytest -q --capture=sys -k "$routes" "$@" \
-  tests/test_{contract,hard_inputs,table,cpu_kernels,shortcut,robustness}.py
+  tests/backends/test_{contract,hard_inputs}.py tests/backends/cpu tests/ops/test_robustness.py

@@ -1,5 +1,5 @@
 // Chooses a grid's spacing from its neurons, so that the interpolation error stays well inside the
-// tolerances. docs/architecture.md explains the rule; tests/test_table.py holds it to them.
+// tolerances. docs/architecture.md explains the rule; the tests hold it to them.
 #pragma once
 
 #include "table_grid.h"

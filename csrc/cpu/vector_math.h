@@ -1,5 +1,5 @@
 // log2 and exp2 on vectors. The coefficients are Chebyshev fits (mpmath.chebyfit).
-// tests/test_cpu_kernels.py holds the kernel built from them to the errors stated here.
+// tests/backends/cpu holds the kernel built from them to the errors stated here.
 #pragma once
 
 #include "simd.h"

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from .. import checks
+from .._core import checks
 from . import cpu
 from .base import Backend
 from .forced import forced_backend, using

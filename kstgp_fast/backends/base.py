@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..curves import LEVEL, Neurons, Spec
+from .._core.curves import LEVEL, Neurons, Spec
 
 Grads = list[Tensor | None]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..curves import Neurons, Spec, field_count, point_count
+from .._core.curves import Neurons, Spec, field_count, point_count
 from .base import Backend, Grads, Needs
 from .extension import native
 

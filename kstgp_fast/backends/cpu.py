@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import checks
-from ..curves import Neurons, Spec, field_count
+from .._core import checks
+from .._core.curves import Neurons, Spec, field_count
 from . import extension
 from .base import Grads, MethodChoice
 from .compiled import CompiledBackend, address

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import checks
-from ..curves import Neurons, Spec
+from .._core import checks
+from .._core.curves import Neurons, Spec
 from . import extension
 from .compiled import CompiledBackend
 from .extension import native

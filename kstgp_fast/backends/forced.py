@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from .. import torch_private
+from .._core import torch_private
 from .base import Backend
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import checks, formulas, torch_private
-from ..chunking import Formula, Tensors
-from ..curves import LEVEL, Neurons, Spec, point_count
+from .._core import checks, formulas, torch_private
+from .._core.chunking import Formula, Tensors
+from .._core.curves import LEVEL, Neurons, Spec, point_count
 from .base import Backend, Grads, Needs
 
 

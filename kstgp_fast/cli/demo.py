@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import checks, explain, files
+from .. import explain
+from .._core import checks
 from ..backends import backend_for
 from ..explain.extras import require
 from ..explain.text import printable
+from ..io import files
 from ..nn.linear import GPLinear
 from . import speed, tables
 

@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .. import checks
-from ..files import PathLike
+from .._core import checks
+from ..io.files import PathLike
 from ..nn.base import check_model
 from ..nn.network import KSTNetwork
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor
 
-from .. import checks
-from ..nn.units import Placement
+from .._core import checks
+from ..nn.network.units import Placement
 
 
 class _Sum(torch.autograd.Function):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
-from ..nn import footprint, memory
-from ..nn.config import planned_layer
+from .._core import memory
 from ..nn.initial import SeededNeurons, point_spacing
 from ..nn.linear import GPLinear
-from ..nn.network import KSTNetwork
-from ..nn.units import INNER, OUTER, named_tensors, resized_arguments, sum_units, unit_dim
+from ..nn.network import KSTNetwork, footprint
+from ..nn.network.config import planned_layer
+from ..nn.network.units import INNER, OUTER, named_tensors, resized_arguments, sum_units, unit_dim
 from .collectives import MeshPlacement
 
 _DRAW_ELEMENTS = 1 << 18  # of control_y, at a time

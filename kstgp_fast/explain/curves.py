@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import formulas, functional
+from .. import functional
+from .._core import formulas
 from ..nn.linear import GPLinear
 from .columns import Array
 from .neurons import neuron_values

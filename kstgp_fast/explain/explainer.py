@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .. import checks, files
+from .._core import checks
+from ..io import files
 from . import reverse
 from .columns import Array
 from .curves import Curves, network_curves

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import checks
+from .._core import checks
 from .columns import Array, check_columns
 from .extras import require
 from .text import Cells, text_table

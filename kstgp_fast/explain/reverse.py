@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import checks
+from .._core import checks
 from .columns import Array
 from .search import shortest_steps
 from .subject import Subject

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import checks
+from .._core import checks
 from ..nn.base import check_whole
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import sympy
 
-from .. import checks, formulas
-from ..curves import CENTRES, Neurons
+from .._core import checks, formulas
+from .._core.curves import CENTRES, Neurons
 from ..nn.linear import GPLinear
 from .columns import Array
 from .neurons import layer_bias

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import checks, functional
-from ..formulas import Elementwise
+from .. import functional
+from .._core import checks
+from .._core.formulas import Elementwise
 from .base import CurveModule, Device
 from .initial import CurveInit, point_spacing
 from .kernel_fit import PRIOR_MEDIANS

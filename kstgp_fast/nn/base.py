@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import checks
-from ..curves import KERNEL_NAMES, MAX_POINTS, MEANS, METHODS
-from . import kernel_fit, memory
+from .._core import checks, memory
+from .._core.curves import KERNEL_NAMES, MAX_POINTS, MEANS, METHODS
+from . import kernel_fit
 from .initial import CurveInit, draw_neurons, drawn_bytes, point_spacing
 
 Device = torch.device | str | int | None

@@ -8,8 +8,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import checks, functional, steps, torch_private
-from ..curves import Neurons
+from .. import functional
+from .._core import checks, torch_private
+from .._core.curves import Neurons
+from .._ops import steps
 from .base import Device, SummedModule
 from .initial import CurveInit
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import checks, formulas
+from .._core import checks, formulas
 from .kernel_fit import PRIOR_MEDIANS, fit_kernel
 
 _POOL_ELEMENTS = 1 << 17

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .. import checks, formulas, torch_private
+from .._core import checks, formulas, torch_private
 
 PRIOR_MEDIANS = (1.5, 1.0, 1e-2)
 PRIOR_LOG_SDS = (0.5, 1.0, 1.0)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import checks, functional
+from .. import functional
+from .._core import checks
 from ..backends.base import MethodChoice
 from .base import Device, SummedModule
 from .initial import CurveInit

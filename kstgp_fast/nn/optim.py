@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import checks
+from .._core import checks
 from .base import CurveModule, check_model
 
 

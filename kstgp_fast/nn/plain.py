@@ -6,7 +6,7 @@ It keeps tensors of rows x outputs x inputs x points for autograd, and solves in
 import torch
 from torch import Tensor
 
-from .. import formulas
+from .._core import formulas
 from .linear import GPLinear
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import formulas
+from .._core import formulas
 
 # Pulls the control values towards the function, where the samples leave them free.
 _RIDGE = 1e-6

@@ -4,6 +4,6 @@ from ..explain.extras import require
 
 require(__name__, "sklearn")
 
-from .estimators import KSTGPClassifier, KSTGPRegressor  # noqa: E402
+from ..tabular.estimators import KSTGPClassifier, KSTGPRegressor  # noqa: E402
 
 __all__ = ["KSTGPClassifier", "KSTGPRegressor"]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from kstgp_fast import functional as F
 from kstgp_fast.backends import backend_for
 
-from .. import oracle
-from ..contract import assert_activation, assert_linear, inputs, neurons, results
-from ..routes import USABLE_ROUTES
+from ..support import oracle
+from ..support.contract import assert_activation, assert_linear, inputs, neurons, results
+from ..support.routes import USABLE_ROUTES
 
 pytestmark = pytest.mark.parametrize(
     "route",

@@ -12,12 +12,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kstgp_fast import functional as F
+from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends import cuda
 from kstgp_fast.backends.base import Needs
-from kstgp_fast.curves import Neurons, Spec
 
-from .. import oracle
-from ..contract import inputs, neurons, results
+from ..support import oracle
+from ..support.contract import inputs, neurons, results
 from . import host
 
 H100_MULTIPROCESSORS = 132

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..routes import ROUTES
+from ..support.routes import ROUTES
 
 
 def pytest_generate_tests(metafunc):

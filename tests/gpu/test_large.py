@@ -7,8 +7,8 @@ import torch
 
 from kstgp_fast import functional as F
 
-from .. import oracle
-from ..contract import KINDS, TOLERANCES, inputs, neurons, results
+from ..support import oracle
+from ..support.contract import KINDS, TOLERANCES, inputs, neurons, results
 
 ELEMENTS = 2**31
 ROWS = 10_000_000

@@ -9,8 +9,8 @@ from torch import nn
 import kstgp_fast as kg
 from kstgp_fast.backends import backend_for
 
-from .. import oracle
-from ..layers import ByFormula, assert_all_close, roughened, step, steps_of
+from ..support import oracle
+from ..support.layers import ByFormula, assert_all_close, roughened, step, steps_of
 
 MODELS = {
     "convolution": (lambda: kg.GPConv2d(4, 24, 3, padding=1), (5, 4, 9, 9)),

@@ -8,7 +8,7 @@ import torch
 
 import kstgp_fast as kg
 
-from .. import oracle
+from ..support import oracle
 
 WIDTH = 24
 LAYERS = {

@@ -22,8 +22,8 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
+from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends.triton import launch, load
-from kstgp_fast.curves import Neurons, Spec
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from .. import sass
+from ..support import sass
 
 pytest.importorskip("triton")
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from kstgp_fast import functional as F
-from kstgp_fast.curves import Spec
+from kstgp_fast._core.curves import Spec
 
-from .. import oracle
-from ..contract import assert_linear, inputs, neurons, results
+from ..support import oracle
+from ..support.contract import assert_linear, inputs, neurons, results
 
 
 def choice(route, tensors, method="table"):

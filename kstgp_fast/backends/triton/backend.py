@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...curves import Neurons, Spec, point_count
+from ..._core.curves import Neurons, Spec, point_count
 from ..base import Backend, Grads, MethodChoice, Needs
 from . import channels, solve, summed, table, table_plan, tied
 from .launch import INTERPRETED, machine_of

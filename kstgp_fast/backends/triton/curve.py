@@ -10,7 +10,7 @@
 import triton
 import triton.language as tl
 
-from ... import curves
+from ..._core import curves
 from .device_math import log2_1p, reciprocal
 from .launch import UNROLLED_POINTS
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...curves import Neurons, Spec, field_count
+from ..._core.curves import Neurons, Spec, field_count
 from ..base import Grads
 from .curve import (
     ALPHA,

@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...curves import point_count
+from ..._core.curves import point_count
 from ..base import Needs
 from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
 from .device_math import (

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...curves import point_count
+from ..._core.curves import point_count
 from .curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE
 from .device_math import cos_of_turns, lanes, load_widened, program, share
 from .launch import ceil_div, kernel, launch, machine_of, power_of_two

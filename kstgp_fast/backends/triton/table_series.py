@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...curves import point_count
+from ..._core.curves import point_count
 from . import halves
 from .curve import CENTRES, curve_slopes, curve_values
 from .device_math import add_product, lanes, program_pair

@@ -1,0 +1,98 @@
+"""A neuron as a Gaussian process: its likelihood and its posterior variance, in plain torch."""
+
+import torch
+from torch import Tensor
+
+from ..backends.reference import check_kernel_values
+from . import checks, formulas
+from .chunking import Formula, Tensors
+from .curves import KERNEL_NAMES, MEANS
+
+
+def _batch_shape(names: tuple[str, ...], shapes: list[torch.Size]) -> torch.Size:
+    # Not torch.broadcast_shapes, which imports SymPy.
+    try:
+        return torch.broadcast_tensors(*(torch.empty(s, device="meta") for s in shapes))[0].shape
+    except RuntimeError:
+        found = ", ".join(f"{n} {tuple(s)}" for n, s in zip(names, shapes, strict=True))
+        raise ValueError(f"the neurons' dimensions must broadcast; got {found}") from None
+
+
+def _points(name: str, tensor: Tensor) -> int:
+    points = tensor.shape[-1] if tensor.dim() else 0
+    checks.point_limit(name, points)
+    return points
+
+
+def _flattened(tensor: Tensor, batch: torch.Size, *points: int) -> Tensor:
+    return tensor.expand((*batch, *points)).reshape(batch.numel(), *points)
+
+
+def log_marginal_likelihood(
+    control_x: Tensor,
+    control_y: Tensor,
+    lengthscale: Tensor,
+    alpha: Tensor,
+    noise: Tensor,
+    *,
+    mean: str = "zero",
+    profile: bool = False,
+) -> Tensor:
+    """Each neuron's log marginal likelihood of its control values.
+
+    The control points are ``(..., n)`` and the kernel tensors ``(...)``; all broadcast. With
+    ``mean="linear"`` it is that of the residuals about the line. The signal variance is 1, or with
+    `profile` each neuron's most likely one.
+    """
+    checks.option("mean", mean, MEANS)
+    names = ("control_y", "control_x", *KERNEL_NAMES)
+    control_x, *kernel = checks.operands(names, (control_y, control_x, lengthscale, alpha, noise))
+    points = _points("control_y", control_y)
+    if control_x.shape[-1:] != (points,):
+        raise ValueError(f"control_x must have {points} points; got {tuple(control_x.shape)}")
+    batch = _batch_shape(
+        names, [control_y.shape[:-1], control_x.shape[:-1], *(t.shape for t in kernel)]
+    )
+    check_kernel_values(*kernel)
+
+    def likelihood(*tensors: Tensor) -> Tensors:
+        positions, values, *settings = (t.to(formulas.solve_dtype(t)) for t in tensors)
+        residual = formulas.prior_mean(positions, values, mean)[2]
+        factor = formulas.cholesky_factor(positions, *settings)
+        return (formulas.log_likelihood(factor, residual[..., None], profile=profile)[..., 0],)
+
+    formula = Formula(likelihood, ("b.", "b.", "b", "b", "b"), ("b",), 2 * points * points)
+    controls = (_flattened(t, batch, points) for t in (control_x, control_y))
+    (result,) = formula(*controls, *(_flattened(t, batch) for t in kernel))
+    return result.view(batch).to(control_y.dtype)
+
+
+def posterior_variance(
+    x: Tensor, control_x: Tensor, lengthscale: Tensor, alpha: Tensor, noise: Tensor
+) -> Tensor:
+    """The curves' posterior variance at x, as a share of the signal variance, without the noise.
+
+    control_x is ``(..., n)`` and the kernel tensors are ``(...)``. x broadcasts against those
+    dimensions: pass ``x[:, None, :]`` to get ``(rows, O, I)`` for a layer's neurons. The value
+    says how far x is from the control points, not how uncertain a trained model is.
+    """
+    names = ("x", "control_x", *KERNEL_NAMES)
+    control_x, *kernel = checks.operands(names, (x, control_x, lengthscale, alpha, noise))
+    points = _points("control_x", control_x)
+    shapes = [x.shape, control_x.shape[:-1], *(t.shape for t in kernel)]
+    shape = _batch_shape(names, shapes)
+    batch = shape[len(shape) - max(map(len, shapes[1:])) :]
+    check_kernel_values(*kernel)
+
+    def variance(*tensors: Tensor) -> Tensors:
+        at, positions, *settings = (t.to(formulas.solve_dtype(t)) for t in tensors)
+        factor = formulas.cholesky_factor(positions, *settings)
+        whitening = formulas.whiten(factor, torch.eye(points, dtype=at.dtype, device=at.device))
+        return (formulas.posterior_variance(at, positions, settings[0], settings[1], whitening),)
+
+    formula = Formula(variance, ("rb", "b.", "b", "b", "b"), ("rb",), 2 * points * points)
+    rows = x.expand(shape).reshape(shape[: len(shape) - len(batch)].numel(), batch.numel())
+    (result,) = formula(
+        rows, _flattened(control_x, batch, points), *(_flattened(t, batch) for t in kernel)
+    )
+    return result.reshape(shape).to(x.dtype)

@@ -1,0 +1,1 @@
+"""The operators, and the choice of route for a call. docs/architecture.md has the diagram."""

@@ -1,0 +1,1 @@
+"""Edits of a model in place: refine, move_points, prune and swap."""

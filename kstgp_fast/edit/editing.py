@@ -1,0 +1,166 @@
+"""What every edit of a trained model shares: watching it run, undoing, and the report."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core import checks
+from ..nn.base import CurveModule, check_model, check_whole
+from ..nn.network import KSTNetwork
+from ..nn.network.units import named_tensors
+
+Inputs = Tensor | tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class EditReport:
+    """How far an edit moved the predictions on the data that it was given."""
+
+    change: float  # the root mean square of the move, over the predictions' sd
+    largest_change: float  # of any one prediction, in the predictions' units
+
+    def __str__(self) -> str:
+        return (
+            f"predictions moved by {self.change:.3%} of their sd, "
+            f"and at most by {self.largest_change:.3g}"
+        )
+
+
+def spread(predicted: Tensor) -> float:
+    """The sd about each output's own mean. Constant predictions are measured by their size."""
+    rows = torch.atleast_1d(predicted)
+    scale = (rows - rows.mean(0)).square().mean()
+    if scale <= 1e-12 * rows.square().mean():
+        scale = rows.square().mean()
+    return float(scale.sqrt()) or 1.0
+
+
+def relative_change(before: Tensor, after: Tensor) -> float:
+    return float((after - before).square().mean().sqrt()) / spread(before)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _run(model: nn.Module, x: Inputs) -> Any:
+    return model(*x) if isinstance(x, tuple) else model(x)
+
+
+def predictions(model: nn.Module, x: Inputs) -> Tensor:
+    y = _run(model, x)
+    checks.float_tensor("the model's output", y)
+    if y.numel() == 0:
+        raise ValueError("x must have at least one row")
+    found: Tensor = y.cpu().double()
+    return found
+
+
+def watch(
+    model: nn.Module, x: Inputs, layers: Sequence[nn.Module]
+) -> dict[nn.Module, list[Tensor]]:
+    """The input of every call of each layer, as the model runs on x."""
+    seen: dict[nn.Module, list[Tensor]] = {}
+
+    def record(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        value = (*args, *keywords.values())[0]
+        seen.setdefault(module, []).append(value.clone())  # The model may overwrite it.
+
+    blocks = {m: m.block_size for m in model.modules() if isinstance(m, KSTNetwork)}
+    hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in layers]
+    try:
+        for network in blocks:  # In blocks, a network does not call its layers.
+            network.block_size = None
+        _run(model, x)
+        return seen
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for network, size in blocks.items():
+            network.block_size = size
+
+
+def curve_layers(action: str, model: nn.Module) -> dict[str, CurveModule]:
+    check_model(model)
+    check_whole(action, model)
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, CurveModule)}
+    if not layers:
+        raise ValueError(f"cannot {action} a model that has no layer of curves")
+    for name, layer in layers.items():
+        if nn.utils.parametrize.is_parametrized(layer):
+            raise ValueError(f"cannot {action} {name or 'a layer'} that has a parametrization")
+    return layers
+
+
+def replace_tensor(layer: nn.Module, name: str, value: Tensor) -> None:
+    """Gives a layer a new parameter or buffer, in the old one's dtype and of any shape."""
+    old = getattr(layer, name)
+    value = value.to(old).clone(memory_format=torch.contiguous_format)
+    trained = isinstance(old, nn.Parameter)
+    setattr(layer, name, nn.Parameter(value, old.requires_grad) if trained else value)
+
+
+@contextmanager
+def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """The block may rebind the layers' attributes and tensors, but not write into a tensor.
+
+    Afterwards a tensor whose shape is unchanged is the old object, so optimizers still hold it.
+    """
+    saved = [
+        {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(m).items()}
+        for m in layers
+    ]
+    tensors = [named_tensors(m) for m in layers]
+    try:
+        yield
+    except BaseException:
+        for layer, attributes in zip(layers, saved, strict=True):
+            for name, value in attributes.items():
+                current = vars(layer).get(name)
+                if isinstance(current, dict):  # In place: hook handles refer to these.
+                    current.clear()
+                    current.update(value)
+                else:
+                    vars(layer)[name] = value
+        raise
+    for layer, before in zip(layers, tensors, strict=True):
+        for name, old in before.items():
+            new = getattr(layer, name)
+            if new is not old and new.shape == old.shape:
+                setattr(layer, name, old.copy_(new))
+
+
+def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditReport:
+    """Raises where the edit went too far."""
+    report = EditReport(relative_change(before, after), float((after - before).abs().max()))
+    if not after.isfinite().all():
+        raise ValueError("the edit would make predictions non-finite; the model is unchanged")
+    if max_change is not None and report.change > max_change:
+        raise ValueError(
+            f"the edit would move the predictions by {report.change:.3g} of their sd, which is "
+            f"over max_change={max_change:g}; the model is unchanged"
+        )
+    return report
+
+
+def checked_start(model: nn.Module, x: Inputs, max_change: float | None) -> Tensor:
+    """The predictions before an edit."""
+    if max_change is not None:
+        checks.real("max_change", max_change, least=0)
+    before = predictions(model, x)
+    if not before.isfinite().all():
+        raise ValueError("the model's predictions for x must be finite")
+    return before

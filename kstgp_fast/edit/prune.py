@@ -1,0 +1,137 @@
+"""Removes the inputs and units that a trained model hardly uses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .._core import checks
+from ..nn.linear import GPLinear
+from ..nn.network import KSTNetwork
+from ..nn.network.units import INNER, OUTER, named_tensors, unit_dim
+from . import ablation, editing
+from .editing import EditReport
+from .progress import progress_bar
+
+
+@dataclass(frozen=True)
+class PruneReport(EditReport):
+    """`kept` and `scores` have an entry per layer, about its inputs as they were numbered."""
+
+    kept: tuple[tuple[int, ...], ...]
+    scores: tuple[tuple[float, ...], ...]
+
+    @property
+    def kept_inputs(self) -> list[int]:
+        """The pruned model takes ``x[..., kept_inputs]``."""
+        return list(self.kept[0])
+
+    def __str__(self) -> str:
+        pairs = zip(self.scores, self.kept, strict=True)
+        widths = ", ".join(f"{len(scores)} -> {len(kept)}" for scores, kept in pairs)
+        return f"widths {widths}; {super().__str__()}"
+
+
+def _chain(model: nn.Module) -> list[GPLinear]:
+    editing.curve_layers("prune", model)
+    modules = list(model) if isinstance(model, nn.Sequential) else [model]
+    if isinstance(model, KSTNetwork):
+        modules = [model.inner, model.outer]
+    layers = [module for module in modules if isinstance(module, GPLinear)]
+    if len(set(layers)) != len(modules):
+        raise TypeError(
+            "prune takes a GPLinear, or a KSTNetwork or nn.Sequential of distinct GPLinear layers"
+        )
+    return layers
+
+
+def _add_constant(layer: GPLinear, following: GPLinear | None, constant: Tensor) -> None:
+    if layer.bias is not None:
+        editing.replace_tensor(layer, "bias", layer.bias + constant)
+    elif following is not None:  # A curve moves with its points.
+        editing.replace_tensor(following, "control_x", following.control_x - constant[:, None])
+    else:
+        layer.bias = nn.Parameter(constant.to(layer.control_y), layer.control_y.requires_grad)
+
+
+def _select(layer: GPLinear, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+    for name, tensor in named_tensors(layer).items():
+        # A layer's outputs are units on the inner side, and its inputs on the outer.
+        for side, kept in ((INNER, outputs), (OUTER, inputs)):
+            if (dim := unit_dim(layer, side, name)) is not None:
+                tensor = tensor.index_select(dim, torch.tensor(kept, device=tensor.device))
+        editing.replace_tensor(layer, name, tensor)
+    # A default gain stays the default, so that a new layer of this size can take the state dict.
+    if math.isclose(layer.gain, layer.in_features**-0.5):
+        gain = len(inputs) ** -0.5
+        editing.replace_tensor(layer, "control_y", layer.control_y * (layer.gain / gain))
+        layer.gain = gain
+    layer.in_features, layer.out_features = len(inputs), len(outputs)
+
+
+def prune(
+    model: nn.Module,
+    x: Tensor,
+    threshold: float = 0.01,
+    *,
+    inputs: bool = True,
+    units: bool = True,
+    max_change: float | None = None,
+    linearize: bool = False,
+    progress: bool = False,
+) -> PruneReport:
+    """Removes, in place, each input and hidden unit whose score is under `threshold`.
+
+    A score is how far the predictions for x move, over their sd, when that one variable's curves
+    give way to their mean. The mean stays in the model. Make a new optimizer afterwards.
+
+    Args:
+        model: a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers.
+        inputs: whether inputs may go. The model then takes ``x[..., report.kept_inputs]``.
+        units: whether hidden units may go.
+        max_change: raise, and leave the model as it was, if the report's change would be larger.
+        linearize: estimate the scores from the later layers' slopes. Exact scores run those layers
+            once for each variable, which is slow where they are wide too.
+        progress: show a progress bar, which needs tqdm.
+    """
+    layers, threshold = _chain(model), checks.real("threshold", threshold, least=0)
+    checks.float_tensor("x", x)
+    variables = sum(layer.in_features for layer in layers)
+    with (
+        editing.evaluating(model),
+        editing.undoing_on_error(layers),
+        progress_bar(progress, "scoring", variables, "variable") as advance,
+    ):
+        before = editing.checked_start(model, x, max_change).reshape(-1, layers[-1].out_features)
+        rows = hidden = x.reshape(-1, x.shape[-1])
+        kept, scores, constants = [], [], []
+        for depth, layer in enumerate(layers):
+            moves, means = ablation.input_effects(layers[depth:], hidden, linearize, advance)
+            found = (moves / editing.spread(before)).tolist()
+            allowed = units if depth else inputs
+            keep = [i for i, score in enumerate(found) if not (allowed and score < threshold)]
+            if not keep:
+                raise ValueError(
+                    f"threshold={threshold:g} would remove every {'unit' if depth else 'input'} of "
+                    f"a layer, whose best score is {max(found):.3g}; the model is unchanged"
+                )
+            means[keep] = 0
+            kept.append(tuple(keep))
+            scores.append(tuple(found))
+            constants.append(means.sum(0))
+            hidden = layer(hidden)
+
+        for layer, following, constant in zip(layers, [*layers[1:], None], constants, strict=True):
+            if constant.any():
+                _add_constant(layer, following, constant)
+        first, outputs = layers[0], [*kept[1:], range(layers[-1].out_features)]
+        if len(kept[0]) < first.in_features:
+            columns = first.input_columns or range(first.in_features)
+            first.input_columns = tuple(columns[index] for index in kept[0])
+        for layer, own_inputs, own_outputs in zip(layers, kept, outputs, strict=True):
+            _select(layer, own_inputs, own_outputs)
+        after = editing.predictions(model, rows[:, list(kept[0])])
+        report = editing.measured(before, after, max_change)
+        return PruneReport(report.change, report.largest_change, tuple(kept), tuple(scores))

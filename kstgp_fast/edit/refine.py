@@ -1,0 +1,291 @@
+"""Where a trained model's control points lie: a report, more of them, and moving them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .._core import checks, formulas, memory
+from .._core.curves import KERNEL_NAMES, MAX_POINTS
+from ..nn.base import CurveModule
+from ..nn.kernel_fit import BOUNDS, PRIOR_MEDIANS
+from ..nn.projection import Basis, Samples, project
+from . import editing
+from .editing import EditReport, Inputs
+from .progress import Advance, progress_bar
+
+_QUANTILES = 192  # stand for an input's data in a fit
+_GRID_SHARE = 0.01  # of a fit's weight lies evenly between the points, with data or without
+_ENOUGH = 1e-3  # of a curve's sd: a fit this close needs no other kernel
+_CHUNK_ELEMENTS = 1 << 21
+_CHUNK_COPIES = 16  # A fit's temporaries take up to this many times a chunk's elements.
+
+# From the number of points and a chunk of groups' basis, spacing and data range: the new spacing,
+# and the candidates.
+Plan = Callable[[int, Basis, Tensor, Tensor, Tensor], tuple[Tensor, list[Basis]]]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """One layer's data against its control points. Each tensor has an entry per input."""
+
+    low: Tensor  # the least value in the data
+    high: Tensor
+    outside: Tensor  # the share of the values beyond a curve's outermost points
+    used: Tensor  # the share of the span of a curve's points that lies within low to high
+
+    def __str__(self) -> str:
+        return (
+            f"data from {self.low.min():.3g} to {self.high.max():.3g}; {self.outside.mean():.1%} "
+            f"of it is outside the points, and it reaches {self.used.mean():.1%} of their span"
+        )
+
+
+@dataclass(frozen=True)
+class MoveReport(EditReport):
+    before: dict[str, Coverage]
+    after: dict[str, Coverage]
+
+
+def _sorted_inputs(
+    model: nn.Module, x: Inputs, layers: dict[str, CurveModule]
+) -> dict[str, Tensor]:
+    """``(columns, samples)`` for each layer that x reaches."""
+    seen = editing.watch(model, x, list(layers.values()))
+    found = {}
+    for name, layer in layers.items():
+        if layer in seen:
+            values = torch.cat([layer.curve_inputs(each) for each in seen.pop(layer)]).T
+            if values.numel() == 0 or not values.isfinite().all():
+                raise ValueError(f"the input of {name or 'the layer'} must be finite and not empty")
+            found[name] = values.to(checks.compute_dtype(values.dtype)).contiguous().sort().values
+    if not found:
+        raise ValueError("x reaches none of the model's layers of curves")
+    return found
+
+
+def _coverage(layer: CurveModule, values: Tensor) -> Coverage:
+    inputs = len(layer.spacing)
+    points = layer.control_x.reshape(-1, inputs, layer.num_points).to(values.dtype)
+    first, last = points.amin(-1).T.contiguous(), points.amax(-1).T.contiguous()
+    inside = torch.searchsorted(values, last.view(len(values), -1), right=True)
+    inside -= torch.searchsorted(values, first.view(len(values), -1))
+    low, high = (values[:, end].repeat_interleave(inputs // len(values)) for end in (0, -1))
+    overlap = torch.minimum(last, high[:, None]) - torch.maximum(first, low[:, None])
+    used = torch.where(last > first, overlap.clamp(min=0) / (last - first), (overlap >= 0).to(low))
+    outside = 1 - inside.view(inputs, -1).to(low).mean(1) / values.shape[1]
+    return Coverage(low, high, outside, used.mean(1))
+
+
+def coverage(model: nn.Module, x: Inputs) -> dict[str, Coverage]:
+    """How the data lies against the control points, by name, for each layer that x reaches."""
+    layers = editing.curve_layers("inspect", model)
+    with editing.evaluating(model):
+        inputs = _sorted_inputs(model, x, layers)
+        return {name: _coverage(layers[name], values) for name, values in inputs.items()}
+
+
+def _require_room(layers: dict[CurveModule, int]) -> None:
+    """Refuses to fit the layers with these numbers of points where memory cannot hold that.
+
+    Every old tensor stays until the edit has succeeded, and one layer is fitted at a time.
+    """
+    held: Counter[torch.device] = Counter()
+    working: Counter[torch.device] = Counter()
+    for layer, points in layers.items():
+        values, old_points = layer.control_y, layer.num_points
+        groups, curves = layer.control_x.numel() // old_points, values.numel() // old_points
+        old, new = (
+            (groups + curves) * n + groups * len(KERNEL_NAMES) for n in (old_points, points)
+        )
+        chunk = (_QUANTILES + 4 * points) * (groups * points + curves)
+        # In the solve's dtype: the old values, and the new ones in chunks, joined and reordered.
+        solved = old + 3 * new + _CHUNK_COPIES * min(chunk, _CHUNK_ELEMENTS)
+        held[values.device] += new * values.element_size()
+        working[values.device] = max(
+            working[values.device], solved * formulas.solve_dtype(values).itemsize
+        )
+    what = f"fitting curves of {max(layers.values())} points"
+    for device, size in (held + working).items():
+        memory.require(what, size, device, "Use fewer points, or edit one layer at a time.")
+
+
+def _refit_layers(
+    inputs: dict[CurveModule, Tensor],
+    num_points: int | None,
+    tail: float,
+    plan: Plan,
+    progress: bool,
+) -> None:
+    """`inputs` has each layer's sorted input. Without `num_points` a layer keeps its own."""
+    points = {layer: num_points or layer.num_points for layer in inputs}
+    _require_room(points)
+    curves = sum(layer.control_y.numel() // layer.num_points for layer in inputs)
+    with progress_bar(progress, "fitting", curves, "curve") as advance:
+        for layer, values in inputs.items():
+            _refit(layer, values, points[layer], tail, plan, advance)
+
+
+def _refit(
+    layer: CurveModule, values: Tensor, points: int, tail: float, plan: Plan, advance: Advance
+) -> None:
+    """Gives the layer the positions that `plan` chooses, and the curves nearest its old ones."""
+    dtype, own, inputs = (
+        formulas.solve_dtype(values),
+        layer.control_x.shape[:-1],
+        len(layer.spacing),
+    )
+    groups, last = math.prod(own), values.shape[1] - 1
+    ranks = torch.linspace(0, last, min(last + 1, _QUANTILES), dtype=torch.float64, device="cpu")
+    ranks = torch.cat(
+        [ranks.round(), ranks.new_tensor([int(tail * last), last - int(tail * last)])]
+    )
+    data = values[:, ranks.long()].to(dtype).repeat_interleave(inputs // len(values), 0)
+    data, (low, high) = data[:, :-2], data[:, -2:].unbind(1)
+
+    control_x, control_y, *kernel = (tensor.to(dtype) for tensor in layer.curve_parameters())
+    old = Basis(control_x.reshape(groups, -1), *(setting.flatten() for setting in kernel))
+    control_y = control_y.reshape(-1, groups, layer.num_points).permute(1, 2, 0)
+    even = torch.linspace(0, 1, 4 * points, dtype=dtype, device=data.device)
+    shares = ((data.shape[1], 1 - _GRID_SHARE), (len(even), _GRID_SHARE))
+    weights = torch.cat([even.new_full((count,), share / count) for count, share in shares])
+
+    spacing, chunks = layer.spacing.to(dtype, copy=True), []
+    size = max(1, _CHUNK_ELEMENTS // (len(weights) * (points + control_y.shape[2])))
+    for chunk in torch.arange(groups, device=data.device).split(size):
+        basis, column = Basis._make(t[chunk] for t in old), chunk % inputs
+        old_unit = layer.spacing[column].to(dtype)
+        unit, candidates = plan(points, basis, old_unit, low[column], high[column])
+        spacing[column] = unit
+        if layer.learn_kernel:
+            candidates = [_bounded(candidate, unit) for candidate in candidates]
+        positions = candidates[0].control_x
+        grid = torch.lerp(positions.amin(1, True), positions.amax(1, True), even)
+        at = torch.cat([data[column], grid], dim=1)
+        targets, anchors = (basis.at(x, layer.mean) @ control_y[chunk] for x in (at, positions))
+        best, found = project(
+            Samples(at, targets, weights), candidates, anchors, layer.mean, _ENOUGH
+        )
+        chunks.append((found, *best))
+        advance(len(chunk) * control_y.shape[2])
+
+    control_y, control_x, *kernel = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    control_y = control_y.permute(2, 0, 1).reshape(*layer.control_y.shape[:-1], points)
+    editing.replace_tensor(layer, "control_x", control_x.view(*own, points))
+    editing.replace_tensor(layer, "control_y", control_y)
+    editing.replace_tensor(layer, "spacing", spacing)
+    for name in KERNEL_NAMES:  # set_kernel writes in place, so it gets copies to write into.
+        stored = f"raw_{name}" if layer.learn_kernel else name
+        editing.replace_tensor(layer, stored, getattr(layer, stored))
+    layer.set_kernel(*(setting.view(own) for setting in kernel))
+    layer.num_points = points
+
+
+def _bounded(basis: Basis, spacing: Tensor) -> Basis:
+    """A learned lengthscale stays inside its bounds, so the fit must too."""
+    least, most = BOUNDS[0]
+    return basis._replace(
+        lengthscale=basis.lengthscale.clamp(1.01 * least * spacing, 0.99 * most * spacing)
+    )
+
+
+def _more_points(
+    points: int, old: Basis, spacing: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, list[Basis]]:
+    """Keeps the old points, and adds each new one as far from the others as the data allows."""
+    positions, count = old.control_x, old.control_x.shape[1]
+    start, end = torch.minimum(positions.amin(1), low), torch.maximum(positions.amax(1), high)
+    margin = (spacing - (end - start)).clamp(min=0) / 2
+    steps = torch.linspace(0, 1, 8 * points + 1, dtype=low.dtype, device=low.device)
+    places = torch.lerp((start - margin)[:, None], (end + margin)[:, None], steps)
+    room = (places[..., None] - positions[:, None]).abs().amin(-1)
+    for _ in range(points - count):
+        added = places.gather(1, room.argmax(1, keepdim=True))
+        positions, room = torch.cat([positions, added], 1), room.minimum((places - added).abs())
+    # The finest kernel that holds the curve: a shorter one can learn more detail.
+    shrink = max(count - 1, 1) / (points - 1)
+    new = old._replace(control_x=positions.sort().values)
+    scales = [shrink**power for power in (1, 2 / 3, 1 / 3, 0)]
+    return spacing * shrink, [new._replace(lengthscale=old.lengthscale * s) for s in scales]
+
+
+def _even_points(
+    points: int, old: Basis, spacing: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, list[Basis]]:
+    # A constant input keeps its spacing, around its value.
+    varies = high - low > 1e-5 * torch.maximum(low.abs(), high.abs()).clamp(min=1e-10)
+    unit = torch.where(varies, (high - low) / max(points - 1, 1), spacing)
+    steps = torch.arange(points, dtype=low.dtype, device=low.device) - (points - 1) / 2
+    positions = ((low + high) / 2)[:, None] + unit[:, None] * steps
+    return unit, [
+        Basis(positions, ratio * unit, alpha, old.noise)
+        for alpha in (old.alpha, torch.full_like(unit, 0.3))
+        for ratio in (PRIOR_MEDIANS[0], 1.0, 2.5, 0.6)
+    ]
+
+
+def _checked_tail(tail: float) -> float:
+    if checks.real("tail", tail, least=0) >= 0.5:
+        raise ValueError(f"tail must be under 0.5; got {tail}")
+    return tail
+
+
+def refine(
+    model: nn.Module,
+    x: Inputs,
+    num_points: int,
+    *,
+    tail: float = 0.001,
+    max_change: float | None = None,
+    progress: bool = False,
+) -> EditReport:
+    """Gives `num_points` control points to each layer that x reaches and that has fewer.
+
+    The model is edited in place and keeps its function on x as nearly as it can. Its control
+    points are new tensors, so make a new optimizer.
+
+    Args:
+        x: a sample of the data: the model's input, or a tuple of its arguments.
+        tail: the share of each input's values, at either end, that gets no points of its own.
+        max_change: raise, and leave the model as it was, if the report's change would be larger.
+        progress: show a progress bar, which needs tqdm.
+    """
+    layers = editing.curve_layers("refine", model)
+    points, tail = checks.integer("num_points", num_points, 2, MAX_POINTS), _checked_tail(tail)
+    layers = {name: layer for name, layer in layers.items() if layer.num_points < points}
+    if not layers:
+        raise ValueError(f"num_points must be more than some layer has already; got {points}")
+    with editing.evaluating(model), editing.undoing_on_error(list(layers.values())):
+        before = editing.checked_start(model, x, max_change)
+        inputs = {layers[name]: values for name, values in _sorted_inputs(model, x, layers).items()}
+        _refit_layers(inputs, points, tail, _more_points, progress)
+        return editing.measured(before, editing.predictions(model, x), max_change)
+
+
+def move_points(
+    model: nn.Module,
+    x: Inputs,
+    num_points: int | None = None,
+    *,
+    tail: float = 0.001,
+    max_change: float | None = None,
+    progress: bool = False,
+) -> MoveReport:
+    """Spreads each curve's control points evenly over the range that its input really covers.
+
+    The arguments are `refine`'s. Points spread more thinly hold less detail, which a larger
+    `num_points` makes up for. Where their number stays, an optimizer can go on.
+    """
+    if num_points is not None:
+        num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)
+    layers, tail = editing.curve_layers("edit", model), _checked_tail(tail)
+    with editing.evaluating(model), editing.undoing_on_error(list(layers.values())):
+        before = editing.checked_start(model, x, max_change)
+        inputs = {layers[name]: values for name, values in _sorted_inputs(model, x, layers).items()}
+        found = {name: _coverage(m, inputs[m]) for name, m in layers.items() if m in inputs}
+        _refit_layers(inputs, num_points, tail, _even_points, progress)
+        report = editing.measured(before, editing.predictions(model, x), max_change)
+        return MoveReport(report.change, report.largest_change, found, coverage(model, x))

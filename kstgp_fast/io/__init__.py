@@ -1,0 +1,1 @@
+"""Models on their way out and back: files, frozen copies and ONNX."""

@@ -1,0 +1,202 @@
+"""Inference modules: the solve is done once, and its curves are all that is kept."""
+
+import copy
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from .. import functional
+from .._core import checks, convolution, formulas, torch_private
+from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, Neurons, Spec, point_count
+from .._ops import steps
+from ..backends import backend_for
+from ..nn.activation import GPActivation
+from ..nn.base import CurveModule, SummedModule, VersionedModule, check_model, check_whole
+from ..nn.conv import GPConv
+from ..nn.linear import GPLinear
+from ..nn.network import KSTNetwork
+
+
+def _exporting() -> bool:
+    return torch_private.is_exporting() or torch.jit.is_tracing()
+
+
+def _standard_operators(layout: str, x: Tensor, curves: Tensor, mix: Tensor | None) -> Tensor:
+    """The evaluate step for a graph that runs without this package."""
+    values = functools.partial(formulas.curve_values, log1p=formulas.log1p_from_log)
+    at = x.to(curves.dtype)
+    if mix is not None:
+        y = values(at[..., None], curves, shared_kernel=True).flatten(1) @ mix.flatten(1).T
+    elif layout == "channels":
+        y = values(at.transpose(1, 2)[..., None, :], curves)[..., 0, :].transpose(1, 2)
+    else:
+        y = values(at[..., None], curves).sum(1)
+    return y.to(x.dtype)
+
+
+class FrozenModule(VersionedModule):
+    """Solved curves (curves.py), in float32 or float64 whatever the model is cast to."""
+
+    curves: Tensor
+    mix: Tensor | None  # a tied layer's control_y; its curves are then a basis
+    bias: Tensor | None  # None where the curves' levels hold it
+
+    def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
+        super().__init__()
+        dtype, tied = checks.compute_dtype(neurons.control_y.dtype), spec.layout == "tied"
+        neurons = Neurons._make(tensor.detach().to(dtype) for tensor in neurons)
+        bias = None if bias is None else bias.detach().to(dtype, copy=True)
+        curves = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
+        self.layout, self.method = spec.layout, spec.method
+        self.register_buffer("curves", curves)
+        self.register_buffer("mix", neurons.control_y.clone() if tied else None)
+        self.register_buffer("bias", bias if tied else None)
+        self.eval()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
+        # The weights cancel one another, so 16 bits would leave little of the curve.
+        def wide(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            narrow = moved.dtype in checks.HALF_DTYPES
+            return tensor.float().to(moved.device) if narrow else moved
+
+        return super()._apply(wide, recurse)
+
+    def arrays(self) -> dict[str, Tensor]:
+        """Every curve's numbers, ``(outputs, inputs)`` and for the last two ``(..., n)``::
+
+        level + slope * (x - centres[0]) + sum_j weights[j] * k(x, centres[j])
+
+        The layer's gain is in them, and its bias is in the level of the first input's curves.
+        """
+        fields, points = self.curves.permute(2, 0, 1).clone(), point_count(self.curves)
+        if self.mix is not None:
+            linear = [LEVEL, SLOPE, *range(CENTRES + points, CENTRES + 2 * points)]
+            wide = formulas.solve_dtype(fields)
+            mixed = torch.einsum("oij,jif->oif", self.mix.to(wide), fields[..., linear].to(wide))
+            fields = fields[:1].repeat(len(self.mix), 1, 1)
+            fields[..., linear] = mixed.to(fields.dtype)
+        if self.bias is not None:
+            fields[:, 0, LEVEL] += self.bias
+        head = {"level": LEVEL, "slope": SLOPE, "lengthscale": LENGTHSCALE, "alpha": ALPHA}
+        centres, weights = fields[..., CENTRES:].chunk(2, -1)
+        found = {name: fields[..., index] for name, index in head.items()}
+        return {**found, "centres": centres, "weights": weights}
+
+    def _evaluate(self, x: Tensor, window: list[int] | None = None) -> Tensor:
+        if not _exporting():
+            return steps.evaluate(x, self.curves, self.mix, self.layout, self.method, window, False)
+        plain = functools.partial(_standard_operators, self.layout)
+        if window is None:
+            return plain(x, self.curves, self.mix)
+        return convolution.convolve(plain, x, self.curves, self.mix, convolution.Window(*window))
+
+    def extra_repr(self) -> str:
+        return f"num_points={point_count(self.curves)}, layout={self.layout!r}"
+
+
+def _summed(layer: SummedModule) -> tuple[Neurons, Tensor | None, Spec]:
+    spec = Spec("tied" if layer.tied else "summed", layer.mean, layer.method, layer.gain)
+    return Neurons(*layer.curve_parameters()), layer.bias, spec
+
+
+def _autocast(y: Tensor) -> Tensor:
+    dtype = functional.autocast_dtype(y)
+    return y if dtype is None else y.to(dtype)
+
+
+class FrozenLinear(FrozenModule):
+    def __init__(self, layer: GPLinear) -> None:
+        super().__init__(*_summed(layer))
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        checks.float_tensor("x", x)
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
+            raise ValueError(
+                f"x must have {self.in_features} features in its last dimension; "
+                f"got {tuple(x.shape)}"
+            )
+        flat = x.dim() == 2
+        y = self._evaluate(x if flat else x.reshape(-1, self.in_features))
+        if self.layout == "tied" and self.bias is not None:
+            y = (y + self.bias).to(y.dtype)
+        return _autocast(y if flat else y.reshape(*x.shape[:-1], self.out_features))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
+
+
+class FrozenConv(FrozenModule):
+    def __init__(self, layer: GPConv) -> None:
+        super().__init__(*_summed(layer))
+        self.geometry = layer.geometry()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self._evaluate(self.geometry.images(x), self.geometry.window())
+        return _autocast(self.geometry.result(y, x, self.bias))
+
+
+class FrozenActivation(FrozenModule):
+    def __init__(self, layer: GPActivation) -> None:
+        neurons = Neurons._make(tensor[:, None] for tensor in layer.channel_parameters())
+        super().__init__(neurons, None, Spec("channels", layer.mean, "exact", 1.0))
+        self.num_features, self.dim = layer.num_features, layer.dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        checks.float_tensor("x", x)
+        channels = self.num_features
+        if channels == 1:
+            return self._evaluate(x.reshape(-1, 1, 1)).reshape(x.shape)
+        if not -x.dim() <= self.dim < x.dim() or x.shape[self.dim] != channels:
+            raise ValueError(
+                f"x must have {channels} channels along dimension {self.dim}; got {tuple(x.shape)}"
+            )
+        dim = self.dim % x.dim()
+        padded = x[None, ..., None]  # So that there is a dimension to flatten on either side.
+        return self._evaluate(padded.flatten(dim + 2).flatten(0, dim)).reshape(x.shape)
+
+
+def _frozen(name: str, module: nn.Module) -> nn.Module | None:
+    """The frozen form of one of this package's modules."""
+    forms: dict[type, Callable[..., nn.Module]] = {
+        GPLinear: FrozenLinear,
+        GPConv: FrozenConv,
+        GPActivation: FrozenActivation,
+        KSTNetwork: lambda network: nn.Sequential(
+            OrderedDict(inner=freeze(network.inner), outer=freeze(network.outer))
+        ),
+    }
+    kind = next((kind for kind in forms if isinstance(module, kind)), None)
+    if kind is None:
+        return None
+    if type(module).forward is not kind.forward or torch_private.has_forward_hooks(module):  # type: ignore[attr-defined]
+        if not isinstance(module, CurveModule):
+            return None  # The network keeps its own forward, over frozen layers.
+        raise TypeError(
+            f"cannot freeze {name or 'the layer'}: its own forward method or its forward hooks "
+            "would be lost"
+        )
+    return forms[kind](module)
+
+
+def freeze(model: nn.Module) -> nn.Module:
+    """A copy of `model` for inference, in which every layer of curves is solved once.
+
+    The copy is in eval mode and has nothing to train, though gradients pass through to its input.
+    Later changes to `model` do not reach it.
+    """
+    check_model(model)
+    check_whole("freeze", model)
+    # deepcopy takes what it finds in its memo, which also keeps shared layers shared.
+    memo: dict[int, object] = {}
+    with torch.inference_mode(False), torch.no_grad():
+        for name, module in model.named_modules():
+            if id(module) not in memo and (frozen := _frozen(name, module)) is not None:
+                memo[id(module)] = frozen
+                for child, layer in frozen.named_children():
+                    memo.setdefault(id(getattr(module, child)), layer)
+        return copy.deepcopy(model, memo).eval().requires_grad_(False)

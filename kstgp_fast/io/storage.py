@@ -1,0 +1,164 @@
+"""A KSTNetwork in one file: numpy's uncompressed .npz, holding a JSON header and plain arrays.
+
+Nothing is pickled, and the zip's checksums cover every byte of the values.
+"""
+
+import json
+import math
+import os
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core import checks, memory
+from ..nn.base import Device, check_whole
+from ..nn.network import KSTNetwork
+from .files import PathLike, replacing
+
+FILE_KIND, FILE_FORMAT = "kstgp_fast.KSTNetwork", 1
+_HEADER, _HEADER_LIMIT = "header.json", 1 << 24
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DTYPES}
+# numpy has no bfloat16, and float32 holds it exactly.
+_STORED = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<f4"}
+
+
+def _tensors(network: KSTNetwork) -> dict[str, Tensor]:
+    state = network.state_dict()
+    return {name: value for name, value in state.items() if not name.endswith("._extra_state")}
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _check_header_size(size: int) -> None:
+    if size > _HEADER_LIMIT:
+        raise ValueError(f"a file's header may have {_HEADER_LIMIT:,} bytes; got {size:,}")
+
+
+def save(network: KSTNetwork, path: PathLike) -> None:
+    """Writes the network's architecture and values. A failed save leaves an older file whole."""
+    if not isinstance(network, KSTNetwork) or type(network).forward is not KSTNetwork.forward:
+        raise TypeError(
+            f"save takes a KSTNetwork; got {type(network).__name__}. Other models have state_dict()"
+        )
+    check_whole("save", network)
+    config, tensors = network.config(), _tensors(network)
+    if _shapes(_tensors(KSTNetwork.from_config(config, device="meta"))) != _shapes(tensors):
+        raise ValueError("the network's tensors are not those of its config, so it would not load")
+    dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()}
+    if len(dtypes) != 1 or not dtypes <= _DTYPES.keys():
+        raise TypeError(f"the network must have one floating dtype; got {sorted(dtypes)}")
+    (dtype,) = dtypes
+    header = {
+        "kind": FILE_KIND,
+        "format": FILE_FORMAT,
+        "dtype": dtype,
+        "config": config,
+        "input_columns": network.inner.input_columns,
+    }
+    text = json.dumps(header)
+    _check_header_size(len(text))
+    with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
+        # A ZipInfo has a fixed date, so equal networks give equal files.
+        archive.writestr(zipfile.ZipInfo(_HEADER), text)
+        for name, tensor in tensors.items():
+            values = (tensor.float() if dtype == "bfloat16" else tensor).cpu().contiguous().numpy()
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                stored = values.astype(_STORED[dtype], copy=False)
+                np.lib.format.write_array(member, stored, (1, 0), allow_pickle=False)
+
+
+def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = None) -> KSTNetwork:
+    """The network that `save` wrote: on the CPU and in its own dtype, unless others are given."""
+    if dtype is not None:
+        checks.float_dtype("dtype", dtype)
+    target = checks.usable_device("cpu" if device is None else device)
+    with open(os.fspath(path), "rb") as file:
+        try:
+            network = _read(file, target, dtype)
+        except (zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
+            raise ValueError(
+                f"cannot load {path}: it is truncated, damaged or not a saved KSTNetwork ({error})"
+            ) from None
+        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
+    return network
+
+
+def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> KSTNetwork:
+    with zipfile.ZipFile(file) as archive:
+        header = _header(archive)
+        # Uncompressed members cannot ask for more memory than the file has bytes.
+        size = os.fstat(file.fileno()).st_size
+        if sum(member.file_size for member in archive.infolist()) > size:
+            raise ValueError("it is compressed, or claims more data than it holds")
+        dtype = dtype or _DTYPES[header["dtype"]]
+        network = KSTNetwork.from_config(header["config"], device="meta", dtype=dtype)
+        shapes = _shapes(_tensors(network))
+        if odd := {_HEADER, *(f"{name}.npy" for name in shapes)} ^ set(archive.namelist()):
+            raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
+        stored = np.dtype(_STORED[header["dtype"]])
+        # Arrays are converted one at a time. The file's size bounds what a false header claims.
+        counts = [min(shape.numel(), size // stored.itemsize) for shape in shapes.values()]
+        as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize
+        read = 0 if as_stored else max(counts) * stored.itemsize
+        if device.type != "cpu" and dtype.itemsize != stored.itemsize:
+            read += max(counts) * dtype.itemsize
+        memory.require_to_build("the network", sum(counts) * dtype.itemsize, read, device)
+        state = network.state_dict()
+        for name, shape in shapes.items():
+            # The cast comes before the move, since MPS has no float64.
+            state[name] = _array(archive, f"{name}.npy", shape, stored).to(dtype).to(device)
+    network.load_state_dict(state, assign=True)
+    network.inner.input_columns = _columns(header["input_columns"], network.in_features)
+    return network
+
+
+def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
+    header = None
+    if _HEADER in archive.namelist():
+        _check_header_size(archive.getinfo(_HEADER).file_size)
+        with archive.open(_HEADER) as member:
+            try:
+                header = json.loads(member.read(_HEADER_LIMIT))
+            except ValueError:
+                raise ValueError("its header is not JSON") from None
+    if not isinstance(header, dict) or header.get("kind") != FILE_KIND:
+        raise ValueError("it is not a file that kstgp_fast.save wrote")
+    if (found := checks.integer("its format", header.get("format"))) > FILE_FORMAT:
+        raise ValueError(
+            f"it has format {found}, but this kstgp_fast reads up to format {FILE_FORMAT}; "
+            "upgrade kstgp_fast"
+        )
+    if missing := {"dtype", "config", "input_columns"} - header.keys():
+        raise ValueError(f"its header lacks {sorted(missing)}")
+    checks.option("its dtype", header["dtype"], _DTYPES)
+    return header
+
+
+def _array(archive: zipfile.ZipFile, name: str, shape: torch.Size, dtype: np.dtype) -> Tensor:
+    with archive.open(name) as member:
+        if np.lib.format.read_magic(member) != (1, 0):
+            raise ValueError(f"{name} is not in version 1.0 of numpy's format")
+        found = np.lib.format.read_array_header_1_0(member)
+        size = archive.getinfo(name).file_size - member.tell()
+        if found != (shape, False, dtype) or size != math.prod(shape) * dtype.itemsize:
+            raise ValueError(
+                f"{name} must be {dtype} of shape {tuple(shape)}; it has {size} bytes that claim "
+                f"to be {found[2]} of shape {found[0]}"
+            )
+        member.seek(0)
+        values = np.lib.format.read_array(member, allow_pickle=False)
+    return torch.from_numpy(values.astype(dtype.newbyteorder("="), copy=False))
+
+
+def _columns(columns: object, count: int) -> tuple[int, ...] | None:
+    if columns is None:
+        return None
+    if not isinstance(columns, list) or len(columns) != count:
+        raise ValueError(f"its input_columns must be a list of {count} integers")
+    return tuple(checks.integer("an input column", column, least=0) for column in columns)

@@ -1,0 +1,235 @@
+"""The paper's topology."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core import checks, torch_private
+from ..base import Device, check_whole
+from ..initial import CurveInit, sum_sd
+from ..linear import GPLinear
+from . import footprint, growth
+from .config import check_keys, layer_arguments, layer_config, planned_layer
+from .levels import LevelDamper
+from .units import Blocks, Placement, sum_units
+
+_SHALLOW_INIT = CurveInit(slope_sd=0.5)
+_ONE_PROCESS = Placement()
+
+
+def _unit_count(repetitions: int | str, in_features: int) -> int:
+    if isinstance(repetitions, str):
+        checks.option("repetitions, unless an integer,", repetitions, ("kolmogorov",))
+        return 2 * checks.integer("in_features", in_features) + 1
+    return checks.integer("repetitions", repetitions, least=0) + 1
+
+
+def _covering_domain(inner: GPLinear) -> tuple[float, float]:
+    """Two standard deviations of a new layer's sums either way, and at least (-1, 1)."""
+    reach = 2 * abs(inner.gain) * sum_sd(inner.init, inner.domain, inner.in_features)
+    reach = max(1.0, float(f"{reach:.2g}"))
+    return -reach, reach
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether calling the layer does nothing more than GPLinear.forward."""
+    return type(layer).forward is GPLinear.forward and not torch_private.has_hooks(layer)
+
+
+class KSTNetwork(nn.Module):
+    """``F(x) = sum_r outer_r(sum_d inner_rd(x_d))``, over ``repetitions + 1`` units.
+
+    A network that the device's memory cannot hold is refused before anything is allocated.
+
+    Args:
+        repetitions: the paper's R, or ``"kolmogorov"`` for the theorem's ``2 * in_features``.
+        bias: whether the output has one.
+        domain: the range of the inputs.
+        outer_domain: where the outer curves' points start; by default it covers the inner sums.
+        outer_init: replaces `init` for the outer curves.
+        block_size: how many units to work on at a time, which bounds the memory for activations.
+            None is all at once, and ``"auto"`` uses blocks for large networks only.
+        options: other keywords go to both GPLinear layers, `inner` and `outer`.
+    """
+
+    inner: GPLinear
+    outer: GPLinear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int = 1,
+        *,
+        repetitions: int | str = 1,
+        num_points: int = 6,
+        bias: bool = True,
+        domain: tuple[float, float] = (-1, 1),
+        outer_domain: tuple[float, float] | None = None,
+        init: CurveInit = _SHALLOW_INIT,
+        outer_init: CurveInit | None = None,
+        block_size: int | str | None = "auto",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.block_size = block_size
+        units = _unit_count(repetitions, in_features)
+        inner = dict(in_features=in_features, out_features=units, num_points=num_points, **options)
+        outer = {**inner, "in_features": units, "out_features": out_features}
+        inner.update(bias=False, domain=domain, init=init)
+        if outer_domain is None:
+            outer_domain = _covering_domain(planned_layer(inner))
+        outer.update(bias=bias, domain=outer_domain, init=outer_init or init)
+        self._build(inner, outer, device, dtype)
+
+    def _build(
+        self,
+        inner: dict[str, Any],
+        outer: dict[str, Any],
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        planned = planned_layer(inner, dtype), planned_layer(outer, dtype)
+        footprint.require_room(*planned, planned[0].out_features, checks.usable_device(device))
+        self.inner = GPLinear(**inner, device=device, dtype=dtype)
+        self.outer = GPLinear(**outer, device=device, dtype=dtype)
+
+    @classmethod
+    def paper(
+        cls, in_features: int, out_features: int = 1, *, repetitions: int | str = 1, **options: Any
+    ) -> "KSTNetwork":
+        """The paper's model as it stands: zero prior mean, plain sums and no bias."""
+
+        def init(fan_in: int) -> CurveInit:
+            return CurveInit(scale=0.5 * fan_in**-0.5, slope_sd=0)
+
+        return cls(
+            in_features,
+            out_features,
+            repetitions=repetitions,
+            bias=False,
+            mean="zero",
+            gain=1.0,
+            init=init(checks.integer("in_features", in_features)),
+            outer_init=init(_unit_count(repetitions, in_features)),
+            **options,
+        )
+
+    def config(self) -> dict[str, Any]:
+        """The architecture as it is now, in JSON's types. `from_config` rebuilds it."""
+        layers = {name: layer_config(name, getattr(self, name)) for name in ("inner", "outer")}
+        return {**layers, "block_size": self.block_size}
+
+    @classmethod
+    def from_config(
+        cls, config: Mapping[str, Any], device: Device = None, dtype: torch.dtype | None = None
+    ) -> "KSTNetwork":
+        """A newly initialised network of the architecture that `config()` described."""
+        check_keys("config", config, ("inner", "outer", "block_size"))
+        inner = layer_arguments("config['inner']", config["inner"])
+        outer = layer_arguments("config['outer']", config["outer"])
+        if inner["out_features"] != outer["in_features"]:
+            raise ValueError(
+                f"config has {inner['out_features']} inner outputs, "
+                f"but {outer['in_features']} outer inputs"
+            )
+        network = cls.__new__(cls)
+        nn.Module.__init__(network)
+        network.block_size = config["block_size"]
+        network._build(inner, outer, device, dtype)
+        return network
+
+    @property
+    def in_features(self) -> int:
+        return self.inner.in_features
+
+    @property
+    def out_features(self) -> int:
+        return self.outer.out_features
+
+    @property
+    def repetitions(self) -> int:
+        return self.inner.out_features - 1
+
+    @property
+    def block_size(self) -> int | str | None:
+        return self._block_size
+
+    @block_size.setter
+    def block_size(self, setting: int | str | None) -> None:
+        if isinstance(setting, str):
+            checks.option("block_size, unless an integer or None,", setting, ("auto",))
+        elif setting is not None:
+            setting = checks.integer("block_size", setting)
+        self._block_size = setting
+
+    def estimate(self, rows: int = 256, *, ranks: int = 1) -> footprint.Estimate:
+        """Parameters, memory and work for batches of `rows`, with the units spread over `ranks`.
+
+        Call it on a network built with ``device="meta"`` to know before anything is allocated.
+        """
+        rows, ranks = checks.integer("rows", rows, least=0), checks.integer("ranks", ranks)
+        self.config()  # It refuses layers of other kinds.
+        return footprint.estimate(self.inner, self.outer, self.block_size, rows, ranks)
+
+    def grow(self, repetitions: int | str, *optimizers: torch.optim.Optimizer) -> None:
+        """Raises R to `repetitions`. The new units start with no effect on the output.
+
+        The parameters are replaced, so pass every optimizer that trains them: each keeps its state
+        for the old units and takes on the new ones.
+        """
+        units, present = _unit_count(repetitions, self.in_features), self.repetitions + 1
+        if units < present:
+            raise ValueError(f"repetitions must be at least {present - 1}; got {units - 1}")
+        self.config()  # It refuses layers of other kinds.
+        # After a forward pass, a module under fully_shard shows plain copies of its parameters.
+        if any(hasattr(module, "reshard") for module in self.modules()):
+            raise TypeError("cannot grow a model under fully_shard; gather a sharded model first")
+        check_whole("grow", self)
+        if units > present:
+            growth.add_units(self.inner, self.outer, units - present, optimizers)
+
+    def damp_levels(self, optimizer: torch.optim.Optimizer) -> LevelDamper:
+        """Keeps the inner sums under the outer curves during training. Use it for wide inputs.
+
+        After each step it takes back most of the shift that is common to a unit's inner curves,
+        which their sum would magnify. ``remove()`` on the result ends that.
+        """
+        growth.check_optimizer(optimizer, self.parameters())
+        return LevelDamper(lambda: self.inner, optimizer)
+
+    def reset_parameters(self) -> None:
+        self.inner.reset_parameters()
+        self.outer.reset_parameters()
+
+    def fit_kernel(self) -> None:
+        """Fits each neuron's kernel to its present control points. This changes the curves."""
+        self.inner.fit_kernel()
+        self.outer.fit_kernel()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.inner, GPLinear) and isinstance(self.outer, GPLinear):
+            blocks = self._blocks_for(x, self.inner.out_features)
+            if blocks is not None:
+                if _is_plain(self.inner) and _is_plain(self.outer):
+                    return sum_units(x, self.inner, self.outer, blocks, _ONE_PROCESS)
+                warnings.warn(
+                    "a layer of this KSTNetwork has hooks or its own forward, so all units run at "
+                    "once, in more memory. block_size=None asks for that.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        y: Tensor = self.outer(self.inner(x))
+        return y
+
+    def _blocks_for(self, x: Tensor, units: int) -> Blocks | None:
+        if self._block_size == "auto" and units <= footprint.BLOCK_GRAIN:
+            return None
+        checks.float_tensor("x", x)
+        # A traced graph must not depend on the number of rows.
+        rows = x.numel() // self.in_features if torch_private.is_untraced(x) else 0
+        return footprint.choose_blocks(self._block_size, self.inner, self.outer, rows, units)

@@ -1,0 +1,125 @@
+"""A network as units: an output of its inner layer with the matching input of its outer layer.
+
+Units are independent up to the last sum, so any subset of them can be computed, stored or added
+on its own.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import functional
+from ..._core import backward, checks
+from ..._core.curves import Neurons, Spec
+from ...backends import backend_for
+from ...backends.base import Grads
+from ..linear import GPLinear
+from .blocks import BlockedSum
+from .config import layer_arguments, layer_config
+
+# The dimension of each layer's control_y that runs over the units.
+INNER, OUTER = 0, 1
+
+
+def named_tensors(layer: torch.nn.Module) -> dict[str, Tensor]:
+    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+
+
+def resized_arguments(layer: GPLinear, side: int, units: int) -> dict[str, Any]:
+    """GPLinear's arguments for a layer like this one with another number of units."""
+    arguments = layer_arguments("layer", layer_config("layer", layer))
+    return {**arguments, "out_features" if side == INNER else "in_features": units}
+
+
+def unit_dim(layer: GPLinear, side: int, name: str) -> int | None:
+    """The dimension of a layer's tensor that runs over the units, or None if they share it."""
+    if name == "spacing":
+        return 0 if side == OUTER else None
+    if name == "bias":
+        return 0 if side == INNER else None
+    return None if side == INNER and layer.tied and name != "control_y" else side
+
+
+def _autocast(x: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    if x.is_meta:
+        return nullcontext()
+    return torch.autocast(x.device.type, dtype, enabled=dtype is not None)
+
+
+def _known_layer(y: Tensor, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Tensor:
+    """A layer whose output is known already, so that its backward costs only one more solve."""
+    backend = backend_for(y.device)
+
+    def gradients(saved: Sequence[Any], grads: Sequence[Tensor], wanted: Sequence[bool]) -> Grads:
+        x, *parameters, bias = saved
+        neurons = Neurons._make(parameters)
+        grad = grads[0].to(x.dtype).reshape(len(x), len(neurons.control_y))
+        curves = backend.solve_layer(neurons, bias, spec)
+        return backend.backward(grad, x, neurons, curves, spec, wanted)
+
+    output: Tensor = backward.Recomputed.apply(lambda _: y.detach(), gradients, x, *neurons, bias)
+    return output
+
+
+class Blocks(NamedTuple):
+    size: int
+    keep_sums: bool  # Otherwise the backward pass computes the inner sums again.
+
+
+class Placement:
+    """Where the units are: here all in one process. kstgp_fast.distributed spreads them."""
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """The values of a tensor that every process holds in full."""
+        return tensor
+
+    def operand(self, tensor: Tensor, dim: int | None) -> Tensor:
+        """What this process's units use of a tensor, given its `unit_dim`."""
+        return tensor
+
+    def add_up(self, partial: Tensor) -> Tensor:
+        return partial
+
+
+def sum_units(
+    x: Tensor, inner: GPLinear, outer: GPLinear, blocks: Blocks | None, place: Placement
+) -> Tensor:
+    """``outer(inner(x))``, a block of units at a time. Partial sums have at least 32 bits."""
+    checks.float_tensor("x", x)
+    autocast = functional.autocast_dtype(x)
+    inner_options = (inner.mean, inner.method, inner.gain)
+    outer_options = (outer.mean, outer.method, outer.gain)
+
+    def inner_sums(x: Tensor, *tensors: Tensor, known: Tensor | None = None) -> Tensor:
+        parameters, bias = tensors[:5], tensors[10] if len(tensors) > 10 else None
+        if known is None:
+            with _autocast(x, autocast):  # A backward pass calls this outside the caller's.
+                return functional.affine_gp_linear(x, parameters, *inner_options, bias)
+        call = functional.linear_call(x, parameters, bias, *inner_options, autocast)
+        return _known_layer(known, *call)
+
+    def outer_sum(sums: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
+        dtype = checks.compute_dtype(sums.dtype)
+        with _autocast(x, None):
+            parameters = tuple([tensor.to(dtype) for tensor in tensors[5:10]])
+            return functional.affine_gp_linear(sums.to(dtype), parameters, *outer_options)
+
+    tensors = [x, *inner.curve_parameters(), *outer.curve_parameters()]
+    dims = [None, *[unit_dim(inner, INNER, name) for name in Neurons._fields]]
+    dims += [unit_dim(outer, OUTER, name) for name in Neurons._fields]
+    if inner.bias is not None:
+        tensors.append(inner.bias)
+        dims.append(unit_dim(inner, INNER, "bias"))
+    tensors = [place.operand(tensor, dim) for tensor, dim in zip(tensors, dims, strict=True)]
+
+    if blocks is None:
+        total = outer_sum(inner_sums(*tensors), *tensors)
+    else:
+        total = BlockedSum(inner_sums, outer_sum, tuple(dims), *blocks).total(*tensors)
+    total = place.add_up(total)
+    if outer.bias is not None:
+        total = total + place.whole(outer.bias)
+    return total.to(autocast or x.dtype)

@@ -1,0 +1,1 @@
+"""The estimators for tables. Their public path is kstgp_fast.sklearn."""

@@ -1,0 +1,69 @@
+"""What users stored with a release opens whole, and gives that release's numbers."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import kstgp_fast as kg
+
+from ..support.layers import assert_all_close
+from ..support.released.write_fixtures import every_layer, small_network, train_step
+
+FOLDER = Path(__file__).parents[1] / "support" / "released" / "e04bfbc"
+EXPECTED = torch.load(FOLDER / "expected.pt")
+
+
+def with_state(model, name):
+    model.load_state_dict(torch.load(FOLDER / "states.pt")[name])
+    return model
+
+
+MODELS = {
+    "pickled layers": lambda: torch.load(FOLDER / "layers.pt", weights_only=False),
+    "pickled frozen model": lambda: torch.load(FOLDER / "frozen.pt", weights_only=False),
+    "state dict": lambda: with_state(every_layer(), "layers"),
+    "frozen state dict": lambda: with_state(kg.freeze(every_layer()), "frozen"),
+    "exported program": lambda: torch.export.load(FOLDER / "layers.pt2").module(),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_gives_its_outputs_and_gradients(name):
+    model, want = MODELS[name](), EXPECTED["models"]
+    y = model(want["x"])
+    assert_all_close([y, model(want["x"][1:])], [want["y"], want["y"][1:]], 2e-5)
+    if "frozen" not in name:
+        # An exported program lists its parameters in an order of its own.
+        parameters = [model.get_parameter(key) for key, _ in every_layer().named_parameters()]
+        assert_all_close(torch.autograd.grad(y.sin().sum(), parameters), want["grads"], 2e-4)
+
+
+def test_unpickled_layers_are_whole():
+    model, want = MODELS["pickled layers"](), EXPECTED["models"]
+    assert repr(model) == repr(every_layer())
+    model.load_state_dict(model.state_dict())
+    assert_all_close([kg.freeze(pickle.loads(pickle.dumps(model)))(want["x"])], [want["y"]], 2e-5)
+    assert kg.refine(model, want["x"], 6).change < 0.05
+
+
+def test_a_distributed_checkpoint_resumes():
+    network, want = small_network(), EXPECTED["checkpoint"]
+    optimizer = torch.optim.Adam(kg.parameter_groups(network, lr=0.05))
+    assert kg.distributed.load_checkpoint(FOLDER / "checkpoint", network, optimizer) == 1
+    train_step(network, optimizer, want["x"])
+    assert_all_close([network(want["x"])], [want["y after the next step"]], 2e-5)
+
+
+def test_estimators_explainers_and_their_results():
+    stored, want = pickle.loads((FOLDER / "analyses.pickle").read_bytes()), EXPECTED["analyses"]
+    rows = want["rows"].numpy()
+    got = [stored["classifier"].predict_proba(rows), stored["regressor"].predict(rows)]
+    assert_all_close([*map(torch.tensor, got)], [want["probabilities"], want["predictions"]], 1e-9)
+    assert str(stored["explainer"].feature_importance()) == want["importance"]
+    assert stored["explainer"].counterfactuals(rows[0], "high")
+    assert [type(result).__name__ for result in stored["results"]] == want["results"]
+    assert all(map(str, stored["results"]))
+    formula = next(result for result in stored["results"] if type(result).__name__ == "Formula")
+    assert formula.evaluate(rows) == pytest.approx(stored["explainer"].formula().evaluate(rows))

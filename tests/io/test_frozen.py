@@ -1,0 +1,121 @@
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import kstgp_fast as kg
+from kstgp_fast.backends import backend_for
+
+from ..support import oracle
+from ..support.layers import formula, roughened, steps_of
+
+LAYERS = {
+    "linear": (lambda: kg.GPLinear(3, 4, learn_kernel=True), (5, 2, 3)),
+    "tied": (lambda: kg.GPLinear(3, 4, tied=True), (3,)),
+    "activation": (lambda: kg.GPActivation(4, dim=1, groups=2, init="gelu"), (5, 4, 3, 2)),
+    "shared-activation": (lambda: kg.GPActivation(1, init="silu"), (5, 3)),
+    "conv": (lambda: kg.GPConv2d(2, 4, 2, padding=1, groups=2), (5, 2, 3, 3)),
+    "tied-conv": (lambda: kg.GPConv1d(2, 4, 2, 2, tied=True), (2, 7)),
+    "network": (lambda: kg.KSTNetwork(3, 2), (5, 3)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_frozen_copy_only_evaluates(name):
+    build, shape = LAYERS[name]
+    layer, x = roughened(build()), torch.randn(shape)
+    want, frozen = formula(layer, x.double()), kg.freeze(layer)
+    assert layer.training
+    assert not frozen.training
+    assert list(frozen.parameters()) == []
+    roughened(layer)
+    backend = backend_for(x.device)
+    with mock.patch.object(backend, "solve", None), steps_of(backend) as ran:
+        assert oracle.error(frozen(x), want) < 2e-5
+    assert ran == {"forward"}
+    # The curves stay in float32, so only the storage of x and y rounds.
+    assert oracle.error(frozen.half()(x.half()), want) < 3e-3
+    assert oracle.error(frozen.double()(x.double()), want) < 2e-5
+
+
+def test_shared_layers_stay_shared_and_others_are_copied():
+    layer = kg.GPLinear(3, 3)
+    model = nn.Sequential(layer, nn.Linear(3, 3), layer)
+    frozen = kg.freeze(model)
+    assert frozen[0] is frozen[2]
+    assert frozen[1] is not model[1]
+    assert model[1].weight.requires_grad
+
+
+def test_what_cannot_be_frozen_or_run_is_refused():
+    with pytest.raises(ValueError, match="meta device"):
+        kg.freeze(kg.GPLinear(2, 2, device="meta"))
+    layer = kg.GPLinear(2, 2)
+    with pytest.raises(ValueError, match="must have 2 features"):
+        kg.freeze(layer)(torch.ones(2, 3))
+    with pytest.raises(TypeError, match=r"x is torch\.float64"):
+        kg.freeze(layer)(torch.ones(2, 2).double())
+    with pytest.raises(ValueError, match="must have 2 channels"):
+        kg.freeze(kg.GPActivation(2))(torch.ones(2, 3))
+    layer.register_forward_hook(lambda module, x, y: 2 * y)
+    with pytest.raises(TypeError, match="hooks would be lost"):
+        kg.freeze(layer)
+
+
+def plain_formula(x, level, slope, lengthscale, alpha, centres, weights):
+    distance = x[:, None, :, None] - centres
+    base = 1 + distance**2 / (2 * alpha * lengthscale**2)[..., None]
+    curves = level + slope * distance[..., 0] + (weights * base ** -alpha[..., None]).sum(-1)
+    return curves.sum(-1)
+
+
+def run_onnx(model, example, path):
+    kg.export_onnx(model, example, path)
+    graph = onnx.load(path)
+    onnx.checker.check_model(graph)
+    assert {node.domain for node in graph.graph.node} == {""}
+    assert not graph.functions
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(["y"], {"x": x.numpy()})[0])
+
+
+def test_a_trained_network_agrees_with_onnx_and_a_plain_formula(tmp_path):
+    model, x = kg.KSTNetwork(3, 2, repetitions=3), 2 * torch.rand(200, 3) - 1
+    model.outer = kg.GPLinear(4, 2, tied=True)
+    # Here log(1 + z) would lose five digits.
+    model.inner.alpha[0] = 1e4
+    optimizer = torch.optim.Adam(kg.parameter_groups(model, 0.05))
+    for _ in range(100):
+        optimizer.zero_grad()
+        (model(x) - (3 * x[:, :2] * x[:, 2:]).sin()).square().mean().backward()
+        optimizer.step()
+    run = run_onnx(model, x[:1], tmp_path / "model.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+    for rows in (1, 7, 200):
+        want, plain = model(x[:rows]), x[:rows].double().numpy()
+        for layer in kg.freeze(model):
+            arrays = {name: a.numpy().astype(np.float64) for name, a in layer.arrays().items()}
+            plain = plain_formula(plain, **arrays)
+        assert oracle.error(run(x[:rows]), want) < 1e-5
+        assert oracle.error(torch.from_numpy(plain), want) < 1e-5
+    assert oracle.error(run(1e25 * x), model(1e25 * x)) < 1e-5
+
+
+def test_convolutions_and_activations_go_to_onnx(tmp_path):
+    model = nn.Sequential(
+        kg.GPConv2d(2, 4, 2, stride=2, padding=1, groups=2),
+        kg.GPActivation(4, dim=1, groups=2, init="gelu"),
+        nn.Flatten(2),
+        kg.GPConv1d(4, 3, 2, padding=1, padding_mode="reflect", tied=True),
+        kg.GPActivation(1, init="silu"),
+    )
+    run = run_onnx(roughened(model), torch.randn(2, 2, 4, 4), tmp_path / "model.onnx")
+    for rows in (1, 5):
+        x = torch.randn(rows, 2, 4, 4)
+        assert oracle.error(run(x), model(x)) < 1e-5

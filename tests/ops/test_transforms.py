@@ -1,0 +1,252 @@
+"""Every way of differentiating, batching and tracing, on every layer and backend."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import kstgp_fast as kg
+from kstgp_fast._core import chunking, convolution
+from kstgp_fast.backends import backend_for
+
+from ..support.layers import ByFormula, assert_all_close, leaves, roughened, step, steps_of
+
+OPTIONS = {"num_points": 4, "learn_kernel": True, "dtype": torch.float64}
+LAYERS = {
+    "linear": (lambda: kg.GPLinear(3, 2, **OPTIONS), (5, 3)),
+    "tied": (lambda: kg.GPLinear(3, 2, tied=True, mean="zero", **OPTIONS), (5, 2, 3)),
+    "activation": (lambda: kg.GPActivation(4, dim=1, groups=2, init="gelu", **OPTIONS), (5, 4, 2)),
+    "conv2d": (lambda: kg.GPConv2d(2, 4, 2, 2, 1, groups=2, **OPTIONS), (5, 2, 3, 2)),
+    "tied-conv1d": (lambda: kg.GPConv1d(2, 3, 2, dilation=2, tied=True, **OPTIONS), (5, 2, 4)),
+    "frozen": (lambda: kg.GPLinear(3, 2, **OPTIONS).requires_grad_(False), (5, 3)),
+}
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def as_function(model):
+    """f(x, *trained parameters), and those parameters."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    def function(x, *values):
+        return func.functional_call(model, dict(zip(trained, values, strict=True)), (x,))
+
+    return function, tuple(p.detach() for p in trained.values())
+
+
+def loss_of(function):
+    return lambda *tensors: function(*tensors).sin().sum()
+
+
+def pattern(tensor):
+    return torch.arange(tensor.numel()).to(tensor).cos().view(tensor.shape)
+
+
+def on_functions(transform):
+    def run(model, x):
+        function, parameters = as_function(model)
+        tensors = (x, *parameters)
+        found = transform(function, tensors, tuple(range(len(tensors))))
+        return torch.utils._pytree.tree_leaves(found)
+
+    return run
+
+
+def orders(model, x):
+    variables, found = leaves(model, x), []
+    value = model(variables[0]).sin().sum()
+    for _ in range(4):
+        grads = torch.autograd.grad(value, variables, create_graph=True)
+        value = sum((grad * pattern(grad)).sum() for grad in grads)
+        found += grads
+    return found
+
+
+def one_gradient_at_a_time(model, x):
+    """Each create_graph pass leaves out what it was not asked for, and nothing else."""
+    variables = leaves(model, x)
+    value = model(variables[0]).sin().sum()
+    grads = [torch.autograd.grad(value, each, create_graph=True)[0] for each in variables]
+    return [*grads, *torch.autograd.grad(sum(grad.square().sum() for grad in grads), variables)]
+
+
+def duals(function, tensors, _):
+    with forward_ad.dual_level():
+        y = function(*(forward_ad.make_dual(t, pattern(t)) for t in tensors))
+        return tuple(forward_ad.unpack_dual(y))
+
+
+def along_pattern(function):
+    return lambda *tensors: func.jvp(function, tensors, tuple(map(pattern, tensors)))[1]
+
+
+def tangent_of_backward(model, x):
+    """The forward pass is over before forward mode begins."""
+    variables = leaves(model, x)
+    y = model(variables[0])
+    with forward_ad.dual_level():
+        grads = torch.autograd.grad(y, variables, forward_ad.make_dual(pattern(y), y.detach()))
+        return [forward_ad.unpack_dual(grad).tangent for grad in grads]
+
+
+def batched_gradients(model, x, vmap):
+    variables = leaves(model, x)
+    y = model(variables[0])
+    seeds = torch.stack([pattern(y), y.detach()])
+    if vmap:
+        return func.vmap(lambda seed: torch.autograd.grad(y, variables, seed))(seeds)
+    return torch.autograd.grad(y, variables, seeds, is_grads_batched=True)
+
+
+def per_sample(function, tensors, every):
+    def loss(row, *parameters):
+        return loss_of(function)(row[None], *parameters)
+
+    return func.vmap(func.grad(loss, every), (0, *[None] * (len(tensors) - 1)))(*tensors)
+
+
+def ensembles(function, tensors, every):
+    """Each tensor in turn is the only one with a batch dimension."""
+    return [
+        func.vmap(function, tuple(0 if i == index else None for i in every))(
+            *(torch.stack([t, 0.9 * t]) if i == index else t for i, t in enumerate(tensors))
+        )
+        for index in every
+    ]
+
+
+def in_inference_mode(model, x):
+    with torch.inference_mode():
+        return [model(x.clone())]
+
+
+def checkpointed(model, x, reentrant):
+    model.zero_grad()
+    x, *parameters = leaves(model, x)
+    checkpoint(model, x, use_reentrant=reentrant).sin().sum().backward()
+    return [x.grad, *(p.grad for p in parameters)]
+
+
+def compiled(model, x, dynamic):
+    fast = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    return fast, model
+
+
+def exported(model, x, strict):
+    """Traced without gradients and at another size, then differentiated."""
+    shapes = ({0: torch.export.Dim("batch")},)
+    with torch.no_grad():
+        program = torch.export.export(model, (x[:3],), dynamic_shapes=shapes, strict=strict)
+    module = program.module()
+    return module, module
+
+
+def traced_by_make_fx(model, x):
+    function, parameters = as_function(model)
+    graph = make_fx(lambda *tensors: function(*tensors))(0.5 * x, *(2 * p for p in parameters))
+    return lambda x: graph(x, *leaves(model, x)[1:]), model
+
+
+BOTH, FORWARD, NEITHER = {"forward", "backward"}, {"forward"}, set()
+# Each transform, and the passes of it that the chosen backend must serve.
+TRANSFORMS = {
+    "backward": (step, BOTH),
+    "inference_mode": (in_inference_mode, FORWARD),
+    "checkpoint": (functools.partial(checkpointed, reentrant=False), BOTH),
+    "checkpoint-reentrant": (functools.partial(checkpointed, reentrant=True), BOTH),
+    "create_graph-to-4th-order": (orders, FORWARD),
+    "create_graph-one-at-a-time": (one_gradient_at_a_time, FORWARD),
+    "is_grads_batched": (functools.partial(batched_gradients, vmap=False), FORWARD),
+    "vmap-of-autograd.grad": (functools.partial(batched_gradients, vmap=True), FORWARD),
+    "dual-through-backward": (tangent_of_backward, FORWARD),
+    "backward-through-vmap": (lambda m, x: step(m, x, lambda x: func.vmap(m)(x[:, None])), NEITHER),
+    **{
+        name: (on_functions(transform), NEITHER)
+        for name, transform in {
+            "dual-tensors": duals,
+            "grad": lambda f, t, every: func.grad(loss_of(f), every)(*t),
+            "vmap": ensembles,
+            "per-sample-grad": per_sample,
+            "jacrev": lambda f, t, every: func.jacrev(f, every)(*t),
+            "jvp": lambda f, t, _: along_pattern(f)(*t),
+            "hessian": lambda f, t, every: [row[0] for row in func.hessian(loss_of(f), every)(*t)],
+            "jvp-of-jvp": lambda f, t, _: along_pattern(along_pattern(loss_of(f)))(*t),
+            "grad-of-jvp": lambda f, t, every: func.grad(along_pattern(loss_of(f)), every)(*t),
+            "grad-of-grad": lambda f, t, e: func.grad(loss_of(func.grad(loss_of(f))), e)(*t),
+            "jvp-of-vjp": lambda f, t, _: along_pattern(func.vjp(f, *t)[1])(f(*t)),
+            "functionalize": lambda f, t, _: func.functionalize(f)(*t),
+        }.items()
+    },
+}
+TRACERS = {
+    "compile": functools.partial(compiled, dynamic=False),
+    "compile-dynamic": functools.partial(compiled, dynamic=True),
+    "export": functools.partial(exported, strict=False),
+    "export-strict": functools.partial(exported, strict=True),
+    "make_fx": traced_by_make_fx,
+}
+
+
+def problem(name, device):
+    build, shape = LAYERS[name]
+    layer, x = roughened(build()), torch.randn(shape, dtype=torch.float64)
+    model = kg.freeze(layer) if name == "frozen" else copy.deepcopy(layer)
+    return model.to(device), ByFormula(layer), x
+
+
+def on_each_backend(device, run, want, served):
+    for name in kg.available_backends(device):
+        with kg.use_backend(name), steps_of(backend_for(torch.device(device))) as ran:
+            assert_all_close(run(), want, 1e-8)
+        assert served <= ran, f"{name} served only {ran}"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transform(transform, layer, device):
+    model, formulas, x = problem(layer, device)
+    run, served = TRANSFORMS[transform]
+    on_each_backend(device, lambda: run(model, x.to(device)), run(formulas, x), served)
+
+
+@pytest.mark.parametrize("layer", ["linear", "tied-conv1d"])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transform_in_chunks(transform, layer, monkeypatch):
+    monkeypatch.setattr(chunking, "_CPU_CHUNK", 100 if layer == "linear" else 300)
+    monkeypatch.setattr(convolution, "BLOCK_ELEMENTS", 24)
+    model, formulas, x = problem(layer, "cpu")
+    run = TRANSFORMS[transform][0]
+    with kg.use_backend("reference"):
+        assert_all_close(run(model, x), run(formulas, x), 1e-8)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_tracer(tracer, layer, device):
+    torch.compiler.reset()
+    model, formulas, x = problem(layer, device)
+    call, owner = TRACERS[tracer](model, x.to(device))
+    # An exported frozen layer is standard operators alone.
+    served = NEITHER if layer == "frozen" and tracer.startswith("export") else BOTH
+    on_each_backend(device, lambda: step(owner, x.to(device), call), step(formulas, x), served)
+    if tracer == "compile-dynamic":
+        more = torch.cat([x, -x, x[:1]])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert_all_close(step(owner, more.to(device), call), step(formulas, more), 1e-8)
+    if tracer.startswith("export"):
+        assert_all_close(orders(owner, x.to(device)), orders(formulas, x), 1e-8)
+
+
+@pytest.mark.parametrize("transform", ["per-sample-grad", "jvp"])
+def test_compiled_transform(transform):
+    torch.compiler.reset()
+    model, formulas, x = problem("linear", "cpu")
+    run = TRANSFORMS[transform][0]
+    fast = torch.compile(run, backend="aot_eager", fullgraph=True)
+    assert_all_close(fast(model, x), run(formulas, x), 1e-8)
