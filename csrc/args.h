@@ -30,7 +30,9 @@ struct SolveArgs {
   int points;
   bool linear_mean;
   double gain;  // multiplies control_y
+  // Without control_y's data, output o has row o of the identity: these are a tied layer's basis.
   Strided control_x, control_y, lengthscale, alpha, noise;
+  Address bias;    // [outputs], or 0; the forward adds it to the first input's levels
   Address curves;  // [inputs, fields, outputs]: the forward's result, or the backward's gradient
   // Backward only, contiguous.
   Address grad_control_x, grad_control_y;            // [outputs, inputs, points]

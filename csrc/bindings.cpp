@@ -7,7 +7,6 @@
 #include "args.h"
 #include "cpu/driver.h"
 #include "cpu/interruption.h"
-#include "cpu/layer.h"
 
 namespace py = pybind11;
 using namespace kstgp;
@@ -21,15 +20,15 @@ Strided strided(const StridedTuple& fields) {
 }
 
 SolveArgs solve_args(Dtype dtype, Index outputs, Index inputs, int points, bool linear_mean,
-                     double gain, const std::array<StridedTuple, 5>& parameters, Address curves,
-                     const std::array<Address, 5>& grads) {
+                     double gain, const std::array<StridedTuple, 5>& parameters, Address bias,
+                     Address curves, const std::array<Address, 5>& grads) {
   const auto& [x, y, lengthscale, alpha, noise] = parameters;
   return {dtype,          outputs,        inputs,
           points,         linear_mean,    gain,
           strided(x),     strided(y),     strided(lengthscale),
-          strided(alpha), strided(noise), curves,
-          grads[0],       grads[1],       grads[2],
-          grads[3],       grads[4]};
+          strided(alpha), strided(noise), bias,
+          curves,         grads[0],       grads[1],
+          grads[2],       grads[3],       grads[4]};
 }
 
 unsigned long main_thread;
@@ -80,8 +79,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
-  module.def("cpu_layer", &cpu::layer_forward, without_gil);
-  module.def("cpu_layer_backward", &cpu::layer_backward, without_gil);
   module.def("cpu_report_table", &cpu::report_table, without_gil);
   module.def("cpu_multiply_add_loop", &cpu::multiply_add_loop, without_gil);
 }

@@ -25,6 +25,7 @@ class SolveArgs:
         linear_mean: bool,
         gain: float,
         parameters: Sequence[tuple[int, int, int, int]],
+        bias: int,
         curves: int,
         grads: Sequence[int],
         /,
@@ -67,9 +68,3 @@ def cpu_evaluate(args: EvaluateArgs, instruction_set: int, threads: int, /) -> N
 def cpu_evaluate_backward(args: EvaluateArgs, instruction_set: int, threads: int, /) -> None: ...
 def cpu_report_table(args: EvaluateArgs, instruction_set: int, /) -> TableReport: ...
 def cpu_multiply_add_loop(steps: int, instruction_set: int, threads: int, /) -> float: ...
-def cpu_layer(
-    layer: tuple[object, ...], instruction_set: int, threads: int, bias: int, /
-) -> bool: ...
-def cpu_layer_backward(
-    layer: tuple[object, ...], instruction_set: int, threads: int, grads: Sequence[int], /
-) -> None: ...

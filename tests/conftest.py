@@ -7,7 +7,6 @@ from hypothesis import HealthCheck, settings
 
 from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.base import Backend
-from kstgp_fast.backends.cpu import CpuBackend
 
 from .support.routes import USABLE_ROUTES
 
@@ -39,13 +38,8 @@ def _poisoned_buffers():
 
 def _activated(route, monkeypatch):
     ran = []
-
-    def spy_on(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda self, *a: ran.append(self) or original(self, *a))
-
-    spy_on(Backend, "forward")
-    spy_on(CpuBackend, "plain_forward")
+    forward = Backend.forward
+    monkeypatch.setattr(Backend, "forward", lambda self, *a: ran.append(self) or forward(self, *a))
     with route.activate():
         backend = backend_for(torch.device(route.device))
         yield route

@@ -77,3 +77,12 @@ def test_a_float64_file_is_loaded_as_float32(tmp_path):
     with LikeMps():
         loaded = kg.load(tmp_path / "network.npz", device="cpu", dtype=torch.float32)
     assert torch.equal(loaded.inner.control_y, network.inner.control_y.float())
+
+
+@pytest.mark.parametrize("init", [None, "gelu"])
+def test_a_learned_kernel_is_set_from_the_cpus_float64(init):
+    layer = kg.GPActivation(3, init=init, learn_kernel=True)
+    settings = [torch.tensor(value, dtype=torch.float64) for value in (1.5, 2.0, 0.02)]
+    with LikeMps() as mps:
+        mps.placed(layer).set_kernel(*settings)
+    assert layer.lengthscale.tolist() == pytest.approx([1.5] * 3)

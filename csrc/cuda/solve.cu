@@ -37,12 +37,13 @@ KSTGP_INLINE void solve_neuron(const SolveArgs& args, Index input, Index output,
   };
   for (int j = 0; j < points; ++j) {
     neuron.curve.centre[j] = parameter(args.control_x, j);
-    neuron.value[j] = parameter(args.control_y, j);
+    neuron.value[j] = args.control_y.data ? parameter(args.control_y, j) : T(j == output);
   }
   neuron.curve.lengthscale = parameter(args.lengthscale);
   neuron.curve.alpha = parameter(args.alpha);
   neuron.noise = parameter(args.noise);
   neuron.solve(args.linear_mean, args.gain);
+  if (args.bias && input == 0) neuron.curve.level += reinterpret_cast<const T*>(args.bias)[output];
 
   T* fields =
       reinterpret_cast<T*>(args.curves) + input * field_count(points) * args.outputs + output;

@@ -3,11 +3,13 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .curves import KERNEL_NAMES, MAX_POINTS
+from . import torch_private
+from .curves import KERNEL_NAMES, MAX_POINTS, Neurons
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -65,28 +67,26 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 
-def operands(
-    names: Sequence[str], tensors: Sequence[Tensor], *, autocast: bool = False
-) -> list[Tensor]:
-    """Checks that the tensors go with the first, and returns the others in its compute dtype.
-
-    They have its dtype, or float32 beside a 16-bit one. Under autocast any but float64 mix.
-    """
+def matching(names: Sequence[str], tensors: Sequence[Any]) -> None:
+    """All tensors must be on the first one's device, and have its dtype or its compute dtype."""
     first = tensors[0]
-    float_tensor(names[0], first)
-    wanted, device = compute_dtype(first.dtype), first.device
-    converted = []
-    for name, tensor in zip(names[1:], tensors[1:], strict=False):
+    for name, tensor in zip(names, tensors, strict=False):
         float_tensor(name, tensor)
-        if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {device}")
-        dtype = tensor.dtype
-        if dtype != wanted:
-            if dtype != first.dtype and not (autocast and compute_dtype(dtype) == wanted):
-                raise TypeError(f"{name} is {dtype}, but {names[0]} is {first.dtype}")
-            tensor = tensor.to(wanted)
-        converted.append(tensor)
-    return converted
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, but {names[0]} is on {first.device}")
+        if tensor.dtype not in (first.dtype, compute_dtype(first.dtype)):
+            raise TypeError(f"{name} is {tensor.dtype}, but {names[0]} is {first.dtype}")
+
+
+def exact_tensor(
+    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    float_tensor(name, tensor)
+    if (tuple(tensor.shape), tensor.dtype, tensor.device) != (tuple(shape), dtype, device):
+        raise ValueError(
+            f"{name} must be {dtype} of shape {tuple(shape)} on {device}; "
+            f"got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
 
 
 def point_limit(name: str, points: int) -> None:
@@ -94,15 +94,22 @@ def point_limit(name: str, points: int) -> None:
         raise ValueError(f"{name} must have 1 to {MAX_POINTS} control points; got {points}")
 
 
-def broadcast_to_rank(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Checks that the tensor broadcasts to `shape`, and gives it as many dimensions."""
+def broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     own = tensor.shape
-    if own == shape:
-        return tensor
     missing = len(shape) - len(own)
     if missing < 0 or any(a != 1 and a != b for a, b in zip(own, shape[missing:], strict=True)):
         raise ValueError(f"{name} must broadcast to {tuple(shape)}; got shape {tuple(own)}")
-    return tensor[(None,) * missing] if missing else tensor
+
+
+def neuron_shapes(neurons: Neurons, dimensions: Sequence[str]) -> None:
+    """control_y must have these dimensions, and the other parameters must broadcast to it."""
+    shape = neurons.control_y.shape
+    if len(shape) != len(dimensions):
+        raise ValueError(f"control_y must have shape ({', '.join(dimensions)}); got {tuple(shape)}")
+    point_limit("control_y", shape[-1])
+    broadcasts("control_x", neurons.control_x, shape)
+    for name, tensor in zip(KERNEL_NAMES, neurons[2:], strict=True):
+        broadcasts(name, tensor, shape[:-1])
 
 
 def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
@@ -113,3 +120,9 @@ def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
         if not valid.all():
             expected = "zero or more" if name == "noise" else "positive"
             raise ValueError(f"{name} must be finite and {expected}; got {values[~valid][0]:g}")
+
+
+def readable_kernel_values(*kernel: Tensor) -> None:
+    """Checks lengthscale, alpha and noise wherever reading them costs nothing."""
+    if kernel[0].device.type == "cpu" and torch_private.is_untraced(*kernel):
+        kernel_values(*map(torch_private.unwrapped, kernel))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import backward, torch_private
+from . import saving, torch_private
 
 Tensors = tuple[Tensor, ...]
 
@@ -34,7 +34,7 @@ class Formula(NamedTuple):
         if self._dimension_to_cut(tensors) is None or _needs_plain_operations(tensors):
             return self.in_chunks(tensors)
         # Bound methods, since torch.func would take the tuple apart.
-        results: Tensors = backward.Recomputed.apply(self.in_chunks, self.gradients, *tensors)
+        results: Tensors = saving.Recomputed.apply(self.in_chunks, self.gradients, *tensors)
         return results
 
     def gradients(
@@ -50,7 +50,7 @@ class Formula(NamedTuple):
 
         outputs = tuple(self.inputs[index] for index in chosen)
         formula = Formula(pull_back, self.inputs + self.outputs, outputs, self.width)
-        return backward.with_gaps(formula(*tensors, *grads), wanted)
+        return saving.with_gaps(formula(*tensors, *grads), wanted)
 
     def in_chunks(self, tensors: Sequence[Tensor]) -> Tensors:
         """Halves the longest dimension until a chunk fits, which also makes sums pairwise."""

@@ -1,81 +1,65 @@
-"""A convolution as a summed or tied layer over patches, a block of patches at a time.
+"""A convolution as a summed or tied layer over patches, one block of patches at a time.
 
 Patches are many times the size of the image, so the backward pass cuts them out again. In here
-images have their channels last, and a patch runs over positions and then channels: cutting it out
+images have their channels last, and a patch runs over positions and then channels. Cutting it out
 then copies whole runs of memory.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.base import Grads
 from . import torch_private
+from .curves import Grads, Patches, Solved
 
-# Elements in one block of patches: rows enough to pay for a table, in a small workspace.
+# A block of this many elements has rows enough to pay for a table, and needs little memory.
 BLOCK_ELEMENTS = 1 << 22
 
 Index = tuple[slice, ...]
 
 
-class Window(NamedTuple):
-    """The kernel, on images that are already padded. A sequence has a width of 1."""
+def _taps(images: Tensor, patches: Patches) -> list[Index]:
+    """For each position within a patch, the pixels that it meets."""
 
-    height: int
-    width: int
-    stride_down: int
-    stride_across: int
-    dilation_down: int
-    dilation_across: int
-    groups: int
+    def pixels(axis: int) -> list[slice]:
+        length = images.shape[1 + axis] - patches.span(axis) + 1
+        starts = range(0, patches.span(axis), patches[4 + axis])
+        return [slice(start, start + length, patches[2 + axis]) for start in starts]
 
-    def span(self, axis: int) -> int:
-        return (self[axis] - 1) * self[4 + axis] + 1
+    return [(slice(None), down, across) for down in pixels(0) for across in pixels(1)]
 
-    def positions(self, height: int, width: int) -> tuple[int, int]:
-        down = (height - self.span(0)) // self.stride_down + 1
-        return down, (width - self.span(1)) // self.stride_across + 1
 
-    def taps(self, images: Tensor) -> list[Index]:
-        """For each position of the kernel, the pixels that it meets."""
+def _unfold(images: Tensor, patches: Patches) -> Tensor:
+    """One row for each patch."""
+    return torch.cat([images[tap] for tap in _taps(images, patches)], 3).flatten(0, 2)
 
-        def pixels(axis: int) -> list[slice]:
-            length = images.shape[1 + axis] - self.span(axis) + 1
-            starts = range(0, self.span(axis), self[4 + axis])
-            return [slice(start, start + length, self[2 + axis]) for start in starts]
 
-        return [(slice(None), down, across) for down in pixels(0) for across in pixels(1)]
+def _fold(rows: Tensor, images: Tensor, patches: Patches) -> Tensor:
+    """The adjoint of `_unfold`."""
+    grid = (images.shape[0], *patches.positions(*images.shape[1:3]), rows.shape[1])
+    parts, total = rows.reshape(grid).split(images.shape[3], 3), None
+    for tap, part in zip(_taps(images, patches), parts, strict=True):
+        total = _added(total, part, tap, images.shape)
+    assert total is not None
+    return total
 
-    def patches(self, images: Tensor) -> Tensor:
-        """``(rows, inputs)``."""
-        return torch.cat([images[tap] for tap in self.taps(images)], 3).flatten(0, 2)
 
-    def fold(self, patches: Tensor, images: Tensor) -> Tensor:
-        """The adjoint of `patches`."""
-        grid = (images.shape[0], *self.positions(*images.shape[1:3]), patches.shape[1])
-        parts, total = patches.reshape(grid).split(images.shape[3], 3), None
-        for tap, part in zip(self.taps(images), parts, strict=True):
-            total = _added(total, part, tap, images.shape)
-        assert total is not None
-        return total
-
-    def blocks(self, images: Tensor) -> Iterator[tuple[Index, Index]]:
-        """Where each block lies in the input and the output: whole images, or strips of one."""
-        down, across = self.positions(*images.shape[1:3])
-        line = across * images.shape[3] * self.height * self.width
-        if not torch_private.is_untraced(images) or len(images) * down * line <= BLOCK_ELEMENTS:
-            yield (), ()
-            return
-        lines = max(1, BLOCK_ELEMENTS // line)
-        count = max(1, lines // down)
-        for first in range(0, len(images), count):
-            some = slice(first, first + count)
-            for top in range(0, down, lines):
-                bottom = min(top + lines, down)
-                end = (bottom - 1) * self.stride_down + self.span(0)
-                yield (some, slice(top * self.stride_down, end)), (some, slice(top, bottom))
+def _blocks(images: Tensor, patches: Patches) -> Iterator[tuple[Index, Index]]:
+    """Where each block lies in the input and in the output. It is whole images, or a strip."""
+    down, across = patches.positions(*images.shape[1:3])
+    line = across * images.shape[3] * patches.height * patches.width
+    if not torch_private.is_untraced(images) or len(images) * down * line <= BLOCK_ELEMENTS:
+        yield (), ()
+        return
+    lines = max(1, BLOCK_ELEMENTS // line)
+    count = max(1, lines // down)
+    for first in range(0, len(images), count):
+        some = slice(first, first + count)
+        for top in range(0, down, lines):
+            bottom = min(top + lines, down)
+            end = (bottom - 1) * patches.stride_down + patches.span(0)
+            yield (some, slice(top * patches.stride_down, end)), (some, slice(top, bottom))
 
 
 def _at(tensor: Tensor, index: Index) -> Tensor:
@@ -83,6 +67,7 @@ def _at(tensor: Tensor, index: Index) -> Tensor:
 
 
 def _added(total: Tensor | None, part: Tensor, index: Index, shape: tuple[int, ...]) -> Tensor:
+    """Adds the part at `index` of a total of this shape, which the first part creates."""
     if total is None:
         if part.shape == shape:
             return part
@@ -98,16 +83,21 @@ def _interleaved(tensor: Tensor, dim: int, run: int) -> Tensor:
     return split.transpose(dim, dim + 1).reshape(shape).contiguous()
 
 
-def _groups(
-    x: Tensor, curves: Tensor, mix: Tensor | None, window: Window
-) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-    """Each group's images, curves and mix, in this module's order."""
-    taps, groups = window.height * window.width, window.groups
-    images, curves = x.permute(0, 2, 3, 1).chunk(groups, 3), _interleaved(curves, 0, taps)
-    if mix is None:
-        return [(a, b, None) for a, b in zip(images, curves.chunk(groups, 2), strict=True)]
-    mixes = _interleaved(mix, 1, taps).chunk(groups)
-    return [(a, curves, b) for a, b in zip(images, mixes, strict=True)]
+def _groups(x: Tensor, solved: Solved, patches: Patches) -> list[tuple[Tensor, Solved]]:
+    """Each group's images and its part of the layer, with the inputs in this module's order."""
+    taps, groups = patches.height * patches.width, patches.groups
+    curves = _interleaved(solved.curves, 0, taps)
+
+    def by_outputs(tensor: Tensor | None) -> list[Tensor | None]:
+        if tensor is None:
+            return [None] * groups
+        return [*(_interleaved(tensor, 1, taps) if tensor.dim() > 1 else tensor).chunk(groups)]
+
+    # The groups of a tied layer share its basis.
+    own_curves = curves.chunk(groups, 2) if solved.coefficients is None else [curves] * groups
+    parts = zip(own_curves, *[by_outputs(tensor) for tensor in solved[1:]], strict=True)
+    images = x.permute(0, 2, 3, 1).chunk(groups, 3)
+    return [(own, Solved(*part)) for own, part in zip(images, parts, strict=True)]
 
 
 def _channels_first(parts: list[Tensor]) -> Tensor:
@@ -116,23 +106,19 @@ def _channels_first(parts: list[Tensor]) -> Tensor:
 
 
 def convolve(
-    evaluate: Callable[[Tensor, Tensor, Tensor | None], Tensor],
-    x: Tensor,
-    curves: Tensor,
-    mix: Tensor | None,
-    window: Window,
+    on_rows: Callable[[Tensor, Solved], Tensor], x: Tensor, solved: Solved, patches: Patches
 ) -> Tensor:
-    """Over x of ``(images, channels, height, width)``, with the inputs in nn.Conv's order.
+    """Convolves x of ``(images, channels, height, width)``. The inputs are in nn.Conv's order.
 
-    `evaluate` takes patches, a group's curves, and its part of a tied layer's control_y.
+    `on_rows` applies one group's part of the layer to a matrix of patches.
     """
-    results, grid = [], window.positions(*x.shape[2:])
-    for images, own_curves, own_mix in _groups(x, curves, mix, window):
+    results, grid = [], patches.positions(*x.shape[2:])
+    for images, own in _groups(x, solved, patches):
         y = None
-        for source, target in window.blocks(images):
-            block = _at(images, source).to(curves.dtype).contiguous()
-            rows = evaluate(window.patches(block), own_curves, own_mix).to(x.dtype)
-            part = rows.view(block.shape[0], *window.positions(*block.shape[1:3]), rows.shape[1])
+        for source, target in _blocks(images, patches):
+            block = _at(images, source).to(own.curves.dtype).contiguous()
+            rows = on_rows(_unfold(block, patches), own).to(x.dtype)
+            part = rows.view(block.shape[0], *patches.positions(*block.shape[1:3]), rows.shape[1])
             y = _added(y, part, target, (x.shape[0], *grid, rows.shape[1]))
         assert y is not None
         results.append(y)
@@ -140,36 +126,37 @@ def convolve(
 
 
 def convolve_backward(
-    backward: Callable[[Tensor, Tensor, Tensor, Tensor | None], Grads],
+    on_rows: Callable[[Tensor, Tensor, Solved], Grads],
     grad: Tensor,
     x: Tensor,
-    curves: Tensor,
-    mix: Tensor | None,
-    window: Window,
+    solved: Solved,
+    patches: Patches,
 ) -> Grads:
-    """The gradients of x, the curves and the mix, where `backward` gives them for patches."""
-    by_group = []
-    parts = zip(grad.chunk(window.groups, 1), _groups(x, curves, mix, window), strict=True)
-    for own_grad, (images, own_curves, own_mix) in parts:
+    """The gradients of x, the curves and the coefficients, which `on_rows` gives for patches."""
+    by_group, dtype = [], solved.curves.dtype
+    parts = zip(grad.chunk(patches.groups, 1), _groups(x, solved, patches), strict=True)
+    for own_grad, (images, own) in parts:
         grads: Grads = [None] * 3
-        for source, target in window.blocks(images):
-            block = _at(images, source).to(curves.dtype).contiguous()
+        for source, target in _blocks(images, patches):
+            block = _at(images, source).to(dtype).contiguous()
             rows = _at(own_grad.permute(0, 2, 3, 1), target).reshape(-1, own_grad.shape[1])
-            found = backward(rows.to(curves.dtype), window.patches(block), own_curves, own_mix)
+            found = on_rows(rows.to(dtype), _unfold(block, patches), own)
             if found[0] is not None:
-                grads[0] = _added(grads[0], window.fold(found[0], block), source, images.shape)
+                grads[0] = _added(grads[0], _fold(found[0], block, patches), source, images.shape)
             for index in (1, 2):
                 total, part = grads[index], found[index]
                 grads[index] = part if total is None or part is None else total + part
-            del found  # Or the next block's would be made beside it.
+            del found  # Otherwise the next block's gradients would be made beside these.
         by_group.append(grads)
 
-    of_x, of_curves, of_mix = ([t for g in by_group if (t := g[i]) is not None] for i in range(3))
-    if mix is not None and of_curves:
-        of_curves = [sum(of_curves[1:], of_curves[0])]  # The groups share a tied layer's basis.
-    channels = x.shape[1] // window.groups
+    of_x, of_curves, of_coefficients = (
+        [t for grads in by_group if (t := grads[index]) is not None] for index in range(3)
+    )
+    if solved.coefficients is not None and of_curves:
+        of_curves = [sum(of_curves[1:], of_curves[0])]
+    channels = x.shape[1] // patches.groups
     return [
         _channels_first(of_x).to(x.dtype) if of_x else None,
         _interleaved(torch.cat(of_curves, 2), 0, channels) if of_curves else None,
-        _interleaved(torch.cat(of_mix), 1, channels) if of_mix else None,
+        _interleaved(torch.cat(of_coefficients), 1, channels) if of_coefficients else None,
     ]

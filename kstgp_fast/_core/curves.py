@@ -1,4 +1,4 @@
-"""What every backend agrees on: a layer's parameters, its options, and its solved curves.
+"""The types that every backend agrees on: a layer's parameters, its options and its solved curves.
 
 A solved layer is one tensor of *curves*, ``(inputs, 4 + 2 points, outputs)``. Its fields are the
 four below, then the centres, then the weights (csrc/args.h has the same table)::
@@ -6,6 +6,7 @@ four below, then the centres, then the weights (csrc/args.h has the same table):
     curve(x) = level + slope (x - centre[0]) + sum_j weight[j] k(x, centre[j])
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,9 +17,11 @@ MAX_POINTS = 64
 KERNEL_NAMES = ("lengthscale", "alpha", "noise")
 MEANS = ("zero", "linear")
 METHODS = ("auto", "exact", "table")
-# summed, tied: x (rows, inputs) -> (rows, outputs).
-# channels: x (outer, outputs, inner) -> the same shape; the parameters have one input.
+# "summed" and "tied" map x of (rows, inputs) to (rows, outputs). "channels" maps x of
+# (outer, outputs, inner) to the same shape, and its parameters have one input.
 LAYOUTS = ("summed", "tied", "channels")
+
+Grads = list[Tensor | None]  # A gradient that nobody asked for is None.
 
 
 def field_count(points: int) -> int:
@@ -27,6 +30,11 @@ def field_count(points: int) -> int:
 
 def point_count(curves: Tensor) -> int:
     return (curves.shape[1] - CENTRES) // 2
+
+
+def curves_shape(control_y_shape: Sequence[int], layout: str) -> tuple[int, int, int]:
+    outputs, inputs, points = control_y_shape
+    return inputs, field_count(points), points if layout == "tied" else outputs
 
 
 class Neurons(NamedTuple):
@@ -38,14 +46,59 @@ class Neurons(NamedTuple):
     alpha: Tensor  # (outputs, inputs)
     noise: Tensor  # (outputs, inputs)
 
+    def share_all_but_values(self) -> bool:
+        """Whether all outputs have one control_x and kernel. Leading dimensions may be missing."""
+        ranks = zip((self.control_x, *self[2:]), (3, 2, 2, 2), strict=True)
+        return all(tensor.dim() < rank or tensor.shape[0] == 1 for tensor, rank in ranks)
+
     def expanded(self) -> "Neurons":
         shape = self.control_y.shape
         kernel = (tensor.expand(shape[:2]) for tensor in self[2:])
         return Neurons(self.control_x.expand(shape), self.control_y, *kernel)
 
 
+class Solved(NamedTuple):
+    """A layer after its solve. Only a tied layer has more than the curves."""
+
+    curves: Tensor  # For a tied layer these are its basis: one cardinal curve for each point.
+    coefficients: Tensor | None = None  # (outputs, inputs, points), which multiply the basis
+    bias: Tensor | None = None  # (outputs,); other layers have it in their first input's levels
+    slopes: Tensor | None = None  # (outputs, inputs), of lines that the coefficients leave out
+
+
+class Kept(NamedTuple):
+    """What a forward pass hands to its backward pass, which recomputes whatever is None."""
+
+    curves: Tensor | None = None
+    features: Tensor | None = None  # a tied layer's basis at x
+
+
+class Patches(NamedTuple):
+    """How a convolution cuts patches from padded images. A sequence has a width of 1."""
+
+    height: int
+    width: int
+    stride_down: int
+    stride_across: int
+    dilation_down: int
+    dilation_across: int
+    groups: int
+
+    def span(self, axis: int) -> int:
+        """How many pixels lie between a patch's two ends, both included."""
+        return (self[axis] - 1) * self[4 + axis] + 1
+
+    def positions(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width of the result, for images of this size."""
+        down = (height - self.span(0)) // self.stride_down + 1
+        return down, (width - self.span(1)) // self.stride_across + 1
+
+
 class Spec(NamedTuple):
+    """Everything that a backend needs to know of a call besides its tensors."""
+
     layout: str
     mean: str
     method: str
-    gain: float  # multiplies every curve
+    gain: float  # It multiplies every curve.
+    patches: Patches | None = None  # With these, x and y are (images, channels, height, width).

@@ -1,4 +1,4 @@
-"""The model's formulas in plain torch, with no checks and no chunks.
+"""The model's formulas as torch operations, with no checks and no chunks.
 
 Control points run along the last dimension, and everything before it broadcasts.
 """
@@ -72,28 +72,31 @@ def valid_kernel(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> Tensor:
 
 def solve(*neurons: Tensor, mean: str, gain: float) -> Tensor:
     """Curves (curves.py) from the five parameters, all of full shape. An invalid kernel is NaN."""
-    control_x, control_y, lengthscale, alpha, noise = (t.to(solve_dtype(t)) for t in neurons)
+    control_x, control_y, lengthscale, alpha, noise = neurons
     level, slope, residual = (gain * t for t in prior_mean(control_x, control_y, mean))
     factor = cholesky_factor(control_x, lengthscale, alpha, noise)
     whitened = whiten(factor, residual[..., None])
     weights = torch.linalg.solve_triangular(factor.mT, whitened, upper=True)[..., 0]
     level = torch.where(valid_kernel(lengthscale, alpha, noise), level, math.nan)
     head = torch.stack([level, slope, lengthscale, alpha], dim=-1)
-    fields = torch.cat([head, control_x, weights], dim=-1).to(neurons[1].dtype)
+    fields = torch.cat([head, control_x, weights], dim=-1)
     return fields.permute(1, 2, 0).contiguous()
 
 
-def curve_values(
-    x: Tensor, curves: Tensor, *, shared_kernel: bool = False, log1p: Elementwise = torch.log1p
-) -> Tensor:
-    """Every curve at x, which broadcasts against (inputs, outputs)."""
+def evaluate(layout: str, x: Tensor, curves: Tensor, log1p: Elementwise = torch.log1p) -> Tensor:
+    """A layer's output. For a tied layer it is the features, ``(rows, inputs, points)``."""
     points = point_count(curves)
     head, centres, weights = curves.split([CENTRES, points, points], dim=1)
     level, slope, lengthscale, alpha = head.unbind(1)
-    if shared_kernel:
+    if layout == "tied":  # An input's curves share their kernel values.
         centres, lengthscale, alpha = centres[..., :1], lengthscale[:, :1], alpha[:, :1]
-    values = kernel(x[..., None, :] - centres, lengthscale[:, None], alpha[:, None], log1p)
-    return level + slope * (x - centres[:, 0]) + (weights * values).sum(-2)
+    # This x broadcasts against (inputs, outputs).
+    x = x.transpose(1, 2)[..., None, :] if layout == "channels" else x[..., None]
+    bumps = kernel(x[..., None, :] - centres, lengthscale[:, None], alpha[:, None], log1p)
+    values = level + slope * (x - centres[:, 0]) + (weights * bumps).sum(-2)
+    if layout == "channels":
+        return values[..., 0, :].transpose(1, 2)
+    return values if layout == "tied" else values.sum(1)
 
 
 def curve_slopes(x: Tensor, curves: Tensor) -> Tensor:

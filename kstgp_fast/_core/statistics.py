@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..backends.reference import check_kernel_values
 from . import checks, formulas
 from .chunking import Formula, Tensors
 from .curves import KERNEL_NAMES, MEANS
@@ -25,7 +24,8 @@ def _points(name: str, tensor: Tensor) -> int:
 
 
 def _flattened(tensor: Tensor, batch: torch.Size, *points: int) -> Tensor:
-    return tensor.expand((*batch, *points)).reshape(batch.numel(), *points)
+    wide = tensor.to(checks.compute_dtype(tensor.dtype))  # A broadcast's gradient is a sum.
+    return wide.expand((*batch, *points)).reshape(batch.numel(), *points)
 
 
 def log_marginal_likelihood(
@@ -46,14 +46,15 @@ def log_marginal_likelihood(
     """
     checks.option("mean", mean, MEANS)
     names = ("control_y", "control_x", *KERNEL_NAMES)
-    control_x, *kernel = checks.operands(names, (control_y, control_x, lengthscale, alpha, noise))
+    kernel = (lengthscale, alpha, noise)
+    checks.matching(names, (control_y, control_x, *kernel))
     points = _points("control_y", control_y)
     if control_x.shape[-1:] != (points,):
         raise ValueError(f"control_x must have {points} points; got {tuple(control_x.shape)}")
     batch = _batch_shape(
         names, [control_y.shape[:-1], control_x.shape[:-1], *(t.shape for t in kernel)]
     )
-    check_kernel_values(*kernel)
+    checks.readable_kernel_values(*kernel)
 
     def likelihood(*tensors: Tensor) -> Tensors:
         positions, values, *settings = (t.to(formulas.solve_dtype(t)) for t in tensors)
@@ -77,12 +78,13 @@ def posterior_variance(
     says how far x is from the control points, not how uncertain a trained model is.
     """
     names = ("x", "control_x", *KERNEL_NAMES)
-    control_x, *kernel = checks.operands(names, (x, control_x, lengthscale, alpha, noise))
+    kernel = (lengthscale, alpha, noise)
+    checks.matching(names, (x, control_x, *kernel))
     points = _points("control_x", control_x)
     shapes = [x.shape, control_x.shape[:-1], *(t.shape for t in kernel)]
     shape = _batch_shape(names, shapes)
     batch = shape[len(shape) - max(map(len, shapes[1:])) :]
-    check_kernel_values(*kernel)
+    checks.readable_kernel_values(*kernel)
 
     def variance(*tensors: Tensor) -> Tensors:
         at, positions, *settings = (t.to(formulas.solve_dtype(t)) for t in tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _Key = torch._C.DispatchKey
 _functorch = torch._C._functorch
 
@@ -49,17 +49,35 @@ def is_batched_gradient(grad: Tensor) -> bool:
     return not torch.compiler.is_compiling() and _functorch.is_legacy_batchedtensor(grad)
 
 
-def is_untraced(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary tensors with memory, and nothing records what is done to them."""
-    if (
+def is_exporting_or_jit_tracing() -> bool:
+    return is_exporting() or torch.jit.is_tracing()
+
+
+def _is_tracing() -> bool:
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch._C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
-    ):
+    )
+
+
+def is_untraced(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary tensors with memory, and nothing records what is done to them."""
+    return not _is_tracing() and all(
+        t is None or (type(t) in _ORDINARY_TYPES and not t.is_meta) for t in tensors
+    )
+
+
+def is_readable(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether they are untraced, and their memory holds their values.
+
+    That of a lazily negated view, such as the imaginary part of a conjugate, has the wrong sign.
+    """
+    if _is_tracing():
         return False
-    for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_meta):
+    for t in tensors:
+        if t is not None and (type(t) not in _ORDINARY_TYPES or t.is_meta or t.is_neg()):
             return False
     return True
 
@@ -78,11 +96,10 @@ def without_ended_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def gradients_in_use(ctx: Any, wanted: Sequence[bool]) -> list[bool]:
-    """Narrows needs_input_grad, which ignores what this call of autograd.grad asked for.
-
-    The wanted operands must come before any that is not a tensor.
-    """
+def gradients_in_use(
+    ctx: Any, operands: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> list[bool]:
+    """Narrows needs_input_grad, which ignores what this call of autograd.grad asked for."""
 
     def in_use(node: Any) -> bool:
         try:
@@ -90,8 +107,9 @@ def gradients_in_use(ctx: Any, wanted: Sequence[bool]) -> list[bool]:
         except RuntimeError:  # It refuses a leaf whose gradient was asked for.
             return True
 
-    edges = ctx.next_functions
-    return [want and in_use(edges[index][0]) for index, want in enumerate(wanted)]
+    edges = iter(ctx.next_functions)  # Only tensors have one.
+    nodes = [None if operand is None else next(edges)[0] for operand in operands]
+    return [want and in_use(node) for node, want in zip(nodes, wanted, strict=True)]
 
 
 def running_backward_pass() -> int:

@@ -8,40 +8,51 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.curves import LEVEL, Neurons, Spec
+from .._core import convolution, formulas
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Solved, Spec
 
-Grads = list[Tensor | None]
 
-
-class Needs(NamedTuple):
-    """The gradients that a backward step is asked for."""
+class WantedGradients(NamedTuple):
+    """The gradients that the backward of an evaluation is asked for."""
 
     x: bool
     curves: bool
-    kernel: bool  # the lengthscale and alpha fields of the curves; otherwise they may be zero
-    control_y: bool  # the tied layer's coefficients
+    kernel: bool  # Without it, those of the curves' lengthscale and alpha may be left at zero.
+    control_y: bool  # These are a tied layer's coefficients.
 
 
 @dataclass(frozen=True)
 class MethodChoice:
-    """How a call's forward pass runs, and why."""
+    """How a call's forward pass runs, and why.
 
-    method: str  # "exact", "table" or "tied"
+    Attributes:
+        method: ``"exact"``, ``"table"`` or ``"tied"``.
+        reason: a sentence for people to read.
+        table_share: the share of the (row, neuron) pairs that a table serves.
+        grid_nodes: the mean number of nodes of an input that has a table.
+        outliers: the number of input values that lie outside their table.
+        sharp_neurons: the number of neurons that are too sharp for their table.
+    """
+
+    method: str
     reason: str
-    table_share: float = 0.0  # of the (row, neuron) pairs; the exact kernel has the others
-    grid_nodes: float = 0.0  # per input that has a table
-    outliers: int = 0  # input values outside their table
-    sharp_neurons: int = 0  # neurons too sharp for their table
+    table_share: float = 0.0
+    grid_nodes: float = 0.0
+    outliers: int = 0
+    sharp_neurons: int = 0
 
     def __str__(self) -> str:
         return f"{self.method}: {self.reason}"
 
 
 class Backend(ABC):
-    """Kernels without autograd.
+    """Computes layers on checked operands, with no autograd.
 
-    x, y and their gradients have x's storage dtype; the parameters and curves are float32 or
-    float64. Arguments may have any strides and are never written to. Results are contiguous.
+    A backend provides the six abstract steps. One that fuses the solve into the evaluation also
+    overrides `forward` and `backward`, and need keep no curves between them.
+
+    x, y and their gradients have x's dtype, and the parameters and curves are float32 or float64.
+    Arguments may have any strides and are never written to. Results are contiguous.
     """
 
     name: str
@@ -50,14 +61,18 @@ class Backend(ABC):
         return self.name
 
     @abstractmethod
-    def solve(self, neurons: Neurons, spec: Spec) -> Tensor:
-        """The curves of ``spec.gain * control_y``. An invalid kernel gives a NaN level."""
+    def solve(self, neurons: Neurons, spec: Spec, bias: Tensor | None = None) -> Tensor:
+        """The curves of ``spec.gain * control_y``. An invalid kernel gives a NaN level.
+
+        A tied layer gets those of `cardinal_neurons`. The bias joins the first input's levels,
+        where it costs no pass over the output.
+        """
 
     @abstractmethod
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
-        """The wanted parameters' gradients, one for each neuron even where they broadcast."""
+        """The wanted parameters' gradients, one for each solved curve even where they broadcast."""
 
     @abstractmethod
     def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
@@ -65,92 +80,170 @@ class Backend(ABC):
 
     @abstractmethod
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, needs: Needs
+        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
     ) -> Grads:
         """The gradients of x and the curves."""
 
     @abstractmethod
-    def tied(self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
-        """``bias[o] + sum_ij control_y[o, i, j] basis_ij(x[:, i])``.
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """``bias[o] + sum_ij control_y[o, i, j] basis_ij(x[:, i])``, and any features to keep.
 
-        `basis` is the curves of `cardinal_neurons`: those of one input share centres and kernel.
+        The curves of one input in `basis` share their centres and kernel.
         """
 
     @abstractmethod
     def tied_backward(
-        self, grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, needs: Needs
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        features: Tensor | None,
+        wanted: WantedGradients,
     ) -> Grads:
         """The gradients of x, basis and control_y. A shared field's may lie in any curve."""
 
-    def choose_method(self, x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
-        """What `evaluate` does with a summed layer."""
+    def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
+        """What `forward` does with a summed layer."""
         return MethodChoice("exact", f"the {self.name} backend has only the exact method")
 
-    def solve_layer(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Tensor:
-        """The curves that `evaluate`, or for a tied layer `tied`, takes."""
+    def solve_layer(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Solved:
         if spec.layout == "tied":
-            return self.solve(cardinal_neurons(neurons), spec)
-        curves = self.solve(neurons, spec)
-        return curves if bias is None else self.add_bias(curves, bias)
+            return Solved(self.solve(neurons, spec), neurons.control_y, bias)
+        return Solved(self.solve(neurons, spec, bias))
 
-    def add_bias(self, curves: Tensor, bias: Tensor) -> Tensor:
-        """As a level of the first input's curves, the bias costs no pass over the output."""
-        curves[0, LEVEL].add_(bias)
-        return curves
+    def solve_layer_backward(
+        self, grad_curves: Tensor | None, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        """`solve_backward`, with each gradient summed to its parameter's shape."""
+        if grad_curves is None or not any(wanted):
+            return [None] * len(neurons)
+        grads = self.solve_backward(grad_curves, neurons, spec, wanted)
+        return [
+            grad if grad is None or grad.shape == own.shape else grad.sum_to_size(own.shape)
+            for grad, own in zip(grads, neurons, strict=True)
+        ]
+
+    def apply(self, x: Tensor, solved: Solved, spec: Spec) -> tuple[Tensor, Tensor | None]:
+        """A solved layer's output, and any features to keep."""
+        if spec.patches is not None:
+
+            def on_rows(rows: Tensor, part: Solved) -> Tensor:
+                return self.apply(rows, part, spec._replace(patches=None))[0]
+
+            return convolution.convolve(on_rows, x, solved, spec.patches), None
+        if solved.coefficients is None:
+            return self.evaluate(x, solved.curves, spec), None
+        return self.tied(x, solved.curves, solved.coefficients, solved.bias)
+
+    def apply_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        solved: Solved,
+        spec: Spec,
+        wanted: WantedGradients,
+        features: Tensor | None = None,
+    ) -> Grads:
+        """The gradients of x, the curves and the coefficients."""
+        if spec.patches is not None:
+
+            def on_rows(grad: Tensor, rows: Tensor, part: Solved) -> Grads:
+                return self.apply_backward(grad, rows, part, spec._replace(patches=None), wanted)
+
+            return convolution.convolve_backward(on_rows, grad, x, solved, spec.patches)
+        curves, coefficients, _, slopes = solved
+        if coefficients is None:
+            return [*self.evaluate_backward(grad, x, curves, spec, wanted), None]
+        if slopes is None or not wanted.x:
+            return self.tied_backward(grad, x, curves, coefficients, features, wanted)
+        grad, wide_x = grad.to(slopes.dtype), x.to(slopes.dtype)  # The sum is then rounded once.
+        grad_x, *others = self.tied_backward(grad, wide_x, curves, coefficients, features, wanted)
+        assert grad_x is not None
+        return [
+            grad_x.addmm_(grad, slopes).to(x.dtype),
+            *others,
+        ]  # Autocast skips an in-place call.
 
     def forward(
         self, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec
-    ) -> tuple[Tensor, Tensor]:
-        """The layer's output, and the curves that its backward needs."""
-        curves = self.solve_layer(neurons, bias, spec)
-        if spec.layout == "tied":
-            return self.tied(x, curves, neurons.control_y, bias), curves
-        return self.evaluate(x, curves, spec), curves
+    ) -> tuple[Tensor, Kept]:
+        """A layer's output, and what is worth keeping for `backward`."""
+        solved = self.solve_layer(neurons, bias, spec)
+        y, features = self.apply(x, solved, spec)
+        return y, Kept(solved.curves, features)
 
     def backward(
         self,
         grad: Tensor,
         x: Tensor,
         neurons: Neurons,
-        curves: Tensor,
+        kept: Kept,
         spec: Spec,
         wanted: Sequence[bool],
     ) -> Grads:
         """The wanted ones among the gradients of x, the five parameters and the bias."""
-        want_x, *want_neurons, want_bias = wanted
-        want_y, want_kernel = want_neurons[1], want_neurons[2] or want_neurons[3]
-        grad_y = grad_bias = None
+        if kept.curves is None:
+            kept = kept._replace(curves=self.solve(neurons, spec))
+        assert kept.curves is not None
         if spec.layout == "tied":
-            want_neurons[1] = False
-            needs = Needs(want_x, any(want_neurons), want_kernel, want_y)
-            grad_x, grad_curves, grad_y = self.tied_backward(
-                grad, x, curves, neurons.control_y, needs
-            )
-            solved = cardinal_neurons(neurons)
-            if want_bias:
-                grad_bias = grad.sum(0, dtype=curves.dtype)
-        else:
-            needs = Needs(want_x, any(want_neurons) or want_bias, want_kernel, False)
-            grad_x, grad_curves = self.evaluate_backward(grad, x, curves, spec, needs)
-            solved = neurons
-            if want_bias and grad_curves is not None:
-                grad_bias = grad_curves[0, LEVEL].clone()
-        grads: Grads = [None] * len(neurons)
-        if grad_curves is not None and any(want_neurons):
-            grads = self.solve_backward(grad_curves, solved, spec, want_neurons)
-        for index, full in enumerate(grads):
-            if full is not None and full.shape != neurons[index].shape:
-                grads[index] = full.sum_to_size(neurons[index].shape)
-        if grad_y is not None:
-            grads[1] = grad_y
+            return self._tied_layer_backward(grad, x, neurons, kept, spec, wanted)
+        of_neurons = wanted[1:6]
+        asked = WantedGradients(wanted[0], any(wanted[1:7]), wanted[3] or wanted[4], False)
+        grad_x, grad_curves, _ = self.apply_backward(grad, x, Solved(kept.curves), spec, asked)
+        grads = self.solve_layer_backward(grad_curves, neurons, spec, of_neurons)
+        grad_bias = grad_curves[0, LEVEL].clone() if wanted[6] and grad_curves is not None else None
         return [grad_x, *grads, grad_bias]
 
+    def _tied_layer_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        neurons: Neurons,
+        kept: Kept,
+        spec: Spec,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        want_x, want_positions, want_values, *want_kernel, want_bias = wanted[:7]
+        assert kept.curves is not None
+        solved, slopes = Solved(kept.curves, neurons.control_y), None
+        if any(want_kernel) and spec.mean == "linear" and kept.curves.dtype == torch.float32:
+            # A line through the control points is reproduced whatever the kernel, so its terms in
+            # the kernel's gradients cancel, and over a wide domain their rounding is all that is
+            # left. The line is therefore taken out, and its own gradients are added separately.
+            wide = formulas.solve_dtype(kept.curves)
+            line = formulas.prior_mean(neurons[0].to(wide), neurons[1].to(wide), "linear")
+            slopes, residuals = line[1].float(), line[2].float()
+            solved = Solved(kept.curves, residuals, None, spec.gain * slopes)
+        of_basis = (want_positions, False, *want_kernel)
+        moves_line = want_positions and slopes is not None
+        asked = WantedGradients(
+            want_x, any(of_basis), any(want_kernel[:2]), want_values or moves_line
+        )
+        grad_x, grad_basis, grad_y = self.apply_backward(
+            grad, x, solved, spec, asked, kept.features
+        )
+        grads = self.solve_layer_backward(grad_basis, neurons, spec, of_basis)
+        if slopes is not None and grads[0] is not None and grad_y is not None:
+            grads[0] = grads[0] - (slopes[..., None] * grad_y).sum_to_size(grads[0].shape)
+        grads[1] = grad_y if want_values else None
+        return [grad_x, *grads, bias_gradient(grad, kept.curves.dtype) if want_bias else None]
 
-def cardinal_neurons(neurons: Neurons) -> Neurons:
-    """For each input of a tied layer, the curves whose control values are rows of the identity.
 
-    A curve is linear in its control values, so every output is a combination of these.
+def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """For a bias that is added to the rows or the images of an output."""
+    return grad.sum(0 if grad.dim() == 2 else (0, 2, 3), dtype=dtype)
+
+
+def cardinal_neurons(neurons: Neurons, spec: Spec) -> Neurons:
+    """The neurons to solve. For a tied layer, their control values are the rows of the identity.
+
+    A curve is linear in its control values, so every output is a combination of those curves.
     """
+    if spec.layout != "tied":
+        return neurons
     control_y = neurons.control_y
     _, inputs, points = control_y.shape
     identity = torch.eye(points, dtype=control_y.dtype, device=control_y.device)

@@ -2,16 +2,15 @@
 
 import functools
 import os
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import Neurons, Spec, field_count
+from .._core.curves import Neurons, Spec
 from . import extension
-from .base import Grads, MethodChoice
-from .compiled import CompiledBackend, address
+from .base import MethodChoice
+from .compiled import CompiledBackend
 from .extension import native
 
 INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
@@ -24,6 +23,7 @@ def instruction_sets() -> list[str]:
 
 class CpuBackend(CompiledBackend):
     name = "cpu"
+    most_kept_features = 1 << 20
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__()
@@ -45,70 +45,12 @@ class CpuBackend(CompiledBackend):
         kernel = native.cpu_evaluate_backward if backward else native.cpu_evaluate
         kernel(args, self._target, torch.get_num_threads())
 
-    def plain_forward(
-        self, x: Tensor, parameters: Sequence[Tensor], bias: Tensor | None, spec: Spec
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """`forward` for the operands that shortcut.py accepts; also a tied layer's features."""
-        (outputs, inputs, points), rows = parameters[1].shape, x.shape[0]
-        tied = spec.layout == "tied"
-        result = x.new_empty(inputs * points, rows) if tied else x.new_empty(rows, outputs)
-        curves = x.new_empty(inputs, field_count(points), points if tied else outputs)
-        call = self._plain_call(x, parameters, curves, spec, result)
-        if not native.cpu_layer(*call, 0 if tied else address(bias)):
-            checks.kernel_values(*parameters[2:])
-        if not tied:
-            return result, curves, None
-        return torch.nn.functional.linear(result.T, parameters[1].flatten(1), bias), curves, result
-
-    def plain_backward(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        parameters: Sequence[Tensor],
-        curves: Tensor,
-        features: Tensor | None,
-        spec: Spec,
-        wanted: Sequence[bool],
-    ) -> Grads:
-        """`backward` for `plain_forward`."""
-        grad = grad.resolve_neg().contiguous()
-        grads = [
-            torch.empty_like(x) if wanted[0] else None,
-            torch.empty_like(parameters[0]) if wanted[1] else None,
-            torch.empty_like(parameters[1]) if wanted[2] else None,
-            x.new_empty(grad.shape[1]) if wanted[6] else None,
-        ]
-        targets = [*map(address, grads)]
-        if features is not None:
-            if grads[2] is not None:
-                torch.mm(grad.T, features.T, out=grads[2].flatten(1))
-            if grads[3] is not None:
-                torch.sum(grad, 0, out=grads[3])
-            targets[2:] = 0, 0
-            if any(targets):
-                grad = torch.mm(parameters[1].flatten(1).T, grad.T, out=x.new_empty(features.shape))
-        if any(targets):
-            native.cpu_layer_backward(*self._plain_call(x, parameters, curves, spec, grad), targets)
-        return [*grads[:3], None, None, None, grads[3]]
-
-    def _plain_call(
-        self, x: Tensor, parameters: Sequence[Tensor], curves: Tensor, spec: Spec, y: Tensor
-    ) -> tuple[tuple[object, ...], int, int]:
-        options = (
-            self._methods[spec.method],
-            spec.layout == "tied",
-            spec.mean == "linear",
-            spec.gain,
-        )
-        addresses = [*map(Tensor.data_ptr, (x, *parameters, curves, y))]
-        layer = (x.shape[0], *parameters[1].shape, *options, addresses)
-        return layer, self._target, torch.get_num_threads()
-
     def multiply_add_loop(self, steps: int) -> float:
         """Runs nothing but float32 multiply-adds on torch's threads, and returns their number."""
         return native.cpu_multiply_add_loop(steps, self._target, torch.get_num_threads())
 
-    def choose_method(self, x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
+    def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
+        curves = self.solve(neurons, spec)
         if spec.method == "exact":
             return MethodChoice("exact", "it was asked for")
         if curves.dtype != torch.float32:

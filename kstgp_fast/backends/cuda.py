@@ -33,7 +33,7 @@ class CudaBackend(CompiledBackend):
     workspace_limit = 128 << 20
     # Two chunks of features can be alive at once: another 128 MB in float64.
     feature_chunk = 1 << 23
-    feature_chunk_rows = (32, 65536)
+    feature_chunk_rows = (32, 4096)
 
     def __init__(self, module: ModuleType) -> None:
         super().__init__()

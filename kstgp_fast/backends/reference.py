@@ -1,54 +1,41 @@
-"""The formulas in plain torch: any device, in chunks, and differentiable to any order."""
+"""The formulas in torch as a backend: for any device, in chunks, differentiable to any order."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from .._core import checks, formulas, torch_private
+from .._core import checks, formulas
 from .._core.chunking import Formula, Tensors
-from .._core.curves import LEVEL, Neurons, Spec, point_count
-from .base import Backend, Grads, Needs
-
-
-def check_kernel_values(*kernel: Tensor) -> None:
-    """Raises for an invalid lengthscale, alpha or noise, where reading them costs nothing."""
-    if kernel[0].device.type == "cpu" and torch_private.is_untraced(*kernel):
-        checks.kernel_values(*map(torch_private.unwrapped, kernel))
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Spec, point_count
+from .base import Backend, WantedGradients, cardinal_neurons
 
 
 def _solve_formula(neurons: Neurons, spec: Spec) -> Formula:
     def solve(*tensors: Tensor) -> Tensors:
-        return (formulas.solve(*tensors, mean=spec.mean, gain=spec.gain),)
+        wide = (tensor.to(formulas.solve_dtype(tensor)) for tensor in tensors)
+        return (formulas.solve(*wide, mean=spec.mean, gain=spec.gain).to(tensors[1].dtype),)
 
     points = neurons.control_y.shape[-1]
     return Formula(solve, ("oi.", "oi.", "oi", "oi", "oi"), ("i.o",), 2 * points * points)
-
-
-def _summed(x: Tensor, curves: Tensor) -> Tensors:
-    return (formulas.curve_values(x[..., None], curves).sum(1),)
 
 
 def _summed_x_gradient(grad: Tensor, x: Tensor, curves: Tensor) -> Tensors:
     return ((formulas.curve_slopes(x, curves) * grad.t()).sum(1).t(),)
 
 
-def _channels(x: Tensor, curves: Tensor) -> Tensors:
-    return (formulas.curve_values(x.mT[..., None, :], curves)[..., 0, :].mT,)
-
-
 def _tied(x: Tensor, basis: Tensor, control_y: Tensor) -> Tensors:
-    features = formulas.curve_values(x[..., None], basis, shared_kernel=True)
+    features = formulas.evaluate("tied", x, basis)
     return ((features[:, None] * control_y).sum((2, 3)),)  # Autocast would round a matmul.
 
 
 def _evaluate_formula(layout: str, curves: Tensor) -> Formula:
     points = point_count(curves)
-    if layout == "channels":
-        return Formula(_channels, ("aob", "..o"), ("aob",), points)
     if layout == "tied":
         return Formula(_tied, ("ri", "i..", "oi."), ("ro",), points * points)
-    return Formula(_summed, ("ri", "i.o"), ("ro",), points)
+    inputs, output = (("aob", "..o"), "aob") if layout == "channels" else (("ri", "i.o"), "ro")
+    return Formula(lambda *pair: (formulas.evaluate(layout, *pair),), inputs, (output,), points)
 
 
 def _forward(layout: str, x: Tensor, curves: Tensor, *others: Tensor) -> Tensor:
@@ -66,50 +53,112 @@ def _backward(layout: str, grad: Tensor, operands: Tensors, wanted: Sequence[boo
     ]
 
 
+def _needs_float64(neurons: Neurons, kernel_is_wanted: bool = False) -> bool:
+    """Whether the kernel is differentiated in float32, where autograd's terms cancel.
+
+    They do so for a large alpha, and for a tied layer over a wide domain.
+    """
+    if neurons.control_y.dtype == formulas.solve_dtype(neurons.control_y):
+        return False
+    return kernel_is_wanted or any(
+        (tensor.requires_grad and torch.is_grad_enabled())
+        or forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in neurons[2:]
+    )
+
+
 class ReferenceBackend(Backend):
     name = "reference"
 
     def describe(self) -> str:
         return "plain torch, in chunks"
 
-    def solve(self, neurons: Neurons, spec: Spec) -> Tensor:
-        check_kernel_values(*neurons[2:])
-        return _solve_formula(neurons, spec)(*neurons.expanded())[0]
+    def solve(self, neurons: Neurons, spec: Spec, bias: Tensor | None = None) -> Tensor:
+        checks.readable_kernel_values(*neurons[2:])
+        neurons = cardinal_neurons(neurons, spec)
+        (curves,) = _solve_formula(neurons, spec)(*neurons.expanded())
+        if bias is None:
+            return curves
+        # This is not in place: under vmap the bias can have a batch dimension that the curves lack.
+        inputs, fields, _ = curves.shape
+        padding = (0, 0, LEVEL, fields - LEVEL - 1, 0, inputs - 1)
+        return curves + torch.nn.functional.pad(bias[None, None], padding)
 
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
+        neurons = cardinal_neurons(neurons, spec)
         grads = _solve_formula(neurons, spec).gradients(neurons.expanded(), (grad_curves,), wanted)
         return [None if grad is None else grad.contiguous() for grad in grads]
-
-    def add_bias(self, curves: Tensor, bias: Tensor) -> Tensor:
-        # Not in place: under vmap the bias can have a batch dimension that the curves lack.
-        inputs, fields, _ = curves.shape
-        padding = (0, 0, LEVEL, fields - LEVEL - 1, 0, inputs - 1)
-        return curves + torch.nn.functional.pad(bias[None, None], padding)
 
     def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
         return _forward(spec.layout, x, curves).to(x.dtype).contiguous()
 
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, needs: Needs
+        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
     ) -> Grads:
-        if spec.layout == "summed" and needs.x and not needs.curves:
-            # Written out, it is far cheaper to differentiate again than autograd's.
+        if spec.layout == "summed" and wanted.x and not wanted.curves:
+            # Written out, this gradient is far cheaper to differentiate again than autograd's.
             formula = Formula(_summed_x_gradient, ("ro", "ri", "i.o"), ("ri",), point_count(curves))
             (found,) = formula(grad.to(curves.dtype), x.to(curves.dtype), curves)
             return [found.to(x.dtype).contiguous(), None]
-        return _backward(spec.layout, grad, (x, curves), (needs.x, needs.curves))
+        return _backward(spec.layout, grad, (x, curves), (wanted.x, wanted.curves))
 
-    def tied(self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, None]:
         y = _forward("tied", x, basis, control_y)
-        return (y if bias is None else y + bias).to(x.dtype).contiguous()
+        return (y if bias is None else y + bias).to(x.dtype).contiguous(), None
 
     def tied_backward(
-        self, grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, needs: Needs
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        features: Tensor | None,
+        wanted: WantedGradients,
     ) -> Grads:
-        wanted = (needs.x, needs.curves, needs.control_y)
-        return _backward("tied", grad, (x, basis, control_y), wanted)
+        flags = (wanted.x, wanted.curves, wanted.control_y)
+        return _backward("tied", grad, (x, basis, control_y), flags)
+
+    def forward(
+        self, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec
+    ) -> tuple[Tensor, Kept]:
+        if not _needs_float64(neurons):
+            return super().forward(x, neurons, bias, spec)
+        wide = Neurons(*[tensor.double() for tensor in neurons])
+        return super().forward(x, wide, None if bias is None else bias.double(), spec)[0], Kept()
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        neurons: Neurons,
+        kept: Kept,
+        spec: Spec,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        if not _needs_float64(neurons, any(wanted[3:6])):
+            return super().backward(grad, x, neurons, kept, spec, wanted)
+        wide = Neurons(*[tensor.double() for tensor in neurons])
+        grad_x, *others = super().backward(grad, x, wide, Kept(), spec, wanted)
+        return [grad_x, *[None if found is None else found.float() for found in others]]
 
 
-REFERENCE = ReferenceBackend()
+class StandardOperators(ReferenceBackend):
+    """Evaluates solved layers for a graph that must run without this package, such as ONNX's."""
+
+    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+        y = formulas.evaluate(spec.layout, x.to(curves.dtype), curves, formulas.log1p_from_log)
+        return y.to(x.dtype)
+
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, None]:
+        features = formulas.evaluate("tied", x.to(basis.dtype), basis, formulas.log1p_from_log)
+        y = features.flatten(1) @ control_y.flatten(1).T
+        return (y if bias is None else y + bias).to(x.dtype), None
+
+
+REFERENCE, STANDARD_OPERATORS = ReferenceBackend(), StandardOperators()

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import functional
 from .._core import checks
+from .._ops import calls
 from ..nn.linear import GPLinear
 from .progress import Advance
 
@@ -42,7 +42,7 @@ def input_effects(
 def _term(layer: GPLinear, parameters: Sequence[Tensor], x: Tensor, index: int) -> Tensor:
     """What one input adds to the layer's outputs."""
     own, column = tuple(t[:, index : index + 1] for t in parameters), x[:, index : index + 1]
-    return functional.affine_gp_linear(column, own, layer.mean, layer.method, layer.gain)
+    return calls.layer(column, own, None, layer.call_options())
 
 
 def _through(layers: Sequence[GPLinear], x: Tensor) -> Tensor:

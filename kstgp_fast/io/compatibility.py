@@ -3,12 +3,25 @@
 A pickle names the module of each class in it, and an exported program names its operators.
 """
 
+import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import torch_private
+from .._core.curves import Neurons
+from .._ops import dispatch
+from .._ops.layer import LAYER, LayerOperands, LayerOptions
+from .._ops.registration import LIBRARY
+from .._ops.solve import SOLVE, SolveOptions
+from .._ops.solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
 
 # Where each module of an earlier release lies now, below kstgp_fast.
 MOVED_MODULES = {
@@ -53,6 +66,64 @@ class _MovedModules(MetaPathFinder, Loader):
         sys.modules[module.__name__] = importlib.import_module(f"kstgp_fast.{present}")
 
 
+def _layer(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *neurons, bias, layout, mean, method, gain = arguments
+    if layout == "channels":
+        neurons = [tensor.squeeze(1) for tensor in neurons]
+    options = LayerOptions(mean, method, gain, 1 if layout == "channels" else None)
+    # The second result held the curves for the backward operator, which now solves again.
+    return dispatch.call(LAYER, LayerOperands._make([x, *neurons, bias]), options), x.new_empty(0)
+
+
+def _solve(*arguments: Any) -> Tensor:
+    return dispatch.call(SOLVE, Neurons(*arguments[:5]), SolveOptions(*arguments[5:]))
+
+
+def _evaluate(x: Tensor, curves: Tensor, mix: Tensor | None, *arguments: Any) -> Tensor:
+    layout, method, window, _ = arguments
+    options = SolvedOptions(method, 1 if layout == "channels" else None, window and tuple(window))
+    return dispatch.call(SOLVED_LAYER, SolvedOperands(x, curves, mix, None), options)
+
+
+def _gradients(
+    forward: Callable[..., Tensor], grad: Tensor, wanted: list[bool], *arguments: Any
+) -> list[Tensor]:
+    operands, chosen = list(arguments), [index for index, want in enumerate(wanted) if want]
+    with torch_private.autograd_restored():
+        for index in chosen:
+            operands[index] = operands[index].detach().requires_grad_()
+        result = forward(*operands)
+    return [*torch.autograd.grad(result, [operands[index] for index in chosen], grad)]
+
+
+def _layer_gradients(grad: Tensor, curves: Tensor, *arguments: Any) -> list[Tensor]:
+    return _gradients(lambda *operands: _layer(*operands)[0], grad, *arguments)
+
+
+def _define_operators() -> None:
+    """The operators of release e04bfbc, each as a composite of today's."""
+    neurons = ", ".join(f"Tensor {name}" for name in Neurons._fields)
+    layer = f"Tensor x, {neurons}, Tensor? bias, str layout, str mean, str method, float gain"
+    solve = f"{neurons}, str layout, str mean, float gain"
+    evaluate = (
+        "Tensor x, Tensor curves, Tensor? mix, str layout, str method, int[]? window, "
+        "bool kernel_grads"
+    )
+    composites: dict[str, Callable[..., Any]] = {
+        f"layer({layer}) -> (Tensor, Tensor)": _layer,
+        f"layer_backward(Tensor grad, Tensor curves, bool[] wanted, {layer}) -> Tensor[]": (
+            _layer_gradients
+        ),
+    }
+    for name, arguments, forward in (("solve", solve, _solve), ("evaluate", evaluate, _evaluate)):
+        composites[f"{name}({arguments}) -> Tensor"] = forward
+        backward = f"{name}_backward(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]"
+        composites[backward] = functools.partial(_gradients, forward)
+    for schema, function in composites.items():
+        LIBRARY.impl(LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+
+
 def install() -> None:
     """Registers the old names. Importing kstgp_fast calls this."""
     sys.meta_path.append(_MovedModules())
+    _define_operators()

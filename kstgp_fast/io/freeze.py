@@ -1,40 +1,22 @@
 """Inference modules: the solve is done once, and its curves are all that is kept."""
 
 import copy
-import functools
 from collections import OrderedDict
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from .. import functional
-from .._core import checks, convolution, formulas, torch_private
+from .._core import checks, formulas, torch_private
 from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, Neurons, Spec, point_count
-from .._ops import steps
+from .._ops import calls
+from .._ops.solved_layer import SolvedOperands, SolvedOptions
 from ..backends import backend_for
-from ..nn.activation import GPActivation
+from ..nn.activation import GPActivation, on_channels
 from ..nn.base import CurveModule, SummedModule, VersionedModule, check_model, check_whole
 from ..nn.conv import GPConv
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
-
-
-def _exporting() -> bool:
-    return torch_private.is_exporting() or torch.jit.is_tracing()
-
-
-def _standard_operators(layout: str, x: Tensor, curves: Tensor, mix: Tensor | None) -> Tensor:
-    """The evaluate step for a graph that runs without this package."""
-    values = functools.partial(formulas.curve_values, log1p=formulas.log1p_from_log)
-    at = x.to(curves.dtype)
-    if mix is not None:
-        y = values(at[..., None], curves, shared_kernel=True).flatten(1) @ mix.flatten(1).T
-    elif layout == "channels":
-        y = values(at.transpose(1, 2)[..., None, :], curves)[..., 0, :].transpose(1, 2)
-    else:
-        y = values(at[..., None], curves).sum(1)
-    return y.to(x.dtype)
 
 
 class FrozenModule(VersionedModule):
@@ -47,13 +29,13 @@ class FrozenModule(VersionedModule):
     def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
         super().__init__()
         dtype, tied = checks.compute_dtype(neurons.control_y.dtype), spec.layout == "tied"
-        neurons = Neurons._make(tensor.detach().to(dtype) for tensor in neurons)
+        neurons = Neurons._make(tensor.detach().to(dtype).resolve_neg() for tensor in neurons)
         bias = None if bias is None else bias.detach().to(dtype, copy=True)
-        curves = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
+        solved = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
         self.layout, self.method = spec.layout, spec.method
-        self.register_buffer("curves", curves)
+        self.register_buffer("curves", solved.curves)
         self.register_buffer("mix", neurons.control_y.clone() if tied else None)
-        self.register_buffer("bias", bias if tied else None)
+        self.register_buffer("bias", solved.bias)
         self.eval()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
@@ -86,13 +68,11 @@ class FrozenModule(VersionedModule):
         found = {name: fields[..., index] for name, index in head.items()}
         return {**found, "centres": centres, "weights": weights}
 
-    def _evaluate(self, x: Tensor, window: list[int] | None = None) -> Tensor:
-        if not _exporting():
-            return steps.evaluate(x, self.curves, self.mix, self.layout, self.method, window, False)
-        plain = functools.partial(_standard_operators, self.layout)
-        if window is None:
-            return plain(x, self.curves, self.mix)
-        return convolution.convolve(plain, x, self.curves, self.mix, convolution.Window(*window))
+    def _evaluate(
+        self, x: Tensor, dim: int | None = None, patches: tuple[int, ...] | None = None
+    ) -> Tensor:
+        operands = SolvedOperands(x, self.curves, self.mix, self.bias)
+        return calls.solved_layer(operands, SolvedOptions(self.method, dim, patches))
 
     def extra_repr(self) -> str:
         return f"num_points={point_count(self.curves)}, layout={self.layout!r}"
@@ -103,28 +83,13 @@ def _summed(layer: SummedModule) -> tuple[Neurons, Tensor | None, Spec]:
     return Neurons(*layer.curve_parameters()), layer.bias, spec
 
 
-def _autocast(y: Tensor) -> Tensor:
-    dtype = functional.autocast_dtype(y)
-    return y if dtype is None else y.to(dtype)
-
-
 class FrozenLinear(FrozenModule):
     def __init__(self, layer: GPLinear) -> None:
         super().__init__(*_summed(layer))
         self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        checks.float_tensor("x", x)
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(
-                f"x must have {self.in_features} features in its last dimension; "
-                f"got {tuple(x.shape)}"
-            )
-        flat = x.dim() == 2
-        y = self._evaluate(x if flat else x.reshape(-1, self.in_features))
-        if self.layout == "tied" and self.bias is not None:
-            y = (y + self.bias).to(y.dtype)
-        return _autocast(y if flat else y.reshape(*x.shape[:-1], self.out_features))
+        return self._evaluate(x)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
@@ -136,8 +101,8 @@ class FrozenConv(FrozenModule):
         self.geometry = layer.geometry()
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._evaluate(self.geometry.images(x), self.geometry.window())
-        return _autocast(self.geometry.result(y, x, self.bias))
+        y = self._evaluate(self.geometry.images(x), None, self.geometry.patches())
+        return self.geometry.result(y, x)
 
 
 class FrozenActivation(FrozenModule):
@@ -147,17 +112,7 @@ class FrozenActivation(FrozenModule):
         self.num_features, self.dim = layer.num_features, layer.dim
 
     def forward(self, x: Tensor) -> Tensor:
-        checks.float_tensor("x", x)
-        channels = self.num_features
-        if channels == 1:
-            return self._evaluate(x.reshape(-1, 1, 1)).reshape(x.shape)
-        if not -x.dim() <= self.dim < x.dim() or x.shape[self.dim] != channels:
-            raise ValueError(
-                f"x must have {channels} channels along dimension {self.dim}; got {tuple(x.shape)}"
-            )
-        dim = self.dim % x.dim()
-        padded = x[None, ..., None]  # So that there is a dimension to flatten on either side.
-        return self._evaluate(padded.flatten(dim + 2).flatten(0, dim)).reshape(x.shape)
+        return on_channels(self._evaluate, x, self.num_features, self.dim)
 
 
 def _frozen(name: str, module: nn.Module) -> nn.Module | None:

@@ -1,13 +1,15 @@
 """The layer that goes where nn.PReLU or nn.GELU would."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import functional
 from .._core import checks
 from .._core.formulas import Elementwise
+from .._ops import calls
+from .._ops.layer import LayerOptions
 from .base import CurveModule, Device
 from .initial import CurveInit, point_spacing
 from .kernel_fit import PRIOR_MEDIANS
@@ -58,6 +60,16 @@ def _fitted(function: Elementwise, domain: tuple[float, float], points: int, mea
     error = (basis.at(samples.x, mean) @ values - samples.y).abs().max().item()
     kernel = [setting.item() for setting in basis[1:]]
     return _Start(control_x.tolist(), values.flatten().tolist(), kernel, error)
+
+
+def on_channels(
+    per_channel: Callable[[Tensor, int], Tensor], x: Tensor, channels: int, dim: int
+) -> Tensor:
+    """Calls ``per_channel(x, dim)``. A single channel takes in every element of any x."""
+    if channels > 1:
+        return per_channel(x, dim)
+    checks.float_tensor("x", x)
+    return per_channel(x[None], 0).squeeze(0)
 
 
 class GPActivation(CurveModule):
@@ -162,11 +174,11 @@ class GPActivation(CurveModule):
         return tuple(tensor.to(dtype).repeat_interleave(sharing, 0) for tensor in parameters)
 
     def forward(self, x: Tensor) -> Tensor:
-        parameters = self.channel_parameters()
-        if self.num_features > 1:
-            return functional.gp_activation(x, *parameters, mean=self.mean, dim=self.dim)
-        checks.float_tensor("x", x)
-        return functional.gp_activation(x[None], *parameters, mean=self.mean, dim=0).squeeze(0)
+        def per_channel(x: Tensor, dim: int) -> Tensor:
+            options = LayerOptions(self.mean, "exact", 1.0, dim)
+            return calls.layer(x, self.channel_parameters(), None, options)
+
+        return on_channels(per_channel, x, self.num_features, self.dim)
 
     def extra_repr(self) -> str:
         groups = "" if self.groups == self.num_features else f", groups={self.groups}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._core import checks, memory
 from .._core.curves import KERNEL_NAMES, MAX_POINTS, MEANS, METHODS
+from .._ops.layer import LayerOptions
 from . import kernel_fit
 from .initial import CurveInit, draw_neurons, drawn_bytes, point_spacing
 
@@ -189,7 +190,7 @@ class CurveModule(VersionedModule):
         settings = (lengthscale, alpha, noise)
         for name, value in zip(KERNEL_NAMES, settings, strict=True):
             checks.float_tensor(name, value)
-            checks.broadcast_to_rank(name, value, self.control_x.shape[:-1])
+            checks.broadcasts(name, value, self.control_x.shape[:-1])
         checks.kernel_values(*settings)
         for index, (name, value) in enumerate(zip(KERNEL_NAMES, settings, strict=True)):
             if self.learn_kernel:
@@ -252,6 +253,9 @@ class SummedModule(CurveModule):
         self.method, self.gain = method, inputs**-0.5 if gain is None else gain
         offsets = nn.Parameter(self.control_y.new_empty(outputs)) if bias else None
         self.register_parameter("bias", offsets)
+
+    def call_options(self, patches: tuple[int, ...] | None = None) -> LayerOptions:
+        return LayerOptions(self.mean, self.method, self.gain, None, patches)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

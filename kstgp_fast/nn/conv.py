@@ -8,10 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from .. import functional
-from .._core import checks, torch_private
-from .._core.curves import Neurons
-from .._ops import steps
+from .._core import checks
+from .._ops import calls
 from .base import Device, SummedModule
 from .initial import CurveInit
 
@@ -28,7 +26,7 @@ def _sizes(name: str, value: Sizes, count: int, least: int = 1) -> tuple[int, ..
 
 @dataclass(frozen=True)
 class Geometry:
-    """How a convolution's input becomes the padded images of windows.py, and back."""
+    """How a convolution's input becomes the padded images that the operators take, and back."""
 
     channels: int
     kernel_size: tuple[int, ...]
@@ -38,10 +36,11 @@ class Geometry:
     margins: tuple[int, ...]  # in the order of torch's pad
     padding_mode: str
 
-    def window(self) -> list[int]:
+    def patches(self) -> tuple[int, ...]:
+        """The fields of curves.Patches."""
         width = (1,) * (2 - len(self.kernel_size))
         sizes = (*self.kernel_size, *width, *self.stride, *width, *self.dilation, *width)
-        return [*sizes, self.groups]
+        return (*sizes, self.groups)
 
     def images(self, x: Tensor) -> Tensor:
         checks.float_tensor("x", x)
@@ -63,9 +62,7 @@ class Geometry:
                 )
         return images if rank == 2 else images[..., None]
 
-    def result(self, y: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is not None:
-            y = (y + bias[:, None, None]).to(y.dtype)
+    def result(self, y: Tensor, x: Tensor) -> Tensor:
         rank = len(self.kernel_size)
         y = y if rank == 2 else y.squeeze(3)
         return y if x.dim() == rank + 2 else y.squeeze(0)
@@ -161,23 +158,10 @@ class GPConv(SummedModule):
         return images.movedim(1, -1).reshape(-1, self.in_channels // self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
-        geometry, autocast = self.geometry(), functional.autocast_dtype(x)
-        images = geometry.images(x)
-        tensors = (x, *self.curve_parameters(), *(() if self.bias is None else (self.bias,)))
-        names = ("x", *Neurons._fields, "bias")
-        operands = checks.operands(names, tensors, autocast=autocast is not None)
-        neurons, bias = Neurons(*operands[:5]), None if self.bias is None else operands[5]
-
-        layout, mix = ("tied", neurons.control_y) if self.tied else ("summed", None)
-        curves = steps.solve(*neurons, layout, self.mean, self.gain)
-        # A trace may later be run with other tensors requiring gradients.
-        kernel_grads = not torch_private.is_untraced(x) or any(
-            tensor.requires_grad for tensor in neurons[2:4]
-        )
-        window = geometry.window()
-        y = steps.evaluate(images, curves, mix, layout, self.method, window, kernel_grads)
-        y = geometry.result(y, x, bias)
-        return y if autocast is None else y.to(autocast)
+        geometry = self.geometry()
+        options = self.call_options(geometry.patches())
+        y = calls.layer(geometry.images(x), self.curve_parameters(), self.bias, options)
+        return geometry.result(y, x)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")

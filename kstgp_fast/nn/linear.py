@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import functional
 from .._core import checks
+from .._ops import calls
 from ..backends.base import MethodChoice
 from .base import Device, SummedModule
 from .initial import CurveInit
@@ -66,14 +66,11 @@ class GPLinear(SummedModule):
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.affine_gp_linear(
-            x, self.curve_parameters(), self.mean, self.method, self.gain, self.bias
-        )
+        return calls.layer(x, self.curve_parameters(), self.bias, self.call_options())
 
     def choose_method(self, x: Tensor) -> MethodChoice:
         """What `forward` does with x on the current backend, and why."""
-        parameters = self.curve_parameters()
-        return functional.choose_method(x, *parameters, mean=self.mean, method=self.method)
+        return calls.choose_method(x, self.curve_parameters(), self.call_options())
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends import cuda
-from kstgp_fast.backends.base import Needs
+from kstgp_fast.backends.base import WantedGradients
 
 from ..support import oracle
 from ..support.contract import inputs, neurons, results
@@ -146,7 +146,9 @@ def test_offsets_beyond_32_bits(controls, row):
         curves = backend.solve(Neurons(*parameters), spec)
         controls.last_blocks = 1
         y = backend.evaluate(x, curves, spec)
-        grad_x, _ = backend.evaluate_backward(grad, x, curves, spec, Needs(True, *[False] * 3))
+        grad_x, _ = backend.evaluate_backward(
+            grad, x, curves, spec, WantedGradients(True, *[False] * 3)
+        )
     formula = oracle.gp_linear if summed else functools.partial(oracle.gp_activation, dim=1)
     tensors = parameters if summed else [tensor.squeeze(1) for tensor in parameters]
     want = results(formula, [x[-4:], *tensors], torch.float64, wanted=("x",), grad=grad[-4:])

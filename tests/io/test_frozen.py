@@ -11,7 +11,7 @@ import kstgp_fast as kg
 from kstgp_fast.backends import backend_for
 
 from ..support import oracle
-from ..support.layers import formula, roughened, steps_of
+from ..support.layers import assert_all_close, formula, roughened, steps_of
 
 LAYERS = {
     "linear": (lambda: kg.GPLinear(3, 4, learn_kernel=True), (5, 2, 3)),
@@ -40,6 +40,17 @@ def test_a_frozen_copy_only_evaluates(name):
     # The curves stay in float32, so only the storage of x and y rounds.
     assert oracle.error(frozen.half()(x.half()), want) < 3e-3
     assert oracle.error(frozen.double()(x.double()), want) < 2e-5
+
+
+@pytest.mark.parametrize(("channels", "dim"), [(4, 1), (1, 1), (5, -1)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_activation_keeps_channels_last(frozen, channels, dim):
+    layer = roughened(kg.GPActivation(channels, dim=dim))
+    x = torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
+    y, want = (kg.freeze(layer) if frozen else layer)(x), formula(layer, x.double())
+    got = [y, *torch.autograd.grad(y.sin().sum(), x)]
+    assert [tensor.stride() for tensor in got] == [x.stride()] * 2
+    assert_all_close(got, [want, *torch.autograd.grad(want.sin().sum(), x)], 2e-5)
 
 
 def test_shared_layers_stay_shared_and_others_are_copied():

@@ -11,7 +11,6 @@ from torch import nn
 
 import kstgp_fast as kg
 from bench.timing import peak_bytes
-from kstgp_fast._ops import ops, steps
 
 from ..support import oracle
 from ..support.layers import ByFormula, assert_all_close, roughened, step
@@ -179,58 +178,28 @@ def test_default_layers_hold_the_tolerances_though_their_noise_is_lower(options,
     assert_all_close(got[1:], want[1:], 2e-4)
 
 
+@pytest.mark.parametrize("domain", [(-10, 10), (0, 255), (0, 1e6)], ids=str)
+@pytest.mark.parametrize("tied", [False, True], ids=["own", "tied"])
+@pytest.mark.parametrize("kind", ["linear", "convolution", "torch.func"])
+def test_a_learned_kernel_has_its_gradients_over_a_wide_domain(kind, tied, domain):
+    options = {"domain": domain, "tied": tied, "learn_kernel": True}
+    convolves = kind == "convolution"
+    layer = kg.GPConv1d(4, 6, 3, groups=2, **options) if convolves else kg.GPLinear(8, 6, **options)
+    x = torch.empty(16, 4, 8).uniform_(*domain).requires_grad_()
+    y = torch.func.vmap(layer)(x) if kind == "torch.func" else layer(x)
+    grad, precise = torch.randn_like(y), copy.deepcopy(layer).double()
+    got = torch.autograd.grad(y, [x, *layer.parameters()], grad)
+    want = ByFormula(precise)(x.double())
+    want = torch.autograd.grad(want, [x, *precise.parameters()], grad.double())
+    assert_all_close(got[:3], want[:3], 2e-4)
+    assert_all_close(got[3:], want[3:], 2e-3)
+
+
 def test_inductor_gives_the_eager_results():
     torch.compiler.reset()
     model = roughened(nn.Sequential(kg.GPLinear(4, 8), kg.GPLinear(8, 3, tied=True)))
     fast, x = torch.compile(model, fullgraph=True), torch.randn(9, 4)
     assert_all_close(step(model, x, fast), step(model, x), 1e-5)
-
-
-def operator_calls():
-    x, window = torch.randn(5, 2, requires_grad=True), [2, 1, 1, 1, 1, 1, 1]
-    images = torch.randn(2, 1, 3, 2, requires_grad=True)
-    free, tied = (kg.GPLinear(2, 3, tied=tied) for tied in (False, True))
-    basis = kg.freeze(tied).curves.requires_grad_()
-    return {
-        "layer": (
-            ops.layer,
-            x,
-            *free.curve_parameters(),
-            free.bias,
-            "summed",
-            "linear",
-            "auto",
-            0.5,
-        ),
-        "solve": (steps.solve.operator, *tied.curve_parameters(), "tied", "zero", 0.5),
-        "evaluate": (
-            steps.evaluate.operator,
-            images,
-            basis,
-            tied.control_y,
-            "tied",
-            "auto",
-            window,
-            True,
-        ),
-    }
-
-
-@pytest.mark.parametrize("name", ["layer", "solve", "evaluate"])
-def test_opcheck(name):
-    operator, *operands = operator_calls()[name]
-    assert set(torch.library.opcheck(operator, tuple(operands)).values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("name", ["layer", "solve", "evaluate"])
-def test_an_operator_refuses_operands_that_do_not_fit(name):
-    operator, *operands = operator_calls()[name]
-    operator(*operands)  # A call that passed must not let the others through.
-    for index, operand in enumerate(operands):
-        if isinstance(operand, torch.Tensor):
-            for wrong in (operand.double(), operand.new_ones([7] * operand.dim()), operand[None]):
-                with pytest.raises((ValueError, TypeError)):
-                    operator(*operands[:index], wrong, *operands[index + 1 :])
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -13,6 +13,9 @@ from hypothesis import strategies as st
 
 import kstgp_fast as kg
 from kstgp_fast import functional as F
+from kstgp_fast._core.curves import Neurons
+from kstgp_fast._ops import dispatch
+from kstgp_fast._ops.solve import SOLVE, SolveOptions
 from kstgp_fast.backends import cpu
 
 from ..support.contract import assert_activation, assert_linear, inputs, neurons
@@ -104,7 +107,9 @@ def operator_calls():
     x = inputs(20, 4, 4).requires_grad_()
     layers = [kg.GPLinear(4, 3), kg.GPLinear(4, 3, tied=True), kg.GPActivation(4)]
     layers += [kg.freeze(layer) for layer in layers] + [kg.GPConv1d(4, 2, 2)]
+    neurons = Neurons(*layers[0].curve_parameters())
     with Recorder():
+        dispatch.call(SOLVE, neurons, SolveOptions("summed", "zero", 1.0)).sum().backward()
         for layer in layers:
             layer(x).sum().backward()
     return calls
@@ -128,7 +133,7 @@ SPOILERS = [
 
 def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
     calls, refused = operator_calls(), 0
-    assert len({operator for operator, _ in calls}) >= 5
+    assert len({operator for operator, _ in calls}) >= 6
     for operator, arguments in calls:
         for index, argument in enumerate(arguments):
             for spoil in SPOILERS if isinstance(argument, torch.Tensor) else ():
@@ -139,7 +144,7 @@ def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
                 except (ValueError, TypeError, NotImplementedError):
                     refused += 1
                     continue
-                if operator.name().endswith("backward") and "layer" in operator.name():
+                if operator.name().endswith("curve_layer_backward"):
                     continue  # Its curves need not belong to its parameters any more.
                 with kg.use_backend("reference"):
                     torch.testing.assert_close(
@@ -149,9 +154,10 @@ def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
 
 
 SAVERS = {
-    "short route": lambda: kg.GPLinear(4, 3),
-    "general route": lambda: kg.GPLinear(4, 3).double(),
-    "steps": lambda: kg.GPConv1d(20, 3, 2),
+    "float32": lambda: kg.GPLinear(4, 3),
+    "float64": lambda: kg.GPLinear(4, 3).double(),
+    "tied": lambda: kg.GPLinear(4, 3, tied=True),
+    "convolution": lambda: kg.GPConv1d(20, 3, 2),
     "blocks": lambda: kg.KSTNetwork(4, 2, repetitions=3, block_size=2),
 }
 each_saver = pytest.mark.parametrize("build", SAVERS.values(), ids=SAVERS)
@@ -196,13 +202,11 @@ def test_a_convolution_keeps_the_sign_of_negated_views(trained):
     torch.testing.assert_close(negated, results(torch.clone), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("learn_kernel", [False, True], ids=["short route", "general route"])
-def test_kernels_release_the_gil(monkeypatch, learn_kernel):
+def test_kernels_release_the_gil(monkeypatch):
     """With no forced switches, the other thread runs during a kernel only if that lets it."""
-    layer, x = kg.GPLinear(64, 64, method="exact", learn_kernel=learn_kernel), inputs(4096, 64)
+    layer, x = kg.GPLinear(64, 64, method="exact"), inputs(4096, 64)
     inside, seen, done = [], [], threading.Event()
-    name = "cpu_evaluate" if learn_kernel else "cpu_layer"
-    kernel = getattr(cpu.native, name)
+    kernel = cpu.native.cpu_evaluate
 
     def marked(*arguments):
         inside.append(True)
@@ -214,7 +218,7 @@ def test_kernels_release_the_gil(monkeypatch, learn_kernel):
         while not done.wait(0.001):
             seen.extend(inside)
 
-    monkeypatch.setattr(cpu.native, name, marked)
+    monkeypatch.setattr(cpu.native, "cpu_evaluate", marked)
     interval, watcher = sys.getswitchinterval(), threading.Thread(target=watch)
     sys.setswitchinterval(1000)
     try:

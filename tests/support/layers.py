@@ -96,7 +96,7 @@ def steps_of(backend):
 
     with contextlib.ExitStack() as stack:
         for name in dir(backend):
-            if re.fullmatch("(plain_)?(for|back)ward|(evaluate|tied)(_backward)?", name):
+            if re.fullmatch("(for|back)ward|(evaluate|tied)(_backward)?", name):
                 spied = spy(name, getattr(backend, name))
                 stack.enter_context(mock.patch.object(backend, name, spied))
         yield ran

@@ -8,7 +8,7 @@ import torch
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import LEVEL, Neurons, Spec
 from kstgp_fast.backends import backend_for
-from kstgp_fast.backends.base import Needs
+from kstgp_fast.backends.base import WantedGradients
 
 from ..support import oracle
 from ..support.contract import assert_activation, assert_linear, inputs, neurons, results
@@ -138,6 +138,6 @@ def test_long_sums_are_compensated(triton_route, gpu_tiles):
     curves = backend.solve(Neurons(*(t.to(device) for t in neurons((128, 1), 1))), spec)
     grad = torch.zeros(40, 128, 1, device=device)
     grad[::8], grad[0] = 1, 2.0**24
-    needs = Needs(x=False, curves=True, kernel=False, control_y=False)
+    needs = WantedGradients(x=False, curves=True, kernel=False, control_y=False)
     found = backend.evaluate_backward(grad, torch.zeros_like(grad), curves, spec, needs)[1]
     assert found[0, LEVEL].tolist() == [2.0**24 + 4] * 128

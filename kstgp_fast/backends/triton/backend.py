@@ -6,8 +6,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._core.curves import Neurons, Spec, point_count
-from ..base import Backend, Grads, MethodChoice, Needs
+from ..._core.curves import LEVEL, Grads, Neurons, Spec, point_count
+from ..base import Backend, MethodChoice, WantedGradients, cardinal_neurons
 from . import channels, solve, summed, table, table_plan, tied
 from .launch import INTERPRETED, machine_of
 
@@ -46,13 +46,18 @@ class TritonBackend(Backend):
     def describe(self) -> str:
         return f"Triton {triton.__version__}" + (", interpreted (slow)" if INTERPRETED else "")
 
-    def solve(self, neurons: Neurons, spec: Spec) -> Tensor:
-        return solve.forward(neurons, spec)
+    def solve(self, neurons: Neurons, spec: Spec, bias: Tensor | None = None) -> Tensor:
+        curves = solve.forward(cardinal_neurons(neurons, spec), spec)
+        if bias is not None:
+            curves[0, LEVEL].add_(bias)
+        return curves
 
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
-        return solve.backward(grad_curves.contiguous(), neurons, spec, wanted)
+        return solve.backward(
+            grad_curves.contiguous(), cardinal_neurons(neurons, spec), spec, wanted
+        )
 
     def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
         x, curves = x.contiguous(), curves.contiguous()
@@ -61,31 +66,40 @@ class TritonBackend(Backend):
         return (summed if _why_exact(x, curves, spec) else table).forward(x, curves)
 
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, needs: Needs
+        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
     ) -> Grads:
         if not (x.numel() and grad.numel()):
-            return _zeros((x, curves), needs[:2])
+            return _zeros((x, curves), wanted[:2])
         operands = grad.contiguous(), x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
-            return channels.backward(*operands, needs)
+            return channels.backward(*operands, wanted)
         if _why_exact(x, curves, spec):
-            return summed.backward(*operands, needs)
-        return table.backward(*operands, needs)
+            return summed.backward(*operands, wanted)
+        return table.backward(*operands, wanted)
 
-    def tied(self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, None]:
         bias = None if bias is None else bias.contiguous()
-        return tied.forward(x.contiguous(), basis.contiguous(), control_y, bias)
+        return tied.forward(x.contiguous(), basis.contiguous(), control_y, bias), None
 
     def tied_backward(
-        self, grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, needs: Needs
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        features: Tensor | None,
+        wanted: WantedGradients,
     ) -> Grads:
         if not (x.numel() and grad.numel()):
-            return _zeros((x, basis, control_y), (needs.x, needs.curves, needs.control_y))
+            return _zeros((x, basis, control_y), (wanted.x, wanted.curves, wanted.control_y))
         operands = grad.contiguous(), x.contiguous(), basis.contiguous(), control_y
-        grads = tied.feature_gradients(*operands, needs) if any(needs[:2]) else [None, None]
-        return [*grads, tied.coefficient_gradient(*operands) if needs.control_y else None]
+        grads = tied.feature_gradients(*operands, wanted) if any(wanted[:2]) else [None, None]
+        return [*grads, tied.coefficient_gradient(*operands) if wanted.control_y else None]
 
-    def choose_method(self, x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
+    def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
+        curves = self.solve(neurons, spec)
         if cause := _why_exact(x, curves, spec):
             return MethodChoice("exact", cause)
         (rows, inputs), outputs = x.shape, curves.shape[2]

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.curves import point_count
-from ..base import Grads, Needs
+from ..._core.curves import Grads, point_count
+from ..base import WantedGradients
 from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
 from .device_math import (
     lanes,
@@ -197,17 +197,17 @@ def forward(x: Tensor, curves: Tensor) -> Tensor:
     return y
 
 
-def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
+def backward(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
     # A depth of eight takes so many registers that too few warps remain to hide the loads.
     points, tiling = point_count(curves), _tiling(x, 2 if curves.dtype == torch.float64 else 4)
     group = group_size(points)
     splits = machine_of(x.device).splits(
-        tiling.channel_blocks, tiling.steps, 4, needs.curves * curves.nbytes
+        tiling.channel_blocks, tiling.steps, 4, wanted.curves * curves.nbytes
     )
     grad_x = grad_curves = None
-    if needs.x:
+    if wanted.x:
         grad_x = x.new_empty(x.shape, dtype=x.dtype if group == points else curves.dtype)
-    if needs.curves:
+    if wanted.curves:
         grad_curves = curves.new_empty((splits, *curves.shape))
     launch(
         channels_backward_kernel,
@@ -219,7 +219,7 @@ def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
         grad_curves,
         *x.shape,
         tiling.steps,
-        KERNEL_GRADS=needs.kernel,
+        KERNEL_GRADS=wanted.kernel,
         POINTS=points,
         GROUP=group,
         **tiling.constants,

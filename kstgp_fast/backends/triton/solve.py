@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.curves import Neurons, Spec, field_count
-from ..base import Grads
+from ..._core.curves import Grads, Neurons, Spec, field_count
 from .curve import (
     ALPHA,
     CENTRES,

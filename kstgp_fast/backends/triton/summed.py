@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.curves import point_count
-from ..base import Needs
+from ..base import WantedGradients
 from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
 from .device_math import (
     any_of,
@@ -226,7 +226,7 @@ def backward(
     grad: Tensor,
     x: Tensor,
     curves: Tensor,
-    needs: Needs,
+    wanted: WantedGradients,
     plan: Plan | None = None,
     node_counts: Tensor | None = None,
 ) -> list[Tensor | None]:
@@ -239,20 +239,20 @@ def backward(
     tile = _tile(machine, x, outputs, 2 if curves.dtype == torch.float64 else 8)
     programs, output_blocks = ceil_div(inputs, tile.inputs), ceil_div(outputs, tile.outputs)
     # Splitting the outputs repeats no work. Splitting the rows repeats each curve's final sums.
-    output_splits = machine.splits(programs, output_blocks, 1, needs.x * x.numel() * size)
+    output_splits = machine.splits(programs, output_blocks, 1, wanted.x * x.numel() * size)
     row_splits = machine.splits(
         programs * output_splits,
         ceil_div(rows, tile.depth * tile.rows),
         4,
-        needs.curves * curves.numel() * size,
+        wanted.curves * curves.numel() * size,
     )
     group = group_size(points)
     grad_x = grad_curves = None
-    if needs.x:
+    if wanted.x:
         final = output_blocks == 1 and group == points and plan is None
         allocate = x.new_empty if plan is None else x.new_zeros
         grad_x = allocate((output_splits, rows, inputs), dtype=x.dtype if final else curves.dtype)
-    if needs.curves:
+    if wanted.curves:
         grad_curves = curves.new_empty((row_splits, *curves.shape))
     launch(
         summed_backward_kernel,
@@ -266,7 +266,7 @@ def backward(
         rows,
         inputs,
         outputs,
-        KERNEL_GRADS=needs.kernel,
+        KERNEL_GRADS=wanted.kernel,
         POINTS=points,
         GROUP=group,
         DEPTH=tile.depth,

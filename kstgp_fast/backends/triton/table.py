@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import Grads, Needs
+from ..._core.curves import Grads
+from ..base import WantedGradients
 from . import summed
 from .launch import (
     BATCH_BYTES,
@@ -135,11 +136,11 @@ def _series_gradient(
     return total(grad_series, curves.dtype)
 
 
-def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
+def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
     (rows, inputs), outputs = x.shape, curves.shape[2]
     plan = make_plan(x, curves, _BACKWARD_DECAY[tf32_allowed()])
-    grad_x, grad_curves = summed.backward(grad, x, curves, needs, plan)
-    (variables, angles), parts = variables_of(x, plan, needs.x, needs.curves), parts_of(grad)
+    grad_x, grad_curves = summed.backward(grad, x, curves, wanted, plan)
+    (variables, angles), parts = variables_of(x, plan, wanted.x, wanted.curves), parts_of(grad)
     shared = {"SPLIT_GRAD": grad.dtype != torch.bfloat16, "CAPACITY": order_capacity(curves)}
     if grad_x is not None:
         tile = {**_tile("input", x, outputs), **shared}
@@ -158,18 +159,18 @@ def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Gr
         for batch, part in _batches(curves, plan):
             own = curves[batch]
             nodes = at_nodes(_series_gradient(angles[batch], parts, own, part, tile), own, part)
-            _, found = summed.backward(*nodes, own, needs._replace(x=False), None, part.counts)
+            _, found = summed.backward(*nodes, own, wanted._replace(x=False), None, part.counts)
             assert found is not None
             grad_curves[batch].add_(found)
             del nodes, found
     return [grad_x, grad_curves]
 
 
-def backward(grad: Tensor, x: Tensor, curves: Tensor, needs: Needs) -> Grads:
+def backward(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
     grad_x, panels = None, []
     for panel in _panels(curves):
         operands = grad[:, panel].contiguous(), x, curves[..., panel].contiguous()
-        by_x, by_curves = _backward_panel(*operands, needs)
+        by_x, by_curves = _backward_panel(*operands, wanted)
         if by_x is not None:
             grad_x = by_x if grad_x is None else grad_x.add_(by_x)
         if by_curves is not None:

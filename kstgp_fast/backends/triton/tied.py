@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..base import Grads, Needs
+from ..._core.curves import Grads
+from ..base import WantedGradients
 from .curve import (
     ALPHA,
     CENTRES,
@@ -311,7 +312,7 @@ def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tens
 
 
 def feature_gradients(
-    grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, needs: Needs
+    grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, wanted: WantedGradients
 ) -> Grads:
     """The gradients of x and the basis."""
     (rows, inputs), outputs = x.shape, len(control_y)
@@ -325,19 +326,19 @@ def feature_gradients(
     )
     coefficients = _in_blocks(control_y, tile.inputs).movedim(0, -1).contiguous()
     grad_x = grad_basis = None
-    if needs.x:
+    if wanted.x:
         grad_x = x.new_empty((splits, rows, inputs), dtype=x.dtype if splits == 1 else basis.dtype)
     # Each block of rows has a partial sum of its own, so many rows take several launches.
-    at_once = max(BATCH_BYTES // (splits * basis.nbytes), 1) if needs.curves else row_blocks
+    at_once = max(BATCH_BYTES // (splits * basis.nbytes), 1) if wanted.curves else row_blocks
     for first in range(0, row_blocks, at_once):
         blocks = min(at_once, row_blocks - first)
-        partials = basis.new_zeros((splits * blocks, *basis.shape)) if needs.curves else None
+        partials = basis.new_zeros((splits * blocks, *basis.shape)) if wanted.curves else None
         launch(
             tied_feature_kernel,
             (blocks * input_blocks, splits),
             *(x, grad, basis, coefficients, grad_x, partials),
             *(first * tile.rows, blocks, rows, inputs, outputs),
-            KERNEL_GRADS=needs.kernel,
+            KERNEL_GRADS=wanted.kernel,
             **tile.constants,
         )
         if partials is not None:

@@ -1,6 +1,5 @@
 """Sums a function over blocks of its operands, holding one block's intermediates at a time."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..._core import backward, checks, torch_private
+from ..._core import checks, saving, torch_private
+from ..._ops.dispatch import Route, choose_route
+from ...backends import backend_for, using
+from ...backends.base import Backend
 
 
 class BlockedSum(NamedTuple):
@@ -33,30 +35,29 @@ class BlockedSum(NamedTuple):
             recomputed = functools.partial(checkpoint, self.function, use_reentrant=False)
             return self.loop(recomputed, tensors)
         differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        traced = not torch_private.is_untraced(*tensors)
-        if not differentiated or torch_private.in_transform() or traced:
+        if not differentiated or choose_route(tensors) is not Route.DIRECT:
             return self.loop(self.function, tensors)
         with torch.no_grad():
             total, kept = self.forward(tensors)
-        # The context holds the choice of backend.
-        gradients = functools.partial(self._pull_back, contextvars.copy_context())
-        total = backward.Recomputed.apply(lambda _: total, gradients, *tensors, *kept)
+        gradients = functools.partial(self._pull_back, backend_for(total.device))
+        total = saving.Recomputed.apply(lambda _: total, gradients, *tensors, *kept)
         return total
 
     def _pull_back(
         self,
-        context: contextvars.Context,
+        backend: Backend,
         saved: Sequence[Tensor],
         grads: Sequence[Tensor],
         needed: Sequence[bool],
     ) -> list[Tensor | None]:
         (grad,), wanted = grads, [k for k, need in enumerate(needed) if need]
         tensors, kept = saved[: len(self.dims)], saved[len(self.dims) :]
-        if backward.route(grad) == "formulas":
-            found = context.copy().run(self.differentiable_gradients, tensors, grad, wanted)
-        else:
-            found = context.copy().run(self.gradients, tensors, kept, grad, wanted)
-        return backward.with_gaps(found, needed)
+        with using(backend):
+            if choose_route((), grad) is Route.FORMULAS:
+                found = self.differentiable_gradients(tensors, grad, wanted)
+            else:
+                found = self.gradients(tensors, kept, grad, wanted)
+        return saving.with_gaps(found, needed)
 
     def loop(self, function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
         first, *others = self.blocks(tensors)

@@ -4,18 +4,15 @@ Units are independent up to the last sum, so any subset of them can be computed,
 on its own.
 """
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import functional
-from ..._core import backward, checks
-from ..._core.curves import Neurons, Spec
-from ...backends import backend_for
-from ...backends.base import Grads
+from ..._core import checks
+from ..._core.curves import Neurons
+from ..._ops import calls
 from ..linear import GPLinear
 from .blocks import BlockedSum
 from .config import layer_arguments, layer_config
@@ -49,21 +46,6 @@ def _autocast(x: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[An
     return torch.autocast(x.device.type, dtype, enabled=dtype is not None)
 
 
-def _known_layer(y: Tensor, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Tensor:
-    """A layer whose output is known already, so that its backward costs only one more solve."""
-    backend = backend_for(y.device)
-
-    def gradients(saved: Sequence[Any], grads: Sequence[Tensor], wanted: Sequence[bool]) -> Grads:
-        x, *parameters, bias = saved
-        neurons = Neurons._make(parameters)
-        grad = grads[0].to(x.dtype).reshape(len(x), len(neurons.control_y))
-        curves = backend.solve_layer(neurons, bias, spec)
-        return backend.backward(grad, x, neurons, curves, spec, wanted)
-
-    output: Tensor = backward.Recomputed.apply(lambda _: y.detach(), gradients, x, *neurons, bias)
-    return output
-
-
 class Blocks(NamedTuple):
     size: int
     keep_sums: bool  # Otherwise the backward pass computes the inner sums again.
@@ -89,23 +71,19 @@ def sum_units(
 ) -> Tensor:
     """``outer(inner(x))``, a block of units at a time. Partial sums have at least 32 bits."""
     checks.float_tensor("x", x)
-    autocast = functional.autocast_dtype(x)
-    inner_options = (inner.mean, inner.method, inner.gain)
-    outer_options = (outer.mean, outer.method, outer.gain)
+    autocast = calls.autocast_dtype(x)
+    inner_options, outer_options = inner.call_options(), outer.call_options()
 
     def inner_sums(x: Tensor, *tensors: Tensor, known: Tensor | None = None) -> Tensor:
-        parameters, bias = tensors[:5], tensors[10] if len(tensors) > 10 else None
-        if known is None:
-            with _autocast(x, autocast):  # A backward pass calls this outside the caller's.
-                return functional.affine_gp_linear(x, parameters, *inner_options, bias)
-        call = functional.linear_call(x, parameters, bias, *inner_options, autocast)
-        return _known_layer(known, *call)
+        bias = tensors[10] if len(tensors) > 10 else None
+        with _autocast(x, autocast):  # A backward pass calls this outside the caller's autocast.
+            return calls.layer(x, tensors[:5], bias, inner_options, known)
 
     def outer_sum(sums: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
         dtype = checks.compute_dtype(sums.dtype)
         with _autocast(x, None):
-            parameters = tuple([tensor.to(dtype) for tensor in tensors[5:10]])
-            return functional.affine_gp_linear(sums.to(dtype), parameters, *outer_options)
+            parameters = [tensor.to(dtype) for tensor in tensors[5:10]]
+            return calls.layer(sums.to(dtype), parameters, None, outer_options)
 
     tensors = [x, *inner.curve_parameters(), *outer.curve_parameters()]
     dims = [None, *[unit_dim(inner, INNER, name) for name in Neurons._fields]]

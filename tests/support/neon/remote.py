@@ -12,7 +12,6 @@ from unittest import mock
 
 from kstgp_fast import backends
 from kstgp_fast._core.curves import field_count
-from kstgp_fast._ops import shortcut
 from kstgp_fast.backends import compiled, cpu
 from kstgp_fast.backends.extension import native
 from native_build import cpu as cpu_rules
@@ -62,7 +61,9 @@ class RemoteKernels:
     def cpu_report_table(self, fields, target):
         return Report(*self.call("report_table", fields, target, 1))
 
-    def SolveArgs(self, dtype, outputs, inputs, points, linear, gain, parameters, curves, grads):
+    def SolveArgs(
+        self, dtype, outputs, inputs, points, linear, gain, parameters, bias, curves, grads
+    ):
         size, fields = (
             element_bytes(dtype),
             [int(dtype), outputs, inputs, points, int(linear), gain],
@@ -70,6 +71,7 @@ class RemoteKernels:
         for address, *strides in parameters:
             last = sum((n - 1) * s for n, s in zip((outputs, inputs, points), strides, strict=True))
             fields += [Region(address, (last + 1) * size if outputs * inputs else 0), *strides]
+        fields.append(Region(bias, outputs * size))
         counts = (field_count(points), points, points, 1, 1, 1)
         arrays = zip((curves, *grads), counts, strict=True)
         return fields + [Region(address, outputs * inputs * n * size) for address, n in arrays]
@@ -113,7 +115,6 @@ def activate():
         mock.patch.object(cpu, "native", remote_kernels()),
         mock.patch.object(compiled, "native", remote_kernels()),
         mock.patch.object(cpu, "load", return_value=backend),
-        mock.patch.object(shortcut, "try_layer", return_value=None),  # It calls the host's build.
         backends.use_backend("cpu"),
     ):
         yield

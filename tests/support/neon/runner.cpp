@@ -33,7 +33,7 @@ Strided strided() { return {address(), next(), next(), next()}; }
 SolveArgs solve_args() {
   return {next<Dtype>(), next(),    next(),    next<int>(), next<bool>(), next<double>(),
           strided(),     strided(), strided(), strided(),   strided(),    address(),
-          address(),     address(), address(), address(),   address()};
+          address(),     address(), address(), address(),   address(),    address()};
 }
 
 EvaluateArgs evaluate_args() {

@@ -1,0 +1,65 @@
+"""Saving tensors for a backward pass, and checking that they come back as they were."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import torch_private
+from .curves import Grads
+
+Signature = tuple[object, ...]
+
+
+def signature(tensors: Sequence[Tensor | None]) -> Signature:
+    """Everything about the tensors that a check may read. It can be a dictionary's key."""
+    return tuple([t if t is None else (t.shape, t.dtype, t.device, t.layout) for t in tensors])
+
+
+def save(ctx: Any, tensors: Sequence[Tensor | None], known: Signature = ()) -> None:
+    """Saves the tensors. `known` is the signature of the first ones, where the caller has it."""
+    ctx.signature = known + signature(tensors[len(known) :])
+    ctx.save_for_backward(*tensors)
+
+
+def saved(ctx: Any) -> tuple[Any, ...]:
+    """The saved tensors. Autograd overlooks ``.data = ...``, which native code must not."""
+    tensors: tuple[Any, ...] = ctx.saved_tensors
+    if signature(tensors) != ctx.signature:
+        raise RuntimeError(
+            "an input, parameter or saved tensor changed its shape, dtype or device between a "
+            "layer's forward and backward passes"
+        )
+    return tensors
+
+
+def with_gaps(grads: Iterable[Tensor], wanted: Sequence[bool]) -> Grads:
+    """Puts the wanted gradients in their places, and None in the others."""
+    found = iter(grads)
+    return [next(found) if want else None for want in wanted]
+
+
+class Recomputed(torch.autograd.Function):
+    """Runs ``forward(tensors)`` and saves only those, for ``gradients(tensors, grads, wanted)``.
+
+    Work that is cut into chunks or blocks uses it, so that no piece's intermediates are stored.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(forward: Callable[..., Any], _: Any, *tensors: Tensor | None) -> Any:
+        return forward(tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.gradients = inputs[1]
+        save(ctx, inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = [
+            t if t is None else torch_private.without_ended_transforms(t) for t in saved(ctx)
+        ]
+        return None, None, *ctx.gradients(tensors, grads, ctx.needs_input_grad[2:])

@@ -1,0 +1,59 @@
+"""The calls that the layers and the public functions make. They add autocast to the operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import checks, torch_private
+from ..backends.base import MethodChoice
+from . import dispatch
+from .layer import LAYER, LayerOperands, LayerOptions
+from .solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives nn.Linear's result for x, or None if it does not apply."""
+    if not torch_private.any_autocast() or not isinstance(x, Tensor) or x.dtype == torch.float64:
+        return None
+    device = x.device.type
+    # torch 2.11 cannot compile the general question.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    enabled = available and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else None
+
+
+def _operands(x: Tensor, others: Sequence[Any], autocast: torch.dtype | None) -> LayerOperands:
+    if autocast is not None:  # Under autocast, 16-bit parameters go with any x but float64.
+        others = [
+            t.float() if isinstance(t, Tensor) and t.dtype in checks.HALF_DTYPES else t
+            for t in others
+        ]
+    return LayerOperands(x, *others)
+
+
+def layer(
+    x: Tensor,
+    parameters: Sequence[Tensor],
+    bias: Tensor | None,
+    options: LayerOptions,
+    known: Tensor | None = None,
+) -> Tensor:
+    """A trainable layer's output. Under autocast an activation keeps x's dtype, as torch's do."""
+    autocast = autocast_dtype(x)
+    if known is not None and autocast is not None:
+        known = known.to(x.dtype)
+    y = dispatch.call(LAYER, _operands(x, (*parameters, bias), autocast), options, known)
+    return y if autocast is None or options.dim is not None else y.to(autocast)
+
+
+def solved_layer(operands: SolvedOperands, options: SolvedOptions) -> Tensor:
+    """A frozen layer's output, in the dtype that `layer` would give."""
+    y, autocast = dispatch.call(SOLVED_LAYER, operands, options), autocast_dtype(operands.x)
+    return y if autocast is None or options.dim is not None else y.to(autocast)
+
+
+def choose_method(x: Tensor, parameters: Sequence[Tensor], options: LayerOptions) -> MethodChoice:
+    """What `layer` does with these arguments on the current backend, and why."""
+    return LAYER.choose_method(_operands(x, (*parameters, None), autocast_dtype(x)), options)

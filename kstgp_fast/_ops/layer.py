@@ -1,0 +1,132 @@
+"""The operator of every trainable layer: summed, tied, per channel, or over patches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import checks
+from .._core.curves import MEANS, METHODS, Grads, Kept, Neurons, Spec, curves_shape
+from ..backends import backend_for
+from ..backends.base import Backend, MethodChoice
+from . import dispatch, shapes
+from .operator import Operator, Plan
+from .registration import register
+from .solve import SOLVE, SolveOptions
+
+
+class LayerOperands(NamedTuple):
+    """As functional.py's functions take them. With `dim`, the parameters have no inputs."""
+
+    x: Tensor
+    control_x: Tensor
+    control_y: Tensor
+    lengthscale: Tensor
+    alpha: Tensor
+    noise: Tensor
+    bias: Tensor | None
+
+
+class LayerOptions(NamedTuple):
+    mean: str
+    method: str
+    gain: float
+    dim: int | None = None  # With it, each channel along this dimension of x has one curve.
+    patches: tuple[int, ...] | None = None  # With these Patches, the layer is a convolution.
+
+
+def _neurons(operands: LayerOperands, plan: Plan) -> tuple[Neurons, Tensor | None]:
+    """The neurons and the bias, in the ranks and the dtype that backends take."""
+    if plan.is_arranged:
+        return Neurons._make(operands[1:6]), operands.bias
+    dtype, rank = checks.compute_dtype(operands.x.dtype), operands.control_y.dim()
+    tensors = []
+    for tensor, full_rank in zip(operands[1:6], (rank, rank, *[rank - 1] * 3), strict=True):
+        assert tensor is not None
+        shape = [1] * (full_rank - tensor.dim()) + [*tensor.shape]
+        if plan.channel_dim is not None:
+            shape.insert(1, 1)
+        tensors.append(tensor.to(dtype).reshape(shape))
+    return Neurons(*tensors), None if operands.bias is None else operands.bias.to(dtype)
+
+
+class Layer(Operator):
+    """``gain * (the sum of each output's curves at x) + bias``."""
+
+    name = "curve_layer"
+    Operands, Options = LayerOperands, LayerOptions
+
+    def check(self, operands: LayerOperands, options: LayerOptions) -> Plan:
+        checks.option("mean", options.mean, MEANS)
+        checks.option("method", options.method, METHODS)
+        x, neurons, bias = operands.x, Neurons(*operands[1:6]), operands.bias
+        given = operands[:6] if bias is None else operands
+        checks.matching(LayerOperands._fields, given)
+        per_channel = options.dim is not None
+        checks.neuron_shapes(
+            neurons, ("channels", "points") if per_channel else ("outputs", "inputs", "points")
+        )
+        outputs, points = neurons.control_y.shape[0], neurons.control_y.shape[-1]
+        inputs = 1 if per_channel else neurons.control_y.shape[1]
+        dim = shapes.checked_dim(x, options.dim)
+        patches = shapes.checked_patches(options.patches, dim)
+        result_shape = shapes.result_shape(x, inputs, outputs, dim, patches)
+        if bias is not None and (bias.shape != (outputs,) or inputs == 0):
+            raise ValueError(
+                f"bias must have shape ({outputs},), and the layer an input; got "
+                f"{tuple(bias.shape)} and {inputs} inputs"
+            )
+
+        layout = "channels" if per_channel else "summed"
+        if not per_channel and outputs > 1 and neurons.share_all_but_values():
+            layout = "tied"
+        dtype = checks.compute_dtype(x.dtype)
+        is_arranged = [t.dim() for t in neurons] == [3, 3, 2, 2, 2] and all(
+            t is not None and t.dtype == dtype for t in given[1:]
+        )
+        spec = Spec(layout, options.mean, options.method, options.gain, patches)
+        kept_shape = curves_shape((outputs, inputs, points), layout)
+        return Plan(spec, result_shape, kept_shape, dim, is_arranged)
+
+    def forward(self, backend: Backend, operands: LayerOperands, plan: Plan) -> tuple[Tensor, Kept]:
+        x = operands.x
+        y, kept = backend.forward(shapes.arranged(x, x, plan), *_neurons(operands, plan), plan.spec)
+        return shapes.restored(y, x, plan), kept
+
+    def backward(
+        self,
+        backend: Backend,
+        grad: Tensor,
+        operands: LayerOperands,
+        kept: Kept,
+        plan: Plan,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        x, neurons = operands.x, _neurons(operands, plan)[0]
+        grad, rows = shapes.arranged(grad, x, plan), shapes.arranged(x, x, plan)
+        grads = backend.backward(grad, rows, neurons, kept, plan.spec, wanted)
+        if grads[0] is not None:
+            grads[0] = shapes.restored(grads[0], x, plan)
+        if not plan.is_arranged:
+            for index, (found, operand) in enumerate(zip(grads[1:], operands[1:], strict=True), 1):
+                if found is not None and operand is not None:
+                    grads[index] = found.reshape(operand.shape).to(operand.dtype)
+        return grads
+
+    def recompute_kept(self, operands: LayerOperands, plan: Plan) -> Kept:
+        options = SolveOptions(plan.spec.layout, plan.spec.mean, plan.spec.gain)
+        return Kept(dispatch.call(SOLVE, _neurons(operands, plan)[0], options))
+
+    def choose_method(self, operands: LayerOperands, options: LayerOptions) -> MethodChoice:
+        """What `forward` does with a summed or tied layer on the current backend, and why."""
+        plan = self.check(operands, options)
+        if plan.spec.layout == "tied":
+            return MethodChoice("tied", "the outputs share their control_x and kernel")
+        with torch.no_grad():
+            x = shapes.arranged(operands.x, operands.x, plan).resolve_neg()
+            neurons = Neurons._make(t.resolve_neg() for t in _neurons(operands, plan)[0])
+            return backend_for(x.device).choose_method(x, neurons, plan.spec)
+
+
+LAYER = register(Layer())

@@ -1,0 +1,157 @@
+"""Registers an operator with torch.library, for whatever traces, compiles or exports it."""
+
+import typing
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core import checks, saving, torch_private
+from .._core.curves import Kept
+from ..backends import backend_for
+from ..backends.base import Backend
+from . import dispatch, shapes
+from .operator import Operator, Plan
+
+AnOperator = TypeVar("AnOperator", bound=Operator)
+
+LIBRARY = torch.library.Library("kstgp_fast", "FRAGMENT")
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    str: "str",
+    float: "float",
+    int | None: "int?",
+    tuple[int, ...] | None: "int[]?",
+}
+
+
+class _Registration:
+    """The functions that torch.library needs, all made from one operator's description.
+
+    Anyone can call a registered operator, so each checks its arguments again.
+    """
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator = operator
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Any, Any]:
+        """The dispatcher gives lists for tuples, and leaves out options that have their default."""
+        count = len(self.operator.Operands._fields)
+        options = [tuple(o) if isinstance(o, list) else o for o in arguments[count:]]
+        return self.operator.Operands._make(arguments[:count]), self.operator.Options(*options)
+
+    def forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        operands, options = self.split(arguments)
+        plan, backend = self.plan_and_backend(operands, options)
+        with torch.no_grad():
+            result, kept = dispatch.run_forward(self.operator, backend, operands, plan)
+            if plan.kept_shape == (0,):
+                return result, _empty_curves(operands, plan)
+            if kept.curves is None:  # A graph has fixed the shape before it knows the backend.
+                kept = self.operator.recompute_kept(operands, plan)
+        assert kept.curves is not None
+        return result, kept.curves
+
+    def fake_forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        operands, options = self.split(arguments)
+        plan = self.operator.check(operands, options)
+        result = shapes.empty_like_restored(operands[0], plan.result_shape, plan)
+        return result, _empty_curves(operands, plan)
+
+    def backward(
+        self, grad: Tensor, curves: Tensor | None, wanted: list[bool], *arguments: Any
+    ) -> list[Tensor]:
+        operands, options = self.split(arguments)
+        plan, backend = self.plan_and_backend(operands, options)
+        kept = _checked_backward(grad, curves, wanted, operands, plan)
+        with torch.no_grad():
+            grads = self.operator.backward(backend, grad, operands, kept, plan, wanted)
+        return [found for found in grads if found is not None]
+
+    def fake_backward(
+        self, grad: Tensor, curves: Tensor | None, wanted: list[bool], *arguments: Any
+    ) -> list[Tensor]:
+        operands, options = self.split(arguments)
+        plan = self.operator.check(operands, options)
+        _checked_backward(grad, curves, wanted, operands, plan)
+        first, *others = operands
+        grads = [shapes.empty_like_restored(first, first.shape, plan)] if wanted[0] else []
+        return grads + [
+            t.new_empty(t.shape) for t, want in zip(others, wanted[1:], strict=True) if want
+        ]
+
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        operands, options = self.split(inputs)
+        backend: Backend | None
+        if torch_private.is_untraced(*operands):
+            plan, backend = self.plan_and_backend(operands, options)
+        else:
+            plan, backend = self.operator.check(operands, options), None
+        ctx.call = self.operator, options, plan, backend
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+        saving.save(ctx, operands + Kept(None if plan.kept_shape == (0,) else output[1]))
+
+    def gradients(self, ctx: Any, grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+        grads = [] if grad is None else dispatch.gradients(ctx, grad)
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+    def plan_and_backend(self, operands: Any, options: Any) -> tuple[Plan, Backend]:
+        plan = dispatch.remembered_plan(self.operator, operands, options)[0]
+        return plan, backend_for(operands[0].device)
+
+
+def _empty_curves(operands: Any, plan: Plan) -> Tensor:
+    first: Tensor = operands[0]
+    return first.new_empty(plan.kept_shape, dtype=checks.compute_dtype(first.dtype))
+
+
+def _checked_backward(
+    grad: Tensor, curves: Tensor | None, wanted: Sequence[bool], operands: Any, plan: Plan
+) -> Kept:
+    first = operands[0]
+    checks.exact_tensor("grad", grad, plan.result_shape, first.dtype, first.device)
+    if curves is not None:
+        dtype = checks.compute_dtype(first.dtype)
+        checks.exact_tensor("curves", curves, plan.kept_shape, dtype, first.device)
+    absent = any(want and t is None for want, t in zip(wanted, operands, strict=False))
+    if len(wanted) != len(operands) or absent:
+        raise ValueError(f"wanted must have a flag for each tensor that is given; got {wanted}")
+    return Kept(None if plan.kept_shape == (0,) else curves)
+
+
+def _schema(fields: Any) -> str:
+    """The arguments that a named tuple's annotations and defaults describe."""
+    words = []
+    for name, kind in typing.get_type_hints(fields).items():
+        default = f"={fields._field_defaults[name]!r}" if name in fields._field_defaults else ""
+        words.append(f"{_SCHEMA_TYPES[kind]} {name}{default}")
+    return ", ".join(words)
+
+
+def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
+    LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kstgp_fast::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.kstgp_fast, name).default
+
+
+def register(operator: AnOperator) -> AnOperator:
+    """Defines ``kstgp_fast::<name>`` and its backward for the traced route."""
+    own, arguments = (
+        _Registration(operator),
+        f"{_schema(operator.Operands)}, {_schema(operator.Options)}",
+    )
+    operator.traced = _define(
+        operator.name, f"({arguments}) -> (Tensor, Tensor)", own.forward, own.fake_forward
+    )
+    operator.traced_backward = _define(
+        f"{operator.name}_backward",
+        f"(Tensor grad, Tensor? kept_curves, bool[] wanted, {arguments}) -> Tensor[]",
+        own.backward,
+        own.fake_backward,
+    )
+    torch.library.register_autograd(operator.traced, own.gradients, setup_context=own.setup_context)
+    return operator

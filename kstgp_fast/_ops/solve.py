@@ -1,0 +1,61 @@
+"""The solve alone, which lets a differentiated backward pass get its curves from fast code."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import checks
+from .._core.curves import LAYOUTS, MEANS, Grads, Kept, Neurons, Spec, curves_shape
+from ..backends.base import Backend
+from .operator import Operator, Plan
+from .registration import register
+
+
+class SolveOptions(NamedTuple):
+    layout: str
+    mean: str
+    gain: float
+
+
+class Solve(Operator):
+    """From neurons, in the ranks and dtypes that backends take, to their curves."""
+
+    name = "solve_curves"
+    Operands, Options = Neurons, SolveOptions
+
+    def check(self, operands: Neurons, options: SolveOptions) -> Plan:
+        checks.option("layout", options.layout, LAYOUTS)
+        checks.option("mean", options.mean, MEANS)
+        checks.matching(Neurons._fields, operands)
+        checks.neuron_shapes(operands, ("outputs", "inputs", "points"))
+        ranks = [tensor.dim() for tensor in operands]
+        if operands[0].dtype not in (torch.float32, torch.float64) or ranks != [3, 3, 2, 2, 2]:
+            raise ValueError("the neurons must be float32 or float64, and have all dimensions")
+        if options.layout == "tied" and not operands.share_all_but_values():
+            raise ValueError("a tied layer's outputs must share their control_x and kernel")
+        spec = Spec(options.layout, options.mean, "exact", options.gain)
+        return Plan(spec, curves_shape(operands.control_y.shape, options.layout))
+
+    def forward(self, backend: Backend, operands: Neurons, plan: Plan) -> tuple[Tensor, Kept]:
+        return backend.solve(operands, plan.spec), Kept()
+
+    def backward(
+        self,
+        backend: Backend,
+        grad: Tensor,
+        operands: Neurons,
+        kept: Kept,
+        plan: Plan,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        tied = plan.spec.layout == "tied"
+        asked = [wanted[0], wanted[1] and not tied, *wanted[2:]]
+        grads = backend.solve_layer_backward(grad, operands, plan.spec, asked)
+        if tied and wanted[1]:  # The basis does not depend on control_y.
+            grads[1] = operands.control_y.new_zeros(operands.control_y.shape)
+        return grads
+
+
+SOLVE = register(Solve())

@@ -1,0 +1,102 @@
+"""The operator of frozen layers, whose curves were solved beforehand."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._core import checks
+from .._core.curves import (
+    METHODS,
+    Grads,
+    Kept,
+    Solved,
+    Spec,
+    curves_shape,
+    field_count,
+    point_count,
+)
+from ..backends.base import Backend, WantedGradients, bias_gradient
+from . import shapes
+from .operator import Operator, Plan
+from .registration import register
+
+
+class SolvedOperands(NamedTuple):
+    """x, and the fields of curves.Solved."""
+
+    x: Tensor
+    curves: Tensor
+    coefficients: Tensor | None
+    bias: Tensor | None
+
+
+class SolvedOptions(NamedTuple):
+    """These are as in LayerOptions. The mean and the gain are in the curves."""
+
+    method: str
+    dim: int | None = None
+    patches: tuple[int, ...] | None = None
+
+
+class SolvedLayer(Operator):
+    """The sum of each output's curves at x."""
+
+    name = "solved_layer"
+    Operands, Options = SolvedOperands, SolvedOptions
+    exports_standard_operators = True
+
+    def check(self, operands: SolvedOperands, options: SolvedOptions) -> Plan:
+        x, curves, coefficients, bias = operands
+        checks.option("method", options.method, METHODS)
+        checks.float_tensor("x", x)
+        checks.float_tensor("curves", curves)
+        dtype, device = curves.dtype, curves.device
+        if (dtype, device) != (checks.compute_dtype(x.dtype), x.device):
+            raise TypeError(f"x is {x.dtype} on {x.device}, but the curves are {dtype} on {device}")
+        if curves.dim() != 3 or curves.shape[1] != field_count(point_count(curves)):
+            raise ValueError(
+                f"curves must be (inputs, 4 + 2 n, outputs); got {tuple(curves.shape)}"
+            )
+        (inputs, _, outputs), points = curves.shape, point_count(curves)
+        checks.point_limit("curves", points)
+        dim = shapes.checked_dim(x, options.dim)
+        layout = "summed" if dim is None else "channels"
+        if coefficients is not None and dim is None:
+            layout, outputs = "tied", coefficients.shape[0] if coefficients.dim() else 0
+            shape = (outputs, inputs, points)
+            checks.exact_tensor("coefficients", coefficients, shape, dtype, device)
+            checks.exact_tensor("curves", curves, curves_shape(shape, layout), dtype, device)
+            if bias is not None:
+                checks.exact_tensor("bias", bias, (outputs,), dtype, device)
+        elif coefficients is not None or bias is not None:
+            raise ValueError("only a tied layer has coefficients, and a bias outside its curves")
+        patches = shapes.checked_patches(options.patches, dim)
+        spec = Spec(layout, "zero", options.method, 1.0, patches)
+        return Plan(spec, shapes.result_shape(x, inputs, outputs, dim, patches), channel_dim=dim)
+
+    def forward(
+        self, backend: Backend, operands: SolvedOperands, plan: Plan
+    ) -> tuple[Tensor, Kept]:
+        x = operands.x
+        y, _ = backend.apply(shapes.arranged(x, x, plan), Solved(*operands[1:]), plan.spec)
+        return shapes.restored(y, x, plan), Kept()
+
+    def backward(
+        self,
+        backend: Backend,
+        grad: Tensor,
+        operands: SolvedOperands,
+        kept: Kept,
+        plan: Plan,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        x, solved = operands.x, Solved(*operands[1:])
+        grad, rows = shapes.arranged(grad, x, plan), shapes.arranged(x, x, plan)
+        asked = WantedGradients(wanted[0], wanted[1], wanted[1], wanted[2])
+        grad_x, *others = backend.apply_backward(grad, rows, solved, plan.spec, asked)
+        grad_bias = bias_gradient(grad, solved.curves.dtype) if wanted[3] else None
+        return [None if grad_x is None else shapes.restored(grad_x, x, plan), *others, grad_bias]
+
+
+SOLVED_LAYER = register(SolvedLayer())
