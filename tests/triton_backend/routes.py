@@ -21,11 +21,18 @@ def _interpreter_requested():
 def interpreted():
     """The variable is set only in here, so other tests and their subprocesses never see it."""
     from .gpu_arithmetic import like_a_gpu
+    from .memory_checker import checked_memory
     from .quick_interpreter import quick_interpreter
 
     backends.why_missing.cache_clear()
     try:
-        with _interpreter_requested(), quick_interpreter(), like_a_gpu(), kg.use_backend("triton"):
+        with (
+            _interpreter_requested(),
+            quick_interpreter(),
+            like_a_gpu(),
+            checked_memory(),
+            kg.use_backend("triton"),
+        ):
             yield
     finally:
         backends.why_missing.cache_clear()

@@ -98,6 +98,14 @@ def test_table_inputs_in_batches(triton_route, gpu_tiles, launches, monkeypatch)
     assert len(launches["table_forward"]) == len(launches["table_coefficient"]) == 2
 
 
+def test_a_short_last_batch_keeps_to_its_columns(triton_route, launches, monkeypatch):
+    """Its tile is wider than its one input. Past that input lies the start of the next row."""
+    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
+    tensors = [0.02 * inputs(16, 65), *neurons((2, 65), 3)]
+    assert_linear(triton_route, tensors, method="table", wanted=("x",))
+    assert len(launches["table_input"]) == 2
+
+
 def test_table_splits_the_inputs(triton_route, gpu_tiles, launches):
     gpu_tiles(132)
     tensors = [0.1 * inputs(16, 19), *neurons((2, 19), 3)]

@@ -114,13 +114,13 @@ def _add_slope_term(
     return sums
 
 
-@kernel("variables", "parts", "table", "grad_x", "inputs")
+@kernel("variables", "parts", "table", "grad_x", "batch", "inputs")
 def table_input_kernel(
     variables: tl.tensor,
     parts: tl.tensor,
     counts: tl.tensor,
     table: tl.tensor,
-    grad_x: tl.tensor,  # (rows, inputs), added to
+    grad_x: tl.tensor,  # the batch's columns of (rows, inputs), added to
     batch: tl.int64,
     rows: tl.int64,
     inputs: tl.int64,
@@ -156,7 +156,7 @@ def table_input_kernel(
                 even = twice * odd - even
                 even = _add_slope_term(grad, source, step, inside, even, HEAD, SPLIT_GRAD)
         totals += even - 0.5 * twice * odd
-    target, exists = grad_x + r * inputs + i, (r < rows) & (i < pitch_of(batch)) & (i < inputs)
+    target, exists = grad_x + r * inputs + i, (r < rows) & (i < batch)
     totals = tl.where(twice == twice, totals, 0)
     tl.store(target, tl.load(target, exists) + totals, exists)
 
