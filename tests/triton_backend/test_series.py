@@ -76,6 +76,17 @@ def test_rows_only_where_the_curves_have_died_away(triton_route):
     assert_linear(triton_route, tensors, method="table", mean="zero")
 
 
+@pytest.mark.parametrize("points", [1, 2])
+def test_rows_that_crowd_around_points_in_one_place(triton_route, points):
+    """The kernel's derivatives vanish there, and one far row would stretch a series' window."""
+    x = 0.01 * inputs(2000, 1)
+    x[0] = 3
+    tensors = [x, *neurons((4, 1), points, lengthscale=(1, 1))]
+    tensors[1].zero_()
+    assert_linear(triton_route, tensors, method="table", mean="zero", grad=torch.ones(2000, 4))
+    assert choice(triton_route, tensors).method == "exact"
+
+
 def test_each_row_is_right_up_to_the_ends_of_the_reach(triton_route):
     x = torch.cat([torch.arange(-330, 330) / 32, torch.tensor([1e-30, -1e-10, 1e-42])])[:, None]
     tensors = [x, *neurons((2, 1), lengthscale=(1.25, 1.25), alpha=(1, 1))]

@@ -19,6 +19,8 @@ def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
         return "it was asked for"
     if curves.dtype != torch.float32:
         return "a table cannot hold the tolerances of float64"
+    if point_count(curves) == 1:
+        return "a table cannot hold the gradients of a curve with one control point"
     if len(x) < _FEWEST_TABLE_ROWS or not curves.numel():
         return f"a table has no use for these {len(x)} rows x {curves.shape[2]} outputs"
     return _why_table_loses(x, curves) if spec.method == "auto" else None

@@ -135,9 +135,11 @@ def survey_kernel(
     extent = tl.sum(last_sum - first_sum, 1) / (2 * usable_total)
     typical = tl.exp2(tl.sum(log_sum, 1) / usable_total)
     # Farther out, a line's size would round away the digits of the rows in the middle.
-    reach = tl.minimum(extent + 12 * typical, tl.where(extent > 0, 16 * extent, _INFINITY))
+    # Points that coincide have no reach, and so no series: the kernel's derivatives all vanish
+    # there, and a series' error would swamp the gradients of rows that crowd around them.
+    reach = tl.minimum(extent + 12 * typical, 16 * extent)
     # A neuron is left over if it is both unusual and too sharp for a series of ordinary length.
-    sharpest = tl.minimum(typical / 2.5, tl.where(extent > 0, extent / 7, _INFINITY))
+    sharpest = tl.minimum(typical / 2.5, extent / 7)
 
     finest, near, lowest, highest = zero + _INFINITY, zero + _INFINITY, zero + 1e30, zero - 1e30
     sharp_count = tl.zeros((INPUTS, OUTPUTS), tl.int32)
