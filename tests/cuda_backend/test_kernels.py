@@ -89,6 +89,17 @@ def test_long_sums_keep_their_tolerance(route, layout):
     assert_layout(route, layout, rows, 2, 6, grad=torch.full((rows, 2), 0.1))
 
 
+@pytest.mark.parametrize("layout", ["summed", "channels"])
+def test_mostly_zero_rows_under_a_mean(route, layout):
+    """Every rounding of a plain sum would lean the same way."""
+    rows = 100_000
+    x = (inputs(rows, 1) - 1).relu()
+    if layout == "channels":
+        assert_activation(route, [x, *neurons((1,))], grad=torch.full((rows, 1), 1 / rows))
+    else:
+        assert_linear(route, [x, *neurons((2, 1))], grad=torch.full((rows, 2), 1 / rows))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "f16"])
 @pytest.mark.parametrize("points", [6, 12])
 @pytest.mark.parametrize("name", ["gp_linear", "gp_activation"])

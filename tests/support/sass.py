@@ -52,7 +52,7 @@ class Kernel:
 
     @property
     def tensor_core_instructions(self):
-        return self.code.count("HMMA", "HGMMA", "DMMA")
+        return self.code.count("HMMA", "HGMMA", "UTCHMMA", "DMMA")
 
 
 def _cuobjdump(*arguments):
@@ -62,6 +62,12 @@ def _cuobjdump(*arguments):
     return subprocess.run(
         command, env=environment, check=True, capture_output=True, text=True
     ).stdout
+
+
+def registers(path):
+    """Of each thread, for a cubin with one kernel. It is far quicker than `read`."""
+    ((_, count, _),) = _RESOURCES.findall(_cuobjdump("-res-usage", path))
+    return int(count)
 
 
 def read(path, arch=None):

@@ -1,6 +1,7 @@
 """Runs the real launchers against a GPU that is not there, so Triton compiles what they ask for.
 
-It needs a process without the interpreter, and prints JSON:
+It needs a process without the interpreter, prints JSON, and fails if a launch would exceed its
+GPU's limits:
 
     python -m tests.triton_backend.ahead_of_time compile FOLDER [TARGET...]
     python -m tests.triton_backend.ahead_of_time compile-all FOLDER [TARGET...]
@@ -10,6 +11,7 @@ It needs a process without the interpreter, and prints JSON:
 import contextlib
 import json
 import random
+import re
 import sys
 import weakref
 from pathlib import Path
@@ -25,9 +27,14 @@ from triton.backends.compiler import GPUTarget
 from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends.triton import launch, load
 
+from .. import sass
+from .launch_limits import ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
+
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 LAYOUTS = ("exact", "table", "tied", "channels")
@@ -113,7 +120,9 @@ def absent_gpu(name, on_launch=lambda kernel, grid, compiled, constants: None):
         compiled = run(kernel, *args, grid=grid, warmup=True, **constants)
         on_launch(kernel.__name__, grid, compiled, constants)
 
-    gpu = SimpleNamespace(multi_processor_count=132, major=8 if name == "sm_80" else 9)
+    # ROCm's torch reports gfx942 as 9.4.
+    major, minor = divmod(94 if target.backend == "hip" else target.arch, 10)
+    gpu = SimpleNamespace(multi_processor_count=132, major=major, minor=minor)
     launch._gpu.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
@@ -122,6 +131,17 @@ def absent_gpu(name, on_launch=lambda kernel, grid, compiled, constants: None):
         torch.device("meta"),
     ):
         yield
+
+
+def resources(compiled, binary, grid):
+    metadata = compiled.metadata
+    threads = metadata.num_warps * metadata.target.warp_size
+    if metadata.target.backend == "hip":
+        registers = int(re.search(r"\.vgpr_count:\s+(\d+)", compiled.asm["amdgcn"])[1])
+        columns = 0
+    else:
+        registers, columns = sass.registers(binary), metadata.tmem_size or 0
+    return Resources(metadata.shared, columns, threads, registers * threads, *(*grid, 1, 1)[:3])
 
 
 def compile_case(target, case, folder):
@@ -141,7 +161,7 @@ def compile_case(target, case, folder):
             "constants": constants,
             "grid": grid,
             "binary": str(binary),
-            "shared_bytes": compiled.metadata.shared,
+            "resources": resources(compiled, binary, grid)._asdict(),
             "matrix_cores": "v_mfma" in compiled.asm.get("amdgcn", ""),
         }
 
@@ -155,6 +175,8 @@ def compile_each_kernel(target, folder):
     seen = set()
 
     def skip_repeats(fn, compile, **_):
+        if target in ONLY_PRODUCTS_ON and fn.name not in PRODUCTS | TRANSFORMS:
+            return True
         backward = fn.name == "solve_kernel" and compile["signature"]["grad_control_x"][0] == "*"
         repeat = (fn.name, backward) in seen
         seen.add((fn.name, backward))
@@ -234,6 +256,8 @@ def main(command, folder=None, *targets):
             for case in {"compile": USUAL + UNUSUAL, "compile-all": every_case()}[command]:
                 records += compile_case(target, case, folder)
             records += compile_fragile(target, folder)
+    if lines := excesses(records):
+        sys.exit("\n".join(lines))
     return records
 
 

@@ -8,7 +8,9 @@ from unittest import mock
 
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, TensorHandle
+
+_LONGEST_RUN = 128  # A GPU's tiles have no longer side, so their sums keep the harsher order.
 
 
 def _scatter(values):
@@ -81,6 +83,16 @@ def _load(builder, pointers, mask, other, *options, load=InterpreterBuilder.crea
     return load(builder, pointers, mask, other, *options)
 
 
+def _sum(reduction, tile, in_order=ReduceOps.sum):
+    """A GPU adds across threads as a tree. numpy would add a large tile's rows one by one."""
+    values, axis = tile.handle.data, reduction.axis
+    if axis is None or values.shape[axis] <= _LONGEST_RUN:
+        return in_order(reduction, tile)
+    while values.shape[axis] > 1:
+        values = np.add(*np.split(values, 2, axis))
+    return reduction.to_tensor(values if reduction.keep_dims else values.squeeze(axis), tile.dtype)
+
+
 @contextlib.contextmanager
 def like_a_gpu():
     operations = {
@@ -95,5 +107,8 @@ def like_a_gpu():
         "create_minnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmin),
         "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
     }
-    with mock.patch.multiple(InterpreterBuilder, **operations):
+    with (
+        mock.patch.multiple(InterpreterBuilder, **operations),
+        mock.patch.object(ReduceOps, "sum", _sum),
+    ):
         yield

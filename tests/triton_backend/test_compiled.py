@@ -10,20 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from ..support import sass
+from .. import sass
+from .launch_limits import LIMITS, ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
 
 pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
 SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/triton/*.py"))
 KERNELS = set(re.findall(r"^@kernel\(.*\)\ndef (\w+)", SOURCE, re.M))
-PRODUCTS = {
-    *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
-    *(f"table_{name}_kernel" for name in ("forward", "input", "coefficient")),
-}
-TRANSFORMS = {"series_kernel", "series_adjoint_kernel"}
-# sm_86 and sm_89 run sm_80's tiles with 99 KB.
-SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 
 
 def ahead_of_time(*arguments):
@@ -52,14 +46,17 @@ def assert_two_special_functions_per_value(record, code):
     assert len(code) / values < 26
 
 
-@pytest.mark.parametrize("target", SHARED_BYTES)
+@pytest.mark.parametrize("target", LIMITS)
 def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
-    """One test for each target, because parallel test processes could not share a fixture."""
+    """One test for each target, because parallel test processes could not share a fixture.
+
+    The command fails where a launch would exceed the target's limits.
+    """
     records = ahead_of_time("compile", tmp_path, target)
-    assert {record["kernel"] for record in records} == KERNELS > PRODUCTS
+    expected = PRODUCTS | TRANSFORMS if target in ONLY_PRODUCTS_ON else KERNELS
+    assert {record["kernel"] for record in records} == expected > PRODUCTS
     for record in records:
         name = record["kernel"]
-        assert record["shared_bytes"] <= SHARED_BYTES[target], name
         assert_offsets_are_64_bit(record)
         if not record["usual"]:
             continue
@@ -67,13 +64,25 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
             assert record["matrix_cores"] == (name in PRODUCTS | TRANSFORMS), name
             continue
         kernel = sass.read(record["binary"])[name]
-        assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
+        assert record["resources"]["registers"] == kernel.registers * record["resources"]["threads"]
+        if target in ("sm_80", "sm_90"):  # The tiles were sized for their registers.
+            assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
         assert (kernel.tensor_core_instructions > 0) == (name in PRODUCTS | TRANSFORMS), name
         assert name == "window_kernel" or not kernel.code.count("ATOM", "ATOMG", "RED", "REDG")
         if name == "summed_forward_kernel" and record["case"]["layout"] == "exact":
             assert_two_special_functions_per_value(record, kernel.code.loops()[-1])
         if name == "channels_forward_kernel":
             assert_two_special_functions_per_value(record, kernel.code)
+
+
+@pytest.mark.parametrize("resource", Resources._fields)
+def test_one_more_than_a_limit_is_an_excess(resource):
+    most = LIMITS["sm_100"]._asdict()
+    record = {"kernel": "any_kernel", "target": "sm_100", "case": {}, "resources": most}
+    assert excesses([record]) == []
+    most[resource] += 1
+    (line,) = excesses([record])
+    assert f"{resource} = {most[resource]}" in line
 
 
 def test_compilations_grids_and_workspace():
@@ -88,7 +97,10 @@ def test_compilations_grids_and_workspace():
         for kernel, grid in runs["few rows"]["grids"].items():
             assert math.prod(grid) >= (32 if layout == "channels" else 132), (layout, kernel)
         for run in runs.values():
-            assert all(max(grid[1:], default=1) < 2**16 for grid in run["grids"].values())
+            most = LIMITS["sm_90"]
+            for kernel, (first, *others) in run["grids"].items():
+                assert first <= most.grid_x, (layout, kernel)
+                assert max(others, default=1) <= most.grid_y, (layout, kernel)
 
         # x, y, the parameters and the curves, and a gradient for each.
         for name, (rows, width, points) in {

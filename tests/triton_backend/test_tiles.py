@@ -67,9 +67,31 @@ def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
     assert len(launches["tied_feature"]) == 3
 
 
+def test_tied_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
+    """The last launch has rows for only one of its two splits."""
+    gpu_tiles(132)
+    monkeypatch.setattr("kstgp_fast.backends.triton.tied.LONGEST_SUM", 64)
+    tensors = [inputs(260, 2), *neurons((2, 2), 3, tied=True)]
+    assert_linear(triton_route, tensors, wanted=("control_y",))
+    assert [grid[1] for grid in launches["tied_coefficient"]] == [2, 2, 2]
+
+
+def test_a_cut_tied_sum_keeps_small_terms(triton_route, gpu_tiles, monkeypatch):
+    """The only feature is 1. In one long float32 sum, each of the ones would be lost."""
+    gpu_tiles(0)
+    monkeypatch.setattr("kstgp_fast.backends.triton.tied.LONGEST_SUM", 64)
+    grad = torch.zeros(192, 2)
+    grad[0], grad[64::32] = 2.0**24, 1
+    tensors = [inputs(192, 1), *neurons((2, 1), 1, tied=True)]
+    function = functools.partial(F.gp_linear, mean="linear")
+    options = {"wanted": ("control_y",), "grad": grad}
+    got = results(function, tensors, torch.float32, triton_route.device, **options)
+    assert got["control_y"].flatten().tolist() == [2.0**24 + 4] * 2
+
+
 def test_table_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
     gpu_tiles(12)
-    monkeypatch.setattr("kstgp_fast.backends.triton.table._LONGEST_SUM", 768)
+    monkeypatch.setattr("kstgp_fast.backends.triton.table.LONGEST_SUM", 768)
     tensors = [0.02 * inputs(2000, 1), *neurons((2, 1), 3)]
     tensors[0][3] = 30
     assert_linear(triton_route, tensors, method="table", wanted=("control_y",))
@@ -136,6 +158,17 @@ def test_half_types_are_rounded_once_over_several_passes(triton_route, layout):
         assert oracle.error(value, want[name]) < torch.finfo(torch.bfloat16).eps / 2, name
         if value.numel() > 4:  # One of four can be a near tie.
             assert (value.cpu() == want[name].bfloat16()).float().mean() > 0.9, name
+
+
+@pytest.mark.parametrize("layout", ["exact", "table", "channels"])
+def test_rows_of_zeros_and_ones_under_a_mean(triton_route, layout):
+    """Every rounding of a plain sum would lean the same way."""
+    rows, outputs = 20_000, 1 if layout == "channels" else 2
+    x, grad = (inputs(rows, 1) > 0).float(), torch.full((rows, outputs), 1 / rows)
+    if layout == "channels":
+        assert_activation(triton_route, [x, *neurons((1,))], grad=grad)
+    else:
+        assert_linear(triton_route, [x, *neurons((2, 1))], method=layout, grad=grad)
 
 
 def test_long_sums_are_compensated(triton_route, gpu_tiles):

@@ -26,6 +26,9 @@ BATCH_BYTES = 128_000_000
 _PROGRAMS_PER_PROCESSOR = 12
 # A program of matrix products takes the registers of several others, and counts as so many.
 DOT_WEIGHT = 8
+# The most rows that a product sums in one go. Its roundings all lean one way where rows repeat, and
+# always on tensor cores, which round towards zero: that can shrink a sum this long by 4e-5.
+LONGEST_SUM = 8192
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
@@ -58,6 +61,7 @@ class Machine(NamedTuple):
     # The interpreter's time goes by operations and not by elements, so it takes few, large tiles.
     large_tiles: bool
     # Before Hopper a product's right operand lies in registers, where a wide one would spill.
+    # So it does on sm_120, and on sm_100 wide tiles exceed the tensor memory.
     wide_products: bool = True
     table_was_timed: bool = False
 
@@ -82,8 +86,10 @@ INTERPRETER = Machine(processors=0, large_tiles=True)
 @functools.cache
 def _gpu(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
-    major = 0 if torch.version.hip else gpu.major
-    return Machine(gpu.multi_processor_count, False, major in (9, 10), major == 9)
+    hopper = not torch.version.hip and gpu.major == 9
+    return Machine(
+        gpu.multi_processor_count, large_tiles=False, wide_products=hopper, table_was_timed=hopper
+    )
 
 
 def machine_of(device: torch.device) -> Machine:

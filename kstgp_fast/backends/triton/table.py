@@ -20,6 +20,7 @@ from . import summed
 from .launch import (
     BATCH_BYTES,
     DOT_WEIGHT,
+    LONGEST_SUM,
     ceil_div,
     launch,
     machine_of,
@@ -36,8 +37,6 @@ from .table_series import ORDER_BLOCK, at_nodes, pitch, table_of
 # 3e-4 and a bfloat16 one by 2.4e-3; what is left costs a quarter of the tolerances.
 _FORWARD_DECAY = {False: 5.1, True: 0.0}
 _BACKWARD_DECAY = {False: 6.2, True: 2.0}
-# Tensor cores round towards zero, which can shrink a sum over so many rows by 4e-5.
-_LONGEST_SUM = 8192
 
 
 class _Tile(NamedTuple):
@@ -124,7 +123,7 @@ def _series_gradient(
         2 * programs * order_blocks, rows // tile["ROWS"], 16, 4 * torch.Size(shape).numel()
     )
     grad_series = curves.new_empty((splits, *shape))
-    blocks, at_once = rows // tile["ROWS"], splits * max(_LONGEST_SUM // tile["ROWS"], 1)
+    blocks, at_once = rows // tile["ROWS"], splits * max(LONGEST_SUM // tile["ROWS"], 1)
     for first in range(0, blocks, at_once):
         launch(
             table_coefficient_kernel,

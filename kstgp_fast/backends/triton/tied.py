@@ -41,6 +41,7 @@ from .device_math import (
 from .launch import (
     BATCH_BYTES,
     DOT_WEIGHT,
+    LONGEST_SUM,
     ceil_div,
     dot_options,
     dot_precision,
@@ -121,6 +122,7 @@ def tied_coefficient_kernel(
     grad: tl.tensor,  # (rows, outputs)
     basis: tl.tensor,
     grad_control_y: tl.tensor,  # (row splits, outputs, inputs, points)
+    earlier_rows: tl.int64,  # If there were any, their sums are added to.
     rows: tl.int64,
     inputs: tl.int64,
     outputs: tl.int64,
@@ -149,7 +151,8 @@ def tied_coefficient_kernel(
     column = lanes(INPUTS * PADDED)[None, :]
     i = input_block * INPUTS + column % INPUTS
     target = grad_control_y + ((program(1) * outputs + o) * inputs + i) * POINTS + column // INPUTS
-    tl.store(target, sums, (o < outputs) & (i < inputs) & (column // INPUTS < POINTS))
+    exists = (o < outputs) & (i < inputs) & (column // INPUTS < POINTS)
+    tl.store(target, sums + tl.load(target, exists & (earlier_rows > 0), other=0), exists)
 
 
 @triton.jit
@@ -302,12 +305,15 @@ def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tens
         DOT_WEIGHT * programs, ceil_div(rows, tile.rows), 4, control_y.nbytes
     )
     partials = control_y.new_empty((splits, *control_y.shape))
-    launch(
-        tied_coefficient_kernel,
-        (programs, splits),
-        *(x, grad, basis, partials, rows, inputs, outputs),
-        **tile.constants,
-    )
+    at_once = splits * LONGEST_SUM
+    for first in range(0, rows, at_once):
+        part = slice(first, first + at_once)
+        launch(
+            tied_coefficient_kernel,
+            (programs, splits),
+            *(x[part], grad[part], basis, partials, first, len(x[part]), inputs, outputs),
+            **tile.constants,
+        )
     return total(partials, basis.dtype)
 
 

@@ -1,0 +1,42 @@
+"""What each GPU lets one launch ask for. Triton finds an excess only when it launches there."""
+
+from typing import NamedTuple
+
+
+class Resources(NamedTuple):
+    shared_bytes: int
+    tensor_memory_columns: int = 0
+    threads: int = 1024
+    registers: int = 65536  # of all a program's threads
+    grid_x: int = 2**31 - 1
+    grid_y: int = 65535
+    grid_z: int = 65535
+
+
+LIMITS = {
+    "sm_80": Resources(99 * 1024),  # It has more, but sm_86 and sm_89 run its tiles with this.
+    "sm_90": Resources(227 * 1024),
+    "sm_100": Resources(227 * 1024, tensor_memory_columns=512),
+    "sm_120": Resources(99 * 1024),
+    "gfx942": Resources(64 * 1024, registers=131072),
+}
+
+PRODUCTS = {
+    *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
+    *(f"table_{name}_kernel" for name in ("forward", "input", "coefficient")),
+}
+TRANSFORMS = {"series_kernel", "series_adjoint_kernel"}
+# Only those kernels use the tensor cores, and so tensor memory and much shared memory. To save time
+# the suite compiles no others for these targets; `compile-all` does.
+ONLY_PRODUCTS_ON = ("sm_100", "sm_120")
+
+
+def excesses(records):
+    """A line for each limit that one of ahead_of_time's compiled launches breaks."""
+    return [
+        f"{record['kernel']} needs {name} = {record['resources'][name]}, but {record['target']} "
+        f"allows {limit}: {record['case']}"
+        for record in records
+        for name, limit in LIMITS[record["target"]]._asdict().items()
+        if record["resources"][name] > limit
+    ]
