@@ -27,7 +27,7 @@ from triton.backends.compiler import GPUTarget
 from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends.triton import launch, load
 
-from .. import sass
+from ..support import sass
 from .launch_limits import ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
 
 TARGETS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from .. import sass
+from ..support import sass
 from .launch_limits import LIMITS, ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
 
 pytest.importorskip("triton")
