@@ -12,8 +12,9 @@ export KSTGP_FAST_GENERIC512 := 1
 demo: build
 	$(BIN)/kstgp-fast demo $(ARGS)
 
+# ARGS=--slow adds the slow sweeps.
 test: build
-	$(BIN)/python -m pytest -n auto tests bench --benchmark-disable $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist worksteal tests bench --benchmark-disable $(ARGS)
 
 bench: build $(VENV)/requirements-bench.stamp
 	$(BIN)/python -m bench $(ARGS)

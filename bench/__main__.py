@@ -13,8 +13,9 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast.backends import NAMES, backend_for, cpu
+from kstgp_fast.benchmark import timing
 
-from . import report, timing
+from . import report
 from .cases import USUAL, Case, suites
 from .contenders import CONTENDERS
 from .measure import measure

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import kstgp_fast as kg
-from kstgp_fast.nn.plain import plain_layer
-
-from .timing import interleaved, peak_bytes
+from kstgp_fast.benchmark.plain import plain_layer
+from kstgp_fast.benchmark.timing import interleaved, peak_bytes
 
 CPU = torch.device("cpu")
 

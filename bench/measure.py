@@ -5,16 +5,15 @@ import copy
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import kstgp_fast as kg
+from kstgp_fast._core.tolerances import TOLERANCES, relative_error
 from kstgp_fast.backends import backend_for
+from kstgp_fast.benchmark import timing
 
-from . import timing
 from .cases import Case
 from .contenders import CONTENDERS
-
-VALUE_TOLERANCE, GRADIENT_TOLERANCE = 2e-5, 2e-4
 
 
 @dataclass
@@ -72,12 +71,8 @@ class Runner:
             want = precise(x)
         leaves = [x, *(p for p in precise.parameters() if p.requires_grad)]
         wanted = torch.autograd.grad(want, leaves, self.grad[rows].double())
-        worst = torch.stack([*map(_error, (grad_x[rows], *grads), wanted)]).max()
-        return float(_error(y[rows], want)), float(worst)
-
-
-def _error(got: Tensor, want: Tensor) -> Tensor:
-    return (got.detach().double() - want.detach()).norm() / want.detach().norm()
+        worst = torch.stack([*map(relative_error, (grad_x[rows], *grads), wanted)]).max()
+        return float(relative_error(y[rows], want)), float(worst)
 
 
 def checked(name: str, case: Case, device: torch.device) -> tuple[Runner, Result]:
@@ -88,8 +83,8 @@ def checked(name: str, case: Case, device: torch.device) -> tuple[Runner, Result
     # Of a 16-bit result, or of tf32's operands.
     rounding = torch.finfo(torch.float16 if case.tf32 else runner.x.dtype).eps
     if runner.contender.role == "ours" and not (
-        result.value_error <= max(VALUE_TOLERANCE, rounding)
-        and result.gradient_error <= max(GRADIENT_TOLERANCE, rounding)
+        result.value_error <= max(TOLERANCES[torch.float32].output, rounding)
+        and result.gradient_error <= max(TOLERANCES[torch.float32].gradient, rounding)
     ):
         raise AssertionError(f"{case.label}: the result is wrong: {result}")
     if isinstance(runner.layer, kg.GPLinear):

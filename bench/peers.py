@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import kstgp_fast as kg
 from kstgp_fast._core import formulas
-from kstgp_fast.nn.plain import plain_layer
+from kstgp_fast.benchmark.plain import plain_layer
 
 
 class GaussianBasis(nn.Module):

@@ -8,9 +8,7 @@ A step is a forward pass, a backward pass and an Adam update, in float32 with si
 import argparse
 import os
 import re
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import kstgp_fast as kg
+from kstgp_fast.benchmark import timing
 
 SIZES = [(256, 512), (512, 1024), (1024, 2048), (2048, 64), (2048, 409), (2048, 4096), (205, 4096)]
 LARGEST = (2048, 4096)
@@ -47,13 +46,7 @@ def trainer(network: kg.KSTNetwork, rows: int, *, fused: bool = True) -> Callabl
 
 def median_seconds(steps: list[Callable[[], float]], rounds: int) -> list[float]:
     """Interleaved, after one step each that creates the optimizer's state."""
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(rounds + 1):
-        for step, own in zip(steps, times, strict=True):
-            began = time.perf_counter()
-            step()
-            own.append(time.perf_counter() - began)
-    return [statistics.median(own[1:]) for own in times]
+    return [*timing.interleaved(dict(enumerate(steps)), torch.device("cpu"), rounds).values()]
 
 
 def peak_memory(

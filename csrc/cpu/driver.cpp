@@ -103,9 +103,10 @@ class Accumulator {
   Memory extra_;
 };
 
-bool run_solve(SolveKernel kernel, const SolveArgs& args, int threads) {
+bool run_solve(const Kernels& kernels, const SolveArgs& args, bool backward, int threads) {
+  const SolveKernel kernel = backward ? kernels.solve_backward : kernels.solve;
   if (!args.inputs || !args.outputs) return true;
-  const Partition cut = partition_solve(args, threads);
+  const Partition cut = partition_solve(kernels, args, threads);
   std::atomic<bool> valid{true};
   run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
     if (!kernel(args, cut.tile(task, 1, args.inputs, args.outputs), scratch)) valid = false;
@@ -113,8 +114,9 @@ bool run_solve(SolveKernel kernel, const SolveArgs& args, int threads) {
   return valid;
 }
 
-void run_evaluate(EvaluateKernel kernel, const EvaluateArgs& args, bool backward, int threads) {
-  const Partition cut = partition_evaluate(args, backward, threads);
+void run_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backward, int threads) {
+  const EvaluateKernel kernel = backward ? kernels.evaluate_backward : kernels.evaluate;
+  const Partition cut = partition_evaluate(kernels, args, backward, threads);
   const Copies copies(args, backward, cut);
   const Accumulator y(args.y, copies.y, args.dtype, args.rows, 1, args.outputs);
   const Accumulator grad_x(args.grad_x, copies.grad_x, args.dtype, args.rows, 1, args.inputs);
@@ -150,19 +152,19 @@ bool has_openmp() {
 }
 
 bool solve(const SolveArgs& args, int instruction_set, int threads) {
-  return run_solve(kernels(instruction_set).solve, args, threads);
+  return run_solve(kernels(instruction_set), args, false, threads);
 }
 
 void solve_backward(const SolveArgs& args, int instruction_set, int threads) {
-  run_solve(kernels(instruction_set).solve_backward, args, threads);
+  run_solve(kernels(instruction_set), args, true, threads);
 }
 
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads) {
-  run_evaluate(kernels(instruction_set).evaluate, args, false, threads);
+  run_evaluate(kernels(instruction_set), args, false, threads);
 }
 
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads) {
-  run_evaluate(kernels(instruction_set).evaluate_backward, args, true, threads);
+  run_evaluate(kernels(instruction_set), args, true, threads);
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {

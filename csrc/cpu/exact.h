@@ -3,6 +3,7 @@
 #pragma once
 
 #include "column.h"
+#include "cost.h"
 
 namespace kstgp::KSTGP_TARGET {
 
@@ -120,33 +121,6 @@ KSTGP_INLINE void exact_column(const EvaluateArgs& args, Range rows, Index input
   if constexpr (Backward) column_backward<T>(args, rows, input, output);
   if constexpr (!Backward) column_forward<T>(args, rows, input, output);
   cpu::report_progress(rows.size() * args.points);
-}
-
-// Costs count vectors of kernel values; the constants are each loop's measured overhead.
-template <class T>
-double across_cost(double rows, Index outputs, int points) {
-  return ceil_div(outputs, kLanes<T>) * (rows + 3) * (points + 0.4);
-}
-
-template <class T>
-double column_cost(Index rows, Index outputs, int points) {
-  return outputs * (ceil_div(rows, kLanes<T>) + 5.0) * (points + 0.2 * kLanes<T>);
-}
-
-// How many of the last outputs are better served along rows.
-template <class T>
-Index column_count(const EvaluateArgs& args, Index rows, Index outputs) {
-  if (args.inner > 1) return outputs;
-  const Index rest = outputs % kLanes<T>;
-  return column_cost<T>(rows, rest, args.points) < across_cost<T>(rows, rest, args.points) ? rest
-                                                                                           : 0;
-}
-
-template <class T>
-double exact_cost(const EvaluateArgs& args, Index rows, Index outputs) {
-  const Index columns = column_count<T>(args, rows, outputs);
-  return across_cost<T>(rows, outputs - columns, args.points) +
-         column_cost<T>(rows, columns, args.points);
 }
 
 template <class T, bool Backward>

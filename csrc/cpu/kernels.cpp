@@ -1,6 +1,6 @@
 // Compiled once per instruction set, with KSTGP_TARGET naming it.
 #include "solve.h"
-#include "table.h"
+#include "table/table.h"
 #include "tied.h"
 
 #define KSTGP_QUOTE(name) #name
@@ -12,8 +12,7 @@ namespace {
 template <class T, bool Backward>
 void evaluate_as(const EvaluateArgs& args, Tile tile, Scratch scratch) {
   if (args.layout == Layout::kFeatures) return features<T, Backward>(args, tile, scratch);
-  if (args.layout == Layout::kSummed &&
-      table_may_serve(args, tile.rows.size(), tile.outputs.size())) {
+  if (table_may_serve(args, tile.rows.size(), tile.outputs.size())) {
     return table<Backward>(args, tile, scratch);
   }
   exact<T, Backward>(args, tile);
@@ -46,7 +45,8 @@ double multiply_add_loop(Index steps) {
 }  // namespace
 
 extern const cpu::Kernels kKernels = {
-    KSTGP_NAME(KSTGP_TARGET), kVectorBytes,   solve<false>, solve<true>,
-    evaluate<false>,          evaluate<true>, report_table, multiply_add_loop};
+    KSTGP_NAME(KSTGP_TARGET), solve<false>, solve<true>, evaluate<false>,
+    evaluate<true>,           solve_cost,   input_cost,  report_table,
+    multiply_add_loop};
 
 }  // namespace kstgp::KSTGP_TARGET

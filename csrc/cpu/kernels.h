@@ -34,9 +34,11 @@ using EvaluateKernel = void (*)(const EvaluateArgs&, Tile, ScratchBlock);
 
 struct Kernels {
   const char* name;
-  int vector_bytes;
   SolveKernel solve, solve_backward;
   EvaluateKernel evaluate, evaluate_backward;
+  // The estimates of cost.h: for solving so many neurons, and for one input of a tile.
+  double (*solve_cost)(const SolveArgs&, Index neurons);
+  double (*input_cost)(const EvaluateArgs&, Index rows, Index outputs);
   TableReport (*report_table)(const EvaluateArgs&, ScratchBlock);
   double (*multiply_add_loop)(Index steps);  // Returns how many float32 multiply-adds it did.
 };

@@ -30,19 +30,19 @@ struct Partition {
   }
 };
 
-// Costs are in kernel values. Waking a team takes about as long as this many.
-constexpr double kTeamCost = 20000;
+// Waking a team takes about this long, in the unit of cost.h.
+constexpr double kTeamCost = 2000;
 
 // Tries every way to cut, and keeps the one whose cost(partition, rows, inputs, outputs of the
 // largest tile) is lowest.
 template <class Cost>
 Partition cheapest_partition(Index rows, Index inputs, Index outputs, int threads, Cost cost) {
   const auto largest = [](Index size, int parts, Index grain) {
-    return double(std::min(size, ((size + grain - 1) / grain + parts - 1) / parts * grain));
+    return std::min(size, ((size + grain - 1) / grain + parts - 1) / parts * grain);
   };
   Partition best;
   if (!rows || !inputs || !outputs) return best;
-  double lowest = cost(best, double(rows), double(inputs), double(outputs));
+  double lowest = cost(best, rows, inputs, outputs);
   threads = int(std::clamp(lowest / kTeamCost, 1.0, double(threads)));
   const Index output_grains = (outputs + Partition::kOutputGrain - 1) / Partition::kOutputGrain;
   for (int by_rows = 1; by_rows <= std::min<Index>(threads, rows); ++by_rows) {
@@ -59,11 +59,10 @@ Partition cheapest_partition(Index rows, Index inputs, Index outputs, int thread
   return best;
 }
 
-inline Partition partition_solve(const SolveArgs& args, int threads) {
-  const double per_neuron = 20 + args.points * args.points * (1 + args.points / 100.0);
+inline Partition partition_solve(const Kernels& kernels, const SolveArgs& args, int threads) {
   return cheapest_partition(1, args.inputs, args.outputs, threads,
-                            [&](Partition, double, double inputs, double outputs) {
-                              return inputs * outputs * per_neuron;
+                            [&](Partition, Index, Index inputs, Index outputs) {
+                              return kernels.solve_cost(args, inputs * outputs);
                             });
 }
 
@@ -83,11 +82,11 @@ inline Index curves_size(const EvaluateArgs& args) {
   return args.inputs * field_count(args.points) * args.outputs;
 }
 
-inline Partition partition_evaluate(const EvaluateArgs& args, bool backward, int threads) {
+inline Partition partition_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backward,
+                                    int threads) {
   constexpr double kMostCopiedElements = 8 << 20;
-  const bool table = args.layout == Layout::kSummed && args.method != Method::kExact &&
-                     args.dtype == Dtype::kFloat32;
-  const auto cost = [&](Partition cut, double rows, double inputs, double outputs) {
+  constexpr double kCopyCost = 0.2;  // of zeroing and adding up one element
+  const auto cost = [&](Partition cut, Index rows, Index inputs, Index outputs) {
     const Copies copies(args, backward, cut);
     const auto extra = [](int count) { return std::max(count - 1.0, 0.0); };
     const double copied = extra(copies.y) * args.rows * args.outputs +
@@ -95,12 +94,7 @@ inline Partition partition_evaluate(const EvaluateArgs& args, bool backward, int
                           extra(copies.grad_curves) * curves_size(args);
     if (copied > kMostCopiedElements) return HUGE_VAL;
     if (args.layout == Layout::kFeatures && cut.outputs > 1) return HUGE_VAL;
-    double work = (rows + 4) * outputs * (args.points + 1);
-    if (table) {
-      const double nodes = 7.0 * args.points + 8;
-      work = std::min(work, nodes * outputs * (args.points + 2) + rows * (6 + outputs / 4));
-    }
-    return inputs * work + 2 * copied / cut.tasks();
+    return inputs * kernels.input_cost(args, rows, outputs) + kCopyCost * copied / cut.tasks();
   };
   return cheapest_partition(args.rows, args.inputs, args.outputs, threads, cost);
 }

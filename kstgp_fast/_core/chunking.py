@@ -14,7 +14,8 @@ from . import saving, torch_private
 
 Tensors = tuple[Tensor, ...]
 
-# Elements in one temporary. A CPU likes them in its cache; a GPU likes few launches.
+# One temporary has at most this many elements. A CPU likes them in its cache, and a GPU likes
+# few launches.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 19, 1 << 22
 
 
@@ -31,9 +32,9 @@ class Formula(NamedTuple):
     width: int
 
     def __call__(self, *tensors: Tensor) -> Tensors:
-        if self._dimension_to_cut(tensors) is None or _needs_plain_operations(tensors):
+        if self._dimension_to_cut(tensors) is None or _rules_out_a_function(tensors):
             return self.in_chunks(tensors)
-        # Bound methods, since torch.func would take the tuple apart.
+        # These are bound methods, since torch.func would take the tuple apart.
         results: Tensors = saving.Recomputed.apply(self.in_chunks, self.gradients, *tensors)
         return results
 
@@ -82,8 +83,8 @@ class Formula(NamedTuple):
         return max(sizes, key=lambda letter: sizes[letter])
 
 
-def _needs_plain_operations(tensors: Sequence[Tensor]) -> bool:
-    """Forward mode and tracers see through plain operations, but not through a Function."""
+def _rules_out_a_function(tensors: Sequence[Tensor]) -> bool:
+    """Forward mode and tracers see through torch's operations, but not through a Function."""
     return (
         not torch_private.is_untraced(*tensors)
         or not torch_private.functions_are_sound()

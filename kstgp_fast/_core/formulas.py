@@ -15,7 +15,7 @@ Elementwise = Callable[[Tensor], Tensor]
 
 
 def log1p_from_log(z: Tensor) -> Tensor:
-    """For formats without log1p, such as ONNX: the last term restores what 1 + z rounded away."""
+    """Serves formats without log1p, such as ONNX. The last term restores what 1 + z lost."""
     z = z.clamp(max=torch.finfo(torch.float32).max)
     rounded = 1 + z
     return torch.log(rounded) + (z - (rounded - 1)) / rounded
@@ -31,7 +31,7 @@ def kernel(
 
 
 def solve_dtype(tensor: Tensor) -> torch.dtype:
-    """Float64 where the device has it: a float32 Cholesky factor can fail at small noise."""
+    """Returns float64 where the device has it, since a float32 factor can fail at small noise."""
     return torch.float32 if tensor.device.type == "mps" else torch.float64
 
 
@@ -114,7 +114,7 @@ def curve_slopes(x: Tensor, curves: Tensor) -> Tensor:
 
 
 def log_likelihood(factor: Tensor, residuals: Tensor, *, profile: bool) -> Tensor:
-    """Of each column of residuals (..., points, curves).
+    """The log marginal likelihood of each column of residuals (..., points, curves).
 
     The signal variance is 1, or with `profile` each column's most likely one.
     """
@@ -129,7 +129,7 @@ def log_likelihood(factor: Tensor, residuals: Tensor, *, profile: bool) -> Tenso
 def posterior_variance(
     x: Tensor, control_x: Tensor, lengthscale: Tensor, alpha: Tensor, whitening: Tensor
 ) -> Tensor:
-    """`whitening` is the inverse of the Cholesky factor."""
+    """The variance at x, where `whitening` is the inverse of the Cholesky factor."""
     values = kernel(x[..., None] - control_x, lengthscale[..., None], alpha[..., None])
     explained = (whitening * values[..., None, :]).sum(-1).square().sum(-1)
     return (1 - explained).clamp(min=0)

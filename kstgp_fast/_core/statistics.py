@@ -1,4 +1,4 @@
-"""A neuron as a Gaussian process: its likelihood and its posterior variance, in plain torch."""
+"""A neuron as a Gaussian process: its likelihood and its posterior variance, as torch operations."""
 
 import torch
 from torch import Tensor
@@ -38,11 +38,20 @@ def log_marginal_likelihood(
     mean: str = "zero",
     profile: bool = False,
 ) -> Tensor:
-    """Each neuron's log marginal likelihood of its control values.
+    """Computes each neuron's log marginal likelihood of its control values.
 
-    The control points are ``(..., n)`` and the kernel tensors ``(...)``; all broadcast. With
-    ``mean="linear"`` it is that of the residuals about the line. The signal variance is 1, or with
-    `profile` each neuron's most likely one.
+    Args:
+        control_x, control_y: ``(..., n)``.
+        lengthscale, alpha, noise: ``(...)``. The leading dimensions of all five broadcast.
+        mean: with ``"linear"``, the likelihood is that of the residuals about the line.
+        profile: take each neuron's most likely signal variance, and not 1.
+
+    Returns:
+        ``(...)``, in control_y's dtype.
+
+    Example:
+        >>> F.log_marginal_likelihood(*kg.GPLinear(5, 3).curve_parameters()).shape
+        torch.Size([3, 5])
     """
     checks.option("mean", mean, MEANS)
     names = ("control_y", "control_x", *KERNEL_NAMES)
@@ -71,11 +80,22 @@ def log_marginal_likelihood(
 def posterior_variance(
     x: Tensor, control_x: Tensor, lengthscale: Tensor, alpha: Tensor, noise: Tensor
 ) -> Tensor:
-    """The curves' posterior variance at x, as a share of the signal variance, without the noise.
+    """Computes the curves' posterior variance at x, without the noise.
 
-    control_x is ``(..., n)`` and the kernel tensors are ``(...)``. x broadcasts against those
-    dimensions: pass ``x[:, None, :]`` to get ``(rows, O, I)`` for a layer's neurons. The value
-    says how far x is from the control points, not how uncertain a trained model is.
+    The value says how far x is from the control points, not how uncertain a trained model is.
+
+    Args:
+        x: broadcasts against the neurons' dimensions. For a layer's, pass ``x[:, None, :]``.
+        control_x: ``(..., n)``.
+        lengthscale, alpha, noise: ``(...)``.
+
+    Returns:
+        The variance as a share of the signal variance, in the broadcast shape.
+
+    Example:
+        >>> control_x, _, *kernel = kg.GPLinear(5, 3).curve_parameters()
+        >>> F.posterior_variance(torch.rand(8, 1, 5), control_x, *kernel).shape
+        torch.Size([8, 3, 5])
     """
     names = ("x", "control_x", *KERNEL_NAMES)
     kernel = (lengthscale, alpha, noise)

@@ -24,7 +24,8 @@ __all__ = [
     "why_missing",
 ]
 
-# Best first. Each is a module here with why_missing(device) and load(), imported on first use.
+# The best comes first. Each is a module here with why_missing(device) and load(), which is
+# imported on first use.
 _DEVICE_TYPES = {"cpu": "cpu", "triton": "cuda", "cuda": "cuda"}
 NAMES = (*_DEVICE_TYPES, "reference")
 
@@ -51,7 +52,18 @@ def home_device(name: str) -> torch.device:
 
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
-    """The backends that can serve tensors on `device`, best first."""
+    """Lists the backends that can serve a device.
+
+    Args:
+        device: where the tensors are.
+
+    Returns:
+        The backends' names, best first.
+
+    Example:
+        >>> kg.available_backends("cpu")[-1]
+        'reference'
+    """
     try:
         device = torch.device(device)
     except (RuntimeError, TypeError):
@@ -61,7 +73,7 @@ def available_backends(device: torch.device | str = "cpu") -> list[str]:
 
 @functools.cache
 def _best(device: torch.device) -> Backend:
-    # Only those meant for the device: Triton's interpreter serves a CPU, but never by default.
+    # Only those meant for the device count. Triton's interpreter serves a CPU, but not by default.
     meant = [name for name, device_type in _DEVICE_TYPES.items() if device_type == device.type]
     name = next((name for name in meant if why_missing(name, device) is None), "reference")
     if name == "reference" and device.type != "meta":  # Nothing is computed there.
@@ -86,10 +98,20 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def use_backend(name: str, *, instruction_set: str | None = None) -> AbstractContextManager[None]:
-    """A context in which this thread's calls use one backend, or raise if it cannot serve them.
+    """Makes this thread's calls use one backend, or raise if it cannot serve them.
 
     A backward pass follows its forward, and so does a forward that checkpointing recomputes.
-    `instruction_set` forces one of the CPU backend's.
+
+    Args:
+        name: ``"cpu"``, ``"triton"``, ``"cuda"`` or ``"reference"``.
+        instruction_set: forces one of the CPU backend's, such as ``"avx2"``.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> with kg.use_backend("reference"):
+        ...     y = kg.GPLinear(5, 3)(torch.rand(8, 5))
     """
     checks.option("the backend", name, NAMES)
     if instruction_set is not None and name != "cpu":

@@ -7,11 +7,15 @@ from importlib import metadata
 import torch
 from torch import Tensor
 
-from .. import __version__, backends, functional
+from .. import __version__, backends
+from .._core.curves import Neurons
+from .._core.tolerances import TOLERANCES, relative_error
+from .._ops import calls
+from .._ops.layer import LayerOptions
 from ..backends import cpu
 
-# The float32 tolerances of docs/numerics.md: the output, then the gradient of each operand.
-_TOLERANCES = (2e-5, 2e-4, 2e-4, 2e-4, 2e-3, 2e-3, 2e-3)
+# "default" is a layer's usual call: it has a bias, a fixed kernel, and the method is left open.
+_KINDS = ("default", "exact", "table", "tied", "activation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,36 +55,42 @@ def _version(package: str) -> str:
 
 
 def _worst_share_of_tolerance(device: torch.device) -> float:
-    """The current backend in float32, against the reference in float64."""
+    """Compares the current backend in float32 with the reference in float64."""
     shares = []
-    for kind in ("exact", "table", "tied", "activation"):
+    for kind in _KINDS:
         got = _results(kind, device, torch.float32)
         with backends.use_backend("reference"):
             want = _results(kind, torch.device("cpu"), torch.float64)
-        for found, right, tolerance in zip(got, want, _TOLERANCES, strict=True):
-            shares.append((found.cpu() - right).norm() / right.norm() / tolerance)
-    return float(torch.stack(shares).max())  # Unlike max(), this keeps a NaN.
+        for name, right in want.items():
+            shares.append(relative_error(got[name], right) / TOLERANCES[torch.float32].of(name))
+    return float(torch.stack(shares).max())
 
 
-def _results(kind: str, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _results(kind: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The output "y" and the gradients of one seeded problem, by name."""
     generator = torch.Generator().manual_seed(0)
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
-        return low + (high - low) * torch.rand(shape, generator=generator, dtype=torch.float32)
+        values = torch.rand(shape, generator=generator, dtype=torch.float32)
+        return (low + (high - low) * values).to(dtype).to(device)
 
     rows, width = 100, 19
     batch = (width,) if kind == "activation" else (width, width)
     own = (1, width) if kind == "tied" else batch
-    grid = torch.linspace(-1, 1, 6, dtype=torch.float32)
-    points = [grid + uniform(-0.1, 0.1, *own, 6), uniform(-1, 1, *batch, 6)]
-    kernel = [uniform(0.4, 0.8, *own), uniform(0.5, 2, *own), uniform(0.02, 0.1, *own)]
-    operands = [
-        tensor.to(device, dtype).requires_grad_()
-        for tensor in (uniform(-1, 1, rows, width), *points, *kernel)
-    ]
-    if kind == "activation":
-        y = functional.gp_activation(*operands, mean="linear")
-    else:
-        method = "table" if kind == "table" else "exact"
-        y = functional.gp_linear(*operands, mean="linear", method=method)
-    return [y.detach(), *torch.autograd.grad(y, operands, uniform(-1, 1, rows, width).to(y))]
+    x, bias = uniform(-1, 1, rows, width), uniform(-1, 1, width)
+    neurons = Neurons(
+        control_x=uniform(-0.1, 0.1, *own, 6) + torch.arange(-2.5, 3).to(device) / 2.5,
+        control_y=uniform(-1, 1, *batch, 6),
+        lengthscale=uniform(0.4, 0.8, *own),
+        alpha=uniform(0.5, 2, *own),
+        noise=uniform(0.02, 0.1, *own),
+    )
+    trained = {"x": x, **neurons._asdict()}
+    if kind == "default":
+        trained = {"x": x, "control_x": neurons[0], "control_y": neurons[1], "bias": bias}
+    leaves = [tensor.requires_grad_() for tensor in trained.values()]
+    method = kind if kind in ("exact", "table") else "auto"
+    options = LayerOptions("linear", method, 0.5, -1 if kind == "activation" else None)
+    y = calls.layer(x, neurons, trained.get("bias"), options)
+    grads = torch.autograd.grad(y, leaves, uniform(-1, 1, rows, width))
+    return {"y": y, **dict(zip(trained, grads, strict=True))}

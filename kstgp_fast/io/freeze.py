@@ -20,11 +20,11 @@ from ..nn.network import KSTNetwork
 
 
 class FrozenModule(VersionedModule):
-    """Solved curves (curves.py), in float32 or float64 whatever the model is cast to."""
+    """Holds solved curves, which stay in float32 or float64 whatever the model is cast to."""
 
     curves: Tensor
-    mix: Tensor | None  # a tied layer's control_y; its curves are then a basis
-    bias: Tensor | None  # None where the curves' levels hold it
+    mix: Tensor | None  # A tied layer's coefficients. State dicts have this name for them.
+    bias: Tensor | None  # It is None where the curves' levels hold the bias.
 
     def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
         super().__init__()
@@ -139,10 +139,20 @@ def _frozen(name: str, module: nn.Module) -> nn.Module | None:
 
 
 def freeze(model: nn.Module) -> nn.Module:
-    """A copy of `model` for inference, in which every layer of curves is solved once.
+    """Copies a model for inference, with every layer of curves solved once.
 
     The copy is in eval mode and has nothing to train, though gradients pass through to its input.
     Later changes to `model` do not reach it.
+
+    Args:
+        model: any module.
+
+    Returns:
+        The frozen copy.
+
+    Example:
+        >>> layer, x = kg.GPLinear(5, 3), torch.rand(8, 5)
+        >>> torch.testing.assert_close(kg.freeze(layer)(x), layer(x))
     """
     check_model(model)
     check_whole("freeze", model)

@@ -35,7 +35,7 @@ class _Start(NamedTuple):
 
 
 def _sampled(function: Elementwise, x: Tensor) -> Tensor:
-    y = function(x.float())  # A copy, in the dtype that a module's parameters most likely have.
+    y = function(x.float())  # A module's parameters are most likely float32.
     if not isinstance(y, Tensor) or y.shape != x.shape or not y.isfinite().all():
         raise ValueError("init must map a tensor to finite values of its shape, over the domain")
     return y.double()
@@ -78,12 +78,18 @@ class GPActivation(CurveModule):
     With one feature the curve applies to every element of any input, as in nn.PReLU.
 
     Args:
-        groups: the number of curves, each shared by a run of channels. By default one a channel.
+        num_features: the number of channels.
+        dim: the dimension of x that holds them.
+        groups: the number of curves, each shared by a run of channels. By default each channel has
+            its own.
         init: how the curves start. ``"identity"``, ``"gelu"``, ``"silu"``, ``"relu"``, ``"tanh"``
             or an elementwise callable is fitted over `domain`; a CurveInit draws random curves.
             The default is the identity plus a small random curve.
+        num_points, domain, mean, learn_kernel, device, dtype: as in GPLinear.
 
-    The other arguments are GPLinear's.
+    Example:
+        >>> kg.GPActivation(4, dim=1, init="gelu")(torch.randn(2, 4, 9)).shape
+        torch.Size([2, 4, 9])
     """
 
     def __init__(

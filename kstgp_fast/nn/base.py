@@ -63,7 +63,7 @@ def _check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
         return  # A strict load reports the missing key.
     if not isinstance(version, Tensor) or version.numel() != 1:
         raise ValueError(f"{prefix}_extra_state must be a format version; got {version!r}")
-    # Rounded, since averaging state dicts makes it a float.
+    # Averaging state dicts makes the version a float, so it is rounded.
     if version.cpu().double().round().item() != STATE_FORMAT:
         raise ValueError(
             f"{prefix}_extra_state says that the state has format {version.item():g}, but this "
@@ -86,7 +86,7 @@ class VersionedModule(nn.Module):
 
 
 class CurveModule(VersionedModule):
-    """Curves of any batch shape. With `tied`, those along its first dimension share all but y.
+    """Holds a batch of curves. With `tied`, its first dimension shares all but control_y.
 
     Attributes:
         control_x, control_y: the trained control points.
@@ -174,7 +174,7 @@ class CurveModule(VersionedModule):
         return self._buffers[name]  # type: ignore[return-value]
 
     def curve_parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """control_x, control_y, lengthscale, alpha and noise, as the functions take them."""
+        """Returns control_x, control_y, lengthscale, alpha and noise, for the functions."""
         return self.control_x, self.control_y, self.lengthscale, self.alpha, self.noise
 
     def curve_inputs(self, x: Tensor) -> Tensor:
@@ -186,7 +186,15 @@ class CurveModule(VersionedModule):
 
     @torch.no_grad()
     def set_kernel(self, lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
-        """Stores new kernel settings. With `learn_kernel` they are moved inside the bounds."""
+        """Stores new kernel settings. With `learn_kernel` they are moved inside the bounds.
+
+        Args:
+            lengthscale, alpha, noise: each broadcasts to control_x's shape without its points.
+
+        Example:
+            >>> layer = kg.GPLinear(5, 3)
+            >>> layer.set_kernel(2 * layer.lengthscale, layer.alpha, torch.tensor(0.05))
+        """
         settings = (lengthscale, alpha, noise)
         for name, value in zip(KERNEL_NAMES, settings, strict=True):
             checks.float_tensor(name, value)
@@ -240,7 +248,7 @@ class CurveModule(VersionedModule):
 
 
 class SummedModule(CurveModule):
-    """``gain * (the sum of an output's curves) + bias``. `options` are CurveModule's."""
+    """Computes ``gain * (the sum of an output's curves) + bias``. `options` are CurveModule's."""
 
     bias: Tensor | None
 

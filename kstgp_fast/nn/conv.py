@@ -33,7 +33,7 @@ class Geometry:
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    margins: tuple[int, ...]  # in the order of torch's pad
+    margins: tuple[int, ...]  # They are in the order of torch's pad.
     padding_mode: str
 
     def patches(self) -> tuple[int, ...]:
@@ -69,7 +69,7 @@ class Geometry:
 
 
 class GPConv(SummedModule):
-    """GPLinear over each patch. The arguments are nn.Conv's, then GPLinear's.
+    """Applies a GPLinear to each patch. The arguments are nn.Conv's, then GPLinear's.
 
     control_y is ``(out_channels, inputs, n)``, where the inputs are a group's channels times the
     kernel's positions, in the order of ``nn.Conv.weight.flatten(1)``. Padding comes before the
@@ -170,12 +170,36 @@ class GPConv(SummedModule):
 
 
 class GPConv1d(GPConv):
-    """A curve in place of each weight of nn.Conv1d, for x of ``([batch,] channels, L)``."""
+    """A layer with a learned curve in place of each weight of nn.Conv1d.
+
+    It takes x of ``([batch,] in_channels, length)``.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
+            padding_mode, device, dtype: as in nn.Conv1d.
+        num_points, domain, mean, tied, learn_kernel, method, gain, init: as in GPLinear.
+
+    Example:
+        >>> kg.GPConv1d(3, 8, 3)(torch.rand(2, 3, 10)).shape
+        torch.Size([2, 8, 8])
+    """
 
     rank = 1
 
 
 class GPConv2d(GPConv):
-    """A curve in place of each weight of nn.Conv2d, for x of ``([batch,] channels, H, W)``."""
+    """A layer with a learned curve in place of each weight of nn.Conv2d.
+
+    It takes x of ``([batch,] in_channels, height, width)``.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
+            padding_mode, device, dtype: as in nn.Conv2d.
+        num_points, domain, mean, tied, learn_kernel, method, gain, init: as in GPLinear.
+
+    Example:
+        >>> kg.GPConv2d(3, 8, 3)(torch.rand(2, 3, 10, 10)).shape
+        torch.Size([2, 8, 8, 8])
+    """
 
     rank = 2

@@ -11,20 +11,31 @@ from .initial import CurveInit
 
 
 class GPLinear(SummedModule):
-    """``y[o] = gain * sum_i curve[o, i](x[i]) + bias[o]``, for x of shape ``(..., in_features)``.
+    """A layer with a learned curve in place of each weight of nn.Linear.
+
+    It computes ``y[o] = gain * sum_i curve[o, i](x[i]) + bias[o]``, from ``(..., in_features)`` to
+    ``(..., out_features)``.
 
     Args:
-        num_points: control points per curve, from 1 to 64.
+        in_features: the size of x's last dimension.
+        out_features: the size of the output's.
+        num_points: the control points of each curve, from 1 to 64.
+        bias: whether the output has one.
         domain: where the control points start. Inputs may leave it.
         mean: beyond its points a curve tends to their ``"linear"`` fit, or to ``"zero"``.
-        tied: the curves of an input share their control_x and kernel: half the parameters.
+        tied: the curves of an input share their control_x and kernel, which halves the parameters.
         learn_kernel: train lengthscale, alpha and noise too, inside their bounds.
         method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`.
         gain: by default ``1 / sqrt(in_features)``, without which wide layers do not train.
         init: how the curves start.
+        device, dtype: as in torch's layers.
 
     Attributes:
         input_columns: once inputs were pruned, the columns of the first data that remain.
+
+    Example:
+        >>> kg.GPLinear(5, 3)(torch.rand(8, 5)).shape
+        torch.Size([8, 3])
     """
 
     def __init__(
@@ -69,7 +80,18 @@ class GPLinear(SummedModule):
         return calls.layer(x, self.curve_parameters(), self.bias, self.call_options())
 
     def choose_method(self, x: Tensor) -> MethodChoice:
-        """What `forward` does with x on the current backend, and why."""
+        """Says what `forward` does with x on the current backend, and why.
+
+        Args:
+            x: an input of the layer.
+
+        Returns:
+            The choice, with its ``method`` and ``reason``.
+
+        Example:
+            >>> kg.GPLinear(5, 3, tied=True).choose_method(torch.rand(8, 5)).method
+            'tied'
+        """
         return calls.choose_method(x, self.curve_parameters(), self.call_options())
 
     def extra_repr(self) -> str:

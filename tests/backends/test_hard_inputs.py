@@ -13,7 +13,6 @@ from kstgp_fast import functional as F
 
 from ..support import oracle
 from ..support.contract import (
-    KINDS,
     TOLERANCES,
     assert_activation,
     assert_close,
@@ -199,7 +198,7 @@ def test_strides_change_nothing(route, how, layout):
     want = results(function, dense[:6], torch.float32, route.device, grad=dense[6])
     got = results(function, odd[:6], torch.float32, route.device, grad=odd[6])
     for name in want:
-        assert oracle.error(got[name], want[name]) < TOLERANCES[torch.float32][KINDS[name]], name
+        assert oracle.error(got[name], want[name]) < TOLERANCES[torch.float32].of(name), name
     assert all(torch.equal(a, b) for a, b in zip(odd, dense, strict=True))
 
 

@@ -23,3 +23,10 @@ def test_info_fails_for_a_wrong_kernel(capsys, monkeypatch, factor):
     monkeypatch.setattr(cpu.CpuBackend, "evaluate", lambda *args: evaluate(*args) * factor)
     assert cli.main(["info"]) == 1
     assert "self-check FAILED" in capsys.readouterr().out
+
+
+def test_info_makes_a_layers_usual_call_too(capsys, monkeypatch):
+    solve = cpu.CpuBackend.solve  # Only a layer's call has a bias, which this drops.
+    monkeypatch.setattr(cpu.CpuBackend, "solve", lambda *args: solve(*args[:3]))
+    assert cli.main(["info"]) == 1
+    assert "self-check FAILED" in capsys.readouterr().out

@@ -8,7 +8,7 @@ import torch
 from kstgp_fast import functional as F
 
 from ..support import oracle
-from ..support.contract import KINDS, TOLERANCES, inputs, neurons, results
+from ..support.contract import TOLERANCES, inputs, neurons, results
 
 ELEMENTS = 2**31
 ROWS = 10_000_000
@@ -36,11 +36,11 @@ def assert_tiled(gpu, function, formula, tensors, repeats, dtype):
     y = function(*leaves)
     grad_x, *grads = torch.autograd.grad(y, leaves, tiled(grad))
     for name, found in (("y", y), ("x", grad_x)):
-        limit = max(TOLERANCES[torch.float32][KINDS[name]], torch.finfo(dtype).eps / 2)
+        limit = max(TOLERANCES[torch.float32].of(name), torch.finfo(dtype).eps / 2)
         for rows in (found[: len(block)], found[-len(block) :]):
             assert oracle.error(rows, want[name]) <= limit, name
     for name, found in zip(oracle.NAMES[1:], grads, strict=True):
-        limit = TOLERANCES[torch.float32][KINDS[name]]
+        limit = TOLERANCES[torch.float32].of(name)
         assert oracle.error(found, repeats * want[name]) <= limit, name
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
-from bench.timing import peak_bytes
+from kstgp_fast.benchmark.timing import peak_bytes
 
 from ..support import oracle
 from ..support.layers import ByFormula, assert_all_close, roughened, step

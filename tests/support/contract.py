@@ -5,11 +5,9 @@ import functools
 import torch
 
 from kstgp_fast import functional as F
+from kstgp_fast._core.tolerances import TOLERANCES
 
 from . import oracle
-
-KINDS = {"y": 0, "x": 1, "control_x": 1, "control_y": 1, "lengthscale": 2, "alpha": 2, "noise": 2}
-TOLERANCES = {torch.float32: (2e-5, 2e-4, 2e-3), torch.float64: (1e-9, 1e-8, 1e-7)}
 
 
 def log_uniform(shape, low, high, generator):
@@ -65,7 +63,7 @@ def assert_close(function, formula, tensors, dtype, device="cpu", *, hard=False,
     plain = results(formula, tensors, dtype, **options) if hard else None
     for name, value in got.items():
         assert value.dtype == dtype
-        limit = TOLERANCES[dtype][KINDS[name]]
+        limit = TOLERANCES[dtype].of(name)
         if plain is not None and dtype == torch.float32:
             limit = max(limit, 4 * oracle.error(plain[name], want[name]))
         found = oracle.error(value, want[name])

@@ -15,7 +15,7 @@ from ...backends.base import Backend
 
 
 class BlockedSum(NamedTuple):
-    """The sum of ``second(first(*block), *block)`` over the blocks.
+    """Sums ``second(first(*block), *block)`` over the blocks.
 
     `dims` has the dimension along which each operand is cut, or None where blocks share it. With
     `keep`, the backward pass does not compute `first` again: it calls ``first(*block, known=...)``.
@@ -67,7 +67,7 @@ class BlockedSum(NamedTuple):
         return total
 
     def blocks(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        # split, since every slice would have a gradient of the whole tensor's size.
+        # Slices in place of split would each have a gradient of the whole tensor's size.
         pieces = [
             None if dim is None else tensor.split(self.size, dim)
             for tensor, dim in zip(tensors, self.dims, strict=True)

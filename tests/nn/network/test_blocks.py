@@ -3,7 +3,6 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast.backends.base import Backend
-from kstgp_fast.backends.cpu import CpuBackend
 from kstgp_fast.nn.network import footprint
 
 from ...support.networks import VARIANTS, assert_all_close, network, oracle_output
@@ -13,19 +12,13 @@ from ...support.oracle import error
 @pytest.fixture
 def calls(monkeypatch):
     """The backend and control_y's (outputs, inputs) of each forward call."""
-    seen = []
+    seen, forward = [], Backend.forward
 
-    def spy_on(owner, name):
-        original = getattr(owner, name)
+    def spy(backend, x, neurons, *rest):
+        seen.append((backend.name, *neurons.control_y.shape[:2]))
+        return forward(backend, x, neurons, *rest)
 
-        def spy(backend, x, parameters, *rest):
-            seen.append((backend.name, *parameters[1].shape[:2]))
-            return original(backend, x, parameters, *rest)
-
-        monkeypatch.setattr(owner, name, spy)
-
-    spy_on(Backend, "forward")
-    spy_on(CpuBackend, "plain_forward")
+    monkeypatch.setattr(Backend, "forward", spy)
     return seen
 
 

@@ -2,7 +2,7 @@
 // cubic is loaded once for a group and every loop has a fixed length.
 #pragma once
 
-#include "table_plan.h"
+#include "plan.h"
 
 namespace kstgp::KSTGP_TARGET {
 

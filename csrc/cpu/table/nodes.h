@@ -1,7 +1,7 @@
 // The table method's work per grid: exact values at the nodes, and each cell's cubic from them.
 #pragma once
 
-#include "table_rows.h"
+#include "rows.h"
 
 namespace kstgp::KSTGP_TARGET {
 

@@ -7,11 +7,11 @@
 // the grid's spacing keeps t small wherever k is not.
 #pragma once
 
-#include "curve.h"
+#include "../cost.h"
+#include "../curve.h"
 
 namespace kstgp::KSTGP_TARGET {
 
-constexpr int kRun = 8;
 constexpr int kAnchor = 3;  // the node of a run that is computed directly
 
 class Runs {

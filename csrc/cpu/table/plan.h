@@ -1,21 +1,11 @@
 // Plans one input: its window, its spacing, the neurons too sharp for it, and whether a table pays.
 #pragma once
 
-#include "table_runs.h"
-#include "table_spacing.h"
-#include "table_window.h"
+#include "runs.h"
+#include "spacing.h"
+#include "window.h"
 
 namespace kstgp::KSTGP_TARGET {
-
-constexpr Index kFewestTableRows = 16;
-
-// In the unit of exact.h, with measured constants: sorting and interpolating the rows, then the
-// nodes and their stencil.
-inline double table_cost(Index rows, Index outputs, int points, int nodes) {
-  const double vectors = ceil_div(outputs, kFloatLanes);
-  return 140 + rows * (0.8 + 0.22 * vectors) +
-         vectors * (25 + ceil_div(nodes, kRun) * kRun * (0.6 * points + 1.4));
-}
 
 // Fills in the cells and the cost, or leaves the cells at zero where float32 or kMaxCells forbid.
 inline void lay_out(Grid& grid, float widest, int fewest_cells, Index rows, Index outputs,
@@ -39,17 +29,6 @@ inline void lay_out(Grid& grid, float widest, int fewest_cells, Index rows, Inde
   grid.cost = table_cost(rows, outputs, points, grid.nodes()) +
               column_cost<float>(rows, grid.sharp_neurons, points) +
               (grid.outliers ? across_cost<float>(grid.outliers, outputs, points) : 0);
-}
-
-// False where the shapes alone rule a table out, which saves looking at the data.
-inline bool table_may_serve(const EvaluateArgs& args, Index rows, Index outputs) {
-  if (args.method == Method::kExact || args.dtype != Dtype::kFloat32 || rows < kFewestTableRows) {
-    return false;
-  }
-  // Points that span the rows, with lengthscales of their spacing, need about this many nodes.
-  const int nodes = kTaps + 4 * args.points;
-  return args.method == Method::kTable ||
-         table_cost(rows, outputs, args.points, nodes) < exact_cost<float>(args, rows, outputs);
 }
 
 // The cheapest grid, or one without cells if the input should stay exact. `column` holds its rows,

@@ -1,7 +1,7 @@
 // Chooses the range of an input's rows that its grid covers. The other rows stay exact.
 #pragma once
 
-#include "table_grid.h"
+#include "grid.h"
 
 namespace kstgp::KSTGP_TARGET {
 

@@ -1,14 +1,13 @@
 // One input's grid, and the scale that decides which neurons it can serve.
 #pragma once
 
-#include "exact.h"
+#include "../exact.h"
 
 namespace kstgp::KSTGP_TARGET {
 
 using Floats = Vec<float>;
 constexpr int kFloatLanes = kLanes<float>;
 
-constexpr int kTaps = 8;  // nodes that shape one cell's cubic
 constexpr int kMaxCells = 1024;
 
 // The square of the shortest distance over which a curve changes: the lengthscale, or the distance

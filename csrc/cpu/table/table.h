@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "table_nodes.h"
+#include "nodes.h"
 
 namespace kstgp::KSTGP_TARGET {
 

@@ -13,12 +13,13 @@ from typing import TypeVar
 
 import torch
 
-from kstgp_fast.backends import backend_for
+from ..backends import backend_for
+from ..backends.cpu import CpuBackend
 
 Key = TypeVar("Key", bound=Hashable)
 Call = Callable[[], object]
 _BURST_SECONDS = 0.02
-_SLOW_SECONDS = 0.25
+_SLOW_SECONDS = 1.0
 
 
 def seconds(call: Call, device: torch.device) -> float:
@@ -33,8 +34,8 @@ def seconds(call: Call, device: torch.device) -> float:
 def interleaved(calls: Mapping[Key, Call], device: torch.device, rounds: int) -> dict[Key, float]:
     """Each call's median seconds. They take turns, so a noisy machine treats them alike.
 
-    A turn is a short burst, whose first call only warms the caches. A slow call is timed alone, and
-    in two rounds only.
+    A turn is a short burst, whose first call only warms the caches. A call that takes over a
+    second is timed without one, and only in the first and the last round.
     """
     first = {key: seconds(call, device) for key, call in calls.items()}
     samples: dict[Key, list[float]] = {key: [] for key in calls}
@@ -51,6 +52,7 @@ def interleaved(calls: Mapping[Key, Call], device: torch.device, rounds: int) ->
 
 def _status_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
     return 1024 * int(found[1])
 
 
@@ -77,7 +79,8 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
 def multiply_add_peak(device: torch.device) -> float:
     """Float32 multiply-adds a second: of a loop of nothing else, or else of a large product."""
     backend = backend_for(device)
-    if backend.name == "cpu":
+    call: Call
+    if isinstance(backend, CpuBackend):
         count, call = backend.multiply_add_loop(10**6), lambda: backend.multiply_add_loop(10**6)
     else:
         matrix = torch.rand((8192 if device.type == "cuda" else 1024,) * 2, device=device)

@@ -2,7 +2,7 @@
 // tolerances. docs/architecture.md explains the rule; the tests hold it to them.
 #pragma once
 
-#include "table_grid.h"
+#include "grid.h"
 
 namespace kstgp::KSTGP_TARGET {
 

@@ -1,0 +1,1 @@
+"""Measures layers beside their peers, for ``kstgp-fast`` and for the suites in bench/."""
