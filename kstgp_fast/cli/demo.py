@@ -11,9 +11,9 @@ import torch
 
 from .. import explain
 from .._core import checks
+from .._core.extras import require
 from ..backends import backend_for
-from ..explain.extras import require
-from ..explain.text import printable
+from ..explain.analysis.text import printable
 from ..io import files
 from ..nn.linear import GPLinear
 from . import speed, tables

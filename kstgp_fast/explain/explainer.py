@@ -9,22 +9,22 @@ import numpy as np
 import torch
 
 from .._core import checks
+from .._core.extras import require
 from ..io import files
-from . import reverse
-from .columns import Array
-from .curves import Curves, network_curves
-from .extras import require
-from .importance import Importance, feature_effects, unit_ranges
+from .analysis import counterfactuals
+from .analysis.columns import Array
+from .analysis.curves import Curves, network_curves
+from .analysis.importance import Importance, feature_effects, unit_ranges
+from .analysis.model import ExplainedModel
+from .analysis.text import printable
+from .analysis.trace import Trace, trace_row
 from .repetitions import Tradeoff
-from .subject import Subject
-from .text import printable
-from .trace import Trace, trace_row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from .diagram import Scene
-    from .symbolic import Formula
+    from .analysis.symbolic import Formula
+    from .plots.diagram import Scene
 
 
 class Explainer:
@@ -49,36 +49,34 @@ class Explainer:
         classes: Sequence[Any] | None = None,
     ) -> None:
         with torch.inference_mode(False):  # Reverse analysis differentiates through the copy.
-            self._subject = Subject(model, X, feature_names, output_names, classes)
+            self._model = ExplainedModel(model, X, feature_names, output_names, classes)
 
     def curves(self, resolution: int = 200) -> Curves:
         """Every curve over the range of its inputs, with its control points and band."""
-        return network_curves(self._subject, checks.integer("resolution", resolution, least=2))
+        return network_curves(self._model, checks.integer("resolution", resolution, least=2))
 
     @functools.cached_property
     def _feature_effects(self) -> Array:
-        subject = self._subject
-        return feature_effects(
-            subject.network, subject.inputs(subject.data), softmax=subject.softmax
-        )
+        model = self._model
+        return feature_effects(model.network, model.inputs(model.data), softmax=model.softmax)
 
     def feature_importance(self) -> Importance:
         """The mean absolute change of the score when a feature's curves are held at their means."""
-        return Importance(self._subject.feature_names, self._feature_effects.copy())
+        return Importance(self._model.feature_names, self._feature_effects.copy())
 
     def unit_importance(self, output: str | int | None = None) -> Importance:
         """The range of each outer curve over the data: for one output, or the mean over all."""
-        subject = self._subject
-        ranges = unit_ranges(subject.network, subject.inputs(subject.data))
-        values = ranges.mean(0) if output is None else ranges[subject.output_index(output)]
-        return Importance(subject.unit_names, values)
+        model = self._model
+        ranges = unit_ranges(model.network, model.inputs(model.data))
+        values = ranges.mean(0) if output is None else ranges[model.output_index(output)]
+        return Importance(model.unit_names, values)
 
     def trace(self, row: Any) -> Trace:
         """The value of every neuron for one row: a sequence, a Series or a dict."""
-        rows = self._subject.rows(row)
+        rows = self._model.rows(row)
         if len(rows) != 1:
             raise ValueError(f"trace takes one row; got {len(rows)}")
-        return trace_row(self._subject, rows[0])
+        return trace_row(self._model, rows[0])
 
     @torch.inference_mode(False)
     def counterfactuals(
@@ -88,11 +86,11 @@ class Explainer:
         *,
         score: Any = None,
         output: str | int | None = None,
-        bounds: reverse.Bounds | None = None,
+        bounds: counterfactuals.Bounds | None = None,
         locked: Iterable[str | int] = (),
         margin: float = 0.01,
         tries: int = 24,
-    ) -> reverse.Counterfactuals:
+    ) -> counterfactuals.Counterfactuals:
         """The smallest change found that takes each row to `target_class`, or to `score`.
 
         Args:
@@ -105,24 +103,26 @@ class Explainer:
             tries: starting points for each row. The search is local, so more can find a smaller
                 change, or one where fewer found none.
         """
-        subject = self._subject
-        rows = subject.rows(rows)
+        model = self._model
+        rows = model.rows(rows)
         if (target_class is None) == (score is None):
             raise ValueError("give either target_class or score")
         if score is None:
-            goal = reverse.class_goal(subject, target_class, len(rows), margin)
-        elif output is None and len(subject.output_names) > 1:
+            goal = counterfactuals.class_goal(model, target_class, len(rows), margin)
+        elif output is None and len(model.output_names) > 1:
             raise ValueError("the model has several outputs; say with output= whose score it is")
         else:
-            goal = reverse.score_goal(subject, rows, score, subject.output_index(output or 0))
-        low, high = reverse.allowed_box(subject, rows, {} if bounds is None else bounds, locked)
-        return reverse.find(subject, rows, goal, low, high, checks.integer("tries", tries))
+            goal = counterfactuals.score_goal(model, rows, score, model.output_index(output or 0))
+        low, high = counterfactuals.allowed_box(
+            model, rows, {} if bounds is None else bounds, locked
+        )
+        return counterfactuals.find(model, rows, goal, low, high, checks.integer("tries", tries))
 
     def formula(self) -> "Formula":
         """The closed form, in SymPy."""
-        from .symbolic import closed_form
+        from .analysis.symbolic import closed_form
 
-        return closed_form(self._subject)
+        return closed_form(self._model)
 
     def plot_network(
         self, rows: Any = None, *, output: str | int = 0, max_features: int = 6, max_units: int = 4
@@ -132,29 +132,29 @@ class Explainer:
         By default they are a typical row from either side of the output.
         """
         require("drawing", "matplotlib")
-        from . import diagram, drawing
+        from .plots import diagram, style
 
         scene = self._scene(rows, output, max_features, max_units)
-        return diagram.draw_network(drawing.pyplot_figure(), scene)
+        return diagram.draw_network(style.pyplot_figure(), scene)
 
     def plot_importance(self, max_bars: int = 15) -> "Figure":
         require("drawing", "matplotlib")
-        from . import charts, drawing
+        from .plots import charts, style
 
         parts = self.feature_importance(), self.unit_importance()
         max_bars = checks.integer("max_bars", max_bars)
-        return charts.draw_importance(drawing.pyplot_figure(), *parts, max_bars)
+        return charts.draw_importance(style.pyplot_figure(), *parts, max_bars)
 
     def plot_learning(self) -> "Figure":
         """An estimator's loss and score at each epoch."""
         require("drawing", "matplotlib")
-        from . import charts, drawing
+        from .plots import charts, style
 
-        history = self._subject.history
+        history = self._model.history
         if history is None:
             raise ValueError("a bare network has no record of its training; an estimator has")
         return charts.draw_learning(
-            drawing.pyplot_figure(), history, self._subject.classes is not None
+            style.pyplot_figure(), history, self._model.classes is not None
         )
 
     def report(
@@ -182,17 +182,17 @@ class Explainer:
         return Path(path)
 
     def _scene(self, rows: Any, output: str | int, max_features: int, max_units: int) -> "Scene":
-        from .diagram import Scene
+        from .plots.diagram import Scene
 
-        subject, index = self._subject, self._subject.output_index(output)
-        rows = _typical_rows(subject, index) if rows is None else subject.rows(rows)
+        model, index = self._model, self._model.output_index(output)
+        rows = _typical_rows(model, index) if rows is None else model.rows(rows)
         if len(rows) > 2:
             raise ValueError(f"at most 2 rows can be traced in a figure; got {len(rows)}")
         features, units = self.feature_importance(), self.unit_importance(index)
         return Scene(
-            subject,
-            network_curves(subject, 120, rows),
-            [trace_row(subject, row) for row in rows],
+            model,
+            network_curves(model, 120, rows),
+            [trace_row(model, row) for row in rows],
             index,
             features,
             units,
@@ -201,15 +201,15 @@ class Explainer:
         )
 
 
-def _typical_rows(subject: Subject, output: int) -> Array:
+def _typical_rows(model: ExplainedModel, output: int) -> Array:
     """The middle row of those with a high score, then of the others. Outliers come last."""
-    usual = ((subject.data >= subject.low) & (subject.data <= subject.high)).all(1)
-    rows = subject.data[usual] if usual.sum() >= 2 else subject.data
-    scores = subject.scores(rows)
-    if subject.classes is None:
+    usual = ((model.data >= model.low) & (model.data <= model.high)).all(1)
+    rows = model.data[usual] if usual.sum() >= 2 else model.data
+    scores = model.scores(rows)
+    if model.classes is None:
         high = scores[:, output] > np.median(scores[:, output])
     else:
-        high = subject.class_indices(scores) == (output if subject.softmax else 1)
+        high = model.class_indices(scores) == (output if model.softmax else 1)
     order = np.argsort(scores[:, output])
     sides = (order[high[order]], order[~high[order]])
     return rows[[side[len(side) // 2] for side in sides if len(side)]]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._core import checks
-from .columns import Array, check_columns
-from .extras import require
-from .text import Cells, text_table
+from .._core.extras import require
+from .analysis.columns import Array, check_columns
+from .analysis.text import Cells, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,9 +47,9 @@ class Tradeoff:
 
     def plot(self) -> "Figure":
         require("drawing", "matplotlib")
-        from . import charts, drawing
+        from .plots import charts, style
 
-        return charts.draw_tradeoff(drawing.pyplot_figure(), **vars(self))
+        return charts.draw_tradeoff(style.pyplot_figure(), **vars(self))
 
 
 def tradeoff(

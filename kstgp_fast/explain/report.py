@@ -10,15 +10,15 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from . import charts, diagram
-from .columns import Array
-from .diagram import Scene
-from .importance import Importance
+from .analysis.columns import Array
+from .analysis.counterfactuals import Counterfactuals
+from .analysis.importance import Importance
+from .analysis.model import ExplainedModel
+from .analysis.symbolic import closed_form
+from .analysis.text import Cells, number
+from .plots import charts, diagram
+from .plots.diagram import Scene
 from .repetitions import Tradeoff
-from .reverse import Counterfactuals
-from .subject import Subject
-from .symbolic import closed_form
-from .text import Cells, number
 
 Search = Callable[..., Counterfactuals]  # Explainer.counterfactuals
 
@@ -49,15 +49,15 @@ pre { font-size: 12px; background: #f6f8fa; padding: 1em; white-space: pre-wrap;
 def html_page(
     scene: Scene, units: Importance, search: Search, title: str, tradeoff: Tradeoff | None
 ) -> str:
-    subject = scene.subject
-    network, classifier = subject.network, subject.classes is not None
-    curves = len(subject.unit_names) * (network.in_features + network.out_features)
+    model = scene.model
+    network, classifier = model.network, model.classes is not None
+    curves = len(model.unit_names) * (network.in_features + network.out_features)
     features = scene.features
     parts = [
         f"<h1>{escape(title)}</h1>",
         _paragraph(
             f"A network of {curves} curves, with R = {network.repetitions}, explained on "
-            f"{len(subject.data):,} rows. Each unit passes every feature through an inner curve, "
+            f"{len(model.data):,} rows. Each unit passes every feature through an inner curve, "
             "adds the results and passes that sum through an outer curve. The outer curves add up "
             "to the score, with any bias."
         ),
@@ -76,16 +76,16 @@ def html_page(
         _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
         _side_by_side(_table(features.cells(), "features"), _table(units.cells(), "units")),
         *_traces(scene),
-        *_reverse_analysis(search, scene),
+        *_counterfactuals(search, scene),
     ]
-    if subject.history is not None:
-        figure = charts.draw_learning(Figure(), subject.history, classifier)
+    if model.history is not None:
+        figure = charts.draw_learning(Figure(), model.history, classifier)
         parts += ["<h2>Training</h2>", _figure(figure, "Learning curves")]
     if tradeoff is not None:
         figure = charts.draw_tradeoff(Figure(), **vars(tradeoff))
         parts += ["<h2>The score against R</h2>", _figure(figure, "The score against R")]
         parts.append(_side_by_side(_table(tradeoff.cells(), "values of R")))
-    parts += _formula(subject, curves)
+    parts += _formula(model, curves)
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -111,23 +111,23 @@ def _traces(scene: Scene) -> list[str]:
     return parts
 
 
-def _reverse_analysis(search: Search, scene: Scene) -> list[str]:
-    subject, output = scene.subject, scene.output
+def _counterfactuals(search: Search, scene: Scene) -> list[str]:
+    model, output = scene.model, scene.output
     rows = np.array([trace.row for trace in scene.traces])
-    scores = subject.scores(rows)
-    if subject.classes is None:
-        median = np.median(subject.scores(subject.data)[:, output])
+    scores = model.scores(rows)
+    if model.classes is None:
+        median = np.median(model.scores(model.data)[:, output])
         found = search(rows, score=median, output=output)
         goals = [f"the median score, {number(median, scene.units.values.max())}"] * len(rows)
     else:
-        rivals = scores.argsort(1)[:, -2] if subject.softmax else 1 - subject.class_indices(scores)
-        found = search(rows, subject.classes[rivals])
-        goals = [f"class {label}" for label in subject.classes[rivals]]
+        rivals = scores.argsort(1)[:, -2] if model.softmax else 1 - model.class_indices(scores)
+        found = search(rows, model.classes[rivals])
+        goals = [f"class {label}" for label in model.classes[rivals]]
     blocks = []
     for index, (letter, goal) in enumerate(zip("AB", goals, strict=False)):
         content = _paragraph(f"{found.describe(index).capitalize()}.")
         if found.distance[index] > 0:
-            content = _changes(subject, found.original[index], found.rows[index])
+            content = _changes(model, found.original[index], found.rows[index])
         blocks.append(f"<h3>Row {letter} to {escape(goal)}</h3>{content}")
     return [
         "<h2>Reverse analysis</h2>",
@@ -139,14 +139,14 @@ def _reverse_analysis(search: Search, scene: Scene) -> list[str]:
     ]
 
 
-def _changes(subject: Subject, old: Array, new: Array) -> str:
+def _changes(model: ExplainedModel, old: Array, new: Array) -> str:
     change = new - old
     changed = np.flatnonzero(change)
-    sizes = abs(change[changed]) / subject.ranges[changed]
+    sizes = abs(change[changed]) / model.ranges[changed]
     shown = changed[np.argsort(-sizes)][:_MAX_CHANGES]
     lines = [
         [
-            subject.feature_names[i],
+            model.feature_names[i],
             *(number(value, change[i]) for value in (old[i], new[i])),
             f"{change[i]:+.3g}",
         ]
@@ -158,14 +158,14 @@ def _changes(subject: Subject, old: Array, new: Array) -> str:
     return table
 
 
-def _formula(subject: Subject, curves: int) -> list[str]:
+def _formula(model: ExplainedModel, curves: int) -> list[str]:
     if curves > _MAX_FORMULA_CURVES:
         text = f"With {curves} curves it is too long for this page; Explainer.formula() returns it."
         return ["<h2>Closed form</h2>", _paragraph(text)]
     return [
         "<h2>Closed form</h2>",
         _paragraph("The whole model in LaTeX: z is a scaled feature and u is a unit's input."),
-        f"<pre>{escape(closed_form(subject).latex())}</pre>",
+        f"<pre>{escape(closed_form(model).latex())}</pre>",
     ]
 
 
@@ -177,14 +177,14 @@ def _side_by_side(*blocks: str) -> str:
     return '<div class="tables">' + "".join(f"<div>{block}</div>" for block in blocks) + "</div>"
 
 
-def _table(cells: Cells, subject: str, kind: str = "") -> str:
+def _table(cells: Cells, topic: str, kind: str = "") -> str:
     def line(tag: str, row: list[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
 
     body = "\n".join(line("td", row) for row in cells[1:])
     table = f'<table class="{kind}">{line("th", cells[0])}\n{body}</table>'
     if len(cells) > _MAX_OPEN_ROWS:
-        return f"<details><summary>The table of all {subject}</summary>{table}</details>"
+        return f"<details><summary>The table of all {topic}</summary>{table}</details>"
     return table
 
 

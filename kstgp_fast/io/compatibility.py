@@ -27,6 +27,21 @@ from .._ops.solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
 MOVED_MODULES = {
     "checks": "_core.checks",
     "curves": "_core.curves",
+    "explain.charts": "explain.plots.charts",
+    "explain.columns": "explain.analysis.columns",
+    "explain.curves": "explain.analysis.curves",
+    "explain.diagram": "explain.plots.diagram",
+    "explain.drawing": "explain.plots.style",
+    "explain.extras": "_core.extras",
+    "explain.importance": "explain.analysis.importance",
+    "explain.neurons": "explain.analysis.neurons",
+    "explain.reverse": "explain.analysis.counterfactuals",
+    "explain.scaling": "explain.analysis.scaling",
+    "explain.search": "explain.analysis.search",
+    "explain.subject": "explain.analysis.model",
+    "explain.symbolic": "explain.analysis.symbolic",
+    "explain.text": "explain.analysis.text",
+    "explain.trace": "explain.analysis.trace",
     "files": "io.files",
     "formulas": "_core.formulas",
     "statistics": "_core.statistics",
@@ -50,6 +65,20 @@ MOVED_MODULES = {
 }
 
 
+def _accept_released_explainers(module: ModuleType) -> None:
+    """A released Explainer keeps its ExplainedModel as `_subject`, of the class `Subject`.
+
+    Unpickling imports that class's module before it sets the Explainer's state.
+    """
+
+    def set_state(explainer: object, state: dict[str, object]) -> None:
+        for name, value in state.items():
+            vars(explainer)["_model" if name == "_subject" else name] = value
+
+    vars(module)["Subject"] = module.ExplainedModel
+    importlib.import_module("kstgp_fast.explain").Explainer.__setstate__ = set_state
+
+
 class _MovedModules(MetaPathFinder, Loader):
     """Imports a moved module under its old name. It waits to be asked, since some are heavy."""
 
@@ -62,8 +91,11 @@ class _MovedModules(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self)
 
     def exec_module(self, module: ModuleType) -> None:
-        present = MOVED_MODULES[module.__name__.partition(".")[2]]
-        sys.modules[module.__name__] = importlib.import_module(f"kstgp_fast.{present}")
+        name = module.__name__.partition(".")[2]
+        present = importlib.import_module(f"kstgp_fast.{MOVED_MODULES[name]}")
+        if name == "explain.subject":
+            _accept_released_explainers(present)
+        sys.modules[module.__name__] = present
 
 
 def _layer(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:

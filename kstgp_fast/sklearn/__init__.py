@@ -1,6 +1,6 @@
 """scikit-learn estimators around a KSTNetwork. docs/estimators.md is the manual."""
 
-from ..explain.extras import require
+from .._core.extras import require
 
 require(__name__, "sklearn")
 

@@ -15,9 +15,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._core import checks
 from .._core.curves import MAX_POINTS
-from ..explain.columns import Array, check_columns, column_names
-from ..explain.importance import feature_effects, shares
-from ..explain.scaling import Scaling
+from ..explain.analysis.columns import Array, check_columns, column_names
+from ..explain.analysis.importance import feature_effects, shares
+from ..explain.analysis.scaling import Scaling
 from ..nn.network import KSTNetwork
 from .training import Rows, Settings, Task, train
 

@@ -10,8 +10,8 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 
-from ..explain.columns import Array
-from ..explain.neurons import layer_bias
+from ..explain.analysis.columns import Array
+from ..explain.analysis.neurons import layer_bias
 from .base import KSTGPEstimator, Table
 from .training import CLASSIFICATION, REGRESSION
 

@@ -10,8 +10,8 @@ import torch
 from torch import Generator, Tensor
 from torch.optim.adam import adam
 
-from ..explain.extras import require
-from ..explain.neurons import neuron_values
+from .._core.extras import require
+from ..explain.analysis.neurons import neuron_values
 from ..nn.network import KSTNetwork
 from ..nn.optim import parameter_groups
 

@@ -9,7 +9,8 @@ import torch
 from sklearn.pipeline import make_pipeline
 
 import kstgp_fast as kg
-from kstgp_fast.explain import Explainer, neurons, tradeoff
+from kstgp_fast.explain import Explainer, tradeoff
+from kstgp_fast.explain.analysis import neurons
 from kstgp_fast.sklearn import KSTGPClassifier, KSTGPRegressor
 
 from ..support import oracle

@@ -7,7 +7,8 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast import functional
-from kstgp_fast.explain import Explainer, importance, neurons
+from kstgp_fast.explain import Explainer
+from kstgp_fast.explain.analysis import importance, neurons
 
 
 def wide(columns, rows=20):

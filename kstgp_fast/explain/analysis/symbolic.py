@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import sympy
 
-from .._core import checks, formulas
-from .._core.curves import CENTRES, Neurons
-from ..nn.linear import GPLinear
+from ..._core import checks, formulas
+from ..._core.curves import CENTRES, Neurons
+from ...nn.linear import GPLinear
 from .columns import Array
+from .model import ExplainedModel
 from .neurons import layer_bias
-from .subject import Subject
 from .text import printable
 
 _LATEX_ESCAPES = {
@@ -111,20 +111,20 @@ def _latex_text(name: str) -> str:
     return rf"\text{{{escaped}}}"
 
 
-def closed_form(subject: Subject) -> Formula:
-    symbols = [sympy.Symbol(name, real=True) for name in subject.feature_names]
-    scaling, inputs, scaled = subject.scaling, symbols, {}
+def closed_form(model: ExplainedModel) -> Formula:
+    symbols = [sympy.Symbol(name, real=True) for name in model.feature_names]
+    scaling, inputs, scaled = model.scaling, symbols, {}
     if np.isfinite(scaling.limit).all():
         # Dummies, since a column may be called z_1 too.
         inputs = [sympy.Dummy(f"z_{index + 1}") for index in range(len(symbols))]
         settings = zip(symbols, scaling.centre, scaling.half_range, scaling.limit, strict=True)
         scaled = {z: _scaled(*setting) for z, setting in zip(inputs, settings, strict=True)}
-    units = [sympy.Dummy(f"u_{index + 1}") for index in range(len(subject.unit_names))]
+    units = [sympy.Dummy(f"u_{index + 1}") for index in range(len(model.unit_names))]
     return Formula(
         symbols,
         scaled,
-        dict(zip(units, _layer_sums(subject.network.inner, inputs), strict=True)),
-        dict(zip(subject.output_names, _layer_sums(subject.network.outer, units), strict=True)),
+        dict(zip(units, _layer_sums(model.network.inner, inputs), strict=True)),
+        dict(zip(model.output_names, _layer_sums(model.network.outer, units), strict=True)),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..nn.network import KSTNetwork
+from ...nn.network import KSTNetwork
 from .columns import Array
 from .neurons import curve_values, neuron_values, row_chunks, tile_shape
 from .text import Cells, number, text_table

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import functional
-from ..nn.linear import GPLinear
+from ... import functional
+from ...nn.linear import GPLinear
 
 _CHUNK_ELEMENTS = 1 << 22
 

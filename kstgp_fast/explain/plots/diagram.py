@@ -10,13 +10,13 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from .columns import Array
-from .curves import Curves, LayerCurves
-from .drawing import BLUE, GREEN, GREY, INK, PALE, RED, VERBATIM, fitted, plain_axes
-from .importance import Importance
-from .subject import Subject
-from .text import number
-from .trace import Trace
+from ..analysis.columns import Array
+from ..analysis.curves import Curves, LayerCurves
+from ..analysis.importance import Importance
+from ..analysis.model import ExplainedModel
+from ..analysis.text import number
+from ..analysis.trace import Trace
+from .style import BLUE, GREEN, GREY, INK, PALE, RED, VERBATIM, fit_label, style_axes
 
 # Inches.
 _WIDTH, _HEIGHT, _PLUS, _ARROW, _ROW_GAP = 1.45, 1.3, 0.3, 1.2, 0.62
@@ -35,7 +35,7 @@ _POINTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Scene:
-    subject: Subject
+    model: ExplainedModel
     curves: Curves
     traces: list[Trace]
     output: int
@@ -54,8 +54,8 @@ class Scene:
             )
             if len(shown) < len(whole.names)
         ]
-        if len(self.subject.output_names) > 1:
-            parts.append(f"1 of {len(self.subject.output_names)} outputs")
+        if len(self.model.output_names) > 1:
+            parts.append(f"1 of {len(self.model.output_names)} outputs")
         return f"Shown: {', '.join(parts)}. Sums include the rest." if parts else ""
 
 
@@ -73,7 +73,7 @@ class _Sheet:
     def panel(self, x: float, y: float) -> Axes:
         size = _WIDTH / self.width, _HEIGHT / self.height
         axes = self.figure.add_axes((*self.at(x, y + _HEIGHT), *size))
-        plain_axes(axes, 8)
+        style_axes(axes, 8)
         return axes
 
     def text(self, x: float, y: float, text: str, size: float = 9, **style: Any) -> None:
@@ -91,7 +91,7 @@ class _Sheet:
 
 
 def draw_network(figure: Figure, scene: Scene) -> Figure:
-    subject, columns, rows = scene.subject, len(scene.shown_features), len(scene.shown_units)
+    model, columns, rows = scene.model, len(scene.shown_features), len(scene.shown_units)
     inner_width = columns * (_WIDTH + _PLUS) - _PLUS
     width = _LEFT + inner_width + 2 * (_ARROW + _WIDTH) + _RIGHT
     body = rows * (_HEIGHT + _ROW_GAP) - _ROW_GAP
@@ -106,17 +106,17 @@ def draw_network(figure: Figure, scene: Scene) -> Figure:
     sheet.text(score_left + _WIDTH / 2, 0.2, "Score", 11, weight="bold")
     for column, feature in enumerate(scene.shown_features):
         centre = left + column * (_WIDTH + _PLUS) + _WIDTH / 2
-        sheet.text(centre, _TOP - 0.3, fitted(subject.feature_names[feature], 18, 2), va="bottom")
+        sheet.text(centre, _TOP - 0.3, fit_label(model.feature_names[feature], 18, 2), va="bottom")
         share = f"importance {scene.features.shares[feature]:.1%}"
         sheet.text(centre, _TOP - 0.17, share, 8, color=GREY)
 
-    unit_inputs = subject.network.inner(subject.inputs(subject.data)).numpy()
+    unit_inputs = model.network.inner(model.inputs(model.data)).numpy()
     outer = scene.curves.outer
     span = max(np.ptp(_extent(outer, scene.output, [unit])) for unit in scene.shown_units)
     for row, unit in enumerate(scene.shown_units):
         top = _TOP + row * (_HEIGHT + _ROW_GAP)
         level = top + _HEIGHT / 2
-        sheet.text(left - 0.8, level, subject.unit_names[unit], 10, rotation=90, weight="bold")
+        sheet.text(left - 0.8, level, model.unit_names[unit], 10, rotation=90, weight="bold")
         _draw_inner_row(sheet, scene, unit, left, top)
         sheet.arrow((left + inner_width + 0.1, level), (outer_left - 0.62, level))
         sheet.text(left + inner_width + 0.32, level - 0.14, "sum", 8, color=GREY)
@@ -133,7 +133,7 @@ def draw_network(figure: Figure, scene: Scene) -> Figure:
     sheet.arrow((junction, middle), (score_left - 0.1, middle))
 
     _draw_scores(sheet.panel(score_left, middle - _HEIGHT / 2), scene)
-    name = fitted(subject.output_names[scene.output], 21, 2)
+    name = fit_label(model.output_names[scene.output], 21, 2)
     sheet.text(score_left + _WIDTH / 2, middle - _HEIGHT / 2 - 0.1, name, va="bottom")
     _draw_legend(sheet, scene)
     return figure
@@ -145,7 +145,7 @@ def _draw_inner_row(sheet: _Sheet, scene: Scene, unit: int, left: float, top: fl
     limits = _extent(inner, unit, scene.shown_features)
     for column, feature in enumerate(scene.shown_features):
         x = left + column * (_WIDTH + _PLUS)
-        axes, data = sheet.panel(x, top), scene.subject.data[:, feature]
+        axes, data = sheet.panel(x, top), scene.model.data[:, feature]
         marks = [(trace.row[feature], trace.inner[unit, feature]) for trace in scene.traces]
         _draw_curve(axes, inner, unit, feature, data, marks, limits)
         if column:
@@ -183,11 +183,11 @@ def _draw_curve(
 
 
 def _draw_scores(axes: Axes, scene: Scene) -> None:
-    scores = scene.subject.scores(scene.subject.data)[:, scene.output]
+    scores = scene.model.scores(scene.model.data)[:, scene.output]
     traced = [trace.score[scene.output] for trace in scene.traces]
     covered = np.append(scores, traced)
     _draw_density(axes, scores, _padded(covered.min(), covered.max(), 0.05, 0.05), 0.9)
-    if scene.subject.classes is not None and not scene.subject.softmax:
+    if scene.model.classes is not None and not scene.model.softmax:
         axes.axvline(0, color=GREY, linewidth=0.8, linestyle="--")
     for score, style in zip(traced, _MARKS, strict=False):
         axes.plot(score, 0.1, linestyle="none", clip_on=False, **style)
@@ -247,7 +247,7 @@ def _draw_legend(sheet: _Sheet, scene: Scene) -> None:
     for letter, trace, style in zip("AB", scene.traces, _MARKS, strict=False):
         label = f"row {letter}: score {number(trace.score[scene.output], scene.units.values.max())}"
         if trace.label is not None:
-            label += f", class {fitted(str(trace.label), 24)}"
+            label += f", class {fit_label(str(trace.label), 24)}"
         traced.append(Line2D([], [], linestyle="none", label=label, **style))
     for entries, height in ((traced, 0.66), (handles, 0.42)):
         legend = sheet.figure.legend(

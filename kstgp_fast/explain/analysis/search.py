@@ -8,26 +8,26 @@ from numpy.typing import NDArray
 from .columns import Array
 
 # Steps (rows, tries, features) -> how far inside the region each lands, and that value's gradient.
-Depth = Callable[[Array], tuple[Array, Array]]
+Excess = Callable[[Array], tuple[Array, Array]]
 
 _ITERATIONS = 60
 _OVERSHOOT = 1e-3  # Aiming past the boundary lets the iterates land inside.
 
 
 def shortest_steps(
-    depth: Depth, low: Array, high: Array, starts: Array
+    excess: Excess, low: Array, high: Array, starts: Array
 ) -> tuple[Array, NDArray[np.bool_]]:
-    """Each row's shortest step in [low, high] with a depth of 0 or more, and whether one is found.
+    """Each row's shortest step in [low, high] with a excess of 0 or more, and whether one is found.
 
     From each of the `starts`, ``(tries, features)``, it moves in turn towards the nearest point
-    that would do if the depth were linear. Steps are in units where the data's range is 1.
+    that would do if the excess were linear. Steps are in units where the data's range is 1.
     """
     low, high = low[:, None], high[:, None]
     nearest = np.clip(0, low, high)
     steps = np.clip(nearest + starts, low, high)
     best, lengths = steps.copy(), np.full(steps.shape[:2], np.inf)
     for iteration in range(_ITERATIONS):
-        value, gradient = depth(steps)
+        value, gradient = excess(steps)
         length = np.linalg.norm(steps, axis=-1)
         better = (value >= 0) & (length < lengths)
         best[better], lengths[better] = steps[better], length[better]
@@ -37,18 +37,18 @@ def shortest_steps(
         level = (normal * steps).sum(-1) - value / size + _OVERSHOOT
         move = _nearest_beyond_plane(normal, level, low, high) - steps
         # Shorter and shorter moves settle where the boundary is bent or has a corner.
-        care = 0.1 ** (iteration / _ITERATIONS)
+        damping = 0.1 ** (iteration / _ITERATIONS)
         reach = np.abs(move).max(-1, keepdims=True)
-        steps = np.clip(steps + move * care / np.maximum(1, 4 * reach), low, high)
+        steps = np.clip(steps + move * damping / np.maximum(1, 4 * reach), low, high)
 
     inside = np.take_along_axis(best, lengths.argmin(1)[:, None, None], axis=1)
     outside = nearest
-    inside = np.where(depth(nearest)[0][..., None] >= 0, nearest, inside)
+    inside = np.where(excess(nearest)[0][..., None] >= 0, nearest, inside)
     for _ in range(40):
         middle = (inside + outside) / 2
-        good = depth(middle)[0][..., None] >= 0
+        good = excess(middle)[0][..., None] >= 0
         inside, outside = np.where(good, middle, inside), np.where(good, outside, middle)
-    return inside[:, 0], depth(inside)[0][:, 0] >= 0
+    return inside[:, 0], excess(inside)[0][:, 0] >= 0
 
 
 def _nearest_beyond_plane(normal: Array, level: Array, low: Array, high: Array) -> Array:

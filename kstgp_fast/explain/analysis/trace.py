@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .columns import Array
+from .model import ExplainedModel
 from .neurons import layer_bias, neuron_values
-from .subject import Subject
 from .text import Cells, number, printable, text_table
 
 
@@ -59,15 +59,15 @@ class Trace:
         return f"{text}\n\npredicted class: {printable(str(self.label))}"
 
 
-def trace_row(subject: Subject, row: Array) -> Trace:
-    inner, outer = subject.network.inner, subject.network.outer
-    inputs = subject.inputs(row[None])
+def trace_row(model: ExplainedModel, row: Array) -> Trace:
+    inner, outer = model.network.inner, model.network.outer
+    inputs = model.inputs(row[None])
     units = inner(inputs)
-    scores, classes = outer(units).numpy(), subject.classes
+    scores, classes = outer(units).numpy(), model.classes
     return Trace(
-        subject.feature_names,
-        subject.unit_names,
-        subject.output_names,
+        model.feature_names,
+        model.unit_names,
+        model.output_names,
         row=row,
         inner=neuron_values(inner, inputs)[0].numpy(),
         inner_bias=layer_bias(inner).numpy().copy(),
@@ -75,5 +75,5 @@ def trace_row(subject: Subject, row: Array) -> Trace:
         outer=neuron_values(outer, units)[0].numpy(),
         bias=layer_bias(outer).numpy().copy(),
         score=scores[0],
-        label=None if classes is None else classes[subject.class_indices(scores)[0]],
+        label=None if classes is None else classes[model.class_indices(scores)[0]],
     )

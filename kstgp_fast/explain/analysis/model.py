@@ -10,37 +10,37 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core import checks
-from ..nn.base import check_whole
-from ..nn.linear import GPLinear
-from ..nn.network import KSTNetwork
+from ..._core import checks
+from ...nn.base import check_whole
+from ...nn.linear import GPLinear
+from ...nn.network import KSTNetwork
 from .columns import Array, check_columns, column_names
 from .scaling import Scaling, usual_range
 
 
-class Subject:
+class ExplainedModel:
     """A float64 copy of the network on the CPU, so that parts add up and the original is safe."""
 
     def __init__(
         self,
-        model: Any,
+        source: Any,
         data: Any,
         feature_names: Sequence[str] | None,
         output_names: Sequence[str] | None,
         classes: Sequence[Any] | None,
     ) -> None:
         # The move comes before the cast, since MPS has no float64.
-        self.network = copy.deepcopy(_network_of(model)).cpu().double().eval()
+        self.network = copy.deepcopy(_network_of(source)).cpu().double().eval()
         self.network.requires_grad_(False)
         if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
             raise ValueError("the network's parameters are not all finite")
         features, outputs = self.network.in_features, self.network.out_features
-        self.scaling: Scaling = getattr(model, "scaling_", Scaling.identity(features))
-        self.history: dict[str, list[float]] | None = getattr(model, "history_", None)
+        self.scaling: Scaling = getattr(source, "scaling_", Scaling.identity(features))
+        self.history: dict[str, list[float]] | None = getattr(source, "history_", None)
 
         # A DataFrame's columns are found by these names, whatever they are called in the results.
         self._columns: list[str] | None = list(
-            getattr(model, "feature_names_in_", ())
+            getattr(source, "feature_names_in_", ())
         ) or column_names(data)
         if feature_names is None:
             feature_names = self._columns or [f"x{index}" for index in range(features)]
@@ -48,7 +48,7 @@ class Subject:
         self._feature_places = _places(self.feature_names)
         self.unit_names = [f"unit {index + 1}" for index in range(self.network.inner.out_features)]
 
-        classes = getattr(model, "classes_", None) if classes is None else classes
+        classes = getattr(source, "classes_", None) if classes is None else classes
         self.classes: NDArray[Any] | None = None if classes is None else np.asarray(classes)
         if self.classes is not None:
             _names("classes", list(self.classes), max(outputs, 2))

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core import checks
+from ..._core import checks
 from .columns import Array
+from .model import ExplainedModel
 from .search import shortest_steps
-from .subject import Subject
 from .text import number, printable
 
 Bounds = Mapping[Any, tuple[float | None, float | None]]
@@ -53,12 +53,12 @@ class Counterfactuals:
         return "\n".join([*lines, f"found for {self.found.sum()} of {len(self.found)} rows"])
 
 
-def class_goal(subject: Subject, labels: Any, count: int, margin: float) -> Goal:
-    if subject.classes is None:
+def class_goal(model: ExplainedModel, labels: Any, count: int, margin: float) -> Goal:
+    if model.classes is None:
         raise ValueError("target_class needs a classifier, or Explainer(..., classes=[...])")
     if checks.real("margin", margin) <= 0:
         raise ValueError(f"margin must be positive; got {margin}")
-    known = subject.classes.tolist()
+    known = model.classes.tolist()
     labels = _for_each_row("target_class", np.asarray(labels), count).tolist()
     for label in labels:
         if label not in known:
@@ -67,19 +67,19 @@ def class_goal(subject: Subject, labels: Any, count: int, margin: float) -> Goal
     chosen = torch.nn.functional.one_hot(wanted, len(known)).bool()[:, None]
 
     def goal(scores: Tensor, part: slice) -> Tensor:
-        logits = scores if subject.softmax else torch.nn.functional.pad(scores, (1, 0))
+        logits = scores if model.softmax else torch.nn.functional.pad(scores, (1, 0))
         rival = logits.masked_fill(chosen[part], -torch.inf).amax(-1)
         return (logits * chosen[part]).sum(-1) - rival - margin
 
     return goal
 
 
-def score_goal(subject: Subject, rows: Array, score: Any, output: int) -> Goal:
+def score_goal(model: ExplainedModel, rows: Array, score: Any, output: int) -> Goal:
     values = _for_each_row("score", np.asarray(score), len(rows))
     if values.dtype.kind not in "fiu" or not np.isfinite(values).all():
         raise ValueError(f"score must be finite numbers; got {score!r}")
     wanted = torch.from_numpy(values.astype(np.float64))[:, None]
-    sides = (wanted - torch.from_numpy(subject.scores(rows)[:, [output]])).sign()
+    sides = (wanted - torch.from_numpy(model.scores(rows)[:, [output]])).sign()
     return lambda scores, part: sides[part] * (scores[..., output] - wanted[part])
 
 
@@ -90,14 +90,14 @@ def _for_each_row(name: str, values: NDArray[Any], count: int) -> NDArray[Any]:
 
 
 def allowed_box(
-    subject: Subject, rows: Array, bounds: Bounds, locked: Iterable[str | int]
+    model: ExplainedModel, rows: Array, bounds: Bounds, locked: Iterable[str | int]
 ) -> tuple[Array, Array]:
     """The least and greatest value of each feature of each row."""
     if not isinstance(bounds, Mapping):
         raise TypeError(f"bounds must map features to (low, high); got {type(bounds).__name__}")
-    low, high = np.minimum(rows, subject.low), np.maximum(rows, subject.high)
+    low, high = np.minimum(rows, model.low), np.maximum(rows, model.high)
     for feature, pair in bounds.items():
-        index, name = subject.feature_index(feature), f"bounds[{feature!r}]"
+        index, name = model.feature_index(feature), f"bounds[{feature!r}]"
         try:
             least, most = pair
             least, most = (
@@ -110,15 +110,15 @@ def allowed_box(
             raise ValueError(f"{name} must have low <= high; got {pair!r}")
         low[:, index], high[:, index] = least, most
     for feature in [locked] if isinstance(locked, str | int) else locked:
-        index = subject.feature_index(feature)
+        index = model.feature_index(feature)
         low[:, index] = high[:, index] = rows[:, index]
     return low, high
 
 
 def find(
-    subject: Subject, rows: Array, goal: Goal, low: Array, high: Array, tries: int
+    model: ExplainedModel, rows: Array, goal: Goal, low: Array, high: Array, tries: int
 ) -> Counterfactuals:
-    ranges = subject.ranges
+    ranges = model.ranges
     generator = np.random.default_rng(0)
     starts = (
         generator.uniform(-1, 1, (tries, len(ranges))) * np.linspace(0, 1, tries)[:, None] ** 0.5
@@ -131,19 +131,19 @@ def find(
         def moved(steps: Array, part: slice = part) -> Array:
             return np.clip(rows[part, None] + steps * ranges, low[part, None], high[part, None])
 
-        def depth(steps: Array, part: slice = part) -> tuple[Array, Array]:
+        def excess(steps: Array, part: slice = part) -> tuple[Array, Array]:
             with torch.inference_mode(False), torch.enable_grad():
-                inputs = subject.inputs(moved(steps, part)).requires_grad_()
-                value = goal(subject.network(inputs), part)
+                inputs = model.inputs(moved(steps, part)).requires_grad_()
+                value = goal(model.network(inputs), part)
                 (gradient,) = torch.autograd.grad(value.sum(), inputs)
-            slope = subject.scaling.slope(inputs.detach().numpy()) * ranges
+            slope = model.scaling.slope(inputs.detach().numpy()) * ranges
             return value.detach().numpy(), gradient.numpy() * slope * (low < high)[part, None]
 
         box = ((bound[part] - rows[part]) / ranges for bound in (low, high))
-        steps, found[part] = shortest_steps(depth, next(box), next(box), starts)
+        steps, found[part] = shortest_steps(excess, next(box), next(box), starts)
         changed[part] = moved(steps[:, None])[:, 0]
 
-    scores = subject.scores(changed)
+    scores = model.scores(changed)
     changed[~found], scores[~found] = np.nan, np.nan
     distance = np.linalg.norm((changed - rows) / ranges, axis=1)
-    return Counterfactuals(subject.feature_names, rows, changed, scores, distance, found)
+    return Counterfactuals(model.feature_names, rows, changed, scores, distance, found)

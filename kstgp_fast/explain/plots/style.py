@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .text import printable
+from ..analysis.text import printable
 
 BLUE, ORANGE, GREEN, RED = "#1f5fa8", "#d9822b", "#15803d", "#d1242f"
 INK, GREY, PALE = "#22272e", "#6a737d", "#d5d9de"
@@ -22,7 +22,7 @@ def pyplot_figure() -> Figure:
     return pyplot.figure()
 
 
-def fitted(name: str, width: int, lines: int = 1) -> str:
+def fit_label(name: str, width: int, lines: int = 1) -> str:
     """The name in at most that many lines. A long one loses its middle: ends tell names apart."""
     name = re.sub(r"[\s\x00-\x1f]+", " ", printable(name))
     wrapped = textwrap.wrap(name, width)
@@ -33,7 +33,7 @@ def fitted(name: str, width: int, lines: int = 1) -> str:
     return "\n".join(name[start : start + width] for start in range(0, len(name), width))
 
 
-def plain_axes(axes: Axes, size: float = 9) -> None:
+def style_axes(axes: Axes, size: float = 9) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(GREY)
     axes.tick_params(which="both", labelsize=size, color=GREY, length=2.5, pad=2)

@@ -4,9 +4,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .columns import Array
-from .drawing import BLUE, GREY, ORANGE, VERBATIM, fitted, plain_axes
-from .importance import Importance
+from ..analysis.columns import Array
+from ..analysis.importance import Importance
+from .style import BLUE, GREY, ORANGE, VERBATIM, fit_label, style_axes
 
 
 def _panels(figure: Figure, count: int, width: float, height: float) -> list[Axes]:
@@ -14,7 +14,7 @@ def _panels(figure: Figure, count: int, width: float, height: float) -> list[Axe
     figure.set_layout_engine("constrained", wspace=0.08)
     panels = [figure.add_subplot(1, count, index + 1) for index in range(count)]
     for axes in panels:
-        plain_axes(axes)
+        style_axes(axes)
     return panels
 
 
@@ -32,7 +32,7 @@ def draw_importance(
         percents = 100 * importance.shares[shown]
         bars = axes.barh(range(len(shown)), percents, height=0.7, color=BLUE)
         axes.bar_label(bars, fmt="%.1f%%", padding=3, fontsize=9)
-        names = [fitted(importance.names[index], 32) for index in shown]
+        names = [fit_label(importance.names[index], 32) for index in shown]
         axes.set_yticks(range(len(shown)), names, **VERBATIM)
         axes.set(xlim=(0, 1.2 * percents.max() or 1), ylim=(slots - 0.5, -0.5))
         axes.set_xlabel(f"{meaning} (%)", fontsize=9)

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import functional
-from .._core import formulas
-from ..nn.linear import GPLinear
+from ... import functional
+from ..._core import formulas
+from ...nn.linear import GPLinear
 from .columns import Array
+from .model import ExplainedModel
 from .neurons import neuron_values
 from .scaling import Scaling
-from .subject import Subject
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,17 @@ class Curves(NamedTuple):
     outer: LayerCurves  # from the units' inputs to the scores
 
 
-def network_curves(subject: Subject, resolution: int, rows: Array | None = None) -> Curves:
+def network_curves(model: ExplainedModel, resolution: int, rows: Array | None = None) -> Curves:
     """Over the range of the data, widened to hold `rows`."""
-    network, rows = subject.network, subject.data[:0] if rows is None else rows
-    features = np.vstack([subject.low, subject.high, rows])
-    units = network.inner(subject.inputs(np.vstack([subject.data, rows]))).numpy()
+    network, rows = model.network, model.data[:0] if rows is None else rows
+    features = np.vstack([model.low, model.high, rows])
+    units = network.inner(model.inputs(np.vstack([model.data, rows]))).numpy()
     unscaled = Scaling.identity(units.shape[1])
-    inner = _arrays(network.inner, subject.scaling, features, resolution)
+    inner = _arrays(network.inner, model.scaling, features, resolution)
     outer = _arrays(network.outer, unscaled, units, resolution)
     return Curves(
-        LayerCurves(subject.feature_names, subject.unit_names, *inner),
-        LayerCurves(subject.unit_names, subject.output_names, *outer),
+        LayerCurves(model.feature_names, model.unit_names, *inner),
+        LayerCurves(model.unit_names, model.output_names, *outer),
     )
 
 

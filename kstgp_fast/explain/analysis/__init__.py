@@ -1,0 +1,1 @@
+"""The analyses of a trained network. They return numbers and text, and draw nothing."""
