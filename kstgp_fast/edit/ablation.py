@@ -13,26 +13,54 @@ from .progress import Advance
 
 # Each call of a layer solves and tabulates all of its curves, so many inputs share one call.
 _BATCH_ROWS, _BATCH_ELEMENTS = 1 << 13, 1 << 23
-_PROBES = 8  # Directions in which a linearised stack's outputs are measured.
+_PROBES = 8  # A linearised stack's outputs are measured in this many directions.
+# A layer's exact scores may take this many curve values or this many passes through the stack,
+# whichever is more work. Either way the work is at most quadratic in the width.
+_BUDGET_CURVE_VALUES, _BUDGET_PASSES = 1 << 30, 32
 
 # From shifts (inputs, rows, outputs) of the first layer's output: each one's mean squared effect.
 Effect = Callable[[Tensor], Tensor]
 
 
 def input_effects(
-    layers: Sequence[GPLinear], x: Tensor, linearize: bool, advance: Advance
+    layers: Sequence[GPLinear], x: Tensor, threshold: float, exact: bool, advance: Advance
 ) -> tuple[Tensor, Tensor]:
-    """For each input of the first layer: the move's root mean square, and its curves' means."""
+    """Returns the effect of each input of the first layer, and the means of that input's curves.
+
+    An effect is the root mean square of the predictions' move. An exact one takes a pass through
+    the later layers. Where the budget does not allow that for every input, the effects are
+    linearised, and only those nearest `threshold` are then computed exactly.
+    """
     first, *following = layers
-    effect: Effect = _mean_squares
-    if following:
-        effect = (_linear_effect if linearize else _exact_effect)(following, first(x))
-    parameters, squares, means = first.curve_parameters(), [], []
+    inputs = range(first.in_features)
+    if not following:
+        return _effects(layers, x, inputs, _mean_squares, advance)
+    hidden, affordable = first(x), _affordable_inputs(layers, len(x))
+    if exact or affordable >= len(inputs):
+        return _effects(layers, x, inputs, _exact_effect(following, hidden), advance)
+
+    effects, means = _effects(layers, x, inputs, _linear_effect(following, hidden), lambda _: None)
+    advance(len(inputs) - affordable)
+    nearest = (effects - threshold).abs().argsort(stable=True)[:affordable].tolist()
+    effects[nearest] = _effects(layers, x, nearest, _exact_effect(following, hidden), advance)[0]
+    return effects, means
+
+
+def _affordable_inputs(layers: Sequence[GPLinear], rows: int) -> int:
+    """Returns how many inputs of the first layer the budget allows to be scored exactly."""
+    work = [rows * layer.in_features * layer.out_features for layer in layers]
+    return max(_BUDGET_CURVE_VALUES, _BUDGET_PASSES * sum(work)) // sum(work[1:])
+
+
+def _effects(
+    layers: Sequence[GPLinear], x: Tensor, inputs: Sequence[int], effect: Effect, advance: Advance
+) -> tuple[Tensor, Tensor]:
+    parameters, squares, means = layers[0].curve_parameters(), [], []
     widest = max(layer.out_features for layer in layers)
     size = max(1, min(_BATCH_ROWS, _BATCH_ELEMENTS // widest) // len(x))
-    for start in range(0, x.shape[1], size):
-        indices = range(start, min(start + size, x.shape[1]))
-        terms = torch.stack([_term(first, parameters, x, index) for index in indices])
+    for start in range(0, len(inputs), size):
+        indices = inputs[start : start + size]
+        terms = torch.stack([_term(layers[0], parameters, x, index) for index in indices])
         means.append(terms.mean(1))
         squares += effect(terms.sub_(means[-1][:, None])).tolist()
         advance(len(indices))

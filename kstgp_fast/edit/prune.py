@@ -79,7 +79,7 @@ def prune(
     inputs: bool = True,
     units: bool = True,
     max_change: float | None = None,
-    linearize: bool = False,
+    exact: bool = False,
     progress: bool = False,
 ) -> PruneReport:
     """Removes, in place, each input and hidden unit whose score is under `threshold`.
@@ -106,10 +106,12 @@ def prune(
     ):
         before = editing.checked_start(model, x, max_change).reshape(-1, layers[-1].out_features)
         rows = hidden = x.reshape(-1, x.shape[-1])
-        kept, scores, constants = [], [], []
+        kept, scores, constants, spread = [], [], [], editing.spread(before)
         for depth, layer in enumerate(layers):
-            moves, means = ablation.input_effects(layers[depth:], hidden, linearize, advance)
-            found = (moves / editing.spread(before)).tolist()
+            moves, means = ablation.input_effects(
+                layers[depth:], hidden, threshold * spread, exact, advance
+            )
+            found = (moves / spread).tolist()
             allowed = units if depth else inputs
             keep = [i for i, score in enumerate(found) if not (allowed and score < threshold)]
             if not keep:

@@ -212,23 +212,58 @@ def test_an_input_with_no_curves_scores_zero_under_the_table_method():
     assert kg.prune(model, x, 0).scores[0][1] == 0
 
 
+@pytest.fixture
+def small_budget(monkeypatch):
+    """Small stacks are then treated as wide ones are."""
+    monkeypatch.setattr(ablation, "_BUDGET_CURVE_VALUES", 0)
+    monkeypatch.setattr(ablation, "_BUDGET_PASSES", 2)
+
+
+@pytest.mark.usefixtures("small_budget")
 @pytest.mark.parametrize("outputs", [2, 40])
 def test_linearised_scores_are_near_the_exact_ones_in_a_wide_stack(outputs):
     model, x = stack(40, 40, 40, outputs), 2 * torch.rand(200, 40) - 1
-    exact, linear = (kg.prune(model, x, 0, linearize=flag).scores for flag in (False, True))
+    exact, linear = (kg.prune(model, x, 0, exact=flag).scores for flag in (True, False))
+    assert linear != exact
     assert list(itertools.chain(*linear)) == pytest.approx(list(itertools.chain(*exact)), rel=0.1)
 
 
-@pytest.mark.parametrize("linearize", [False, True])
-def test_ten_times_the_inputs_do_not_run_the_later_layers_more_often(linearize):
-    def rows_of_each_call(inputs):
-        model, rows = stack(inputs, 4, 4), []
-        model[1].register_forward_hook(lambda _, args, y: rows.append(y[..., 0].numel()))
-        kg.prune(model, torch.rand(16, inputs), 0, linearize=linearize)
-        return rows
+@pytest.mark.usefixtures("small_budget")
+def test_the_scores_nearest_the_threshold_are_exact():
+    model, x = stack(20, 20, 20).double(), 2 * torch.rand(50, 20).double() - 1
+    exact = torch.tensor(kg.prune(model, x, 0, exact=True).scores[0], dtype=torch.float64)
+    threshold = exact.quantile(0.5).item()
+    found = exact.new_tensor(kg.prune(model, x, threshold, units=False).scores[0])
+    rescored = (found - exact).abs() < 1e-12
+    assert rescored.sum() == 4
+    assert rescored[(exact - threshold).abs().argmin()]
 
-    few, many = rows_of_each_call(10), rows_of_each_call(100)
-    assert many == few if linearize else len(many) == len(few)
+
+@pytest.mark.parametrize(("widths", "budget"), [((80, 80, 80), None), ((200, 8, 32), 0)])
+def test_small_stacks_and_those_with_few_outputs_get_exact_scores(widths, budget, monkeypatch):
+    if budget is not None:
+        monkeypatch.setattr(ablation, "_BUDGET_CURVE_VALUES", budget)
+    model, x = stack(*widths), torch.rand(16, widths[0])
+    assert kg.prune(model, x, 0).scores == kg.prune(model, x, 0, exact=True).scores
+
+
+def rows_of_each_later_call(model, **options):
+    rows = []
+    model[1].register_forward_hook(lambda _, args, y: rows.append(y[..., 0].numel()))
+    kg.prune(model, torch.rand(16, model[0].in_features), 0, **options)
+    return rows
+
+
+def test_ten_times_the_inputs_do_not_run_the_later_layers_more_often():
+    few, many = (rows_of_each_later_call(stack(inputs, 4, 4)) for inputs in (10, 100))
+    assert len(many) == len(few)
+
+
+@pytest.mark.usefixtures("small_budget")
+def test_ten_times_the_width_sends_no_more_rows_through_the_later_layers():
+    narrow, wide = (rows_of_each_later_call(stack(width, width, width)) for width in (10, 100))
+    assert wide == narrow
+    assert sum(rows_of_each_later_call(stack(100, 100, 100), exact=True)) > 100 * 16 > sum(wide)
 
 
 EDITS = {
