@@ -1,17 +1,36 @@
 """How much memory a device has left, and the refusal of what needs more."""
 
+import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+from .curves import KERNEL_NAMES
 
 _ALWAYS_FITS = 1 << 24  # Small models are built without reading any system file.
 _PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
 # What each version of control groups calls the limit, the usage and the cache that it can reclaim.
 _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"
 _VERSION_2 = "memory.max", "memory.current", "(?:(?:in)?active_file|slab_reclaimable)"
+
+
+def layer_elements(
+    batch: Sequence[int], points: int, tied: bool, bias: bool = True
+) -> dict[str, int]:
+    """Returns the number of elements in each tensor of a layer, by the tensor's name.
+
+    Every memory check starts from this count. `batch` is control_y's shape without the points:
+    ``(outputs, inputs)``, or ``(curves,)`` for an activation, which never has a bias.
+    """
+    curves = math.prod(batch)
+    groups = curves // batch[0] if tied else curves
+    sizes = {"control_x": groups * points, "control_y": curves * points, "spacing": batch[-1]}
+    sizes |= dict.fromkeys(KERNEL_NAMES, groups)
+    return sizes | {"bias": batch[0]} if bias and len(batch) > 1 else sizes
 
 
 def in_words(size: float) -> str:

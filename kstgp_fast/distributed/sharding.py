@@ -10,14 +10,11 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
 from .._core import memory
-from ..nn.initial import SeededNeurons, point_spacing
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork, footprint
-from ..nn.network.config import planned_layer
-from ..nn.network.units import INNER, OUTER, named_tensors, resized_arguments, sum_units, unit_dim
+from ..nn.network.units import INNER, OUTER, named_tensors, sum_units, unit_dim
 from .collectives import MeshPlacement
-
-_DRAW_ELEMENTS = 1 << 18  # of control_y, at a time
+from .initial import draw_units
 
 
 class ShardedKSTNetwork(KSTNetwork):
@@ -97,10 +94,8 @@ def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KST
         if isinstance(module, FSDPModule):
             module.reshard()  # A forward pass leaves copies in place, which may have 16 bits.
     whole = KSTNetwork.from_config(network.config(), device="meta")
-    parameters, _, buffers = footprint.held_bytes(
-        network.inner, network.outer, network.repetitions + 1
-    )
-    memory.require("the whole network", parameters + buffers, torch.device(device))
+    held = footprint.held_bytes(network.inner, network.outer, network.repetitions + 1).total
+    memory.require("the whole network", held, torch.device(device))
     for source, target in ((network.inner, whole.inner), (network.outer, whole.outer)):
         for name, tensor in named_tensors(source).items():
             full = tensor.detach()
@@ -158,67 +153,26 @@ def _from_first_rank(tensor: Tensor, mesh: DeviceMesh, *, skip_last: bool = Fals
 
 def _require_room(network: KSTNetwork, units: int, mesh: DeviceMesh, device: torch.device) -> None:
     """All ranks refuse if one must, so that none is left waiting."""
-    parameters, _, buffers = footprint.held_bytes(network.inner, network.outer, units)
+    held = footprint.held_bytes(network.inner, network.outer, units).total
     unknown = torch.iinfo(torch.int64).max
     left = memory.available_bytes(device)
     least = torch.tensor(unknown if left is None else left, device=device)
     for dim in range(mesh.ndim):
         dist.all_reduce(least, dist.ReduceOp.MIN, group=mesh.get_group(dim))
-    if parameters + buffers > int(least):
+    if held > int(least):
         raise memory.refusal(
-            f"a rank's share of {units:,} units",
-            parameters + buffers,
-            int(least),
-            device,
-            footprint.ADVICE,
+            f"a rank's share of {units:,} units", held, int(least), device, footprint.ADVICE
         )
 
 
-@torch.no_grad()
 def _drawn_shards(
     layer: GPLinear, side: int, own: range, seed: int, mesh: DeviceMesh, device: torch.device
 ) -> dict[str, Tensor]:
-    """The layer's tensors with new values, of which this rank holds its `own` units."""
-    shape = (layer.out_features, layer.in_features, layer.num_points)
-    neurons = SeededNeurons(
-        layer.init, shape, layer.domain, layer.mean, tied=layer.tied, dim=side, seed=seed
-    )
-    shards = {}
-    for name, tensor in named_tensors(layer).items():
-        size = list(tensor.shape)
-        if (dim := unit_dim(layer, side, name)) is not None:
-            size[dim] = len(own)
-        shards[name] = torch.empty(size, dtype=tensor.dtype, device=device)
-
-    # A rank without units still needs the tensors that all units share.
-    step = max(1, _DRAW_ELEMENTS // (shape[1 - side] * layer.num_points))
-    for offset in range(0, max(len(own), 1), step):
-        count = min(step, len(own) - offset)
-        start = own.start + offset if own else 0
-        piece = _piece(layer, side, neurons, start, max(count, 1))
-        for name, values in named_tensors(piece).items():
-            values = values.to(shards[name].dtype)  # Not every device has float64.
-            if (dim := unit_dim(layer, side, name)) is None:
-                shards[name].copy_(values)
-            else:
-                shards[name].narrow(dim, offset, count).copy_(values.narrow(dim, 0, count))
+    """Returns the layer's tensors with new values, of which this rank holds its `own` units."""
+    shards = draw_units(layer, side, own, seed, device)
     return {
         name: DTensor.from_local(
             shards[name], mesh, _placements(layer, side, name), shape=t.shape, stride=t.stride()
         )
         for name, t in named_tensors(layer).items()
     }
-
-
-def _piece(layer: GPLinear, side: int, neurons: SeededNeurons, start: int, count: int) -> GPLinear:
-    """A layer like this one, of `count` new units."""
-    piece = planned_layer(resized_arguments(layer, side, count), torch.float64)
-    piece.to_empty(device="cpu")
-    control_x, control_y, kernels = neurons.draw(start, start + count)
-    piece.control_x.copy_(control_x)
-    piece.control_y.copy_(control_y)
-    piece.spacing.fill_(point_spacing(layer.domain, layer.num_points))
-    piece.set_kernel(*kernels.unbind(-1))
-    if piece.bias is not None:
-        piece.bias.zero_()
-    return piece

@@ -99,7 +99,8 @@ def _require_room(layers: dict[CurveModule, int]) -> None:
         values, old_points = layer.control_y, layer.num_points
         groups, curves = layer.control_x.numel() // old_points, values.numel() // old_points
         old, new = (
-            (groups + curves) * n + groups * len(KERNEL_NAMES) for n in (old_points, points)
+            sum(memory.layer_elements(values.shape[:-1], n, layer.tied).values())
+            for n in (old_points, points)
         )
         chunk = (_QUANTILES + 4 * points) * (groups * points + curves)
         # In the solve's dtype: the old values, and the new ones in chunks, joined and reordered.

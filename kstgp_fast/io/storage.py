@@ -103,7 +103,13 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> K
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
         stored = np.dtype(_STORED[header["dtype"]])
         # Arrays are converted one at a time. The file's size bounds what a false header claims.
-        counts = [min(shape.numel(), size // stored.itemsize) for shape in shapes.values()]
+        counts = [
+            min(count, size // stored.itemsize)
+            for layer in (network.inner, network.outer)
+            for count in memory.layer_elements(
+                layer.control_y.shape[:-1], layer.num_points, layer.tied, layer.bias is not None
+            ).values()
+        ]
         as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize
         read = 0 if as_stored else max(counts) * stored.itemsize
         if device.type != "cpu" and dtype.itemsize != stored.itemsize:

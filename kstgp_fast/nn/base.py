@@ -10,7 +10,7 @@ from .._core import checks, memory
 from .._core.curves import KERNEL_NAMES, MAX_POINTS, MEANS, METHODS
 from .._ops.layer import LayerOptions
 from . import kernel_fit
-from .initial import CurveInit, draw_neurons, drawn_bytes, point_spacing
+from .initial import CurveInit, Initializer, initializer_bytes
 
 Device = torch.device | str | int | None
 STATE_FORMAT = 1
@@ -122,7 +122,7 @@ class CurveModule(VersionedModule):
         self.mean, self.tied, self.learn_kernel = mean, bool(tied), bool(learn_kernel)
         self.init = init or CurveInit()
         own = (1, *batch[1:]) if tied else batch
-        self._require_room(batch, own, checks.usable_device(device), dtype)
+        self._require_room(batch, checks.usable_device(device), dtype)
 
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, device=device, dtype=dtype)
@@ -137,7 +137,7 @@ class CurveModule(VersionedModule):
         self.register_buffer("spacing", empty(batch[-1]))
 
     def _require_room(
-        self, batch: tuple[int, ...], own: tuple[int, ...], device: torch.device, dtype: torch.dtype
+        self, batch: tuple[int, ...], device: torch.device, dtype: torch.dtype
     ) -> None:
         """Refuses a domain that the dtype cannot hold, and a size that the device cannot."""
         (low, high), (narrowest, farthest) = self.domain, _DOMAIN_LIMITS[dtype]
@@ -149,8 +149,8 @@ class CurveModule(VersionedModule):
         neurons, points = math.prod(batch), self.num_points
         if neurons > _MOST_NEURONS:
             raise ValueError(f"a layer of {neurons:,} neurons is beyond any memory")
-        held = neurons * points + math.prod(own) * (points + len(KERNEL_NAMES)) + sum(batch)
-        drawn = drawn_bytes(batch, points, self.tied, dtype)
+        held = sum(memory.layer_elements(batch, points, self.tied).values())
+        drawn = initializer_bytes(batch, points, self.tied, dtype)
         what = f"building a {type(self).__name__} of {neurons:,} neurons"
         memory.require_to_build(what, held * dtype.itemsize, drawn, device)
 
@@ -212,20 +212,8 @@ class CurveModule(VersionedModule):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws new control points and fits each neuron's kernel to them."""
-        if self.control_y.is_meta:
-            return
-        own, sharing = self.control_x.shape[:-1], len(self.control_y) if self.tied else 1
-        control_x, control_y, kernels = draw_neurons(
-            self.init,
-            (math.prod(own), sharing, self.num_points),
-            self.domain,
-            self.mean,
-            checks.compute_dtype(self.control_y.dtype),
-        )
-        self.spacing.fill_(point_spacing(self.domain, self.num_points))
-        self.control_x.copy_(control_x.view_as(self.control_x))
-        self.control_y.copy_(control_y.transpose(0, 1).reshape_as(self.control_y))
-        self.set_kernel(*kernels.view(*own, 3).unbind(-1))
+        if not self.control_y.is_meta:
+            Initializer(self).fill(self)
 
     @torch.no_grad()
     def fit_kernel(self) -> None:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._core import checks, formulas
 from .kernel_fit import PRIOR_MEDIANS, fit_kernel
 
+if TYPE_CHECKING:
+    from .base import CurveModule
+
 _POOL_ELEMENTS = 1 << 17
-_POOL_TIED_CURVES = 64
 _LEAST_POOL = 8
 
 
@@ -42,36 +44,71 @@ def point_spacing(domain: tuple[float, float], points: int) -> float:
     return (domain[1] - domain[0]) / max(points - 1, 1)
 
 
-def draw_neurons(
-    init: CurveInit,
-    shape: tuple[int, int, int],
-    domain: tuple[float, float],
-    mean: str,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For ``shape = (groups, curves, n)``: control_x, control_y and each group's fitted kernel.
+class Initializer:
+    """Draws a pool of curves, fits their kernels, and fills layers from that pool.
 
-    The curves of a group share their control_x and kernel. Draws come from the global CPU
-    generator, so a seed gives the same layer on every device.
+    The curves of a *group* share their control_x and kernel: a group is one curve, or all the
+    curves of one input in a tied layer. A small layer has a fitted draw for each group, and a
+    large one picks its groups from the pool. The fit ignores a curve's sign, and under a linear
+    mean its slope too, so each picked curve gets its own.
 
-    A fit ignores a curve's sign, and under a linear mean its slope too. So a large layer fits a
-    pool of draws, and gives each of its curves a sign and a slope of its own.
+    All draws happen on the CPU, so a seed gives the same layer on every device. They use torch's
+    global generator unless another is given.
     """
-    groups, curves, _ = shape
-    offsets, values, kernels = _draw_pool(init, shape, domain, mean, None)
-    control_x, offsets, values = (t.to(dtype) for t in (offsets + sum(domain) / 2, offsets, values))
-    if len(values) < groups:
-        picks = torch.randint(len(values), (groups,), device="cpu")
-        control_x, offsets, values = control_x[picks], offsets[picks], values[picks]
-        kernels = kernels.to(dtype)[picks]
-        values *= values.new_empty(groups, curves, 1).bernoulli_().mul_(2).sub_(1)
-    if mean == "linear":
-        _add_slopes(values, offsets, init.slope_sd, None)
-    return control_x, values, kernels
+
+    def __init__(self, layer: "CurveModule", generator: torch.Generator | None = None) -> None:
+        init, points, domain = layer.init, layer.num_points, layer.domain
+        self.groups = layer.control_x.numel() // points
+        curves = len(layer.control_y) if layer.tied else 1
+        most = max(_LEAST_POOL, min(1024, _POOL_ELEMENTS // (points * (points + curves))))
+        self.pool_size = pool = min(self.groups, most)
+        spacing = torch.full(
+            (pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu"
+        )
+        offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
+
+        lengthscale, alpha, noise = (torch.full_like(spacing, median) for median in PRIOR_MEDIANS)
+        factor = formulas.cholesky_factor(offsets, lengthscale * spacing, alpha, noise)
+        normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)
+        values = init.scale * (factor @ normal).mT
+        if layer.mean == "zero":
+            _add_slopes(values, offsets, init.slope_sd, generator)
+        self._offsets, self._values = offsets, values  # The offsets count from mid-domain.
+        self._kernels = fit_kernel(offsets, values, spacing, layer.mean)
+
+    def pick(self, generator: torch.Generator | None = None) -> Tensor:
+        """Chooses a member of the pool at random for each of the layer's groups."""
+        return torch.randint(self.pool_size, (self.groups,), generator=generator, device="cpu")
+
+    @torch.no_grad()
+    def fill(
+        self,
+        layer: "CurveModule",
+        picks: Tensor | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        """Sets the layer's control points, spacing and kernels. `picks` comes from `pick`."""
+        dtype, kernels = checks.compute_dtype(layer.control_y.dtype), self._kernels
+        control_x = (self._offsets + sum(layer.domain) / 2).to(dtype)
+        offsets, values = self._offsets.to(dtype), self._values.to(dtype, copy=True)
+        if picks is None and self.pool_size < self.groups:
+            picks = self.pick(generator)
+        if picks is not None:
+            control_x, offsets, values = control_x[picks], offsets[picks], values[picks]
+            kernels = kernels.to(dtype)[picks]
+            shape = (*values.shape[:2], 1)
+            values *= values.new_empty(shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+        if layer.mean == "linear":
+            _add_slopes(values, offsets, layer.init.slope_sd, generator)
+        del offsets  # `initializer_bytes` counts on this being freed.
+        layer.spacing.fill_(point_spacing(layer.domain, layer.num_points))
+        layer.control_x.copy_(control_x.view_as(layer.control_x))
+        layer.control_y.copy_(values.transpose(0, 1).reshape_as(layer.control_y))
+        layer.set_kernel(*kernels.view(*layer.control_x.shape[:-1], 3).unbind(-1))
 
 
-def drawn_bytes(batch: Sequence[int], points: int, tied: bool, dtype: torch.dtype) -> int:
-    """The peak of initialising a layer, beyond its own tensors. The factors are measured."""
+def initializer_bytes(batch: Sequence[int], points: int, tied: bool, dtype: torch.dtype) -> int:
+    """Returns the Initializer's peak memory, beyond the layer's own. The factors are measured."""
     neurons = math.prod(batch)
     groups = neurons // batch[0] if tied else neurons
     pooled = min(groups, _LEAST_POOL) * (neurons // groups)
@@ -79,84 +116,9 @@ def drawn_bytes(batch: Sequence[int], points: int, tied: bool, dtype: torch.dtyp
     return elements * checks.compute_dtype(dtype).itemsize + 48 * pooled * points
 
 
-class SeededNeurons:
-    """A layer's first values as a function of a seed, so that any part can be drawn alone.
-
-    As in `draw_neurons`, each curve is a pick from a fitted pool with its own sign and slope.
-    `dim` is the dimension of ``shape = (outputs, inputs, n)`` along which parts are taken.
-    """
-
-    def __init__(
-        self,
-        init: CurveInit,
-        shape: tuple[int, int, int],
-        domain: tuple[float, float],
-        mean: str,
-        *,
-        tied: bool,
-        dim: int,
-        seed: int,
-    ) -> None:
-        outputs, self._inputs, points = shape
-        curves = min(outputs, _POOL_TIED_CURVES) if tied else 1
-        groups = self._inputs if tied else outputs * self._inputs
-        generator = torch.Generator().manual_seed(seed)
-        self._pool = _draw_pool(init, (groups, curves, points), domain, mean, generator)
-        self._input_picks = None
-        if tied:
-            self._input_picks = torch.arange(groups, device="cpu") % len(self._pool[0])
-        self._slope_sd = init.slope_sd if mean == "linear" else 0.0
-        self._middle, self._width, self._dim, self._seed = (
-            sum(domain) / 2,
-            shape[1 - dim],
-            dim,
-            seed,
-        )
-
-    def draw(self, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
-        """control_x, control_y and the kernels of these outputs or inputs, in float64."""
-        # torch's generator cannot skip ahead. NumPy's takes exactly one step for each number.
-        bits = np.random.PCG64(self._seed).advance(start * self._width * 4)
-        numbers = np.random.Generator(bits).random((stop - start, self._width, 4))
-        group, curve, sign, slope = torch.from_numpy(numbers).movedim(0, self._dim).unbind(-1)
-
-        offsets, values, kernels = self._pool
-        if self._input_picks is None:
-            picks = (group * len(values)).long()
-        else:
-            picks = self._input_picks[None, start:stop] if self._dim else self._input_picks[None]
-        values = values[picks, (curve * values.shape[1]).long()]
-        values *= torch.where(sign < 0.5, -1, 1)[..., None]
-        slopes = torch.special.ndtri(slope.clamp(min=2**-54))[..., None]
-        values.addcmul_(slopes, offsets[picks], value=self._slope_sd)
-        return offsets[picks] + self._middle, values, kernels[picks]
-
-
 def sum_sd(init: CurveInit, domain: tuple[float, float], inputs: int) -> float:
     """The sd of a sum of new curves, one for each input, where inputs are even over the domain."""
     return math.sqrt(inputs * (init.scale**2 + (init.slope_sd * (domain[1] - domain[0])) ** 2 / 12))
-
-
-def _draw_pool(
-    init: CurveInit,
-    shape: tuple[int, int, int],
-    domain: tuple[float, float],
-    mean: str,
-    generator: torch.Generator | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Offsets from mid-domain, values and fitted kernels, for at most ``shape[0]`` groups."""
-    groups, curves, points = shape
-    pool = min(groups, max(_LEAST_POOL, min(1024, _POOL_ELEMENTS // (points * (points + curves)))))
-    spacing = torch.full((pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu")
-    offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
-
-    lengthscale, alpha, noise = (torch.full_like(spacing, median) for median in PRIOR_MEDIANS)
-    factor = formulas.cholesky_factor(offsets, lengthscale * spacing, alpha, noise)
-    normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)
-    values = init.scale * (factor @ normal).mT
-    if mean == "zero":
-        _add_slopes(values, offsets, init.slope_sd, generator)
-    return offsets, values, fit_kernel(offsets, values, spacing, mean)
 
 
 def _offsets(

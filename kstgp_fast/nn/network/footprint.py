@@ -1,15 +1,15 @@
 """What a network costs, from its shapes alone."""
 
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from ..._core import checks, memory
 from ..._core.curves import field_count
-from ..initial import drawn_bytes
+from ..initial import initializer_bytes
 from ..linear import GPLinear
-from .units import INNER, OUTER, Blocks, named_tensors, unit_dim
+from .units import Blocks, named_tensors
 
 BLOCK_GRAIN = 64  # Whole SIMD vectors and GPU tiles, and enough units to share a table's stencils.
 # A block's intermediates. A GPU needs more work in each launch.
@@ -83,37 +83,48 @@ def choose_blocks(
     return Blocks(setting, keep_sums=rows * units * _element_bytes(inner) <= 2 * budget)
 
 
-def held_bytes(inner: GPLinear, outer: GPLinear, units: int) -> tuple[int, int, int]:
-    """Of the parameters, the trained ones and the buffers, if the layers had this many units."""
+class HeldBytes(NamedTuple):
+    parameters: int
+    trained: int  # This is the part of `parameters` that needs gradients.
+    buffers: int
+
+    @property
+    def total(self) -> int:
+        return self.parameters + self.buffers
+
+
+def _resized(inner: GPLinear, outer: GPLinear, units: int) -> list[tuple[GPLinear, list[int]]]:
+    """Pairs each layer with its [outputs, inputs] in a network of this many units."""
+    return [(inner, [units, inner.in_features]), (outer, [outer.out_features, units])]
+
+
+def held_bytes(inner: GPLinear, outer: GPLinear, units: int) -> HeldBytes:
+    """Returns the memory that the two layers would hold if they had this many units."""
     parameters = trained = buffers = 0
-    for side, layer in ((INNER, inner), (OUTER, outer)):
+    for layer, batch in _resized(inner, outer, units):
+        elements = memory.layer_elements(batch, layer.num_points, layer.tied)
         for name, tensor in named_tensors(layer).items():
-            size = math.prod(tensor.shape) * tensor.element_size()
-            if unit_dim(layer, side, name) is not None:
-                size = size // inner.out_features * units
+            size = elements.get(name.removeprefix("raw_"), tensor.numel()) * tensor.element_size()
             if isinstance(tensor, torch.nn.Parameter):
                 parameters += size
                 trained += size * tensor.requires_grad
             else:
                 buffers += size
-    return parameters, trained, buffers
+    return HeldBytes(parameters, trained, buffers)
 
 
 def require_room(
     inner: GPLinear, outer: GPLinear, units: int, device: torch.device, *, extra: int = 0
 ) -> None:
-    """Refuses to build this many units like the layers' where they cannot fit."""
-    parameters, _, buffers = held_bytes(inner, outer, units)
+    """Raises unless the layers can be built with this many units, beside `extra` bytes."""
+    held = held_bytes(inner, outer, units)
     drawn = max(
-        drawn_bytes(batch, layer.num_points, layer.tied, layer.control_y.dtype)
-        for layer, batch in (
-            (inner, (units, inner.in_features)),
-            (outer, (outer.out_features, units)),
-        )
+        initializer_bytes(batch, layer.num_points, layer.tied, layer.control_y.dtype)
+        for layer, batch in _resized(inner, outer, units)
     )
     neurons = units * (inner.in_features + outer.out_features)
-    what = f"building {neurons:,} neurons ({memory.in_words(parameters)} of parameters)"
-    memory.require_to_build(what, parameters + buffers + extra, drawn, device, ADVICE)
+    what = f"building {neurons:,} neurons ({memory.in_words(held.parameters)} of parameters)"
+    memory.require_to_build(what, held.total + extra, drawn, device, ADVICE)
 
 
 def estimate(

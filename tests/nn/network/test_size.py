@@ -3,7 +3,6 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast._core import memory
-from kstgp_fast.nn.initial import SeededNeurons
 
 from ...support.networks import VARIANTS, network
 
@@ -172,16 +171,9 @@ def test_a_containers_usage_counts_but_not_its_cache(
     assert memory.available_bytes(torch.device("cpu")) == left
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("dim", [0, 1])
-def test_seeded_neurons_are_drawn_in_parts_and_like_a_layers(tied, dim):
-    init = kg.CurveInit(0.3, 0.5, "random")
-    neurons = SeededNeurons(init, (40, 500, 4), (1, 3), "linear", tied=tied, dim=dim, seed=5)
-    whole, part = neurons.draw(0, (40, 500)[dim]), neurons.draw(17, 40)
-    for full, piece in zip(whole, part, strict=True):
-        assert torch.equal(full if full.shape[dim] == 1 else full.narrow(dim, 17, 23), piece)
-    layer = kg.GPLinear(500, 40, 4, domain=(1, 3), tied=tied, init=init)
-    wanted = (layer.control_x, layer.control_y, layer.lengthscale)
-    for got, want in zip((*whole[:2], whole[2][..., 0]), wanted, strict=True):
-        assert got.shape == want.shape
-        assert got.abs().mean().item() == pytest.approx(want.abs().mean().item(), rel=0.2)
+@pytest.mark.parametrize("options", [{}, {"tied": True}, {"learn_kernel": True}, {"bias": False}])
+def test_the_memory_count_has_every_tensor_of_a_layer(options):
+    layer = kg.GPLinear(5, 3, 4, **options)
+    tensors = [*layer.named_parameters(), *layer.named_buffers()]
+    found = memory.layer_elements((3, 5), 4, layer.tied, layer.bias is not None)
+    assert found == {name.removeprefix("raw_"): tensor.numel() for name, tensor in tensors}
