@@ -1,4 +1,4 @@
-"""The packages of the [explain] extra, which load on first use."""
+"""Checks for the optional packages of the [explain] extra before they are imported."""
 
 import importlib.util
 

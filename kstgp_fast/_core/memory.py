@@ -1,4 +1,4 @@
-"""How much memory a device has left, and the refusal of what needs more."""
+"""Counts what a layer holds and what a device has left, and refuses what cannot fit."""
 
 import math
 import os
@@ -42,7 +42,7 @@ def in_words(size: float) -> str:
 
 
 def available_bytes(device: torch.device) -> int | None:
-    """None where it cannot be known."""
+    """Returns the device's free memory, or None where it cannot be known."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -69,7 +69,7 @@ def _host_limits() -> list[int]:
 
 
 def _left_in_group(folder: Path, limit_file: str, usage_file: str, cache_fields: str) -> int:
-    """A control group's limit less its usage. Cached files count as free: Linux drops them."""
+    """Returns a control group's limit less its usage. Cached files count as free memory."""
     limit, used = int((folder / limit_file).read_text()), 0
     with suppress(OSError):
         used = int((folder / usage_file).read_text())
@@ -93,7 +93,7 @@ def require(what: str, size: int, device: torch.device, advice: str = "") -> Non
 def require_to_build(
     what: str, held: int, drawn: int, device: torch.device, advice: str = ""
 ) -> None:
-    """`held` bytes stay on the device. `drawn` are the CPU's while it makes the initial values."""
+    """Raises unless the device can keep `held` bytes while the CPU uses `drawn` to fill them."""
     if device.type == "cpu":
         require(what, held + drawn, device, advice)
     elif device.type != "meta":

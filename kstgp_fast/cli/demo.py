@@ -1,4 +1,4 @@
-"""``kstgp-fast demo``: the paper's case study."""
+"""``kstgp-fast demo`` runs the paper's case study."""
 
 import argparse
 import copy

@@ -1,4 +1,4 @@
-"""The demo's data: a table that scikit-learn ships, or the paper's banknotes."""
+"""Loads the demo's data: a table that scikit-learn ships, or the paper's banknotes."""
 
 import csv
 import http.client
@@ -43,7 +43,7 @@ def load(source: str | None) -> Dataset:
 
 
 def _wines() -> Dataset:
-    """Like the banknotes: four features, and two classes that they can tell apart."""
+    """Loads a table like the banknotes, with four features that tell two classes apart."""
     from sklearn.datasets import load_wine
 
     table = load_wine()
@@ -68,7 +68,7 @@ def _fetch_banknotes() -> Dataset:
 
 
 def read_banknotes(path: Path) -> Dataset:
-    """Four columns of numbers and one of two classes, with or without a header."""
+    """Reads four columns of numbers and one of two classes, with or without a header."""
     try:
         return _parse(path.name, path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
@@ -115,11 +115,11 @@ def _parse(title: str, text: str) -> Dataset:
 
 
 def _table_columns(names: list[str], lines: list[Line]) -> list[int]:
-    """The paper's columns where the header names them all; otherwise all but a row index."""
-    plain = [name.lower().replace("curtosis", "kurtosis") for name in names]
+    """Returns the paper's columns if the header names them all, or else all but a row index."""
+    lowered = [name.lower().replace("curtosis", "kurtosis") for name in names]
     wanted = [*BANKNOTE_FEATURES, "class"]
-    if all(plain.count(name) == 1 for name in wanted):
-        return [plain.index(name) for name in wanted]
+    if all(lowered.count(name) == 1 for name in wanted):
+        return [lowered.index(name) for name in wanted]
     indexed = _starts_with_index(names, lines)
     if indexed and len(names) <= _COLUMNS:
         raise ValueError(
@@ -143,25 +143,25 @@ def _starts_with_index(names: list[str], lines: list[Line]) -> bool:
 
 
 def _counts_up(cells: list[str]) -> bool:
-    """Whether they are whole numbers, each above the one before."""
+    """Returns whether the cells are whole numbers, each above the one before."""
     return all(map(str.isdecimal, cells)) and all(int(a) < int(b) for a, b in pairwise(cells))
 
 
 def _class_column(names: list[str], lines: list[Line]) -> int:
-    """The column that is named as the class, or else the last."""
-    plain, last = [name.lower() for name in names], len(names) - 1
-    if named := [index for index, name in enumerate(plain) if name in _CLASS_HEADERS]:
+    """Returns the column that is named as the class, or else the last."""
+    lowered, last = [name.lower() for name in names], len(names) - 1
+    if named := [index for index, name in enumerate(lowered) if name in _CLASS_HEADERS]:
         return named[-1]
-    if "y" not in plain:
+    if "y" not in lowered:
         return last
     # "y" names a class, but also a coordinate.
-    y = plain.index("y")
+    y = lowered.index("y")
     binary = {index for index in (y, last) if len({cells[index] for _, cells in lines}) == 2}
-    return last if last in binary and (y not in binary or "x" in plain) else y
+    return last if last in binary and (y not in binary or "x" in lowered) else y
 
 
 def _split(text: str) -> tuple[str, list[Text], list[Line]]:
-    """The separator, the comments and titles above the table, and the table's own lines."""
+    """Returns the separator, the comments and titles above the table, and the table's lines."""
     filled = [pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip(' \t,;|"\x1a')]
     numbered = [(number, line) for number, line in filled if not _COMMENT.match(line)]
     if not numbered:
@@ -181,7 +181,7 @@ def _split(text: str) -> tuple[str, list[Text], list[Line]]:
 
 
 def _is_spaced(lines: list[str]) -> bool:
-    """Whether spaces alone part the numbers of most lines."""
+    """Returns whether spaces alone separate the numbers of most lines."""
     return 2 * sum(len(re.findall(r"\d +[-+]?\d", line)) >= 3 for line in lines) > len(lines)
 
 
@@ -202,7 +202,7 @@ def _is_title(cells: list[str]) -> bool:
 def _take_header(
     separator: str, above: list[Text], lines: list[Line]
 ) -> tuple[list[str], list[Line]]:
-    """The columns' names, which are empty where the file gives none, and the rows."""
+    """Returns the columns' names, which are empty where the file gives none, and the rows."""
     ((width, _),) = Counter(len(cells) for _, cells in reversed(lines)).most_common(1)
     _refuse_wrapped_header(separator, above, lines, width)
     first, rows = lines[0][1], lines[1:]
@@ -229,7 +229,7 @@ def _is_words(cells: list[str]) -> bool:
 def _refuse_wrapped_header(
     separator: str, above: list[Text], lines: list[Line], width: int
 ) -> None:
-    """Its pieces would otherwise pass for titles."""
+    """Raises for a header that runs over several lines, whose pieces would pass for titles."""
     wordy = list(takewhile(lambda line: _is_words(line[1]), lines))
     pieces = [(number, _cells(line.lstrip("# "), separator)) for number, line in above] + wordy
     counts = [sum(map(bool, cells)) for _, cells in pieces]
@@ -242,7 +242,7 @@ def _refuse_wrapped_header(
 
 
 def _is_header_with_numbers(lines: list[Line]) -> bool:
-    """Whether the first line names its columns 0, 1, 2, ..., by year or the like."""
+    """Returns whether the first line names its columns with numbers, such as 0, 1, 2 or years."""
     (number, first), rows = lines[0], [cells for _, cells in lines[1:]]
     classes = {cells[-1] for cells in rows}
     if len(first) < _COLUMNS or len(classes) < 2:
@@ -259,7 +259,7 @@ def _is_header_with_numbers(lines: list[Line]) -> bool:
 
 
 def _number(cell: str) -> float:
-    """NaN for what is no number."""
+    """Parses a cell, and returns NaN if it is not a number."""
     try:
         return float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
@@ -267,7 +267,7 @@ def _number(cell: str) -> float:
 
 
 def _has_decimal_commas(lines: list[Line], columns: list[int]) -> bool:
-    """Whether no number has a point, and some comma cannot be a thousands separator."""
+    """Returns whether no number has a point and some comma cannot be a thousands separator."""
     cells = [cells[index] for _, cells in lines for index in columns]
     return not any("." in cell for cell in cells) and any(
         "," in cell and not re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", cell) for cell in cells

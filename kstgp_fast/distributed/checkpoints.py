@@ -1,4 +1,4 @@
-"""A folder of torch.distributed.checkpoint checkpoints, each either whole or absent."""
+"""Keeps torch.distributed.checkpoint's checkpoints in a folder. Each is whole or absent."""
 
 import json
 import os
@@ -30,14 +30,37 @@ _MUST_MATCH = ("in_features", "out_features", "num_points", "bias", "mean", "tie
 
 
 def latest_step(folder: PathLike) -> int | None:
-    """The step of the newest checkpoint in the folder, or None if there is none."""
+    """Finds the newest checkpoint in a folder.
+
+    Args:
+        folder: the folder of checkpoints, which need not exist.
+
+    Returns:
+        The checkpoint's step, or None if there is no checkpoint.
+
+    Example:
+        >>> kg.distributed.latest_step("no-such-run") is None
+        True
+    """
     return max(_steps(folder), default=None)
 
 
 def saved_config(folder: PathLike, module: str = "") -> dict[str, Any]:
-    """The newest checkpoint's ``config()`` of the KSTNetwork with this name in the model.
+    """Reads a network's architecture from the newest checkpoint.
 
-    With ``KSTNetwork.from_config`` it resumes a network that grew during its run.
+    Use it to resume a network that grew during its run.
+
+    Args:
+        folder: the folder of checkpoints.
+        module: the KSTNetwork's name in the saved model. The default is the model itself.
+
+    Returns:
+        The config, which ``KSTNetwork.from_config`` takes.
+
+    Example:
+        >>> kg.distributed.save_checkpoint("grown-run", 1, kg.KSTNetwork(3, repetitions=4))
+        >>> kg.KSTNetwork.from_config(kg.distributed.saved_config("grown-run")).repetitions
+        4
     """
     if (step := latest_step(folder)) is None:
         raise ValueError(f"{folder} has no checkpoint")
@@ -56,11 +79,20 @@ def save_checkpoint(
     extra: Mapping[str, Stateful] | None = None,
     keep: int | None = 2,
 ) -> None:
-    """Every rank calls this, and writes its own shards to a folder that all of them see.
+    """Writes a checkpoint. Every rank calls this and writes its own shards.
 
     Args:
-        extra: anything else with ``state_dict`` and ``load_state_dict``, such as a scheduler.
-        keep: older checkpoints beyond this many are deleted afterwards. None keeps all.
+        folder: a folder that all ranks see.
+        step: the checkpoint's number, which must be above that of the newest one.
+        model: any module, sharded or not.
+        optimizer: the model's optimizer, if its state should be saved too.
+        extra: other objects with ``state_dict`` and ``load_state_dict``, such as a scheduler.
+        keep: how many checkpoints remain afterwards. None keeps all.
+
+    Example:
+        >>> kg.distributed.save_checkpoint("saved-run", 10, kg.KSTNetwork(3))
+        >>> kg.distributed.latest_step("saved-run")
+        10
     """
     step = checks.integer("step", step, least=0)
     keep = None if keep is None else checks.integer("keep", keep)
@@ -86,7 +118,7 @@ def save_checkpoint(
 
     _on_first_rank(lambda: shutil.rmtree(unfinished, ignore_errors=True))
     state = _state(model, optimizer, extra, bool(manifest["optimizer_state"]))
-    with _plain_errors(OSError, f"cannot write a checkpoint in {folder}"):
+    with _ordinary_errors(OSError, f"cannot write a checkpoint in {folder}"):
         dcp.save(state, checkpoint_id=unfinished)
     _on_first_rank(finish)
 
@@ -98,10 +130,22 @@ def load_checkpoint(
     *,
     extra: Mapping[str, Stateful] | None = None,
 ) -> int | None:
-    """Loads the newest checkpoint in place and returns its step, or None if there is none.
+    """Loads the newest checkpoint in place. Every rank calls this.
 
-    Every rank calls this. Their number and the kind of parallelism need not be the saving run's.
-    torch's format contains pickles, so load only checkpoints that you trust.
+    The number of ranks and the kind of parallelism may differ from the saving run's. torch's format
+    contains pickles, so load only checkpoints that you trust.
+
+    Args:
+        folder: the folder of checkpoints.
+        model, optimizer, extra: the objects to load into, as `save_checkpoint` takes them.
+
+    Returns:
+        The checkpoint's step, or None if there is no checkpoint.
+
+    Example:
+        >>> kg.distributed.save_checkpoint("resumed-run", 10, kg.KSTNetwork(3))
+        >>> kg.distributed.load_checkpoint("resumed-run", kg.KSTNetwork(3))
+        10
     """
     _check_objects(model, optimizer, extra)
     if (step := latest_step(folder)) is None:
@@ -116,7 +160,7 @@ def load_checkpoint(
     if optimizer is not None:
         optimizer.zero_grad()  # With gradients present, torch would not create state to load into.
     state = _state(model, optimizer, extra, manifest["optimizer_state"])
-    with _plain_errors(ValueError, f"{path} does not fit this model and optimizer"):
+    with _ordinary_errors(ValueError, f"{path} does not fit this model and optimizer"):
         dcp.load(state, checkpoint_id=path)
     states.set_model_state_dict(model, state["model"])
     if optimizer is not None:
@@ -202,7 +246,7 @@ def _state(
 
 
 def _on_first_rank(action: Callable[[], None]) -> None:
-    """The other ranks wait for it, and fail if it does."""
+    """Runs the action on the first rank. The other ranks wait for it, and fail if it does."""
     failure: list[OSError | None] = [None]
     if not dist.is_initialized() or dist.get_rank() == 0:
         try:
@@ -217,8 +261,8 @@ def _on_first_rank(action: Callable[[], None]) -> None:
 
 
 @contextmanager
-def _plain_errors(kind: type[Exception], message: str) -> Iterator[None]:
-    """torch's CheckpointException is no Exception, and holds a traceback from every rank."""
+def _ordinary_errors(kind: type[Exception], message: str) -> Iterator[None]:
+    """Turns torch's CheckpointException, which is no Exception, into one error of `kind`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

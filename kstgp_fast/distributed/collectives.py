@@ -12,7 +12,7 @@ from ..nn.network.units import Placement
 
 
 class _Sum(torch.autograd.Function):
-    """From each rank's part to the total, which all ranks then use in the same way."""
+    """Adds up the ranks' parts. All ranks must then use the total in the same way."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -28,7 +28,7 @@ class _Sum(torch.autograd.Function):
 
 
 class _Share(torch.autograd.Function):
-    """From a tensor that all ranks have to each rank's own use of it."""
+    """Passes on a tensor that all ranks hold, and adds up their gradients for it."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

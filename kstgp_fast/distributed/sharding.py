@@ -18,13 +18,13 @@ from .initial import draw_units
 
 
 class ShardedKSTNetwork(KSTNetwork):
-    """What `shard_units` turns a network into. Its parameters and buffers are DTensors."""
+    """A network becomes this in `shard_units`. Its parameters and buffers are DTensors."""
 
     placement: MeshPlacement
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, DTensor):
-            raise TypeError("x must be a plain tensor, equal on the ranks that share the units")
+            raise TypeError("x must be an ordinary tensor, equal on the ranks that share the units")
         units = _units_per_rank(self, self.placement.mesh)
         return sum_units(x, self.inner, self.outer, self._blocks_for(x, units), self.placement)
 
@@ -36,13 +36,25 @@ class ShardedKSTNetwork(KSTNetwork):
 
 
 def shard_units(network: KSTNetwork, mesh: DeviceMesh, **fully_shard_options: Any) -> KSTNetwork:
-    """Spreads the units over the mesh's last dimension, in place. Make the optimizer afterwards.
+    """Spreads a network's units over the ranks of a mesh, in place.
 
-    Ranks along that dimension pass the same batch and get the same output. Any earlier dimensions
-    are data parallel, through ``fully_shard(network, **fully_shard_options)``.
+    Every rank calls this, and makes its optimizer afterwards.
 
-    A network on the meta device is initialised here, each rank drawing only its own units, and the
-    first rank's seed gives the same network on any mesh. Otherwise its values are kept.
+    Args:
+        network: the network. On the meta device it is initialised here: each rank draws only its
+            own units, and the first rank's seed gives the same network on any mesh. Otherwise it
+            keeps the first rank's values.
+        mesh: its last dimension holds the units. Ranks along that dimension pass the same batch and
+            get the same output. Any earlier dimensions are data parallel.
+        fully_shard_options: keywords for ``fully_shard``, which handles the earlier dimensions.
+
+    Returns:
+        The same network, whose parameters and buffers are now DTensors.
+
+    Example:
+        >>> mesh = torch.distributed.init_device_mesh("cuda", (4,))  # doctest: +SKIP
+        >>> network = kg.KSTNetwork(4096, repetitions="kolmogorov", device="meta")
+        >>> network = kg.distributed.shard_units(network, mesh)  # doctest: +SKIP
     """
     _check(network, mesh, fully_shard_options)
     names = mesh.mesh_dim_names or ()
@@ -87,7 +99,20 @@ def shard_units(network: KSTNetwork, mesh: DeviceMesh, **fully_shard_options: An
 
 
 def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KSTNetwork:
-    """An ordinary copy of a sharded network, to explain, edit or save. Every rank must call it."""
+    """Copies a sharded network into an ordinary one, to explain, edit or save.
+
+    Every rank must call this.
+
+    Args:
+        network: the sharded network, which stays as it is.
+        device: where the copy goes.
+
+    Returns:
+        The whole network, on every rank.
+
+    Example:
+        >>> kg.save(kg.distributed.gather_units(network), "network.npz")  # doctest: +SKIP
+    """
     if not isinstance(network, KSTNetwork):
         raise TypeError(f"network must be a KSTNetwork; got {type(network).__name__}")
     for module in network.modules():
@@ -135,7 +160,7 @@ def _sharded_class(cls: type) -> type:
 
 
 def _units_per_rank(network: KSTNetwork, mesh: DeviceMesh) -> int:
-    """DTensor cuts as torch.chunk does: the last ranks have fewer than this, or none."""
+    """Returns the most units on a rank. As in torch.chunk, the last ranks may have fewer."""
     return -(-network.inner.out_features // mesh.size(mesh.ndim - 1))
 
 

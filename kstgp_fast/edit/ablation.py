@@ -1,4 +1,4 @@
-"""How far a stack's predictions move when one input's curves give way to their mean."""
+"""Measures how far a stack's predictions move when one input's curves are set to their mean."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,8 @@ _PROBES = 8  # A linearised stack's outputs are measured in this many directions
 # whichever is more work. Either way the work is at most quadratic in the width.
 _BUDGET_CURVE_VALUES, _BUDGET_PASSES = 1 << 30, 32
 
-# From shifts (inputs, rows, outputs) of the first layer's output: each one's mean squared effect.
+# It takes shifts (inputs, rows, outputs) of the first layer's output, and returns the mean square
+# of the move that each one causes in the predictions.
 Effect = Callable[[Tensor], Tensor]
 
 
@@ -68,7 +69,7 @@ def _effects(
 
 
 def _term(layer: GPLinear, parameters: Sequence[Tensor], x: Tensor, index: int) -> Tensor:
-    """What one input adds to the layer's outputs."""
+    """Returns what one input adds to the layer's outputs."""
     own, column = tuple(t[:, index : index + 1] for t in parameters), x[:, index : index + 1]
     return calls.layer(column, own, None, layer.call_options())
 
@@ -82,7 +83,7 @@ def _mean_squares(moves: Tensor) -> Tensor:
 
 
 def _exact_effect(layers: Sequence[GPLinear], x: Tensor) -> Effect:
-    """Runs the layers on x less each shift."""
+    """Returns an Effect that runs the layers on x less each shift."""
     unshifted = _through(layers, x)
 
     def effect(shifts: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ def _exact_effect(layers: Sequence[GPLinear], x: Tensor) -> Effect:
 
 
 def _linear_effect(layers: Sequence[GPLinear], x: Tensor) -> Effect:
-    """Multiplies each shift by the layers' slopes at x, which a few backward passes give."""
+    """Returns an Effect that multiplies each shift by the layers' slopes at x."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         y = _through(layers, x)

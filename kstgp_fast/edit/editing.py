@@ -1,4 +1,4 @@
-"""What every edit of a trained model shares: watching it run, undoing, and the report."""
+"""Every edit of a trained model uses these to watch it run, to undo a failure and to report."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class EditReport:
 
 
 def spread(predicted: Tensor) -> float:
-    """The sd about each output's own mean. Constant predictions are measured by their size."""
+    """Returns the sd about each output's own mean, or the size of constant predictions."""
     rows = torch.atleast_1d(predicted)
     scale = (rows - rows.mean(0)).square().mean()
     if scale <= 1e-12 * rows.square().mean():
@@ -72,7 +72,7 @@ def predictions(model: nn.Module, x: Inputs) -> Tensor:
 def watch(
     model: nn.Module, x: Inputs, layers: Sequence[nn.Module]
 ) -> dict[nn.Module, list[Tensor]]:
-    """The input of every call of each layer, as the model runs on x."""
+    """Runs the model on x, and returns the input of every call of each of the layers."""
     seen: dict[nn.Module, list[Tensor]] = {}
 
     def record(module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
@@ -115,9 +115,10 @@ def replace_tensor(layer: nn.Module, name: str, value: Tensor) -> None:
 
 @contextmanager
 def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """The block may rebind the layers' attributes and tensors, but not write into a tensor.
+    """Restores the layers if the block raises.
 
-    Afterwards a tensor whose shape is unchanged is the old object, so optimizers still hold it.
+    The block may rebind the layers' attributes and tensors, but must not write into a tensor. After
+    a success, a tensor whose shape is unchanged is the old object, so optimizers still hold it.
     """
     saved = [
         {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(m).items()}
@@ -144,7 +145,7 @@ def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditReport:
-    """Raises where the edit went too far."""
+    """Reports how far the predictions moved, and raises if that is too far."""
     report = EditReport(relative_change(before, after), float((after - before).abs().max()))
     if not after.isfinite().all():
         raise ValueError("the edit would make predictions non-finite; the model is unchanged")
@@ -157,7 +158,7 @@ def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditRep
 
 
 def checked_start(model: nn.Module, x: Inputs, max_change: float | None) -> Tensor:
-    """The predictions before an edit."""
+    """Checks the arguments of an edit, and returns the predictions before it."""
     if max_change is not None:
         checks.real("max_change", max_change, least=0)
     before = predictions(model, x)

@@ -1,4 +1,4 @@
-"""The progress bar of a long edit. tqdm is imported only when a bar is asked for."""
+"""Shows the progress of a long edit. tqdm is imported only when a bar is asked for."""
 
 import importlib.util
 from collections.abc import Callable, Iterator

@@ -18,7 +18,12 @@ from .progress import progress_bar
 
 @dataclass(frozen=True)
 class PruneReport(EditReport):
-    """`kept` and `scores` have an entry per layer, about its inputs as they were numbered."""
+    """The result of `prune`. It numbers each layer's inputs as they were before the edit.
+
+    Attributes:
+        kept: for each layer, the inputs that remain.
+        scores: for each layer, the score of every input.
+    """
 
     kept: tuple[tuple[int, ...], ...]
     scores: tuple[tuple[float, ...], ...]
@@ -48,6 +53,7 @@ def _chain(model: nn.Module) -> list[GPLinear]:
 
 
 def _add_constant(layer: GPLinear, following: GPLinear | None, constant: Tensor) -> None:
+    """Adds a constant to the layer's outputs, or has the following layer act as if it had."""
     if layer.bias is not None:
         editing.replace_tensor(layer, "bias", layer.bias + constant)
     elif following is not None:  # A curve moves with its points.
@@ -84,17 +90,29 @@ def prune(
 ) -> PruneReport:
     """Removes, in place, each input and hidden unit whose score is under `threshold`.
 
-    A score is how far the predictions for x move, over their sd, when that one variable's curves
-    give way to their mean. The mean stays in the model. Make a new optimizer afterwards.
+    A variable's score is how far the predictions for x move, over their standard deviation, when
+    its curves are replaced by their mean. The model keeps that mean. The parameters are replaced,
+    so make a new optimizer afterwards.
 
     Args:
         model: a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers.
+        x: a sample of the model's input.
+        threshold: the least score that a variable needs to stay.
         inputs: whether inputs may go. The model then takes ``x[..., report.kept_inputs]``.
         units: whether hidden units may go.
-        max_change: raise, and leave the model as it was, if the report's change would be larger.
-        linearize: estimate the scores from the later layers' slopes. Exact scores run those layers
-            once for each variable, which is slow where they are wide too.
-        progress: show a progress bar, which needs tqdm.
+        max_change: if the report's change would be larger, the call raises and undoes the edit.
+        exact: whether every score must be exact, which takes cubic time in a stack of wide layers.
+            By default such a stack gets linearised scores, and exact ones nearest the threshold.
+        progress: whether to show a progress bar, which needs tqdm.
+
+    Returns:
+        A report with the `scores`, the variables `kept` and the measured `change`.
+
+    Example:
+        >>> network, x = kg.KSTNetwork(3), torch.rand(50, 3)
+        >>> x[:, 1] = 0.5
+        >>> kg.prune(network, x, threshold=1e-4, units=False).kept_inputs
+        [0, 2]
     """
     layers, threshold = _chain(model), checks.real("threshold", threshold, least=0)
     checks.float_tensor("x", x)

@@ -1,4 +1,4 @@
-"""Where a trained model's control points lie: a report, more of them, and moving them."""
+"""Reports where a trained model's control points lie, adds more of them, and moves them."""
 
 import math
 from collections import Counter
@@ -17,20 +17,20 @@ from . import editing
 from .editing import EditReport, Inputs
 from .progress import Advance, progress_bar
 
-_QUANTILES = 192  # stand for an input's data in a fit
-_GRID_SHARE = 0.01  # of a fit's weight lies evenly between the points, with data or without
-_ENOUGH = 1e-3  # of a curve's sd: a fit this close needs no other kernel
+_QUANTILES = 192  # This many quantiles stand for an input's data in a fit.
+_GRID_SHARE = 0.01  # This share of a fit's weight is spread evenly, even where there is no data.
+_ENOUGH = 1e-3  # A fit within this share of a curve's sd tries no other kernel.
 _CHUNK_ELEMENTS = 1 << 21
 _CHUNK_COPIES = 16  # A fit's temporaries take up to this many times a chunk's elements.
 
-# From the number of points and a chunk of groups' basis, spacing and data range: the new spacing,
-# and the candidates.
+# A plan takes the number of points, and the basis, spacing and data range of some groups of curves.
+# It returns their new spacing, and the candidate bases in order of preference.
 Plan = Callable[[int, Basis, Tensor, Tensor, Tensor], tuple[Tensor, list[Basis]]]
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """One layer's data against its control points. Each tensor has an entry per input."""
+    """How one layer's data lies against its control points. Each tensor has an entry per input."""
 
     low: Tensor  # the least value in the data
     high: Tensor
@@ -53,7 +53,7 @@ class MoveReport(EditReport):
 def _sorted_inputs(
     model: nn.Module, x: Inputs, layers: dict[str, CurveModule]
 ) -> dict[str, Tensor]:
-    """``(columns, samples)`` for each layer that x reaches."""
+    """Returns the sorted inputs, ``(columns, samples)``, of each layer that x reaches."""
     seen = editing.watch(model, x, list(layers.values()))
     found = {}
     for name, layer in layers.items():
@@ -81,7 +81,20 @@ def _coverage(layer: CurveModule, values: Tensor) -> Coverage:
 
 
 def coverage(model: nn.Module, x: Inputs) -> dict[str, Coverage]:
-    """How the data lies against the control points, by name, for each layer that x reaches."""
+    """Reports how the data lies against each layer's control points.
+
+    Args:
+        model: any module that contains layers of curves.
+        x: a sample of the model's input, or a tuple of its arguments.
+
+    Returns:
+        A Coverage for each layer that x reaches, under the layer's name.
+
+    Example:
+        >>> x = torch.tensor([[0.0, 0.0], [0.5, 3.0]])
+        >>> kg.coverage(kg.KSTNetwork(2), x)["inner"].outside.tolist()
+        [0.0, 0.5]
+    """
     layers = editing.curve_layers("inspect", model)
     with editing.evaluating(model):
         inputs = _sorted_inputs(model, x, layers)
@@ -121,7 +134,7 @@ def _refit_layers(
     plan: Plan,
     progress: bool,
 ) -> None:
-    """`inputs` has each layer's sorted input. Without `num_points` a layer keeps its own."""
+    """Refits each layer on its sorted `inputs`. Without `num_points` it keeps its number."""
     points = {layer: num_points or layer.num_points for layer in inputs}
     _require_room(points)
     curves = sum(layer.control_y.numel() // layer.num_points for layer in inputs)
@@ -206,7 +219,7 @@ def _more_points(
     for _ in range(points - count):
         added = places.gather(1, room.argmax(1, keepdim=True))
         positions, room = torch.cat([positions, added], 1), room.minimum((places - added).abs())
-    # The finest kernel that holds the curve: a shorter one can learn more detail.
+    # The shortest lengthscale that holds the curve is preferred, since it can learn more detail.
     shrink = max(count - 1, 1) / (points - 1)
     new = old._replace(control_x=positions.sort().values)
     scales = [shrink**power for power in (1, 2 / 3, 1 / 3, 0)]
@@ -245,14 +258,25 @@ def refine(
 ) -> EditReport:
     """Gives `num_points` control points to each layer that x reaches and that has fewer.
 
-    The model is edited in place and keeps its function on x as nearly as it can. Its control
-    points are new tensors, so make a new optimizer.
+    The model is edited in place and keeps its function on x as nearly as it can. Its control points
+    are new tensors, so make a new optimizer.
 
     Args:
-        x: a sample of the data: the model's input, or a tuple of its arguments.
+        model: any module that contains layers of curves.
+        x: a sample of the model's input, or a tuple of its arguments.
+        num_points: the new number of control points of a curve, from 2 to 64.
         tail: the share of each input's values, at either end, that gets no points of its own.
-        max_change: raise, and leave the model as it was, if the report's change would be larger.
-        progress: show a progress bar, which needs tqdm.
+        max_change: if the report's change would be larger, the call raises and undoes the edit.
+        progress: whether to show a progress bar, which needs tqdm.
+
+    Returns:
+        A report of how far the predictions for x moved.
+
+    Example:
+        >>> network = kg.KSTNetwork(2)
+        >>> report = kg.refine(network, torch.rand(100, 2), 12)
+        >>> network.inner.num_points, report.change < 0.05
+        (12, True)
     """
     layers = editing.curve_layers("refine", model)
     points, tail = checks.integer("num_points", num_points, 2, MAX_POINTS), _checked_tail(tail)
@@ -277,8 +301,24 @@ def move_points(
 ) -> MoveReport:
     """Spreads each curve's control points evenly over the range that its input really covers.
 
-    The arguments are `refine`'s. Points spread more thinly hold less detail, which a larger
-    `num_points` makes up for. Where their number stays, an optimizer can go on.
+    The model is edited in place. Points that are spread more thinly hold less detail, and a larger
+    `num_points` makes up for that. If their number stays, an optimizer can go on.
+
+    Args:
+        model: any module that contains layers of curves.
+        x: a sample of the model's input, or a tuple of its arguments.
+        num_points: the new number of control points. By default each layer keeps its own.
+        tail: the share of each input's values, at either end, that the points need not cover.
+        max_change: if the report's change would be larger, the call raises and undoes the edit.
+        progress: whether to show a progress bar, which needs tqdm.
+
+    Returns:
+        A report of how far the predictions for x moved, with the coverage `before` and `after`.
+
+    Example:
+        >>> report = kg.move_points(kg.KSTNetwork(2), 5 * torch.rand(100, 2))
+        >>> bool(report.after["inner"].outside.mean() < report.before["inner"].outside.mean())
+        True
     """
     if num_points is not None:
         num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)

@@ -107,19 +107,29 @@ def swap(
     keep_function: bool = True,
     **options: Any,
 ) -> list[str]:
-    """Replaces chosen modules inside `model`, all or none, and returns their names.
+    """Replaces the chosen modules inside `model` with layers of curves.
 
     nn.Linear, nn.Conv1d and nn.Conv2d become GPLinear, GPConv1d and GPConv2d, and an elementwise
-    activation becomes a GPActivation. Hooks on the old modules are not carried over.
+    activation becomes a GPActivation. If one module cannot be replaced, none is. Hooks on the old
+    modules are not carried over.
 
     Args:
-        which: a type, a name with ``*`` wildcards, a sequence of those, or a function of
-            ``(name, module)``.
+        model: the module to edit in place.
+        which: a type, a name with ``*`` wildcards, a sequence of those, or a function of ``(name,
+            module)``.
         example: an input of the model. It tells each activation its number of channels along
-            ``dim``; without it, or where that number varies, an activation gets one shared curve.
-        keep_function: start as the old module: exactly for weights, and fitted over ``domain`` for
-            an activation. Otherwise start from random curves.
-        options: go to the new layers that take them.
+            ``dim``. Without it, or where that number varies, an activation gets one shared curve.
+        keep_function: whether a new layer starts as the old module's function. That is exact for
+            weights, and a fit over ``domain`` for an activation. Otherwise the curves are random.
+        options: keywords for the new layers. Each layer gets those that it takes.
+
+    Returns:
+        The names of the replaced modules.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+        >>> kg.swap(model, nn.Linear, num_points=4)
+        ['0', '2']
     """
     check_model(model)
     chosen = _chosen(model, which)

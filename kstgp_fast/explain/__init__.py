@@ -1,4 +1,4 @@
-"""What each neuron of a KSTNetwork does. docs/explain.md is the manual."""
+"""Shows what each neuron of a KSTNetwork does. docs/explain.md is the manual."""
 
 from .explainer import Explainer
 from .repetitions import tradeoff

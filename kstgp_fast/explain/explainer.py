@@ -1,4 +1,4 @@
-"""The entry point: one model and its data, and every explanation of them."""
+"""The Explainer holds one model and its data, and offers every analysis and figure of them."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -28,15 +28,23 @@ if TYPE_CHECKING:
 
 
 class Explainer:
-    """Explains a KSTNetwork or a fitted estimator, as it is now, on the rows `X`.
+    """Explains a KSTNetwork or a fitted estimator on the rows `X`.
+
+    It works on a copy, so make a new one after more training. Its methods take a feature or an
+    output by name or by position.
 
     Args:
+        model: a KSTNetwork, or a fitted KSTGPClassifier or KSTGPRegressor.
         X: an array, tensor or DataFrame in the units that `model` takes, usually the training rows.
-        feature_names, output_names: by default from the estimator or the DataFrame.
-        classes: makes a bare network a classifier: two labels if its one output is the log-odds of
-            the second, and otherwise one for each output.
+        feature_names, output_names: by default they come from the estimator or the DataFrame.
+        classes: the labels that make a bare network a classifier. Give two if its one output is the
+            log-odds of the second, and otherwise one for each output.
 
-    A feature or an output is given by its name or its position.
+    Example:
+        >>> network, X = kg.KSTNetwork(2), torch.rand(50, 2)
+        >>> explainer = kg.explain.Explainer(network, X, feature_names=["age", "dose"])
+        >>> sorted(explainer.feature_importance().ranking())
+        ['age', 'dose']
     """
 
     def __init__(
@@ -48,11 +56,23 @@ class Explainer:
         output_names: Sequence[str] | None = None,
         classes: Sequence[Any] | None = None,
     ) -> None:
-        with torch.inference_mode(False):  # Reverse analysis differentiates through the copy.
+        with torch.inference_mode(False):  # Counterfactuals differentiate through the copy.
             self._model = ExplainedModel(model, X, feature_names, output_names, classes)
 
     def curves(self, resolution: int = 200) -> Curves:
-        """Every curve over the range of its inputs, with its control points and band."""
+        """Samples every curve over the range of its input.
+
+        Args:
+            resolution: the number of samples of each curve.
+
+        Returns:
+            The pair ``(inner, outer)`` of LayerCurves, with their control points and bands.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.curves(10).inner.y.shape
+            (2, 3, 10)
+        """
         return network_curves(self._model, checks.integer("resolution", resolution, least=2))
 
     @functools.cached_property
@@ -61,18 +81,53 @@ class Explainer:
         return feature_effects(model.network, model.inputs(model.data), softmax=model.softmax)
 
     def feature_importance(self) -> Importance:
-        """The mean absolute change of the score when a feature's curves are held at their means."""
+        """Measures how much each feature moves the score.
+
+        Returns:
+            An Importance. A feature's value is the mean absolute change of the score when its
+            curves are held at their means.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.feature_importance().names
+            ['x0', 'x1', 'x2']
+        """
         return Importance(self._model.feature_names, self._feature_effects.copy())
 
     def unit_importance(self, output: str | int | None = None) -> Importance:
-        """The range of each outer curve over the data: for one output, or the mean over all."""
+        """Measures how much each unit moves the score.
+
+        Args:
+            output: the output to measure. The default is the mean over all outputs.
+
+        Returns:
+            An Importance. A unit's value is the range of its outer curve over the data.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.unit_importance().names
+            ['unit 1', 'unit 2']
+        """
         model = self._model
         ranges = unit_ranges(model.network, model.inputs(model.data))
         values = ranges.mean(0) if output is None else ranges[model.output_index(output)]
         return Importance(model.unit_names, values)
 
     def trace(self, row: Any) -> Trace:
-        """The value of every neuron for one row: a sequence, a Series or a dict."""
+        """Follows one row through the network.
+
+        Args:
+            row: a sequence, a Series or a dict.
+
+        Returns:
+            A Trace with the value of every neuron. It prints as two tables.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> trace = explainer.trace([0.1, 0.5, 0.9])
+            >>> np.allclose(trace.outer.sum(1) + trace.bias, trace.score)
+            True
+        """
         rows = self._model.rows(row)
         if len(rows) != 1:
             raise ValueError(f"trace takes one row; got {len(rows)}")
@@ -91,17 +146,27 @@ class Explainer:
         margin: float = 0.01,
         tries: int = 24,
     ) -> counterfactuals.Counterfactuals:
-        """The smallest change found that takes each row to `target_class`, or to `score`.
+        """Searches for the smallest change that takes each row to a class or to a score.
 
         Args:
-            target_class, score: one of them; one value, or one for each row.
-            output: whose score, where there are several.
+            rows: one row or a table of rows.
+            target_class, score: the goal. Give one of them, as one value or one for each row.
+            output: the output that must reach `score`, if the model has several.
             bounds: ``{feature: (low, high)}``, with None for no limit. Any other feature stays in
                 the data's range, widened to hold the row.
-            locked: features that keep their values, whatever their bounds.
-            margin: by how much the class's logit must lead.
-            tries: starting points for each row. The search is local, so more can find a smaller
-                change, or one where fewer found none.
+            locked: the features that keep their values, whatever their bounds.
+            margin: how far the logit of `target_class` must lead.
+            tries: the number of starting points for each row. The search is local, so more tries
+                can find a smaller change, or find one where fewer found none.
+
+        Returns:
+            Counterfactuals with the changed `rows`, and whether each was `found`.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> goal = explainer.trace([0.6, 0.6, 0.6]).score[0]
+            >>> explainer.counterfactuals([0.5, 0.5, 0.5], score=goal).rows.shape
+            (1, 3)
         """
         model = self._model
         rows = model.rows(rows)
@@ -119,7 +184,16 @@ class Explainer:
         return counterfactuals.find(model, rows, goal, low, high, checks.integer("tries", tries))
 
     def formula(self) -> "Formula":
-        """The closed form, in SymPy."""
+        """Writes the model in closed form.
+
+        Returns:
+            A Formula, which gives SymPy expressions and LaTeX.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.formula().symbols
+            [x0, x1, x2]
+        """
         from .analysis.symbolic import closed_form
 
         return closed_form(self._model)
@@ -127,9 +201,19 @@ class Explainer:
     def plot_network(
         self, rows: Any = None, *, output: str | int = 0, max_features: int = 6, max_units: int = 4
     ) -> "Figure":
-        """The network with its curves in place, and one or two `rows` traced through it.
+        """Draws the network with its curves in place, and traces rows through it.
 
-        By default they are a typical row from either side of the output.
+        Args:
+            rows: one or two rows. The default is a typical row with a high score and a low one.
+            output: the output whose outer curves are drawn.
+            max_features, max_units: how many of the most important features and units to draw.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.plot_network(max_features=1, max_units=1).savefig("network.png")
         """
         require("drawing", "matplotlib")
         from .plots import diagram, style
@@ -138,6 +222,18 @@ class Explainer:
         return diagram.draw_network(style.pyplot_figure(), scene)
 
     def plot_importance(self, max_bars: int = 15) -> "Figure":
+        """Draws the importance of the features and of the units as bars.
+
+        Args:
+            max_bars: how many of the most important features and units to draw.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.plot_importance().savefig("importance.png")
+        """
         require("drawing", "matplotlib")
         from .plots import charts, style
 
@@ -146,16 +242,23 @@ class Explainer:
         return charts.draw_importance(style.pyplot_figure(), *parts, max_bars)
 
     def plot_learning(self) -> "Figure":
-        """An estimator's loss and score at each epoch."""
+        """Draws an estimator's loss and score at each epoch. A bare network has no such record.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> model = kg.sklearn.KSTGPRegressor(epochs=2).fit(X, X[:, 0])
+            >>> kg.explain.Explainer(model, X).plot_learning().savefig("learning.png")
+        """
         require("drawing", "matplotlib")
         from .plots import charts, style
 
         history = self._model.history
         if history is None:
             raise ValueError("a bare network has no record of its training; an estimator has")
-        return charts.draw_learning(
-            style.pyplot_figure(), history, self._model.classes is not None
-        )
+        return charts.draw_learning(style.pyplot_figure(), history, self._model.classes is not None)
 
     def report(
         self,
@@ -166,10 +269,23 @@ class Explainer:
         output: str | int = 0,
         tradeoff: Tradeoff | None = None,
     ) -> Path:
-        """Writes every explanation as one HTML file that needs no other, and returns its path.
+        """Writes every explanation as one self-contained HTML file.
 
-        It shows the values of the traced `rows`, which by default come from the data. A failure
-        leaves an older report whole.
+        Args:
+            path: the file to write. If the call fails, an older report stays whole.
+            title: the page's heading.
+            rows: one or two rows to trace. The report shows their values, and by default they come
+                from the data.
+            output: the output that the figure and the counterfactuals are about.
+            tradeoff: a result of `tradeoff` to include.
+
+        Returns:
+            The file's path.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.report("report.html").name
+            'report.html'
         """
         require("drawing", "matplotlib")
         from . import report
@@ -202,7 +318,7 @@ class Explainer:
 
 
 def _typical_rows(model: ExplainedModel, output: int) -> Array:
-    """The middle row of those with a high score, then of the others. Outliers come last."""
+    """Returns the median row of the high scorers and of the rest, avoiding outliers if it can."""
     usual = ((model.data >= model.low) & (model.data <= model.high)).all(1)
     rows = model.data[usual] if usual.sum() >= 2 else model.data
     scores = model.scores(rows)

@@ -1,4 +1,4 @@
-"""The trade-off between the score and the number of curves that a reader must follow."""
+"""Measures the trade-off between the score and the number of curves that a reader must follow."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Tradeoff:
+    """The cross-validated scores of an estimator at each R. `tradeoff` returns it."""
+
     metric: str
     repetitions: list[int]
     curve_counts: list[int]
@@ -46,6 +48,7 @@ class Tradeoff:
         return text_table(self.cells())
 
     def plot(self) -> "Figure":
+        """Returns a figure of the training and test scores against R."""
         require("drawing", "matplotlib")
         from .plots import charts, style
 
@@ -61,7 +64,23 @@ def tradeoff(
     cv: Any = 5,
     n_jobs: int | None = None,
 ) -> Tradeoff:
-    """Cross-validates copies of a KSTGP estimator at each R. `cv` is as in scikit-learn."""
+    """Cross-validates copies of an estimator at each R, on the same folds.
+
+    Args:
+        estimator: a KSTGPClassifier or KSTGPRegressor, which stays as it is.
+        X, y: the data, as the estimator's ``fit`` takes it.
+        repetitions: the values of R to try.
+        cv, n_jobs: as in scikit-learn's ``cross_validate``.
+
+    Returns:
+        A Tradeoff with the scores of every fold. It prints as a table and has ``plot()``.
+
+    Example:
+        >>> X = np.random.default_rng(0).normal(size=(40, 2))
+        >>> estimator = kg.sklearn.KSTGPRegressor(epochs=2)
+        >>> kg.explain.tradeoff(estimator, X, X[:, 0], repetitions=[0, 2], cv=2).curve_counts
+        [3, 9]
+    """
     require("tradeoff", "sklearn")
     from sklearn.base import clone, is_classifier
     from sklearn.model_selection import check_cv, cross_validate

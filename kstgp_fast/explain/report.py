@@ -1,4 +1,4 @@
-"""Every explanation as one HTML page, with no scripts and no outside files."""
+"""Writes every explanation as one HTML page, with no scripts and no outside files."""
 
 import io
 import warnings
@@ -189,7 +189,7 @@ def _table(cells: Cells, topic: str, kind: str = "") -> str:
 
 
 def _figure(figure: Figure, description: str) -> str:
-    """Inline SVG whose text stays text, so the browser finds it and has fonts for any script."""
+    """Returns inline SVG. Its text stays text, so a browser can search it and choose fonts."""
     buffer = io.StringIO()
     settings: Any = {"svg.fonttype": "none", "svg.hashsalt": description}
     with matplotlib.rc_context(settings), warnings.catch_warnings():

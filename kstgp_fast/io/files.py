@@ -1,4 +1,4 @@
-"""Writing a file so that a reader finds the old one or the new one, never a part."""
+"""Writes a file so that a reader finds the old content or the new, and never a part."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ def check_replaceable(path: PathLike) -> None:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A path to write, beside `path`. It takes `path`'s place when the block succeeds."""
+    """Yields a temporary path beside `path`, which replaces `path` if the block succeeds."""
     check_replaceable(path)
     target = Path(os.path.realpath(path))  # A link keeps pointing at the file.
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
@@ -50,7 +50,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def is_stream(path: PathLike) -> bool:
-    """Whether it is a pipe or a device such as /dev/null, which has no old content to lose."""
+    """Returns whether the path is a pipe or a device, which has no old content to lose."""
     return Path(path).is_fifo() or Path(path).is_char_device()
 
 

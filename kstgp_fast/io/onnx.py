@@ -1,4 +1,4 @@
-"""ONNX export, with standard operators only."""
+"""Exports a model to ONNX, with standard operators only."""
 
 import importlib.util
 
@@ -14,8 +14,16 @@ def export_onnx(
 ) -> None:
     """Writes the frozen form of `model` as one ONNX file, with input ``x`` and output ``y``.
 
-    `example` is an input. With `dynamic_batch` its first dimension may have any size in the file.
-    For other arrangements, call ``torch.onnx.export(kg.freeze(model), ...)``.
+    For a model with other inputs or outputs, call ``torch.onnx.export(kg.freeze(model), ...)``.
+
+    Args:
+        model: a module that maps one tensor to one tensor.
+        example: an input of the model.
+        path: the file to write. If the export fails, an older file stays whole.
+        dynamic_batch: whether the input's first dimension may have any size in the file.
+
+    Example:
+        >>> kg.export_onnx(kg.GPLinear(3, 2), torch.rand(4, 3), "layer.onnx")  # doctest: +SKIP
     """
     if not isinstance(example, Tensor):
         raise TypeError(f"example must be a tensor; got {type(example).__name__}")

@@ -1,4 +1,4 @@
-"""A KSTNetwork in one file: numpy's uncompressed .npz, holding a JSON header and plain arrays.
+"""Stores a KSTNetwork in one file: an uncompressed NumPy .npz with a JSON header and arrays.
 
 Nothing is pickled, and the zip's checksums cover every byte of the values.
 """
@@ -40,7 +40,15 @@ def _check_header_size(size: int) -> None:
 
 
 def save(network: KSTNetwork, path: PathLike) -> None:
-    """Writes the network's architecture and values. A failed save leaves an older file whole."""
+    """Writes a network's architecture and values to one file, without pickles.
+
+    Args:
+        network: the network. Other models have ``state_dict()``.
+        path: the file to write. If the save fails, an older file stays whole.
+
+    Example:
+        >>> kg.save(kg.KSTNetwork(3), "network.npz")
+    """
     if not isinstance(network, KSTNetwork) or type(network).forward is not KSTNetwork.forward:
         raise TypeError(
             f"save takes a KSTNetwork; got {type(network).__name__}. Other models have state_dict()"
@@ -73,7 +81,21 @@ def save(network: KSTNetwork, path: PathLike) -> None:
 
 
 def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = None) -> KSTNetwork:
-    """The network that `save` wrote: on the CPU and in its own dtype, unless others are given."""
+    """Reads a network that `save` wrote.
+
+    Args:
+        path: the file to read.
+        device: where the network goes. The default is the CPU.
+        dtype: the network's dtype. The default is the one that it was saved in.
+
+    Returns:
+        A new KSTNetwork.
+
+    Example:
+        >>> kg.save(kg.KSTNetwork(3), "network.npz")
+        >>> kg.load("network.npz", dtype=torch.float64).inner.control_y.dtype
+        torch.float64
+    """
     if dtype is not None:
         checks.float_dtype("dtype", dtype)
     target = checks.usable_device("cpu" if device is None else device)

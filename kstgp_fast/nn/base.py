@@ -139,7 +139,7 @@ class CurveModule(VersionedModule):
     def _require_room(
         self, batch: tuple[int, ...], device: torch.device, dtype: torch.dtype
     ) -> None:
-        """Refuses a domain that the dtype cannot hold, and a size that the device cannot."""
+        """Raises unless the dtype can hold the domain and the device can hold the layer."""
         (low, high), (narrowest, farthest) = self.domain, _DOMAIN_LIMITS[dtype]
         if device.type != "meta" and (high - low < narrowest or max(-low, high) > farthest):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""A layer's first control points and kernels."""
+"""Draws a layer's first control points and fits its first kernels."""
 
 import math
 from collections.abc import Sequence
@@ -20,14 +20,21 @@ _LEAST_POOL = 8
 
 @dataclass(frozen=True)
 class CurveInit:
-    """``control_y = scale * (a draw from the GP prior) + slope * (control_x - mid-domain)``.
+    """Describes how new curves are drawn.
+
+    ``control_y = scale * (a draw from the GP prior) + slope * (control_x - mid-domain)``
 
     Args:
         scale: the size of the draw.
-        slope_sd: each curve's slope is normal with this sd. At 1 a stack of layers keeps the size
-            of its signal.
-        points: ``"grid"`` spreads control_x evenly over the domain; ``"random"`` is the paper's
+        slope_sd: the standard deviation of each curve's normally distributed slope. At 1 a stack of
+            layers keeps the size of its signal.
+        points: ``"grid"`` spreads control_x evenly over the domain, and ``"random"`` is the paper's
             uniform draw.
+
+    Example:
+        >>> layer = kg.GPLinear(3, 2, init=kg.CurveInit(scale=0, slope_sd=0))
+        >>> bool(layer.control_y.any())
+        False
     """
 
     scale: float = 0.1
@@ -117,7 +124,7 @@ def initializer_bytes(batch: Sequence[int], points: int, tied: bool, dtype: torc
 
 
 def sum_sd(init: CurveInit, domain: tuple[float, float], inputs: int) -> float:
-    """The sd of a sum of new curves, one for each input, where inputs are even over the domain."""
+    """Returns the sd of a sum of new curves whose inputs are uniform over the domain."""
     return math.sqrt(inputs * (init.scale**2 + (init.slope_sd * (domain[1] - domain[0])) ** 2 / 12))
 
 

@@ -1,7 +1,7 @@
-"""The paper's marginal-likelihood fit of a neuron's kernel, with priors and bounds.
+"""Fits a neuron's kernel by marginal likelihood, as in the paper, with priors and bounds.
 
-Without them, six points leave most fits flat, spiky or free of noise. Settings are the logarithms
-of (lengthscale / spacing, alpha, noise), along a last dimension of three.
+Without those, six points leave most fits flat, spiky or free of noise. The fit works on *settings*:
+the logarithms of (lengthscale / spacing, alpha, noise), along a last dimension of three.
 """
 
 import math
@@ -20,7 +20,7 @@ _CHUNK_ELEMENTS = 1 << 19
 
 
 def fit_kernel(control_x: Tensor, control_y: Tensor, spacing: Tensor, mean: str) -> Tensor:
-    """The most probable (lengthscale, alpha, noise) of each group of curves, ``(groups, 3)``.
+    """Returns the most probable (lengthscale, alpha, noise) of each group, ``(groups, 3)``.
 
     control_x is ``(groups, n)``, control_y ``(groups, curves, n)`` and spacing ``(groups,)``.
     """
@@ -47,11 +47,11 @@ def _fit(control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str) ->
         settings = settings.detach().requires_grad_()
         factor = formulas.cholesky_factor(control_x, *(settings.exp() * units).unbind(-1))
         likelihood = formulas.log_likelihood(factor, residuals.mT, profile=True)
-        # The mean over a group: a sum would outweigh the priors and end on the bounds.
+        # A group takes the mean of its curves. A sum would outweigh the priors and end on a bound.
         (grad,) = torch.autograd.grad((likelihood * informative).mean(-1).sum(), settings)
         return (grad - (settings.detach() - medians) / sds**2).nan_to_num().sign()
 
-    # Rprop. torch.optim's would import Dynamo, which takes longer than building any layer.
+    # This is Rprop. torch.optim's would import Dynamo, which takes longer than building a layer.
     settings = medians.expand(len(spacing), 3)
     step, previous = torch.full_like(settings, 0.1), torch.zeros_like(settings)
     for _ in range(STEPS):
@@ -71,6 +71,6 @@ def from_unbounded(raw: Tensor, index: int) -> Tensor:
 
 
 def to_unbounded(value: Tensor, index: int) -> Tensor:
-    """The inverse of from_unbounded. A value on a bound moves just inside, where it can learn."""
+    """Inverts from_unbounded. A value on a bound moves just inside, where it can learn."""
     low, high = BOUNDS[index]
     return torch.logit(torch.log(value / low) / math.log(high / low), eps=1e-3)

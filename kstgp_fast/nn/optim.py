@@ -11,10 +11,24 @@ from .base import CurveModule, check_model
 def parameter_groups(
     model: nn.Module, lr: float, *, weight_decay: float = 0.0, position_lr_scale: float = 0.1
 ) -> list[dict[str, Any]]:
-    """Groups for any torch optimizer, covering every parameter of `model` once.
+    """Sorts a model's parameters into groups for any torch optimizer.
 
-    control_x and learned kernels move at ``position_lr_scale * lr`` and have no weight decay, which
-    would pull a curve's points together. Everything else gets `lr` and `weight_decay`.
+    control_x and learned kernels move more slowly than the rest. They also get no weight decay,
+    which would pull a curve's points together.
+
+    Args:
+        model: any module.
+        lr: the learning rate of all other parameters.
+        weight_decay: the weight decay of all other parameters.
+        position_lr_scale: control_x and learned kernels get `lr` times this.
+
+    Returns:
+        One or two groups, which hold every parameter of the model once.
+
+    Example:
+        >>> optimizer = torch.optim.Adam(kg.parameter_groups(kg.GPLinear(3, 2), lr=0.5))
+        >>> [group["lr"] for group in optimizer.param_groups]
+        [0.5, 0.05]
     """
     check_model(model)
     lr = checks.real("lr", lr, least=0)

@@ -1,6 +1,7 @@
-"""Least-squares control values: the curve through given positions that is nearest a function.
+"""Finds the control values, at given positions, whose curve is nearest a function.
 
-A *group* of curves shares its positions and kernel. Everything here is in the solve's dtype.
+The fit is by least squares. A *group* of curves shares its positions and kernel. Everything here is
+in the solve's dtype.
 """
 
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ _IMPROVEMENT = 0.7
 
 
 class Basis(NamedTuple):
-    """All of a group's curves but their control values."""
+    """Holds the positions and the kernel of each group of curves."""
 
     control_x: Tensor  # (groups, n)
     lengthscale: Tensor  # (groups,)
@@ -26,7 +27,7 @@ class Basis(NamedTuple):
     noise: Tensor
 
     def at(self, x: Tensor, mean: str) -> Tensor:
-        """``(groups, samples, n)``: times the control values, it gives the curves at x."""
+        """Returns the ``(groups, samples, n)`` matrix from control values to the curves at x."""
         groups, points = self.control_x.shape
         identity = torch.eye(points, dtype=x.dtype, device=x.device).expand(groups, -1, -1)
         level, slope, residual = formulas.prior_mean(self.control_x[:, None], identity, mean)
@@ -47,10 +48,11 @@ class Samples(NamedTuple):
 def project(
     samples: Samples, candidates: Iterable[Basis], anchors: Tensor, mean: str, enough: float = 0.0
 ) -> tuple[Basis, Tensor]:
-    """Each group's best candidate, and its control values ``(groups, n, curves)``.
+    """Returns each group's best candidate, and its control values ``(groups, n, curves)``.
 
-    The candidates share their positions, where the function is `anchors`. They come in order of
-    preference: a group keeps the first whose error is under `enough` of the function's sd.
+    The candidates share their positions, and `anchors` has the function's values there. They come
+    in order of preference: a group keeps the first whose error is under `enough` times the
+    function's standard deviation.
     """
     weights = samples.weights[:, None]
 

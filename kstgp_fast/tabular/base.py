@@ -1,4 +1,4 @@
-"""What the classifier and the regressor share: settings, input checks and the steps of a fit."""
+"""The classifier and the regressor share these settings, input checks and steps of a fit."""
 
 import math
 import threading
@@ -27,7 +27,7 @@ _GLOBAL_GENERATOR = threading.Lock()
 
 
 class Table(NamedTuple):
-    """Rows in the user's units, with targets as numbers."""
+    """Holds rows in the user's units, with their targets as numbers."""
 
     features: Array
     targets: NDArray[Any]
@@ -37,7 +37,7 @@ class Table(NamedTuple):
         return Table(*(column[rows] for column in self))
 
     def merged(self) -> "Table":
-        """Sorted, with equal rows as one: their order is then nothing, and a weight is a count."""
+        """Sorts the rows and merges equal ones, so that order is irrelevant and weights count."""
         cells = np.column_stack([self.features, self.targets])
         _, first, group = np.unique(cells, axis=0, return_index=True, return_inverse=True)
         weights = np.bincount(group.ravel(), self.weights).astype(np.float64)
@@ -85,10 +85,22 @@ class KSTGPEstimator(BaseEstimator, ABC):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
     ) -> Any:
-        """Trains a new network.
+        """Trains a new network. If that fails, an earlier fit stays as it was.
 
-        `X_val` and `y_val` are measured after every epoch, into `history_`. They change the result
-        only with `early_stopping`, where they stand in for `validation_fraction`.
+        Args:
+            X: an array or DataFrame of numbers, ``(rows, features)``.
+            y: the labels or targets.
+            sample_weight: a weight for each row. A weight of k equals k copies of the row.
+            X_val, y_val: rows that are measured after every epoch, into `history_`. They change the
+                result only with `early_stopping`, where they replace `validation_fraction`.
+
+        Returns:
+            The estimator itself.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> kg.sklearn.KSTGPRegressor(epochs=2).fit(X, X[:, 0]).n_iter_
+            2
         """
         if (X_val is None) != (y_val is None):
             raise ValueError("X_val and y_val must be given together")
@@ -171,7 +183,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
 
     def _settings(self, table: Table) -> Settings:
         rows = len(table.features)
-        evidence = max(rows, float(table.weights.sum()))  # Weights that sum to 1 are no counts.
+        evidence = max(rows, float(table.weights.sum()))  # Weights may sum to less than rows.
         batch_size = _integer_or_auto("batch_size", self.batch_size, 1)
         patience = checks.integer("n_iter_no_change", self.n_iter_no_change)
         if checks.real("learning_rate", self.learning_rate) <= 0:
@@ -223,7 +235,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
     def _outputs(self, X: Any) -> torch.Tensor:
         check_is_fitted(self)
         names = list(getattr(self, "feature_names_in_", ()))
-        if not names or column_names(X) in (None, names):  # Wrong names are the first fault.
+        if not names or column_names(X) in (None, names):  # Wrong names are reported first.
             check_columns(X, names)
         features = validate_data(self, X, reset=False, dtype=np.float64)
         with torch.no_grad():

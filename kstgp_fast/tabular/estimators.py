@@ -15,46 +15,113 @@ from ..explain.analysis.neurons import layer_bias
 from .base import KSTGPEstimator, Table
 from .training import CLASSIFICATION, REGRESSION
 
-_SHARED_DOC = """
+_SHARED_DOC = """{summary}
+
     Args:
-        repetitions: the paper's R; the network has R + 1 units. ``"auto"`` is 2 outputs + 1.
-        num_points: control points per curve.
-        epochs, batch_size, learning_rate: for Adam with cosine decay.
+        repetitions: the paper's R, for R + 1 units. ``"auto"`` is twice the outputs, plus 1.
+        num_points: the number of control points of each curve.
+        epochs, batch_size, learning_rate: the settings of Adam, whose rate has cosine decay.
         sparsity: the weight of the inner curves' summed standard deviation, which flattens the
             curves of useless features.
-        smoothness, weight_decay: penalties on bent and on large curves. They fade with more rows,
-            and with less noise in the targets.
-        early_stopping: hold out `validation_fraction` of the rows, stop after `n_iter_no_change`
-            epochs without a lower loss on them, and keep the best epoch's network.
+        smoothness, weight_decay: the penalties on bent and on large curves. They fade with more
+            rows, and with less noise in the targets.
+        early_stopping, validation_fraction, n_iter_no_change: with `early_stopping`, the fit holds
+            out that fraction of the rows, stops after that many epochs without a lower loss on
+            them, and keeps the best epoch's network.
         network: ``"default"`` for KSTNetwork, or ``"paper"`` for KSTNetwork.paper.
         device: where training runs. The fitted network is on the CPU.
-        verbose: show a progress bar.
+        verbose: whether to show a progress bar.
         random_state: as in scikit-learn.
 
     Attributes:
         network_: the KSTNetwork, in float64. Its inputs are ``scaling_.apply(X)``.
         feature_importances_: each feature's share of the effect on the score.
         history_: each epoch's loss and score, on the training and any validation rows.
-        n_iter_, best_epoch_: the epochs run, and the one whose network was kept.
+        n_iter_, best_epoch_: the number of epochs run, and the one whose network was kept.
+
+    Example:
+        >>> X = np.random.default_rng(0).normal(size=(60, 2))
+        >>> model = kg.sklearn.{name}(epochs=10, random_state=0).fit(X, {target})
+        >>> int(model.feature_importances_.argmax())
+        1
     """
 
 
 class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
-    __doc__ = "A KSTNetwork whose outputs are the log-odds of two classes, or the logits of more.\n"
-    __doc__ += _SHARED_DOC
+    __doc__ = _SHARED_DOC.format(
+        summary="Fits a KSTNetwork to the log-odds of two classes, or to the logits of more.",
+        name="KSTGPClassifier",
+        target="X[:, 1] > 0",
+    )
     _task = CLASSIFICATION
 
     def decision_function(self, X: Any) -> Array:
-        """The log-odds of ``classes_[1]``, or with more than two classes a logit for each."""
+        """Computes the network's scores.
+
+        Args:
+            X: rows with the features that `fit` saw.
+
+        Returns:
+            The log-odds of ``classes_[1]``, ``(rows,)``. With more than two classes it returns
+            their logits, ``(rows, classes)``.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> model = kg.sklearn.KSTGPClassifier(epochs=2).fit(X, X[:, 0] > 0)
+            >>> model.decision_function(X).shape
+            (40,)
+        """
         return self._outputs(X).squeeze(1).numpy()
 
     def predict_proba(self, X: Any) -> Array:
+        """Predicts the probability of each class.
+
+        Args:
+            X: rows with the features that `fit` saw.
+
+        Returns:
+            An array ``(rows, classes)``, in the order of `classes_`.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> model = kg.sklearn.KSTGPClassifier(epochs=2).fit(X, X[:, 0] > 0)
+            >>> np.allclose(model.predict_proba(X).sum(1), 1)
+            True
+        """
         return self._logits(X).softmax(1).numpy()
 
     def predict_log_proba(self, X: Any) -> Array:
+        """Predicts the logarithm of each class's probability.
+
+        Args:
+            X: rows with the features that `fit` saw.
+
+        Returns:
+            An array ``(rows, classes)``, in the order of `classes_`.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> model = kg.sklearn.KSTGPClassifier(epochs=2).fit(X, X[:, 0] > 0)
+            >>> np.allclose(np.exp(model.predict_log_proba(X)), model.predict_proba(X))
+            True
+        """
         return self._logits(X).log_softmax(1).numpy()
 
     def predict(self, X: Any) -> NDArray[Any]:
+        """Predicts the most probable class.
+
+        Args:
+            X: rows with the features that `fit` saw.
+
+        Returns:
+            One of `classes_` for each row.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> model = kg.sklearn.KSTGPClassifier(epochs=2).fit(X, X[:, 0] > 0)
+            >>> model.predict(X).dtype
+            dtype('bool')
+        """
         indices = self._logits(X).argmax(1).numpy()
         return self.classes_[indices]
 
@@ -86,11 +153,27 @@ class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
 
 
 class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
-    __doc__ = "A KSTNetwork fitted by least squares, whose outputs are in the targets' units.\n"
-    __doc__ += _SHARED_DOC
+    __doc__ = _SHARED_DOC.format(
+        summary="Fits a KSTNetwork by least squares. Its outputs are in the targets' units.",
+        name="KSTGPRegressor",
+        target="X[:, 1]",
+    )
     _task = REGRESSION
 
     def predict(self, X: Any) -> Array:
+        """Predicts the targets.
+
+        Args:
+            X: rows with the features that `fit` saw.
+
+        Returns:
+            An array ``(rows,)``, or ``(rows, targets)`` if y had two dimensions.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> kg.sklearn.KSTGPRegressor(epochs=2).fit(X, X[:, 0]).predict(X).shape
+            (40,)
+        """
         outputs = self._outputs(X).numpy()
         return outputs.reshape(len(outputs), *self._target_shape)
 

@@ -1,4 +1,4 @@
-"""Tables of features: their column names, and errors that say which column is at fault."""
+"""Reads a table's column names, and checks its cells with errors that name the column."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ Array = NDArray[np.float64]
 
 
 def column_names(table: Any) -> list[str] | None:
-    """A DataFrame's column names, or None for an array."""
+    """Returns a DataFrame's column names, or None for an array."""
     return [str(name) for name in table.columns] if hasattr(table, "columns") else None
 
 

@@ -1,4 +1,4 @@
-"""Reverse analysis: the smallest change to a row that reaches a wanted class or score."""
+"""Finds the smallest change to a row that reaches a wanted class or score."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,14 +16,15 @@ from .search import shortest_steps
 from .text import number, printable
 
 Bounds = Mapping[Any, tuple[float | None, float | None]]
-# Scores (rows, tries, outputs) of a slice of the rows -> how far each is past its goal.
+# It takes the scores (rows, tries, outputs) of a slice of the rows, and returns how far each is
+# past its goal.
 Goal = Callable[[Tensor, slice], Tensor]
 _CHUNK_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Counterfactuals:
-    """Where `found` is False, `rows`, `scores` and `distance` are NaN."""
+    """The changed rows. Where `found` is False, `rows`, `scores` and `distance` are NaN."""
 
     feature_names: list[str]
     original: Array  # (rows, features)
@@ -92,7 +93,7 @@ def _for_each_row(name: str, values: NDArray[Any], count: int) -> NDArray[Any]:
 def allowed_box(
     model: ExplainedModel, rows: Array, bounds: Bounds, locked: Iterable[str | int]
 ) -> tuple[Array, Array]:
-    """The least and greatest value of each feature of each row."""
+    """Returns the least and the greatest value that each feature of each row may take."""
     if not isinstance(bounds, Mapping):
         raise TypeError(f"bounds must map features to (low, high); got {type(bounds).__name__}")
     low, high = np.minimum(rows, model.low), np.maximum(rows, model.high)

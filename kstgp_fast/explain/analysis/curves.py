@@ -1,4 +1,4 @@
-"""Every curve of a network as arrays."""
+"""Samples every curve of a network into arrays."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class Curves(NamedTuple):
 
 
 def network_curves(model: ExplainedModel, resolution: int, rows: Array | None = None) -> Curves:
-    """Over the range of the data, widened to hold `rows`."""
+    """Samples the curves over the range of the data, widened to hold `rows`."""
     network, rows = model.network, model.data[:0] if rows is None else rows
     features = np.vstack([model.low, model.high, rows])
     units = network.inner(model.inputs(np.vstack([model.data, rows]))).numpy()
@@ -64,7 +64,7 @@ def _arrays(layer: GPLinear, scaling: Scaling, covered: Array, resolution: int) 
 
 
 def _signal_variance(layer: GPLinear) -> Tensor:
-    """Each curve's most likely one, given its control points."""
+    """Returns each curve's most likely signal variance, given its control points."""
     control_x, control_y, *kernel = layer.curve_parameters()
     residual = formulas.prior_mean(control_x, control_y, layer.mean)[2]
     factor = formulas.cholesky_factor(control_x, *kernel)

@@ -1,4 +1,4 @@
-"""How much each feature and each unit moves the score."""
+"""Measures how much each feature and each unit moves the score."""
 
 from dataclasses import dataclass
 
@@ -15,9 +15,9 @@ from .text import Cells, number, text_table
 def feature_effects(
     network: KSTNetwork, inputs: Tensor, weights: Tensor | None = None, *, softmax: bool
 ) -> Array:
-    """The mean absolute change of the score when a feature's curves are held at their means.
+    """Returns the score's mean absolute change when a feature's curves are held at their means.
 
-    With `softmax` the outputs are class scores, so a change common to all of them is none.
+    With `softmax` the outputs are class logits, so a change common to all of them does not count.
     """
     inner, outer = network.inner, network.outer
     weights = inputs.new_ones(len(inputs)) if weights is None else weights
@@ -45,7 +45,7 @@ def feature_effects(
 
 @torch.no_grad()
 def unit_ranges(network: KSTNetwork, inputs: Tensor) -> Array:
-    """The range of each outer curve over the rows, ``(outputs, units)``."""
+    """Returns the range of each outer curve over the rows, ``(outputs, units)``."""
     chunks = row_chunks(network.outer, network.inner(inputs))
     lows, highs = zip(
         *(neuron_values(network.outer, c).aminmax(dim=0) for c in chunks), strict=True
@@ -70,11 +70,11 @@ class Importance:
 
     @property
     def order(self) -> list[int]:
-        """Positions, the most important first."""
+        """The positions of the names, with the most important first."""
         return sorted(range(len(self.names)), key=lambda index: -self.values[index])
 
     def ranking(self) -> dict[str, float]:
-        """Each name's share, the largest first."""
+        """Returns each name's share, with the largest first."""
         parts = self.shares
         return {self.names[index]: float(parts[index]) for index in self.order}
 

@@ -1,4 +1,4 @@
-"""The thing explained: a network, the user's names and units for it, and rows of data."""
+"""Bundles what every analysis needs: a network, the user's names and units, and rows of data."""
 
 import copy
 from collections import Counter
@@ -19,7 +19,11 @@ from .scaling import Scaling, usual_range
 
 
 class ExplainedModel:
-    """A float64 copy of the network on the CPU, so that parts add up and the original is safe."""
+    """Holds a copy of the network with its scaling, names and data.
+
+    The copy is in float64 on the CPU, so that the parts of an explanation add up and the original
+    is never changed.
+    """
 
     def __init__(
         self,
@@ -76,7 +80,7 @@ class ExplainedModel:
         return self.classes is not None and self.network.out_features > 1
 
     def rows(self, table: Any) -> Array:
-        """A table, or one row of it, as a checked ``(rows, features)`` array of its own."""
+        """Checks a table, or one row of it, and copies it into a ``(rows, features)`` array."""
         count = len(self.feature_names)
         if isinstance(table, Tensor):
             table = table.detach().cpu().double().numpy()
@@ -150,7 +154,7 @@ def _names(kind: str, names: Sequence[Any], count: int) -> list[str]:
 
 
 def _places(names: list[str]) -> dict[str, int]:
-    """Searching the list for each name would take the square of their number."""
+    """Indexes the names. Searching the list for each one would take quadratic time."""
     return {name: index for index, name in enumerate(names)}
 
 

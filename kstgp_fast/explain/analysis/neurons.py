@@ -1,4 +1,4 @@
-"""A layer's curves one by one, before it adds them up."""
+"""Evaluates a layer's curves one by one, without adding them up."""
 
 from collections.abc import Sequence
 
@@ -12,12 +12,12 @@ _CHUNK_ELEMENTS = 1 << 22
 
 
 def neuron_values(layer: GPLinear, x: Tensor) -> Tensor:
-    """``(rows, outputs, inputs)``. With the bias, their sum over the inputs is ``layer(x)``."""
+    """Returns ``(rows, outputs, inputs)``. The sum over inputs, plus the bias, is ``layer(x)``."""
     return curve_values(layer, layer.curve_parameters(), x)
 
 
 def curve_values(layer: GPLinear, parameters: Sequence[Tensor], x: Tensor) -> Tensor:
-    """As `neuron_values`, for the curve parameters of some of the layer's inputs."""
+    """Does what `neuron_values` does, for the parameters of some of the layer's inputs."""
     control_x, control_y, *kernel = parameters
     outputs, inputs, points = control_y.shape
     values = functional.gp_activation(
@@ -35,14 +35,14 @@ def layer_bias(layer: GPLinear) -> Tensor:
 
 
 def row_chunks(layer: GPLinear, x: Tensor) -> tuple[Tensor, ...]:
-    """Pieces of x whose neuron values are small enough to hold."""
+    """Splits x into pieces whose neuron values are small enough to hold."""
     return x.split(max(1, _CHUNK_ELEMENTS // (layer.in_features * layer.out_features)))
 
 
 def tile_shape(rows: int, width: int) -> tuple[int, int]:
-    """How many rows and inputs to take at a time, with `width` values for each pair of them.
+    """Returns how many rows and inputs to take at a time, if each pair has `width` values.
 
-    Rows come first, since every piece of them solves its inputs' curves again.
+    It prefers rows, since every further piece of rows solves the same curves again.
     """
     pairs = max(1, _CHUNK_ELEMENTS // width)
     return min(rows, pairs), max(1, pairs // rows)

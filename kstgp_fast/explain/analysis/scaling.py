@@ -1,4 +1,4 @@
-"""The map from the user's units to a network's inputs."""
+"""Maps a table from the user's units to a network's inputs."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _LIMIT = 3.0
 
 @dataclass(frozen=True)
 class Scaling:
-    """``clip((x - centre) / half_range, -limit, limit)``, for each column."""
+    """Computes ``clip((x - centre) / half_range, -limit, limit)`` for each column."""
 
     centre: Array
     half_range: Array
@@ -36,7 +36,7 @@ class Scaling:
             return np.clip((rows - self.centre) / self.half_range, -self.limit, self.limit)
 
     def slope(self, inputs: Array) -> Array:
-        """The derivative of `apply` where it gave these inputs."""
+        """Returns the derivative of `apply` at the rows that gave these inputs."""
         return (abs(inputs) < self.limit) / self.half_range
 
     def undo(self, inputs: Array) -> Array:
@@ -44,12 +44,13 @@ class Scaling:
 
 
 def usual_range(column: Array) -> tuple[float, float]:
-    """The least and greatest values that are not outliers."""
+    """Returns the least and the greatest value that are not outliers."""
     halves = column / 2  # No difference of these overflows.
     deviations = abs(halves - np.quantile(halves, 0.5, method="lower"))
     if not deviations.any():
         return column[0], column[0]
-    # Leaving out the zeros serves binary and sparse columns; the quantile, a small second cluster.
+    # Zeros are left out so that binary and sparse columns keep their range. The second quantile
+    # keeps a second cluster that holds more than a tenth of the values.
     typical = np.quantile(deviations[deviations > 0], 0.5, method="lower")
     usual = (deviations / _FENCE <= typical) | (
         deviations <= np.quantile(deviations, 0.9, method="lower")

@@ -1,4 +1,4 @@
-"""The shortest step from a point into a region, within a box, for many points at once."""
+"""Finds the shortest step from a point into a region, within a box, for many points at once."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from .columns import Array
 
-# Steps (rows, tries, features) -> how far inside the region each lands, and that value's gradient.
+# It takes steps (rows, tries, features), and returns how far inside the region each one lands,
+# with the gradient of that value.
 Excess = Callable[[Array], tuple[Array, Array]]
 
 _ITERATIONS = 60
@@ -17,10 +18,11 @@ _OVERSHOOT = 1e-3  # Aiming past the boundary lets the iterates land inside.
 def shortest_steps(
     excess: Excess, low: Array, high: Array, starts: Array
 ) -> tuple[Array, NDArray[np.bool_]]:
-    """Each row's shortest step in [low, high] with a excess of 0 or more, and whether one is found.
+    """Returns each row's shortest step into the region, and whether one was found.
 
-    From each of the `starts`, ``(tries, features)``, it moves in turn towards the nearest point
-    that would do if the excess were linear. Steps are in units where the data's range is 1.
+    A step must lie in [low, high] and have an excess of 0 or more. From each of the `starts`,
+    ``(tries, features)``, the search keeps moving towards the nearest point that would qualify if
+    the excess were linear. Steps are in units where the data's range is 1.
     """
     low, high = low[:, None], high[:, None]
     nearest = np.clip(0, low, high)
@@ -52,9 +54,10 @@ def shortest_steps(
 
 
 def _nearest_beyond_plane(normal: Array, level: Array, low: Array, high: Array) -> Array:
-    """The box's shortest point with ``normal . point >= level``, or failing that its furthest.
+    """Returns the box's point nearest the origin that has ``normal . point >= level``.
 
-    It is ``clip(t * normal)`` for the least t that reaches the level.
+    That is ``clip(t * normal)`` for the least t that reaches the level. If no t does, it returns
+    the point that comes closest.
     """
     exponent = np.zeros_like(level)
     for halving in range(20):

@@ -1,4 +1,4 @@
-"""A network's closed form, in SymPy and LaTeX."""
+"""Writes a network's closed form in SymPy and LaTeX."""
 
 import functools
 import re
@@ -30,7 +30,7 @@ _TERMS_PER_LINE = 2
 
 @dataclass(frozen=True)
 class Formula:
-    """The scores in three steps: scaled features z, the units' inputs u, and the outputs."""
+    """Gives the scores in three steps: scaled features z, the units' inputs u, and outputs."""
 
     symbols: list[Any]  # the features, named as their columns
     scaled: dict[Any, Any]  # z: its expression in a feature. A bare network has none.
@@ -38,7 +38,7 @@ class Formula:
     outputs: dict[str, Any]  # an output's name: its expression in u
 
     def expression(self, output: str | int = 0) -> Any:
-        """One output as a single expression in `symbols`."""
+        """Returns one output as a single expression in `symbols`."""
         if not isinstance(output, str):
             output = list(self.outputs)[checks.integer("output", output, 0, len(self.outputs) - 1)]
         checks.option("output", output, self.outputs)
@@ -47,7 +47,7 @@ class Formula:
             return self.outputs[output].xreplace(units)
 
     def evaluate(self, rows: Any) -> Array:
-        """``(rows, outputs)`` from the formula alone, for an array in the features' order."""
+        """Computes ``(rows, outputs)`` from the formula, for an array in the features' order."""
         table = np.asarray(rows, dtype=np.float64)
         if table.ndim != 2 or table.shape[1] != len(self.symbols):
             raise ValueError(f"rows must have shape (n, {len(self.symbols)}); got {table.shape}")
@@ -61,7 +61,7 @@ class Formula:
         return np.column_stack([value(expression) for expression in self.outputs.values()])
 
     def latex(self, digits: int = 7) -> str:
-        """An ``align*`` environment (amsmath). The curves' numbers are rounded to `digits`."""
+        """Returns an amsmath ``align*`` environment, with the curves rounded to `digits`."""
         digits = checks.integer("digits", digits, 1, 17)
         names = {symbol: _latex_text(symbol.name) for symbol in self.symbols}
         names |= {step: f"{step.name[0]}_{{{step.name[2:]}}}" for step in self.scaled | self.units}
@@ -90,7 +90,7 @@ class Formula:
 
 
 def _evaluated(expression: Any, values: dict[Any, Any]) -> Any:
-    """Node by node: to lambdify a whole sum takes its terms times its symbols."""
+    """Evaluates node by node, since lambdify on a whole sum costs its terms times its symbols."""
     if not expression.args:
         return values[expression] if expression.is_Symbol else float(expression)
     operands = (_evaluated(operand, values) for operand in expression.args)

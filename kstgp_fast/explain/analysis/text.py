@@ -1,4 +1,4 @@
-"""Numbers and tables as plain text."""
+"""Formats numbers and tables as text."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,14 @@ Cells = list[list[str]]  # The first row is the header.
 
 
 def number(value: float, resolution: float = 0.0) -> str:
-    """Four digits, or more where the value is large beside a difference that must show."""
+    """Formats four digits, or more if a difference of `resolution` would not show in four."""
     ratio = abs(value / resolution) if resolution and value else 1
     extra = math.floor(math.log10(ratio)) if 1 < ratio < math.inf else 0
     return f"{value:.{min(max(4, extra + 3), 15)}g}"
 
 
 def printable(text: str) -> str:
-    """Spells out lone surrogates, which stand for undecodable bytes and which no output takes."""
+    """Escapes lone surrogates. They stand for undecodable bytes, and cannot be written out."""
     return text.encode(errors="backslashreplace").decode()
 
 

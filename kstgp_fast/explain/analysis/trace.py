@@ -1,4 +1,4 @@
-"""One row's way through every neuron."""
+"""Follows one row through every neuron."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +11,10 @@ from .text import Cells, number, printable, text_table
 
 @dataclass(frozen=True)
 class Trace:
-    """``inner.sum(1) + inner_bias == unit_inputs``, and ``outer.sum(1) + bias == score``.
+    """Holds the value of every neuron for one row.
 
-    The features' values add up to the units' inputs, not to the score: the outer curves lie
-    between.
+    ``inner.sum(1) + inner_bias == unit_inputs``, and ``outer.sum(1) + bias == score``. The
+    features' values do not add up to the score, since the outer curves lie between.
     """
 
     feature_names: list[str]

@@ -1,4 +1,4 @@
-"""Figures of importance, of training, and of the score against R."""
+"""Draws the charts of importance, of training, and of the score against R."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -68,7 +68,7 @@ def draw_tradeoff(
     train_scores: Array,
     test_scores: Array,
 ) -> Figure:
-    """From the fields of a Tradeoff."""
+    """Draws the score against R. The arguments are the fields of a Tradeoff."""
     places = range(len(repetitions))
     (axes,) = _panels(figure, 1, max(6, 1 + 0.7 * len(places)), 3.4)
     for scores, colour, name in (

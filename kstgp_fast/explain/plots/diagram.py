@@ -1,4 +1,4 @@
-"""The network drawn with its curves in place: a row of panels for each unit."""
+"""Draws the network with its curves in place, as a row of panels for each unit."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from ..analysis.text import number
 from ..analysis.trace import Trace
 from .style import BLUE, GREEN, GREY, INK, PALE, RED, VERBATIM, fit_label, style_axes
 
-# Inches.
+# These lengths are in inches.
 _WIDTH, _HEIGHT, _PLUS, _ARROW, _ROW_GAP = 1.45, 1.3, 0.3, 1.2, 0.62
 _LEFT, _RIGHT, _TOP, _BOTTOM, _LEAST_WIDTH = 1.0, 0.35, 1.15, 1.15, 9.0
 _MARKS: tuple[dict[str, Any], ...] = (
@@ -35,6 +35,8 @@ _POINTS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Scene:
+    """Holds the results of the analyses that the diagram shows."""
+
     model: ExplainedModel
     curves: Curves
     traces: list[Trace]
@@ -45,7 +47,7 @@ class Scene:
     shown_units: list[int]
 
     def omissions(self) -> str:
-        """What the figure leaves out, as a sentence, or nothing."""
+        """Returns a sentence on what the figure leaves out, or "" if it shows everything."""
         parts = [
             f"the {len(shown)} most important of {len(whole.names)} {kind}"
             for shown, whole, kind in (
@@ -140,7 +142,7 @@ def draw_network(figure: Figure, scene: Scene) -> Figure:
 
 
 def _draw_inner_row(sheet: _Sheet, scene: Scene, unit: int, left: float, top: float) -> None:
-    """On one vertical scale, so that a feature without effect looks flat."""
+    """Draws a unit's inner curves on one vertical scale, so that a useless feature looks flat."""
     inner = scene.curves.inner
     limits = _extent(inner, unit, scene.shown_features)
     for column, feature in enumerate(scene.shown_features):
@@ -210,7 +212,7 @@ def _padded(low: float, high: float, below: float, above: float) -> tuple[float,
 
 
 def _set_ticks(axis: Any, count: int) -> None:
-    """Labels that give the whole value, with no common offset in a corner."""
+    """Sets ticks whose labels give the whole value, with no common offset in a corner."""
     low, high = axis.get_view_interval()
 
     def label(value: float, _: Any = None) -> str:

@@ -1,4 +1,4 @@
-"""What the figures share."""
+"""The figures share these colours, axes and labels."""
 
 import re
 import textwrap
@@ -11,19 +11,19 @@ from ..analysis.text import printable
 
 BLUE, ORANGE, GREEN, RED = "#1f5fa8", "#d9822b", "#15803d", "#d1242f"
 INK, GREY, PALE = "#22272e", "#6a737d", "#d5d9de"
-# For any text that holds a user's names: "$" and "_" are characters, not markup.
+# Text with a user's names needs this: "$" and "_" are characters, not markup.
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def pyplot_figure() -> Figure:
-    """A figure that notebooks and pyplot.show() know of."""
-    from matplotlib import pyplot  # It picks a window system, which the report does not need.
+    """Returns a figure that notebooks and pyplot.show() will display."""
+    from matplotlib import pyplot  # It picks a GUI toolkit, which the report does not need.
 
     return pyplot.figure()
 
 
 def fit_label(name: str, width: int, lines: int = 1) -> str:
-    """The name in at most that many lines. A long one loses its middle: ends tell names apart."""
+    """Wraps a name into `lines`. A long name loses its middle, since the ends tell names apart."""
     name = re.sub(r"[\s\x00-\x1f]+", " ", printable(name))
     wrapped = textwrap.wrap(name, width)
     if len(wrapped) <= lines:

@@ -1,4 +1,4 @@
-"""A GPLinear's architecture as plain data, and back."""
+"""Converts a GPLinear's architecture to JSON's types, and back."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import fields
@@ -15,7 +15,7 @@ _KEYS = ("in_features", "out_features", "num_points", "domain", "mean", "method"
 
 
 def layer_config(name: str, layer: object) -> dict[str, Any]:
-    """GPLinear's arguments for a layer like this one as it is now, in JSON's types."""
+    """Returns the arguments that would build a layer like this one as it is now."""
     if not isinstance(layer, GPLinear):
         raise TypeError(f"{name} must be a GPLinear to have a config; got {type(layer).__name__}")
     out_features, in_features, num_points = layer.control_y.shape
@@ -39,7 +39,7 @@ def layer_config(name: str, layer: object) -> dict[str, Any]:
 
 
 def planned_layer(arguments: Mapping[str, Any], dtype: torch.dtype | None = None) -> GPLinear:
-    """The layer on the meta device: its arguments are checked, and nothing is allocated."""
+    """Builds the layer on the meta device, which checks its arguments and allocates nothing."""
     return GPLinear(**arguments, device="meta", dtype=dtype)
 
 
@@ -53,7 +53,7 @@ def check_keys(name: str, config: object, keys: Collection[str]) -> None:
 
 
 def layer_arguments(name: str, config: Any) -> dict[str, Any]:
-    """GPLinear's arguments from a `layer_config`. Whatever is wrong in it raises here."""
+    """Checks a `layer_config`, and turns it back into GPLinear's arguments."""
     check_keys(name, config, (*_KEYS, *_FLAGS))
     check_keys(f"{name}['init']", config["init"], [field.name for field in fields(CurveInit)])
     try:

@@ -1,4 +1,4 @@
-"""What a network costs, from its shapes alone."""
+"""Works out a network's memory and work from its shapes alone."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -61,7 +61,7 @@ def _element_bytes(layer: GPLinear) -> int:
 
 
 def _bytes_per_unit(inner: GPLinear, outer: GPLinear, rows: int) -> int:
-    """Its solved curves and its inner sums, and the gradients of both."""
+    """Returns the bytes of a unit's solved curves and inner sums, with their gradients."""
     # Tied curves are solved once for each input, as one basis curve for each point.
     inner_curves = 0 if inner.tied else inner.in_features
     outer_curves = outer.num_points if outer.tied else outer.out_features
@@ -72,7 +72,7 @@ def _bytes_per_unit(inner: GPLinear, outer: GPLinear, rows: int) -> int:
 def choose_blocks(
     setting: int | str | None, inner: GPLinear, outer: GPLinear, rows: int, units: int
 ) -> Blocks | None:
-    """How to work through this many units, or None for all at once."""
+    """Returns the blocks in which to work through this many units, or None for all at once."""
     budget = _GPU_BLOCK_BYTES if inner.control_y.is_cuda else _CPU_BLOCK_BYTES
     if isinstance(setting, str):
         setting = max(budget // _bytes_per_unit(inner, outer, rows) // BLOCK_GRAIN, 1) * BLOCK_GRAIN

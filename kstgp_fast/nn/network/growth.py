@@ -24,7 +24,7 @@ _SCALES = (
 def add_units(
     inner: GPLinear, outer: GPLinear, count: int, optimizers: Sequence[Optimizer]
 ) -> None:
-    """Changes nothing until everything has been built, so a failure loses nothing."""
+    """Adds `count` units. Nothing changes until all is built, so a failure loses nothing."""
     parameters = [*inner.parameters(), *outer.parameters()]
     for optimizer in optimizers:
         check_optimizer(optimizer, parameters)

@@ -17,7 +17,7 @@ from ..linear import GPLinear
 
 
 class LevelDamper:
-    """Step hooks that let a sum's level move only as far as one control value does."""
+    """Hooks into an optimizer, so that a sum's level moves only as far as a control value."""
 
     def __init__(self, inner: Callable[[], GPLinear], optimizer: Optimizer) -> None:
         self._inner = inner  # Growth and editing replace the layer's parameters, or the layer.

@@ -1,4 +1,4 @@
-"""The paper's topology."""
+"""KSTNetwork is the paper's network: inner curves, their sums, and outer curves."""
 
 import warnings
 from collections.abc import Mapping
@@ -28,31 +28,45 @@ def _unit_count(repetitions: int | str, in_features: int) -> int:
 
 
 def _covering_domain(inner: GPLinear) -> tuple[float, float]:
-    """Two standard deviations of a new layer's sums either way, and at least (-1, 1)."""
+    """Returns a domain of two sds of a new layer's sums either way, and at least (-1, 1)."""
     reach = 2 * abs(inner.gain) * sum_sd(inner.init, inner.domain, inner.in_features)
     reach = max(1.0, float(f"{reach:.2g}"))
     return -reach, reach
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether calling the layer does nothing more than GPLinear.forward."""
+def _is_unmodified(layer: nn.Module) -> bool:
+    """Returns whether calling the layer does nothing more than GPLinear.forward."""
     return type(layer).forward is GPLinear.forward and not torch_private.has_hooks(layer)
 
 
 class KSTNetwork(nn.Module):
-    """``F(x) = sum_r outer_r(sum_d inner_rd(x_d))``, over ``repetitions + 1`` units.
+    """Computes ``F(x) = sum_r outer_r(sum_d inner_rd(x_d))``, over ``repetitions + 1`` units.
 
     A network that the device's memory cannot hold is refused before anything is allocated.
 
     Args:
+        in_features: the size of the input's last dimension.
+        out_features: the size of the output's last dimension.
         repetitions: the paper's R, or ``"kolmogorov"`` for the theorem's ``2 * in_features``.
-        bias: whether the output has one.
+        num_points: the number of control points of each curve, from 1 to 64.
+        bias: whether the output has a bias.
         domain: the range of the inputs.
-        outer_domain: where the outer curves' points start; by default it covers the inner sums.
-        outer_init: replaces `init` for the outer curves.
+        outer_domain: where the outer curves' points start. By default it covers the inner sums.
+        init: how the curves start.
+        outer_init: how the outer curves start, if not by `init`.
         block_size: how many units to work on at a time, which bounds the memory for activations.
-            None is all at once, and ``"auto"`` uses blocks for large networks only.
-        options: other keywords go to both GPLinear layers, `inner` and `outer`.
+            None takes all at once, and ``"auto"`` uses blocks for large networks only.
+        device, dtype: as for any torch layer.
+        options: other keywords, which go to both GPLinear layers.
+
+    Attributes:
+        inner: the GPLinear from the inputs to the units.
+        outer: the GPLinear from the units to the outputs.
+
+    Example:
+        >>> network = kg.KSTNetwork(5, 2, repetitions=3)
+        >>> network(torch.rand(8, 5)).shape
+        torch.Size([8, 2])
     """
 
     inner: GPLinear
@@ -102,7 +116,19 @@ class KSTNetwork(nn.Module):
     def paper(
         cls, in_features: int, out_features: int = 1, *, repetitions: int | str = 1, **options: Any
     ) -> "KSTNetwork":
-        """The paper's model as it stands: zero prior mean, plain sums and no bias."""
+        """Builds the paper's own model, which has a zero prior mean, unscaled sums and no bias.
+
+        Args:
+            in_features, out_features, repetitions: as for the constructor.
+            options: the constructor's other keywords, except those that this method sets.
+
+        Returns:
+            A new network.
+
+        Example:
+            >>> kg.KSTNetwork.paper(5).inner.mean
+            'zero'
+        """
 
         def init(fan_in: int) -> CurveInit:
             return CurveInit(scale=0.5 * fan_in**-0.5, slope_sd=0)
@@ -120,7 +146,15 @@ class KSTNetwork(nn.Module):
         )
 
     def config(self) -> dict[str, Any]:
-        """The architecture as it is now, in JSON's types. `from_config` rebuilds it."""
+        """Describes the architecture as it is now, after any growth or edit.
+
+        Returns:
+            A dict of JSON's types, which `from_config` takes.
+
+        Example:
+            >>> kg.KSTNetwork(5).config()["inner"]["in_features"]
+            5
+        """
         layers = {name: layer_config(name, getattr(self, name)) for name in ("inner", "outer")}
         return {**layers, "block_size": self.block_size}
 
@@ -128,7 +162,20 @@ class KSTNetwork(nn.Module):
     def from_config(
         cls, config: Mapping[str, Any], device: Device = None, dtype: torch.dtype | None = None
     ) -> "KSTNetwork":
-        """A newly initialised network of the architecture that `config()` described."""
+        """Builds a network of a given architecture.
+
+        Args:
+            config: what `config` returned.
+            device, dtype: as for the constructor.
+
+        Returns:
+            A newly initialised network, which can load the described network's state dict.
+
+        Example:
+            >>> config = kg.KSTNetwork(5, repetitions=3).config()
+            >>> kg.KSTNetwork.from_config(config).repetitions
+            3
+        """
         check_keys("config", config, ("inner", "outer", "block_size"))
         inner = layer_arguments("config['inner']", config["inner"])
         outer = layer_arguments("config['outer']", config["outer"])
@@ -168,25 +215,45 @@ class KSTNetwork(nn.Module):
         self._block_size = setting
 
     def estimate(self, rows: int = 256, *, ranks: int = 1) -> footprint.Estimate:
-        """Parameters, memory and work for batches of `rows`, with the units spread over `ranks`.
+        """Estimates the memory and the work of a training step.
 
         Call it on a network built with ``device="meta"`` to know before anything is allocated.
+
+        Args:
+            rows: the number of rows in a batch.
+            ranks: the number of processes that share the units.
+
+        Returns:
+            An Estimate, whose bytes and work are those of the fullest rank.
+
+        Example:
+            >>> kg.KSTNetwork(1000, repetitions=999, device="meta").estimate(rows=64).neurons
+            1001000
         """
         rows, ranks = checks.integer("rows", rows, least=0), checks.integer("ranks", ranks)
         self.config()  # It refuses layers of other kinds.
         return footprint.estimate(self.inner, self.outer, self.block_size, rows, ranks)
 
     def grow(self, repetitions: int | str, *optimizers: torch.optim.Optimizer) -> None:
-        """Raises R to `repetitions`. The new units start with no effect on the output.
+        """Adds units in place. They start with no effect on the output.
 
-        The parameters are replaced, so pass every optimizer that trains them: each keeps its state
-        for the old units and takes on the new ones.
+        Args:
+            repetitions: the new R, or ``"kolmogorov"``.
+            optimizers: every optimizer that trains the network, since the parameters are replaced.
+                Each keeps its state for the old units and takes on the new ones.
+
+        Example:
+            >>> network = kg.KSTNetwork(3)
+            >>> optimizer = torch.optim.Adam(network.parameters())
+            >>> network.grow(4, optimizer)
+            >>> network.repetitions
+            4
         """
         units, present = _unit_count(repetitions, self.in_features), self.repetitions + 1
         if units < present:
             raise ValueError(f"repetitions must be at least {present - 1}; got {units - 1}")
         self.config()  # It refuses layers of other kinds.
-        # After a forward pass, a module under fully_shard shows plain copies of its parameters.
+        # After a forward pass, a module under fully_shard shows unsharded copies of its parameters.
         if any(hasattr(module, "reshard") for module in self.modules()):
             raise TypeError("cannot grow a model under fully_shard; gather a sharded model first")
         check_whole("grow", self)
@@ -197,25 +264,46 @@ class KSTNetwork(nn.Module):
         """Keeps the inner sums under the outer curves during training. Use it for wide inputs.
 
         After each step it takes back most of the shift that is common to a unit's inner curves,
-        which their sum would magnify. ``remove()`` on the result ends that.
+        which their sum would magnify.
+
+        Args:
+            optimizer: the optimizer that trains the inner curves.
+
+        Returns:
+            A handle whose ``remove()`` ends the damping.
+
+        Example:
+            >>> network = kg.KSTNetwork(100)
+            >>> handle = network.damp_levels(torch.optim.Adam(network.parameters()))
+            >>> handle.remove()
         """
         growth.check_optimizer(optimizer, self.parameters())
         return LevelDamper(lambda: self.inner, optimizer)
 
     def reset_parameters(self) -> None:
+        """Draws new curves for both layers.
+
+        Example:
+            >>> kg.KSTNetwork(3).reset_parameters()
+        """
         self.inner.reset_parameters()
         self.outer.reset_parameters()
 
     def fit_kernel(self) -> None:
-        """Fits each neuron's kernel to its present control points. This changes the curves."""
+        """Fits each neuron's kernel to its present control points. This changes the curves.
+
+        Example:
+            >>> kg.KSTNetwork(3).fit_kernel()
+        """
         self.inner.fit_kernel()
         self.outer.fit_kernel()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Maps x of shape ``(..., in_features)`` to ``(..., out_features)``."""
         if isinstance(self.inner, GPLinear) and isinstance(self.outer, GPLinear):
             blocks = self._blocks_for(x, self.inner.out_features)
             if blocks is not None:
-                if _is_plain(self.inner) and _is_plain(self.outer):
+                if _is_unmodified(self.inner) and _is_unmodified(self.outer):
                     return sum_units(x, self.inner, self.outer, blocks, _ONE_PROCESS)
                 warnings.warn(
                     "a layer of this KSTNetwork has hooks or its own forward, so all units run at "
