@@ -27,9 +27,10 @@ def draw_units(
     if block.bias is not None:
         block.bias.zero_()
     generator = torch.Generator().manual_seed(seed)
-    initializer = Initializer(block, generator)
     # All the units of a tied inner layer share control_x, so their blocks need the same picks.
-    shared = initializer.pick(generator) if unit_dim(layer, side, "control_x") is None else None
+    same_picks = unit_dim(layer, side, "control_x") is None
+    initializer = Initializer(block, generator, 1 if same_picks else -(-units // size))
+    shared = initializer.pick(generator) if same_picks else None
 
     shards = {}
     for name, tensor in named_tensors(layer).items():

@@ -1,8 +1,9 @@
 """Shows the progress of a long edit. tqdm is imported only when a bar is asked for."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from .._core.extras import require
 
 Advance = Callable[[int], object]  # It takes the number of steps just done.
 
@@ -12,8 +13,7 @@ def progress_bar(shown: bool, action: str, total: int, unit: str) -> Iterator[Ad
     if not shown:
         yield lambda steps: None
         return
-    if importlib.util.find_spec("tqdm") is None:
-        raise ModuleNotFoundError("progress=True needs tqdm: pip install 'kstgp_fast[explain]'")
+    require("progress=True", "tqdm")
     from tqdm.auto import tqdm
 
     with tqdm(desc=action, total=total, unit=unit) as bar:

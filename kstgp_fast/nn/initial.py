@@ -63,12 +63,15 @@ class Initializer:
     global generator unless another is given.
     """
 
-    def __init__(self, layer: "CurveModule", generator: torch.Generator | None = None) -> None:
+    def __init__(
+        self, layer: "CurveModule", generator: torch.Generator | None = None, blocks: int = 1
+    ) -> None:
+        """The pool is made large enough to fill `blocks` layers like this one."""
         init, points, domain = layer.init, layer.num_points, layer.domain
         self.groups = layer.control_x.numel() // points
         curves = len(layer.control_y) if layer.tied else 1
         most = max(_LEAST_POOL, min(1024, _POOL_ELEMENTS // (points * (points + curves))))
-        self.pool_size = pool = min(self.groups, most)
+        self.pool_size = pool = min(self.groups * blocks, most)
         spacing = torch.full(
             (pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu"
         )
