@@ -1,9 +1,10 @@
 """Draws a layer's first control points and fits its first kernels."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +52,15 @@ def point_spacing(domain: tuple[float, float], points: int) -> float:
     return (domain[1] - domain[0]) / max(points - 1, 1)
 
 
+class Picks(NamedTuple):
+    """Says how each curve of a layer is made from an Initializer's pool."""
+
+    groups: Tensor  # (groups,): the pool's group for each of the layer's
+    curves: Tensor | None  # (groups, curves): the curve within that group, or None for all in order
+    signs: Tensor  # (groups, curves, 1)
+    slopes: Tensor | None  # (groups, curves, 1): standard normal, or None to draw them
+
+
 class Initializer:
     """Draws a pool of curves, fits their kernels, and fills layers from that pool.
 
@@ -59,19 +69,21 @@ class Initializer:
     large one picks its groups from the pool. The fit ignores a curve's sign, and under a linear
     mean its slope too, so each picked curve gets its own.
 
-    All draws happen on the CPU, so a seed gives the same layer on every device. They use torch's
-    global generator unless another is given.
+    All draws happen on the CPU, so a seed gives the same layer on every device. The pool uses
+    torch's global generator unless another is given.
     """
 
     def __init__(
-        self, layer: "CurveModule", generator: torch.Generator | None = None, blocks: int = 1
+        self,
+        layer: "CurveModule",
+        generator: torch.Generator | None = None,
+        max_curves: int = sys.maxsize,
     ) -> None:
-        """The pool is made large enough to fill `blocks` layers like this one."""
+        """Only the layer's shape and settings are read. `max_curves` caps a group of the pool."""
         init, points, domain = layer.init, layer.num_points, layer.domain
-        self.groups = layer.control_x.numel() // points
-        curves = len(layer.control_y) if layer.tied else 1
+        self.curves = curves = min(len(layer.control_y), max_curves) if layer.tied else 1
         most = max(_LEAST_POOL, min(1024, _POOL_ELEMENTS // (points * (points + curves))))
-        self.pool_size = pool = min(self.groups * blocks, most)
+        self.groups = pool = min(layer.control_x.numel() // points, most)
         spacing = torch.full(
             (pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu"
         )
@@ -82,35 +94,36 @@ class Initializer:
         normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)
         values = init.scale * (factor @ normal).mT
         if layer.mean == "zero":
-            _add_slopes(values, offsets, init.slope_sd, generator)
+            slopes = values.new_empty(pool, curves, 1).normal_(generator=generator)
+            values.addcmul_(slopes, offsets[:, None], value=init.slope_sd)
         self._offsets, self._values = offsets, values  # The offsets count from mid-domain.
         self._kernels = fit_kernel(offsets, values, spacing, layer.mean)
 
-    def pick(self, generator: torch.Generator | None = None) -> Tensor:
-        """Chooses a member of the pool at random for each of the layer's groups."""
-        return torch.randint(self.pool_size, (self.groups,), generator=generator, device="cpu")
-
     @torch.no_grad()
-    def fill(
-        self,
-        layer: "CurveModule",
-        picks: Tensor | None = None,
-        generator: torch.Generator | None = None,
-    ) -> None:
-        """Sets the layer's control points, spacing and kernels. `picks` comes from `pick`."""
+    def fill(self, layer: "CurveModule", picks: Picks | None = None) -> None:
+        """Sets the layer's curves. Without `picks`, torch's global generator chooses them."""
         dtype, kernels = checks.compute_dtype(layer.control_y.dtype), self._kernels
         control_x = (self._offsets + sum(layer.domain) / 2).to(dtype)
         offsets, values = self._offsets.to(dtype), self._values.to(dtype, copy=True)
-        if picks is None and self.pool_size < self.groups:
-            picks = self.pick(generator)
+        if picks is None and (groups := layer.control_x.numel() // layer.num_points) > self.groups:
+            chosen = torch.randint(self.groups, (groups,), device="cpu")
+            signs = values.new_empty(groups, self.curves, 1).bernoulli_().mul_(2).sub_(1)
+            picks = Picks(chosen, None, signs, None)
         if picks is not None:
-            control_x, offsets, values = control_x[picks], offsets[picks], values[picks]
-            kernels = kernels.to(dtype)[picks]
-            shape = (*values.shape[:2], 1)
-            values *= values.new_empty(shape).bernoulli_(generator=generator).mul_(2).sub_(1)
+            chosen = picks.groups
+            control_x, offsets, kernels = (
+                t.to(dtype)[chosen] for t in (control_x, offsets, kernels)
+            )
+            values = (
+                values[chosen] if picks.curves is None else values[chosen[:, None], picks.curves]
+            )
+            values *= picks.signs
         if layer.mean == "linear":
-            _add_slopes(values, offsets, layer.init.slope_sd, generator)
-        del offsets  # `initializer_bytes` counts on this being freed.
+            slopes = picks.slopes if picks else None
+            if slopes is None:
+                slopes = values.new_empty(*values.shape[:2], 1).normal_()
+            values.addcmul_(slopes, offsets[:, None], value=layer.init.slope_sd)
+        del offsets, picks  # `initializer_bytes` counts on these being freed.
         layer.spacing.fill_(point_spacing(layer.domain, layer.num_points))
         layer.control_x.copy_(control_x.view_as(layer.control_x))
         layer.control_y.copy_(values.transpose(0, 1).reshape_as(layer.control_y))
@@ -139,10 +152,3 @@ def _offsets(
         return offsets.uniform_(-half_width, half_width, generator=generator).sort().values
     end = half_width if points > 1 else 0.0
     return torch.linspace(-end, end, points, dtype=like.dtype, device="cpu").repeat(len(like), 1)
-
-
-def _add_slopes(
-    values: Tensor, offsets: Tensor, sd: float, generator: torch.Generator | None
-) -> None:
-    slopes = values.new_empty(*values.shape[:2], 1).normal_(generator=generator)
-    values.addcmul_(slopes, offsets[:, None], value=sd)

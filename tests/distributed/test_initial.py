@@ -6,11 +6,11 @@ from kstgp_fast.distributed import initial
 from kstgp_fast.nn.network.units import unit_dim
 
 
-@pytest.mark.parametrize("block_elements", [1, 1 << 10, 1 << 13, 1 << 18])
+@pytest.mark.parametrize("draw_elements", [1 << 11, 1 << 18])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("side", [0, 1])
-def test_units_are_drawn_in_parts_and_like_a_layers(tied, side, block_elements, monkeypatch):
-    monkeypatch.setattr(initial, "_BLOCK_ELEMENTS", block_elements)
+def test_units_are_drawn_in_parts_and_like_a_layers(tied, side, draw_elements, monkeypatch):
+    monkeypatch.setattr(initial, "_DRAW_ELEMENTS", draw_elements)
     layer = kg.GPLinear(500, 40, 4, domain=(1, 3), tied=tied, init=kg.CurveInit(0.3, 0.5, "random"))
     units = (40, 500)[side]
     whole, *parts = (

@@ -162,7 +162,7 @@ def starts_from_meta(layout, variant, units):
     """The first rank's seed gives what it gives on a mesh of one, however it is cut into draws."""
     alone = Layout("ddp").mesh["units"]
     single = kd.gather_units(kd.shard_units(network(variant, units, device="meta"), alone))
-    with mock.patch.object(kd.sharding, "_DRAW_ELEMENTS", 40):
+    with mock.patch.object(kd.initial, "_DRAW_ELEMENTS", 40):
         model = layout.wrap(network(variant, units, device="meta", seed=dist.get_rank()))
     gathered = kd.gather_units(model)
     assert type(gathered) is kg.KSTNetwork
