@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import kstgp_fast as kg
+from kstgp_fast._core.curves import Kept
 from kstgp_fast.backends import cpu
 
 from . import __main__ as command
@@ -40,8 +41,8 @@ def test_construction(benchmark):
 
 
 def test_a_wrong_result_gets_no_time(monkeypatch):
-    evaluate = cpu.CpuBackend.evaluate
-    monkeypatch.setattr(cpu.CpuBackend, "evaluate", lambda *args: evaluate(*args) * 1.0001)
+    forward = cpu.CpuBackend.forward
+    monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * 1.0001, Kept()))
     with pytest.raises(AssertionError, match="the result is wrong"):
         checked("exact", Case(50, 3, 4, dtype="float64"), CPU)
 

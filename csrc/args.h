@@ -31,6 +31,7 @@ struct SolveArgs {
   bool linear_mean;
   double gain;  // multiplies control_y
   // Without control_y's data, output o has row o of the identity: these are a tied layer's basis.
+  // Without alpha's data, the kernel is Cauchy's: alpha is 1.
   Strided control_x, control_y, lengthscale, alpha, noise;
   Address bias;    // [outputs], or 0; the forward adds it to the first input's levels
   Address curves;  // [inputs, fields, outputs]: the forward's result, or the backward's gradient
@@ -61,6 +62,24 @@ struct EvaluateArgs {
   Address grad_x;       // like x
   Address grad_curves;  // like curves
   bool kernel_grads;    // false leaves the gradients of kLengthscale and kAlpha at zero
+  bool cauchy;          // Every alpha is 1, which a backend may use or ignore.
+};
+
+// What a whole pass of a layer needs besides its tensors. The fields are as above.
+struct LayerShape {
+  Dtype dtype;
+  Layout layout;
+  Method method;
+  bool cauchy;
+  Index rows, inputs, outputs, inner;
+  int points;
+  bool linear_mean;
+  double gain;
+};
+
+// A layer's operands, or their gradients. Each is contiguous and has its full shape.
+struct LayerTensors {
+  Address x, control_x, control_y, lengthscale, alpha, noise, bias;
 };
 
 // What the table method does with one call's forward pass. Costs are in vectors of kernel values.

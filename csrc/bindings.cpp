@@ -31,6 +31,23 @@ SolveArgs solve_args(Dtype dtype, Index outputs, Index inputs, int points, bool 
           grads[2],       grads[3],       grads[4]};
 }
 
+using Addresses = std::array<Address, 7>;
+
+LayerTensors tensors(const Addresses& addresses) {
+  return std::apply([](auto... address) { return LayerTensors{address...}; }, addresses);
+}
+
+bool layer_forward(const LayerShape& shape, const Addresses& operands, Address y, Address curves,
+                   int instruction_set, int threads) {
+  return cpu::layer_forward(shape, tensors(operands), y, curves, instruction_set, threads);
+}
+
+void layer_backward(const LayerShape& shape, const Addresses& operands, Address grad_y,
+                    Address curves, const Addresses& grads, int instruction_set, int threads) {
+  cpu::layer_backward(shape, tensors(operands), grad_y, curves, tensors(grads), instruction_set,
+                      threads);
+}
+
 unsigned long main_thread;
 
 // Python runs signal handlers in its main thread alone, so other threads need not take the GIL.
@@ -62,7 +79,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<SolveArgs>(module, "SolveArgs").def(py::init(&solve_args));
   py::class_<EvaluateArgs>(module, "EvaluateArgs")
       .def(py::init<Dtype, Layout, Method, Index, Index, Index, Index, int, Address, Address,
-                    Address, Address, Address, bool>());
+                    Address, Address, Address, bool, bool>());
+  py::class_<LayerShape>(module, "LayerShape")
+      .def(py::init<Dtype, Layout, Method, bool, Index, Index, Index, Index, int, bool, double>());
   py::class_<TableReport>(module, "TableReport")
       .def_readonly("tabled_pairs", &TableReport::tabled_pairs)
       .def_readonly("tabled_inputs", &TableReport::tabled_inputs)
@@ -79,6 +98,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
+  module.def("cpu_layer", &layer_forward, without_gil);
+  module.def("cpu_layer_backward", &layer_backward, without_gil);
   module.def("cpu_report_table", &cpu::report_table, without_gil);
   module.def("cpu_multiply_add_loop", &cpu::multiply_add_loop, without_gil);
 }

@@ -48,6 +48,24 @@ class EvaluateArgs:
         grad_x: int,
         grad_curves: int,
         kernel_grads: bool,
+        cauchy: bool,
+        /,
+    ) -> None: ...
+
+class LayerShape:
+    def __init__(
+        self,
+        dtype: Dtype,
+        layout: Layout,
+        method: Method,
+        cauchy: bool,
+        rows: int,
+        inputs: int,
+        outputs: int,
+        inner: int,
+        points: int,
+        linear_mean: bool,
+        gain: float,
         /,
     ) -> None: ...
 
@@ -68,3 +86,22 @@ def cpu_evaluate(args: EvaluateArgs, instruction_set: int, threads: int, /) -> N
 def cpu_evaluate_backward(args: EvaluateArgs, instruction_set: int, threads: int, /) -> None: ...
 def cpu_report_table(args: EvaluateArgs, instruction_set: int, /) -> TableReport: ...
 def cpu_multiply_add_loop(steps: int, instruction_set: int, threads: int, /) -> float: ...
+def cpu_layer(
+    shape: LayerShape,
+    operands: Sequence[int],
+    y: int,
+    curves: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> bool: ...
+def cpu_layer_backward(
+    shape: LayerShape,
+    operands: Sequence[int],
+    grad_y: int,
+    curves: int,
+    grads: Sequence[int],
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...

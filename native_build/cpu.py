@@ -31,5 +31,6 @@ def module() -> Module:
         for name, flags in sets.items()
     ]
     units.append(cxx_unit("driver", SOURCES / "cpu/driver.cpp", [*openmp, *built]))
+    units.append(cxx_unit("layer", SOURCES / "cpu/layer.cpp", openmp))
     units.append(cxx_unit("bindings", SOURCES / "bindings.cpp", binding_flags()))
     return Module(units, openmp)

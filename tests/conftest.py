@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.base import Backend
+from kstgp_fast.backends.cpu import CpuBackend
 
 from .support.routes import USABLE_ROUTES
 
@@ -38,8 +39,13 @@ def _poisoned_buffers():
 
 def _activated(route, monkeypatch):
     ran = []
-    forward = Backend.forward
-    monkeypatch.setattr(Backend, "forward", lambda self, *a: ran.append(self) or forward(self, *a))
+
+    def spy_on(kind):
+        forward = kind.forward
+        monkeypatch.setattr(kind, "forward", lambda self, *a: ran.append(self) or forward(self, *a))
+
+    spy_on(Backend)
+    spy_on(CpuBackend)
     with route.activate():
         backend = backend_for(torch.device(route.device))
         yield route

@@ -20,7 +20,10 @@ def modules(package):
 
 def imported(path, known=()):
     """The absolute name of everything that a file imports, also inside its functions."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    # Annotations alone make no dependency.
+    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING:")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

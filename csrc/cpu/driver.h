@@ -18,6 +18,14 @@ bool solve(const SolveArgs& args, int instruction_set, int threads);
 void solve_backward(const SolveArgs& args, int instruction_set, int threads);
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads);
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads);
+
+// The solve and the evaluation together. The forward fills `curves`, and returns as `solve` does.
+// Without them, the backward solves again.
+bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Address curves,
+                   int instruction_set, int threads);
+void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
+                    Address curves, const LayerTensors& grads, int instruction_set, int threads);
+
 TableReport report_table(const EvaluateArgs& args, int instruction_set);
 double multiply_add_loop(Index steps, int instruction_set, int threads);
 

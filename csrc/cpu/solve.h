@@ -168,7 +168,8 @@ bool solve_tile(const SolveArgs& args, Tile tile, Scratch scratch, bool backward
       if (args.control_y.data) lanes.gather(args.control_y, neuron.value, neuron.points());
       if (!args.control_y.data) lanes.fill_identity(neuron.value, neuron.points());
       lanes.gather(args.lengthscale, &neuron.curve.lengthscale, 1);
-      lanes.gather(args.alpha, &neuron.curve.alpha, 1);
+      if (args.alpha.data) lanes.gather(args.alpha, &neuron.curve.alpha, 1);
+      if (!args.alpha.data) neuron.curve.alpha = V(1);
       lanes.gather(args.noise, &neuron.noise, 1);
       lanes.prefetch_curves();
       for (const Strided* points : {&args.control_x, &args.control_y}) {

@@ -40,7 +40,7 @@ KSTGP_INLINE void solve_neuron(const SolveArgs& args, Index input, Index output,
     neuron.value[j] = args.control_y.data ? parameter(args.control_y, j) : T(j == output);
   }
   neuron.curve.lengthscale = parameter(args.lengthscale);
-  neuron.curve.alpha = parameter(args.alpha);
+  neuron.curve.alpha = args.alpha.data ? parameter(args.alpha) : T(1);
   neuron.noise = parameter(args.noise);
   neuron.solve(args.linear_mean, args.gain);
   if (args.bias && input == 0) neuron.curve.level += reinterpret_cast<const T*>(args.bias)[output];

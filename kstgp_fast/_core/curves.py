@@ -15,12 +15,16 @@ LEVEL, SLOPE, LENGTHSCALE, ALPHA, CENTRES = range(5)
 MAX_POINTS = 64
 
 KERNEL_NAMES = ("lengthscale", "alpha", "noise")
+# The Cauchy kernel is the rational quadratic kernel at alpha = 1.
+KERNELS = ("fitted", "cauchy")
 MEANS = ("zero", "linear")
 METHODS = ("auto", "exact", "table")
 # "summed" and "tied" map x of (rows, inputs) to (rows, outputs). "channels" maps x of
 # (outer, outputs, inner) to the same shape, and its parameters have one input.
 LAYOUTS = ("summed", "tied", "channels")
 
+# The fields of Neurons, where an alpha of None stands for the Cauchy kernel.
+Parameters = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
 Grads = list[Tensor | None]  # A gradient that nobody asked for is None.
 
 
@@ -45,6 +49,14 @@ class Neurons(NamedTuple):
     lengthscale: Tensor  # (outputs, inputs)
     alpha: Tensor  # (outputs, inputs)
     noise: Tensor  # (outputs, inputs)
+
+    @staticmethod
+    def of(parameters: Parameters) -> "Neurons":
+        """Spells out the Cauchy kernel's alpha."""
+        control_x, control_y, lengthscale, alpha, noise = parameters
+        if alpha is None:
+            alpha = lengthscale.new_ones([1] * lengthscale.dim())
+        return Neurons(control_x, control_y, lengthscale, alpha, noise)
 
     def share_all_but_values(self) -> bool:
         """Whether all outputs have one control_x and kernel. Leading dimensions may be missing."""
@@ -102,3 +114,5 @@ class Spec(NamedTuple):
     method: str
     gain: float  # It multiplies every curve.
     patches: Patches | None = None  # With these, x and y are (images, channels, height, width).
+    kernel: str = "fitted"  # "cauchy" promises that every alpha is 1, which a backend may use.
+    full_shapes: bool = False  # This promises that no parameter broadcasts, beyond a tied layer's.

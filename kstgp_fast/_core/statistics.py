@@ -1,4 +1,4 @@
-"""A neuron as a Gaussian process: its likelihood and its posterior variance, as torch operations."""
+"""A neuron as a Gaussian process: its likelihood and its posterior variance."""
 
 import torch
 from torch import Tensor

@@ -35,7 +35,7 @@ def _operands(x: Tensor, others: Sequence[Any], autocast: torch.dtype | None) ->
 
 def layer(
     x: Tensor,
-    parameters: Sequence[Tensor],
+    parameters: Sequence[Tensor | None],
     bias: Tensor | None,
     options: LayerOptions,
     known: Tensor | None = None,
@@ -54,6 +54,8 @@ def solved_layer(operands: SolvedOperands, options: SolvedOptions) -> Tensor:
     return y if autocast is None or options.dim is not None else y.to(autocast)
 
 
-def choose_method(x: Tensor, parameters: Sequence[Tensor], options: LayerOptions) -> MethodChoice:
+def choose_method(
+    x: Tensor, parameters: Sequence[Tensor | None], options: LayerOptions
+) -> MethodChoice:
     """What `layer` does with these arguments on the current backend, and why."""
     return LAYER.choose_method(_operands(x, (*parameters, None), autocast_dtype(x)), options)

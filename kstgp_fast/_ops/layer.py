@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import MEANS, METHODS, Grads, Kept, Neurons, Spec, curves_shape
+from .._core.curves import MEANS, METHODS, Grads, Kept, Neurons, Parameters, Spec, curves_shape
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
 from . import dispatch, shapes
@@ -23,7 +23,7 @@ class LayerOperands(NamedTuple):
     control_x: Tensor
     control_y: Tensor
     lengthscale: Tensor
-    alpha: Tensor
+    alpha: Tensor | None  # None stands for the Cauchy kernel.
     noise: Tensor
     bias: Tensor | None
 
@@ -36,19 +36,27 @@ class LayerOptions(NamedTuple):
     patches: tuple[int, ...] | None = None  # With these Patches, the layer is a convolution.
 
 
-def _neurons(operands: LayerOperands, plan: Plan) -> tuple[Neurons, Tensor | None]:
-    """The neurons and the bias, in the ranks and the dtype that backends take."""
+def _parameters(operands: LayerOperands, plan: Plan) -> tuple[Parameters, Tensor | None]:
+    """The five parameters and the bias, in the ranks and the dtype that backends take."""
     if plan.is_arranged:
-        return Neurons._make(operands[1:6]), operands.bias
+        return operands[1:6], operands[6]
     dtype, rank = checks.compute_dtype(operands.x.dtype), operands.control_y.dim()
-    tensors = []
-    for tensor, full_rank in zip(operands[1:6], (rank, rank, *[rank - 1] * 3), strict=True):
-        assert tensor is not None
+
+    def arranged(tensor: Tensor, full_rank: int) -> Tensor:
         shape = [1] * (full_rank - tensor.dim()) + [*tensor.shape]
         if plan.channel_dim is not None:
             shape.insert(1, 1)
-        tensors.append(tensor.to(dtype).reshape(shape))
-    return Neurons(*tensors), None if operands.bias is None else operands.bias.to(dtype)
+        return tensor.to(dtype).reshape(shape)
+
+    _, control_x, control_y, lengthscale, alpha, noise, bias = operands
+    parameters = (
+        arranged(control_x, rank),
+        arranged(control_y, rank),
+        arranged(lengthscale, rank - 1),
+        None if alpha is None else arranged(alpha, rank - 1),
+        arranged(noise, rank - 1),
+    )
+    return parameters, None if bias is None else bias.to(dtype)
 
 
 class Layer(Operator):
@@ -60,8 +68,12 @@ class Layer(Operator):
     def check(self, operands: LayerOperands, options: LayerOptions) -> Plan:
         checks.option("mean", options.mean, MEANS)
         checks.option("method", options.method, METHODS)
-        x, neurons, bias = operands.x, Neurons(*operands[1:6]), operands.bias
-        given = operands[:6] if bias is None else operands
+        x, control_x, control_y, lengthscale, alpha, noise, bias = operands
+        # For the checks, the lengthscale stands in for an alpha that is not there.
+        neurons = Neurons(
+            control_x, control_y, lengthscale, lengthscale if alpha is None else alpha, noise
+        )
+        given = (x, *neurons) if bias is None else (x, *neurons, bias)
         checks.matching(LayerOperands._fields, given)
         per_channel = options.dim is not None
         checks.neuron_shapes(
@@ -83,15 +95,22 @@ class Layer(Operator):
             layout = "tied"
         dtype = checks.compute_dtype(x.dtype)
         is_arranged = [t.dim() for t in neurons] == [3, 3, 2, 2, 2] and all(
-            t is not None and t.dtype == dtype for t in given[1:]
+            t.dtype == dtype for t in given[1:]
         )
-        spec = Spec(layout, options.mean, options.method, options.gain, patches)
+        own = (1, inputs, points) if layout == "tied" else tuple(control_y.shape)
+        full_shapes = control_x.shape == own and all(t.shape == own[:-1] for t in neurons[2:])
+        kernel = "cauchy" if alpha is None else "fitted"
+        spec = Spec(
+            layout, options.mean, options.method, options.gain, patches, kernel, full_shapes
+        )
         kept_shape = curves_shape((outputs, inputs, points), layout)
         return Plan(spec, result_shape, kept_shape, dim, is_arranged)
 
     def forward(self, backend: Backend, operands: LayerOperands, plan: Plan) -> tuple[Tensor, Kept]:
         x = operands.x
-        y, kept = backend.forward(shapes.arranged(x, x, plan), *_neurons(operands, plan), plan.spec)
+        y, kept = backend.forward(
+            shapes.arranged(x, x, plan), *_parameters(operands, plan), plan.spec
+        )
         return shapes.restored(y, x, plan), kept
 
     def backward(
@@ -103,9 +122,9 @@ class Layer(Operator):
         plan: Plan,
         wanted: Sequence[bool],
     ) -> Grads:
-        x, neurons = operands.x, _neurons(operands, plan)[0]
+        x, parameters = operands.x, _parameters(operands, plan)[0]
         grad, rows = shapes.arranged(grad, x, plan), shapes.arranged(x, x, plan)
-        grads = backend.backward(grad, rows, neurons, kept, plan.spec, wanted)
+        grads = backend.backward(grad, rows, parameters, kept, plan.spec, wanted)
         if grads[0] is not None:
             grads[0] = shapes.restored(grads[0], x, plan)
         if not plan.is_arranged:
@@ -116,7 +135,7 @@ class Layer(Operator):
 
     def recompute_kept(self, operands: LayerOperands, plan: Plan) -> Kept:
         options = SolveOptions(plan.spec.layout, plan.spec.mean, plan.spec.gain)
-        return Kept(dispatch.call(SOLVE, _neurons(operands, plan)[0], options))
+        return Kept(dispatch.call(SOLVE, Neurons.of(_parameters(operands, plan)[0]), options))
 
     def choose_method(self, operands: LayerOperands, options: LayerOptions) -> MethodChoice:
         """What `forward` does with a summed or tied layer on the current backend, and why."""
@@ -125,7 +144,9 @@ class Layer(Operator):
             return MethodChoice("tied", "the outputs share their control_x and kernel")
         with torch.no_grad():
             x = shapes.arranged(operands.x, operands.x, plan).resolve_neg()
-            neurons = Neurons._make(t.resolve_neg() for t in _neurons(operands, plan)[0])
+            neurons = Neurons._make(
+                t.resolve_neg() for t in Neurons.of(_parameters(operands, plan)[0])
+            )
             return backend_for(x.device).choose_method(x, neurons, plan.spec)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.curves import (
+    KERNELS,
     METHODS,
     Grads,
     Kept,
@@ -37,6 +38,7 @@ class SolvedOptions(NamedTuple):
     method: str
     dim: int | None = None
     patches: tuple[int, ...] | None = None
+    kernel: str = "fitted"  # With "cauchy", the caller promises that the curves' alphas are all 1.
 
 
 class SolvedLayer(Operator):
@@ -49,6 +51,7 @@ class SolvedLayer(Operator):
     def check(self, operands: SolvedOperands, options: SolvedOptions) -> Plan:
         x, curves, coefficients, bias = operands
         checks.option("method", options.method, METHODS)
+        checks.option("kernel", options.kernel, KERNELS)
         checks.float_tensor("x", x)
         checks.float_tensor("curves", curves)
         dtype, device = curves.dtype, curves.device
@@ -72,7 +75,7 @@ class SolvedLayer(Operator):
         elif coefficients is not None or bias is not None:
             raise ValueError("only a tied layer has coefficients, and a bias outside its curves")
         patches = shapes.checked_patches(options.patches, dim)
-        spec = Spec(layout, "zero", options.method, 1.0, patches)
+        spec = Spec(layout, "zero", options.method, 1.0, patches, options.kernel)
         return Plan(spec, shapes.result_shape(x, inputs, outputs, dim, patches), channel_dim=dim)
 
     def forward(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import convolution, formulas
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Solved, Spec
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Solved, Spec
 
 
 class WantedGradients(NamedTuple):
@@ -168,10 +168,10 @@ class Backend(ABC):
         ]  # Autocast skips an in-place call.
 
     def forward(
-        self, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec
+        self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
     ) -> tuple[Tensor, Kept]:
         """A layer's output, and what is worth keeping for `backward`."""
-        solved = self.solve_layer(neurons, bias, spec)
+        solved = self.solve_layer(Neurons.of(parameters), bias, spec)
         y, features = self.apply(x, solved, spec)
         return y, Kept(solved.curves, features)
 
@@ -179,12 +179,13 @@ class Backend(ABC):
         self,
         grad: Tensor,
         x: Tensor,
-        neurons: Neurons,
+        parameters: Parameters,
         kept: Kept,
         spec: Spec,
         wanted: Sequence[bool],
     ) -> Grads:
         """The wanted ones among the gradients of x, the five parameters and the bias."""
+        neurons = Neurons.of(parameters)
         if kept.curves is None:
             kept = kept._replace(curves=self.solve(neurons, spec))
         assert kept.curves is not None

@@ -11,6 +11,8 @@ from .._core.curves import Grads, Neurons, Spec, curves_shape, point_count
 from .base import Backend, WantedGradients
 from .extension import native
 
+_FEATURES = Spec("features", "zero", "exact", 1.0)
+
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
@@ -26,7 +28,7 @@ def _strided(tensor: Tensor) -> tuple[int, int, int, int]:
     )
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
@@ -61,7 +63,7 @@ class CompiledBackend(Backend):
 
     def readable(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """x or a gradient as the kernels read it, given the compute dtype."""
-        return _dense(tensor, dtype)
+        return dense(tensor, dtype)
 
     def solve(self, neurons: Neurons, spec: Spec, bias: Tensor | None = None) -> Tensor:
         control_y = neurons.control_y
@@ -87,7 +89,7 @@ class CompiledBackend(Backend):
 
     def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
         shape = x.shape if spec.layout == "channels" else (x.shape[0], curves.shape[2])
-        y = self._forward(spec.layout, spec.method, self.readable(x, curves.dtype), curves, shape)
+        y = self._forward(spec, self.readable(x, curves.dtype), curves, shape)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
     def evaluate_backward(
@@ -95,9 +97,7 @@ class CompiledBackend(Backend):
     ) -> Grads:
         grad, dense_x = self.readable(grad, curves.dtype), self.readable(x, curves.dtype)
         grad_x = torch.empty_like(dense_x) if wanted.x else None
-        grad_curves = self._backward(
-            spec.layout, spec.method, grad, dense_x, curves, grad_x, wanted
-        )
+        grad_curves = self._backward(spec, grad, dense_x, curves, grad_x, wanted)
         if grad_x is not None and grad_x.dtype != x.dtype:
             grad_x = grad_x.to(x.dtype)
         return [grad_x, grad_curves]
@@ -106,7 +106,7 @@ class CompiledBackend(Backend):
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        dense_x, matrix = _dense(x, basis.dtype), control_y.flatten(1).T
+        dense_x, matrix = dense(x, basis.dtype), control_y.flatten(1).T
         y = dense_x.new_empty((x.shape[0], control_y.shape[0]))
         size = self._chunk_rows(x.shape[0], matrix.shape[0])
         for own_x, own_y in _row_chunks(size, dense_x, y):
@@ -116,7 +116,7 @@ class CompiledBackend(Backend):
             else:
                 torch.addmm(bias, features.T, matrix, out=own_y)
         is_kept = x.shape[0] <= size and features.numel() <= self.most_kept_features
-        return _dense(y, x.dtype), features if is_kept else None
+        return dense(y, x.dtype), features if is_kept else None
 
     def tied_backward(
         self,
@@ -127,7 +127,7 @@ class CompiledBackend(Backend):
         features: Tensor | None,
         wanted: WantedGradients,
     ) -> Grads:
-        grad, dense_x = _dense(grad, basis.dtype), _dense(x, basis.dtype)
+        grad, dense_x = dense(grad, basis.dtype), dense(x, basis.dtype)
         matrix = control_y.flatten(1).T
         grad_x = torch.empty_like(dense_x) if wanted.x else None
         grad_y = control_y.new_empty(control_y.shape) if wanted.control_y else None
@@ -143,12 +143,12 @@ class CompiledBackend(Backend):
             if buffer is None or buffer is features:  # Kept features may serve a second backward.
                 buffer = own_x.new_empty((matrix.shape[0], own_x.shape[0]))
             torch.mm(matrix, own_grad.T, out=buffer)
-            found = self._backward("features", "exact", buffer, own_x, basis, own_grad_x, wanted)
+            found = self._backward(_FEATURES, buffer, own_x, basis, own_grad_x, wanted)
             if found is not None:
                 grad_basis = found if grad_basis is None else grad_basis.double() + found
         return [
-            None if grad_x is None else _dense(grad_x, x.dtype),
-            None if grad_basis is None else _dense(grad_basis, basis.dtype),
+            None if grad_x is None else dense(grad_x, x.dtype),
+            None if grad_basis is None else dense(grad_basis, basis.dtype),
             grad_y,
         ]
 
@@ -162,19 +162,16 @@ class CompiledBackend(Backend):
 
     def _features(self, x: Tensor, basis: Tensor) -> Tensor:
         shape = (basis.shape[0] * basis.shape[2], x.shape[0])
-        return self._forward("features", "exact", x, basis, shape)
+        return self._forward(_FEATURES, x, basis, shape)
 
-    def _forward(
-        self, layout: str, method: str, x: Tensor, curves: Tensor, shape: Sequence[int]
-    ) -> Tensor:
+    def _forward(self, spec: Spec, x: Tensor, curves: Tensor, shape: Sequence[int]) -> Tensor:
         y, curves = x.new_empty(shape), curves.contiguous()
-        self.launch_evaluate(self._evaluate_args(layout, method, x, curves, y), x, False)
+        self.launch_evaluate(self._evaluate_args(spec, x, curves, y), x, False)
         return y
 
     def _backward(
         self,
-        layout: str,
-        method: str,
+        spec: Spec,
         grad: Tensor,
         x: Tensor,
         curves: Tensor,
@@ -184,9 +181,7 @@ class CompiledBackend(Backend):
         """Fills grad_x, and returns the gradient of the curves."""
         curves = curves.contiguous()
         grad_curves = torch.empty_like(curves) if wanted.curves else None
-        args = self._evaluate_args(
-            layout, method, x, curves, grad, grad_x, grad_curves, wanted.kernel
-        )
+        args = self._evaluate_args(spec, x, curves, grad, grad_x, grad_curves, wanted.kernel)
         self.launch_evaluate(args, x, True)
         return grad_curves
 
@@ -197,6 +192,8 @@ class CompiledBackend(Backend):
         parameters = [*map(_strided, neurons)]
         if spec.layout == "tied":
             parameters[1] = (0, 0, 0, 0)  # The solve then takes the rows of the identity.
+        if spec.kernel == "cauchy":
+            parameters[3] = (0, 0, 0, 0)
         return native.SolveArgs(
             self._dtypes[curves.dtype],
             outputs,
@@ -212,8 +209,7 @@ class CompiledBackend(Backend):
 
     def _evaluate_args(
         self,
-        layout: str,
-        method: str,
+        spec: Spec,
         x: Tensor,
         curves: Tensor,
         y: Tensor | None,
@@ -222,11 +218,11 @@ class CompiledBackend(Backend):
         kernel_grads: bool = False,
     ) -> "native.EvaluateArgs":
         inputs, _, outputs = curves.shape
-        inner = x.shape[2] if layout == "channels" else 1
+        inner = x.shape[2] if spec.layout == "channels" else 1
         return native.EvaluateArgs(
             self._dtypes[x.dtype],
-            self._layouts[layout],
-            self._methods[method],
+            self._layouts[spec.layout],
+            self._methods[spec.method],
             x.shape[0] * inner,
             inputs,
             outputs,
@@ -238,4 +234,5 @@ class CompiledBackend(Backend):
             address(grad_x),
             address(grad_curves),
             kernel_grads,
+            spec.kernel == "cauchy",
         )

@@ -2,15 +2,17 @@
 
 import functools
 import os
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import Neurons, Spec
+from .._core.curves import Grads, Kept, Neurons, Parameters, Spec, curves_shape
 from . import extension
 from .base import MethodChoice
-from .compiled import CompiledBackend
+from .compiled import CompiledBackend, address, dense
 from .extension import native
 
 INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
@@ -21,7 +23,48 @@ def instruction_sets() -> list[str]:
     return [] if extension.failure else native.cpu_instruction_sets()
 
 
+class _LayerCall(NamedTuple):
+    """What a whole pass in one native call needs besides addresses."""
+
+    shape: "native.LayerShape"
+    y_shape: tuple[int, ...]
+    curves_shape: tuple[int, ...]
+
+
+@functools.lru_cache(4096)
+def _layer_call(
+    spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype
+) -> _LayerCall:
+    outputs, inputs, points = shape
+    inner = x_shape[2] if spec.layout == "channels" else 1
+    layer = native.LayerShape(
+        native.Dtype.float32 if dtype == torch.float32 else native.Dtype.float64,
+        native.Layout.__members__[spec.layout],
+        native.Method.__members__[spec.method],
+        spec.kernel == "cauchy",
+        *(x_shape[0] * inner, inputs, outputs, inner, points),
+        spec.mean == "linear",
+        spec.gain,
+    )
+    y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
+    return _LayerCall(layer, tuple(y_shape), curves_shape(shape, spec.layout))
+
+
+def _dense_operands(
+    x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
+) -> list[Tensor | None]:
+    """The operands as LayerTensors in csrc/args.h describes them."""
+    dtype = parameters[1].dtype
+    if not spec.full_shapes:
+        full = Neurons.of(parameters).expanded()
+        parameters = (*full[:3], None if parameters[3] is None else full.alpha, full.noise)
+    tensors = (x if x.dtype is dtype else x.to(dtype), *parameters, bias)
+    return [t if t is None else t.contiguous() for t in tensors]
+
+
 class CpuBackend(CompiledBackend):
+    """It makes one native call for each pass, since in a small layer Python is the main cost."""
+
     name = "cpu"
     most_kept_features = 1 << 20
 
@@ -45,6 +88,61 @@ class CpuBackend(CompiledBackend):
         kernel = native.cpu_evaluate_backward if backward else native.cpu_evaluate
         kernel(args, self._target, torch.get_num_threads())
 
+    def forward(
+        self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
+    ) -> tuple[Tensor, Kept]:
+        if spec.layout == "tied" or spec.patches is not None:
+            return super().forward(x, parameters, bias, spec)
+        like, operands = parameters[1], _dense_operands(x, parameters, bias, spec)
+        call = _layer_call(spec, x.shape, like.shape, like.dtype)
+        y, curves = like.new_empty(call.y_shape), like.new_empty(call.curves_shape)
+        addresses = [0 if t is None else t.data_ptr() for t in operands]
+        if not native.cpu_layer(
+            call.shape,
+            addresses,
+            y.data_ptr(),
+            curves.data_ptr(),
+            self._target,
+            torch.get_num_threads(),
+        ):
+            checks.kernel_values(*Neurons.of(parameters)[2:])
+        return y if x.dtype is like.dtype else y.to(x.dtype), Kept(curves)
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        parameters: Parameters,
+        kept: Kept,
+        spec: Spec,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        if spec.layout == "tied" or spec.patches is not None:
+            return super().backward(grad, x, parameters, kept, spec, wanted)
+        like, operands = parameters[1], _dense_operands(x, parameters, None, spec)
+        grads = [
+            torch.empty_like(t) if want and t is not None else None
+            for t, want in zip(operands[:6], wanted, strict=False)
+        ]
+        grads.append(like.new_empty(like.shape[0]) if wanted[6] else None)
+        grad, curves = dense(grad, like.dtype), kept.curves
+        curves = curves if curves is None else curves.contiguous()
+        native.cpu_layer_backward(
+            _layer_call(spec, x.shape, like.shape, like.dtype).shape,
+            [0 if t is None else t.data_ptr() for t in operands],
+            grad.data_ptr(),
+            address(curves),
+            [0 if t is None else t.data_ptr() for t in grads],
+            self._target,
+            torch.get_num_threads(),
+        )
+        if spec.full_shapes and x.dtype is like.dtype:
+            return grads
+        return [
+            found if found is None or own is None else found.sum_to_size(own.shape).to(own.dtype)
+            for found, own in zip(grads, (x, *parameters, None), strict=True)
+        ]
+
     def multiply_add_loop(self, steps: int) -> float:
         """Runs nothing but float32 multiply-adds on torch's threads, and returns their number."""
         return native.cpu_multiply_add_loop(steps, self._target, torch.get_num_threads())
@@ -56,7 +154,7 @@ class CpuBackend(CompiledBackend):
         if curves.dtype != torch.float32:
             return MethodChoice("exact", "a table cannot hold the tolerances of float64")
         x = self.readable(x, curves.dtype)
-        args = self._evaluate_args("summed", spec.method, x, curves, None)
+        args = self._evaluate_args(spec, x, curves, None)
         report = native.cpu_report_table(args, self._target)
         (rows, inputs), outputs = x.shape, curves.shape[2]
         if not report.tabled_inputs:

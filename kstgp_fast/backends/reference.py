@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from .._core import checks, formulas
 from .._core.chunking import Formula, Tensors
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Spec, point_count
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Spec, point_count
 from .base import Backend, WantedGradients, cardinal_neurons
 
 
@@ -123,8 +123,9 @@ class ReferenceBackend(Backend):
         return _backward("tied", grad, (x, basis, control_y), flags)
 
     def forward(
-        self, x: Tensor, neurons: Neurons, bias: Tensor | None, spec: Spec
+        self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
     ) -> tuple[Tensor, Kept]:
+        neurons = Neurons.of(parameters)
         if not _needs_float64(neurons):
             return super().forward(x, neurons, bias, spec)
         wide = Neurons(*[tensor.double() for tensor in neurons])
@@ -134,11 +135,12 @@ class ReferenceBackend(Backend):
         self,
         grad: Tensor,
         x: Tensor,
-        neurons: Neurons,
+        parameters: Parameters,
         kept: Kept,
         spec: Spec,
         wanted: Sequence[bool],
     ) -> Grads:
+        neurons = Neurons.of(parameters)
         if not _needs_float64(neurons, any(wanted[3:6])):
             return super().backward(grad, x, neurons, kept, spec, wanted)
         wide = Neurons(*[tensor.double() for tensor in neurons])

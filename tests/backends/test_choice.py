@@ -119,15 +119,13 @@ def test_the_meta_device_loses_no_fast_path():
 
 
 @pytest.fixture
-def solved_by(monkeypatch):
-    """The name of the backend of each solve, in order."""
+def served_by(monkeypatch):
+    """The name of the backend of each forward pass, in order."""
     names = []
 
     def spy_on(kind):
-        solve = kind.solve
-        monkeypatch.setattr(
-            kind, "solve", lambda self, *a: names.append(self.name) or solve(self, *a)
-        )
+        run = kind.forward
+        monkeypatch.setattr(kind, "forward", lambda own, *a: names.append(own.name) or run(own, *a))
 
     spy_on(cpu.CpuBackend)
     spy_on(type(REFERENCE))
@@ -150,7 +148,7 @@ def double_problem():
     ("first", "during_backward"), [("reference", None), (None, "reference"), ("reference", "cpu")]
 )
 def test_a_recomputed_forward_takes_the_backend_of_the_first(
-    solved_by, first, during_backward, run, reentrant
+    served_by, first, during_backward, run, reentrant
 ):
     def forcing(name):
         return kg.use_backend(name) if name else contextlib.nullcontext()
@@ -160,11 +158,11 @@ def test_a_recomputed_forward_takes_the_backend_of_the_first(
         y = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=reentrant)
     with forcing(during_backward):
         run(y.sum().backward)
-    assert solved_by == [first or "cpu"] * 2
+    assert served_by == [first or "cpu"] * 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_each_recomputed_call_has_its_own_backend(solved_by, reentrant):
+def test_each_recomputed_call_has_its_own_backend(served_by, reentrant):
     layer, x = double_problem()
 
     def mixed(x):
@@ -175,9 +173,9 @@ def test_each_recomputed_call_has_its_own_backend(solved_by, reentrant):
     y = checkpoint(mixed, x, use_reentrant=reentrant)
     with kg.use_backend("cpu"), kg.use_backend("reference"):
         y = checkpoint(lambda x: layer(x).sin(), y, use_reentrant=reentrant)
-    solved_by.clear()
+    served_by.clear()
     y.sum().backward()
-    assert solved_by == ["reference", "cpu", "reference"]
+    assert served_by == ["reference", "cpu", "reference"]
 
 
 def test_a_compiled_backward_follows_its_forward(monkeypatch):

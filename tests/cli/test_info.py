@@ -1,6 +1,7 @@
 import pytest
 
 from kstgp_fast import cli
+from kstgp_fast._core.curves import Kept
 from kstgp_fast.backends import cpu
 from kstgp_fast.cli import info
 
@@ -19,14 +20,14 @@ def test_info_checks_each_backend(capsys):
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_info_fails_for_a_wrong_kernel(capsys, monkeypatch, factor):
-    evaluate = cpu.CpuBackend.evaluate
-    monkeypatch.setattr(cpu.CpuBackend, "evaluate", lambda *args: evaluate(*args) * factor)
+    forward = cpu.CpuBackend.forward
+    monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * factor, Kept()))
     assert cli.main(["info"]) == 1
     assert "self-check FAILED" in capsys.readouterr().out
 
 
 def test_info_makes_a_layers_usual_call_too(capsys, monkeypatch):
-    solve = cpu.CpuBackend.solve  # Only a layer's call has a bias, which this drops.
-    monkeypatch.setattr(cpu.CpuBackend, "solve", lambda *args: solve(*args[:3]))
+    forward = cpu.CpuBackend.forward  # Only a layer's call has a bias, which this drops.
+    monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: forward(*a[:3], None, a[4]))
     assert cli.main(["info"]) == 1
     assert "self-check FAILED" in capsys.readouterr().out

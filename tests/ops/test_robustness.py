@@ -206,7 +206,7 @@ def test_kernels_release_the_gil(monkeypatch):
     """With no forced switches, the other thread runs during a kernel only if that lets it."""
     layer, x = kg.GPLinear(64, 64, method="exact"), inputs(4096, 64)
     inside, seen, done = [], [], threading.Event()
-    kernel = cpu.native.cpu_evaluate
+    kernel = cpu.native.cpu_layer
 
     def marked(*arguments):
         inside.append(True)
@@ -218,7 +218,7 @@ def test_kernels_release_the_gil(monkeypatch):
         while not done.wait(0.001):
             seen.extend(inside)
 
-    monkeypatch.setattr(cpu.native, "cpu_evaluate", marked)
+    monkeypatch.setattr(cpu.native, "cpu_layer", marked)
     interval, watcher = sys.getswitchinterval(), threading.Thread(target=watch)
     sys.setswitchinterval(1000)
     try:
@@ -250,21 +250,21 @@ def test_ctrl_c_ends_a_kernel_before_it_has_finished(monkeypatch, threads):
     """Left alone, the kernel would work for many seconds and then write the last row."""
     torch.set_num_threads(threads)
     tensors = [t.double() for t in [inputs(200_000, 16), *neurons((16, 16), 64)]]
-    kernel, made, new_empty = cpu.native.cpu_evaluate, [], torch.Tensor.new_empty
+    kernel, made, new_empty = cpu.native.cpu_layer, [], torch.Tensor.new_empty
 
     def interrupted(*arguments):
         with signalled(signal.default_int_handler):
             kernel(*arguments)
 
-    monkeypatch.setattr(cpu.native, "cpu_evaluate", interrupted)
+    monkeypatch.setattr(cpu.native, "cpu_layer", interrupted)
     monkeypatch.setattr(
         torch.Tensor, "new_empty", lambda *a: made.append(new_empty(*a).zero_()) or made[-1]
     )
     with pytest.raises(KeyboardInterrupt):
         F.gp_linear(*tensors)
-    assert made[-1].shape == (200_000, 16)
-    assert made[-1][0].all()
-    assert not made[-1][-1].any()
+    (y,) = (tensor for tensor in made if tensor.shape == (200_000, 16))
+    assert y[0].all()
+    assert not y[-1].any()
 
 
 def test_a_signal_handler_may_call_a_layer_in_the_middle_of_a_kernel():

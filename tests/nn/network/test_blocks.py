@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import kstgp_fast as kg
-from kstgp_fast.backends.base import Backend
+from kstgp_fast.backends.cpu import CpuBackend
+from kstgp_fast.backends.reference import ReferenceBackend
 from kstgp_fast.nn.network import footprint
 
 from ...support.networks import VARIANTS, assert_all_close, network, oracle_output
@@ -12,13 +13,19 @@ from ...support.oracle import error
 @pytest.fixture
 def calls(monkeypatch):
     """The backend and control_y's (outputs, inputs) of each forward call."""
-    seen, forward = [], Backend.forward
+    seen = []
 
-    def spy(backend, x, neurons, *rest):
-        seen.append((backend.name, *neurons.control_y.shape[:2]))
-        return forward(backend, x, neurons, *rest)
+    def spy_on(kind):
+        forward = kind.forward
 
-    monkeypatch.setattr(Backend, "forward", spy)
+        def spy(backend, x, parameters, *rest):
+            seen.append((backend.name, *parameters[1].shape[:2]))
+            return forward(backend, x, parameters, *rest)
+
+        monkeypatch.setattr(kind, "forward", spy)
+
+    spy_on(CpuBackend)
+    spy_on(ReferenceBackend)
     return seen
 
 

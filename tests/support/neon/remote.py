@@ -13,6 +13,7 @@ from unittest import mock
 from kstgp_fast import backends
 from kstgp_fast._core.curves import field_count
 from kstgp_fast.backends import compiled, cpu
+from kstgp_fast.backends.base import Backend
 from kstgp_fast.backends.extension import native
 from native_build import cpu as cpu_rules
 from native_build import steps
@@ -83,7 +84,7 @@ class RemoteKernels:
         arrays = zip(rest[:5], (x, curves, y, x, curves), strict=True)
         regions = [Region(address, count * element_bytes(dtype)) for address, count in arrays]
         sizes = (rows, inputs, outputs, inner, points)
-        return [int(dtype), int(layout), int(method), *sizes, *regions, int(rest[5])]
+        return [int(dtype), int(layout), int(method), *sizes, *regions, *map(int, rest[5:])]
 
     def call(self, name, fields, _, threads):
         base = ctypes.addressof(ctypes.c_char.from_buffer(self.arena))
@@ -115,6 +116,8 @@ def activate():
         mock.patch.object(cpu, "native", remote_kernels()),
         mock.patch.object(compiled, "native", remote_kernels()),
         mock.patch.object(cpu, "load", return_value=backend),
+        # The runner knows the separate steps alone.
+        mock.patch.multiple(cpu.CpuBackend, forward=Backend.forward, backward=Backend.backward),
         backends.use_backend("cpu"),
     ):
         yield

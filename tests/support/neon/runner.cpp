@@ -37,9 +37,9 @@ SolveArgs solve_args() {
 }
 
 EvaluateArgs evaluate_args() {
-  return {next<Dtype>(), next<Layout>(), next<Method>(), next(),      next(),
-          next(),        next(),         next<int>(),    address(),   address(),
-          address(),     address(),      address(),      next<bool>()};
+  return {next<Dtype>(), next<Layout>(), next<Method>(), next(),       next(),
+          next(),        next(),         next<int>(),    address(),    address(),
+          address(),     address(),      address(),      next<bool>(), next<bool>()};
 }
 
 }  // namespace
