@@ -1,4 +1,4 @@
-"""kstgp_fast._native: the CPU kernels, once for each instruction set."""
+"""Describes kstgp_fast._native, which holds the CPU kernels once for each instruction set."""
 
 import os
 import platform

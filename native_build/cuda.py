@@ -1,4 +1,4 @@
-"""kstgp_fast._cuda: the CUDA kernels, with a private, static copy of the CUDA runtime."""
+"""Describes kstgp_fast._cuda, which holds the CUDA kernels and a private copy of the runtime."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def find_nvcc() -> str | None:
 
 
 def architectures() -> list[str]:
-    """nvcc's names for what TORCH_CUDA_ARCH_LIST asks: sm_* is machine code and compute_* PTX."""
+    """Translates TORCH_CUDA_ARCH_LIST for nvcc, where sm_* is machine code and compute_* PTX."""
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip(" ;") or DEFAULT_ARCHITECTURES
     for family, members in FAMILIES.items():
         listed = listed.replace(family, members)

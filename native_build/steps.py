@@ -1,9 +1,9 @@
-"""Compiler commands, and running them."""
+"""Writes compiler commands, and runs those whose results are out of date."""
 
 import importlib.util
 import os
+import re
 import shlex
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +11,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+from setuptools.modified import newer_group
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "csrc"
@@ -20,7 +22,7 @@ COMMON = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra
 
 @dataclass
 class Unit:
-    """One object file. The command lacks only its input and output."""
+    """A unit makes one object file. Its command lacks only its input and output."""
 
     name: str
     source: Path
@@ -46,7 +48,7 @@ def cxx_unit(name: str, source: Path, flags: list[str]) -> Unit:
 
 
 def probe(command: list[str], file_name: str, program: str) -> str | None:
-    """Why a command does not compile a program, or None if it does."""
+    """Returns why a command does not compile a program, or None if it does."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, file_name)
         source.write_text(program)
@@ -59,13 +61,13 @@ def probe(command: list[str], file_name: str, program: str) -> str | None:
 
 
 def compiler_accepts(flags: list[str]) -> bool:
-    """Whether an empty program compiles and links with these flags."""
+    """Tells whether an empty program compiles and links with these flags."""
     program = "#include <vector>\nint main() {}\n"
     return probe([*compiler(), "-Werror", *flags], "probe.cpp", program) is None
 
 
 def binding_flags() -> list[str]:
-    """For a file that includes pybind11. Where that is not installed, torch has a copy."""
+    """Returns the flags that find pybind11. Where that is not installed, torch has a copy."""
     spec = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise RuntimeError("building the kernels needs pybind11: pip install pybind11")
@@ -74,44 +76,35 @@ def binding_flags() -> list[str]:
 
 
 def build(module: Module, name: str) -> Path:
-    """Returns the shared library. With ninja, only what changed is compiled again."""
-    # pip's editable builds use a fresh temporary folder; this one keeps them incremental.
+    """Builds a shared library and returns its path. Only what changed is compiled again."""
+    # pip's editable builds use a fresh temporary folder, so this one keeps them incremental.
     folder = ROOT / "build" / f"{name}-{sysconfig.get_config_var('SOABI')}"
     folder.mkdir(parents=True, exist_ok=True)
-    objects = {f"{unit.name}.o": unit for unit in module.units}
-    commands = {
-        file: [*unit.command, "-MMD", "-MF", f"{file}.d", "-c", str(unit.source), "-o", file]
-        for file, unit in objects.items()
-    }
-    library = f"{name}.so"
+    with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
+        objects = list(pool.map(lambda unit: _compile(unit, folder), module.units))
     link = [*compiler(), *objects, "-shared", "-pthread", *module.link_flags]
     link += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-    link += [*environment_words("LDFLAGS"), "-o", library]
-    jobs = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
-    if ninja := _ninja():
-        (folder / "build.ninja").write_text(_ninja_file(commands, library, link))
-        subprocess.run([ninja, "-C", str(folder), "-j", str(jobs)], check=True)
-    else:
-        with ThreadPoolExecutor(jobs) as pool:
-            list(pool.map(lambda c: subprocess.run(c, cwd=folder, check=True), commands.values()))
-        subprocess.run(link, cwd=folder, check=True)
-    return folder / library
+    return _update(folder / f"{name}.so", [*link, *environment_words("LDFLAGS")], objects)
 
 
-def _ninja() -> str | None:
-    packaged = importlib.util.find_spec("ninja") and importlib.import_module("ninja").BIN_DIR
-    return (packaged and shutil.which("ninja", path=packaged)) or shutil.which("ninja")
+def _compile(unit: Unit, folder: Path) -> str:
+    rule = folder / f"{unit.name}.d"  # The compiler lists the source and its headers here.
+    listed = rule.read_text().partition(": ")[2].replace("\\\n", " ") if rule.exists() else ""
+    inputs = [word.replace("\\ ", " ") for word in re.findall(r"(?:\\ |\S)+", listed)]
+    command = [*unit.command, "-MMD", "-MF", str(rule), "-c", str(unit.source)]
+    return str(_update(folder / f"{unit.name}.o", command, inputs))
 
 
-def _ninja_file(commands: dict[str, list[str]], library: str, link: list[str]) -> str:
-    def line(command: list[str]) -> str:
-        return f"  line = {shlex.join(command).replace('$', '$$')}"
-
-    # The compilers' dependency files name each object's source as well as its headers.
-    lines = ["rule compile", "  command = $line", "  description = compiling $out"]
-    lines += ["  depfile = $out.d", "  deps = gcc"]
-    lines += ["rule link", "  command = $line", "  description = linking $out"]
-    for file, command in commands.items():
-        lines += [f"build {file}: compile", line(command)]
-    lines += [f"build {library}: link {' '.join(commands)}", line(link)]
-    return "\n".join(lines) + "\n"
+def _update(target: Path, command: list[str], inputs: list[str]) -> Path:
+    """Runs a command, unless it has already made the target from the same inputs."""
+    line, record = shlex.join(command), target.with_suffix(".command")
+    known = inputs and target.exists() and record.exists() and record.read_text() == line
+    if not known or newer_group(inputs, record, missing="newer"):
+        print(f"building {target.name}", flush=True)
+        record.unlink(missing_ok=True)
+        # The record is dated before the command, so an edit during the build counts as newer.
+        started = target.with_suffix(".started")
+        started.write_text(line)
+        subprocess.run([*command, "-o", str(target)], cwd=target.parent, check=True)
+        started.replace(record)
+    return target

@@ -38,7 +38,7 @@ features_forward_kernel(EvaluateArgs args) {
   using T = typename Count::T;
   auto& tile = hardware::shared<T[kThreads][kTileInputs + 1]>();
   const int points = Count::points(args.points);
-  Digits block{blockIdx.x};
+  IndexDecoder block{blockIdx.x};
   const int input_tile = block.take(ceil_div(args.inputs, kTileInputs));
   const Range inputs = Range{0, args.inputs}.part(input_tile, kTileInputs);
   const Range rows = Range{0, args.rows}.part(block.rest, kThreads);
@@ -71,7 +71,7 @@ struct FeaturesBackwardJob {
   EvaluateArgs args;
   int lanes;  // threads for each term
   Split row_split;
-  Shares<T> grad_curves;
+  PartialSums<T> grad_curves;
 };
 
 // One term of one input's features, and the gradients that pass through it.
@@ -191,14 +191,14 @@ features_backward_kernel(FeaturesBackwardJob<typename Count::T> job) {
   auto& shared = hardware::shared<BackwardMemory<T>>();
   const EvaluateArgs& args = job.args;
   const int points = Count::points(args.points), lanes = job.lanes;
-  Digits block{blockIdx.x};
+  IndexDecoder block{blockIdx.x};
   const Index input = block.take(args.inputs);
   const Range rows = Range{0, args.rows}.part(block.rest, job.row_split.length);
   const int lane = threadIdx.x % lanes, term = threadIdx.x / lanes;
   const bool live = term < points + 2;
 
   TermGradient<Count> gradient(Basis<Count>(args, input), term);
-  const Stored<T> all_x{args.x, Storage::kCompute};
+  const StoredArray<T> all_x{args.x, Storage::kCompute};
   const T* g = reinterpret_cast<const T*>(args.y) + input * points * args.rows;
   int side = 0;
   for (Index first = rows.begin; first < rows.end; first += lanes * kRows, side ^= 1) {
@@ -206,7 +206,8 @@ features_backward_kernel(FeaturesBackwardJob<typename Count::T> job) {
     const int count = live ? (size - lane + lanes - 1) / lanes : 0;
     T x[kRows], own[kRows] = {};
     if (count) {
-      all_x.load(Evenly{(first + lane) * args.inputs + input, lanes * args.inputs}, count, x);
+      all_x.load(StridedOffsets{(first + lane) * args.inputs + input, lanes * args.inputs}, count,
+                 x);
       gradient.add(args, x, g + first + lane, lanes, count, own);
     }
     if (!args.grad_x) continue;
@@ -231,7 +232,7 @@ void run_backward(const EvaluateArgs& args, const Context& context) {
   const Region<T> grad_curves = curves_region<T>(args, {0, args.inputs});
   const Split rows =
       split_axis(args.rows, lanes * kBatch<T> * kFewestBatches, args.inputs,
-                 shares_within<T>(context.workspace_limit, grad_curves.size()), context);
+                 partials_within<T>(context.workspace_limit, grad_curves.size()), context);
   const FeaturesBackwardJob<T> job{args, lanes, rows, {grad_curves, rows.count, context}};
   launch(features_backward_kernel<Count>, "features_backward", args.inputs * rows.count, job,
          context);

@@ -1,4 +1,4 @@
-// All that the kernels take from CUDA. tests/cuda_backend/shim supplies the same names to a host
+// All that the kernels take from CUDA. tests/support/cuda/shim supplies the same names to a host
 // compiler, so that the kernels can run without a GPU.
 #pragma once
 

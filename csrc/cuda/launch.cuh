@@ -33,12 +33,12 @@ struct Range {
 };
 
 // Reads a thread's or a block's index as coordinates, the fastest first.
-struct Digits {
+struct IndexDecoder {
   unsigned rest;
   KSTGP_INLINE int take(unsigned base) {
-    const int digit = rest % base;
+    const int coordinate = rest % base;
     rest /= base;
-    return digit;
+    return coordinate;
   }
 };
 

@@ -5,23 +5,23 @@ namespace {
 
 template <class T>
 struct SumJob {
-  const T* shares;
+  const T* partials;
   int count;
-  int lanes;  // elements per block; its other threads take further shares
+  int lanes;  // elements per block; its other threads take further partials
   Region<T> result;
 };
 
 template <class T>
 KSTGP_KERNEL(8)
-sum_shares_kernel(SumJob<T> job) {
+sum_partials_kernel(SumJob<T> job) {
   auto& sums = hardware::shared<double[kThreads]>();
   const int groups = kThreads / job.lanes, group = threadIdx.x / job.lanes;
   const Index size = job.result.size();
   const unsigned element = blockIdx.x * job.lanes + threadIdx.x % job.lanes;
   double sum = 0;
   if (element < size) {
-    for (int share = group; share < job.count; share += groups) {
-      sum += job.shares[share * size + element];
+    for (int partial = group; partial < job.count; partial += groups) {
+      sum += job.partials[partial * size + element];
     }
   }
   if (groups > 1) {
@@ -37,13 +37,13 @@ sum_shares_kernel(SumJob<T> job) {
 }  // namespace
 
 template <class T>
-void sum_shares(const T* shares, int count, const Region<T>& result, const Context& context) {
+void sum_partials(const T* partials, int count, const Region<T>& result, const Context& context) {
   const int lanes = count <= 16 ? kThreads : count <= 128 ? kWarp : 8;
-  const SumJob<T> job{shares, count, lanes, result};
-  launch(sum_shares_kernel<T>, "sum_shares", ceil_div(result.size(), lanes), job, context);
+  const SumJob<T> job{partials, count, lanes, result};
+  launch(sum_partials_kernel<T>, "sum_partials", ceil_div(result.size(), lanes), job, context);
 }
 
-template void sum_shares(const float*, int, const Region<float>&, const Context&);
-template void sum_shares(const double*, int, const Region<double>&, const Context&);
+template void sum_partials(const float*, int, const Region<float>&, const Context&);
+template void sum_partials(const double*, int, const Region<double>&, const Context&);
 
 }  // namespace kstgp::gpu

@@ -1,5 +1,5 @@
-// Sums across blocks. Each block writes its share to the workspace, and a second kernel adds the
-// shares in a fixed order: unlike atomics, that gives the same bits every time.
+// Sums across blocks. Each block writes its partial to the workspace, and a second kernel adds the
+// partials in a fixed order: unlike atomics, that gives the same bits every time.
 #pragma once
 
 #include "storage.cuh"
@@ -9,7 +9,7 @@ namespace kstgp::gpu {
 // A block of a row-major result.
 template <class T>
 struct Region {
-  Stored<T> array;
+  StoredArray<T> array;
   Index first, pitch, rows, columns;
   bool accumulate;  // adds to what is there
 
@@ -20,41 +20,46 @@ struct Region {
   }
 };
 
-// Writes the sum of shares [count, result.rows, result.columns].
+// Writes the sum of partials [count, result.rows, result.columns].
 template <class T>
-void sum_shares(const T* shares, int count, const Region<T>& result, const Context& context);
+void sum_partials(const T* partials, int count, const Region<T>& result, const Context& context);
 
-// Where a kernel writes `count` shares of a result. A single share goes straight to the result.
+// Where a kernel writes `count` partials of a result. A single partial goes straight to the result.
 template <class T>
-class Shares {
+class PartialSums {
  public:
   // The elements of workspace that it takes.
-  static Index room(Index count, Index size) { return count > 1 ? count * size : 0; }
+  static Index workspace_size(Index count, Index size) { return count > 1 ? count * size : 0; }
 
-  Shares(Region<T> result, int count, T* workspace)
+  PartialSums(Region<T> result, int count, T* workspace)
       : result_(result), target_(result), count_(count) {
     if (count > 1) {
-      target_ = {
-          Stored<T>::plain(workspace), 0, result.columns, result.rows, result.columns, false};
+      target_ = {StoredArray<T>::of_compute_type(workspace),
+                 0,
+                 result.columns,
+                 result.rows,
+                 result.columns,
+                 false};
     }
   }
 
-  Shares(Region<T> result, int count, const Context& context)
-      : Shares(result, count,
-               allocate<T>(result.array.data ? room(count, result.size()) : 0, context)) {}
+  PartialSums(Region<T> result, int count, const Context& context)
+      : PartialSums(
+            result, count,
+            allocate<T>(result.array.data ? workspace_size(count, result.size()) : 0, context)) {}
 
   KSTGP_HOST_DEVICE bool wanted() const { return result_.array.data != 0; }
 
-  KSTGP_INLINE Region<T> operator[](int share) const {
+  KSTGP_INLINE Region<T> operator[](int partial) const {
     Region<T> region = target_;
-    region.first += share * target_.size();
+    region.first += partial * target_.size();
     return region;
   }
 
-  // Call after the kernel that writes the shares.
+  // Call after the kernel that writes the partials.
   void sum(const Context& context) const {
     if (count_ == 1 || !wanted()) return;
-    sum_shares(reinterpret_cast<const T*>(target_.array.data), count_, result_, context);
+    sum_partials(reinterpret_cast<const T*>(target_.array.data), count_, result_, context);
   }
 
  private:
@@ -62,9 +67,9 @@ class Shares {
   int count_;
 };
 
-// The most shares of `size` elements that fit in `bytes`.
+// The most partials of `size` elements that fit in `bytes`.
 template <class T>
-Index shares_within(Index bytes, Index size) {
+Index partials_within(Index bytes, Index size) {
   return bytes / (std::max<Index>(size, 1) * Index(sizeof(T)));
 }
 
@@ -72,7 +77,7 @@ Index shares_within(Index bytes, Index size) {
 template <class T>
 Region<T> curves_region(const EvaluateArgs& args, Range inputs, bool accumulate = false) {
   const Index pitch = field_count(args.points) * args.outputs;
-  const Stored<T> array{args.grad_curves, Storage::kCompute};
+  const StoredArray<T> array{args.grad_curves, Storage::kCompute};
   return {array, inputs.begin * pitch, pitch, inputs.size(), pitch, accumulate};
 }
 

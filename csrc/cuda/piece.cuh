@@ -15,7 +15,7 @@ struct Piece {
   T level, slope, lengthscale;
   Kernel<T> kernel;
   T centre[P], weight[P];
-  bool delicate;  // see cancels()
+  bool weights_cancel;  // see cancels()
 
   static KSTGP_INLINE Piece load(const EvaluateArgs& args, Index input, Index output, int index) {
     const T* fields = reinterpret_cast<const T*>(args.curves) +
@@ -31,14 +31,15 @@ struct Piece {
       piece.centre[j] = field(kCentres + (point < args.points ? point : args.points - 1));
       piece.weight[j] = point < args.points ? field(kCentres + args.points + point) : T(0);
     }
-    piece.delicate = std::is_same_v<T, float> && piece.cancels(smaller(args.points - index * P, P));
+    piece.weights_cancel =
+        std::is_same_v<T, float> && piece.cancels(smaller(args.points - index * P, P));
     return piece;
   }
 
   // Adds the piece's values at x to `sums`.
   template <int Size>
   KSTGP_INLINE void add_values(T (&x)[Size], T (&sums)[Size]) const {
-    if (std::is_same_v<T, float> && delicate) {
+    if (std::is_same_v<T, float> && weights_cancel) {
       add_precise_values(x, sums);
     } else {
       KSTGP_GPU_UNROLL for (int k = 0; k < Size; ++k) sums[k] += value<false>(x[k]);
@@ -102,7 +103,7 @@ void for_piece_type(const EvaluateArgs& args, Visit visit) {
 
 // How a block's threads are laid out, the fastest first. The threads of one piece differ in `run`
 // and `group`, and share its rows.
-struct Seating {
+struct ThreadLayout {
   int run, outputs, pieces, inputs, groups;
 
   KSTGP_HOST_DEVICE int piece_stride() const { return run * outputs; }
@@ -110,22 +111,22 @@ struct Seating {
   KSTGP_HOST_DEVICE int team_size() const { return run * groups; }
 };
 
-struct Seat {
+struct ThreadRole {
   int output, piece, input;
   int member;  // among the threads of its piece
   int leader;  // the thread that is member 0
   bool used;
 
-  KSTGP_INLINE explicit Seat(const Seating& seating) {
-    Digits thread{threadIdx.x};
-    const int place = thread.take(seating.run);
-    output = thread.take(seating.outputs);
-    piece = thread.take(seating.pieces);
-    input = thread.take(seating.inputs);
+  KSTGP_INLINE explicit ThreadRole(const ThreadLayout& layout) {
+    IndexDecoder thread{threadIdx.x};
+    const int place = thread.take(layout.run);
+    output = thread.take(layout.outputs);
+    piece = thread.take(layout.pieces);
+    input = thread.take(layout.inputs);
     const int group = thread.rest;
-    member = place + seating.run * group;
-    leader = threadIdx.x - place - seating.group_stride() * group;
-    used = group < seating.groups;
+    member = place + layout.run * group;
+    leader = threadIdx.x - place - layout.group_stride() * group;
+    used = group < layout.groups;
   }
 };
 
@@ -156,17 +157,18 @@ class PieceGradient {
 
   // Every thread of the block calls this. The live ones add up their team's totals, a few fields
   // each, and write them to the curve whose first field is at `offset`.
-  KSTGP_INLINE void finish(const EvaluateArgs& args, const Seating& seating, const Seat& seat,
-                           bool live, const Region<T>& target, Index offset) {
+  KSTGP_INLINE void finish(const EvaluateArgs& args, const ThreadLayout& layout,
+                           const ThreadRole& role, bool live, const Region<T>& target,
+                           Index offset) {
     flush();
     __syncthreads();
-    for (int own = seat.member; live && own < kFields; own += seating.team_size()) {
-      const int point = seat.piece * P + (own - kCentres) % P;
-      if (own < kCentres ? seat.piece > 0 : point >= args.points) continue;
-      const int pieces = own == kLengthscale || own == kAlpha ? seating.pieces : 1;
+    for (int own = role.member; live && own < kFields; own += layout.team_size()) {
+      const int point = role.piece * P + (own - kCentres) % P;
+      if (own < kCentres ? role.piece > 0 : point >= args.points) continue;
+      const int pieces = own == kLengthscale || own == kAlpha ? layout.pieces : 1;
       double sum = 0;
       for (int piece = 0; piece < pieces; ++piece) {
-        sum += team_total(totals_[own] + seat.leader + piece * seating.piece_stride(), seating);
+        sum += team_total(totals_[own] + role.leader + piece * layout.piece_stride(), layout);
       }
       const int field =
           own < kCentres ? own : kCentres + (own - kCentres) / P * args.points + point;
@@ -212,11 +214,11 @@ class PieceGradient {
     batches_ = 0;
   }
 
-  static KSTGP_INLINE double team_total(const double* leader, const Seating& seating) {
+  static KSTGP_INLINE double team_total(const double* leader, const ThreadLayout& layout) {
     double sum = 0;
-    KSTGP_GPU_ROLLED for (int group = 0; group < seating.groups; ++group) {
-      KSTGP_GPU_ROLLED for (int place = 0; place < seating.run; ++place) {
-        sum += leader[group * seating.group_stride() + place];
+    KSTGP_GPU_ROLLED for (int group = 0; group < layout.groups; ++group) {
+      KSTGP_GPU_ROLLED for (int place = 0; place < layout.run; ++place) {
+        sum += leader[group * layout.group_stride() + place];
       }
     }
     return sum;

@@ -19,17 +19,17 @@ KSTGP_INLINE void put(__half& target, float value) { target = __float2half_rn(va
 KSTGP_INLINE void put(__nv_bfloat16& target, float value) { target = __float2bfloat16_rn(value); }
 
 // Elements first, first + stride, and so on.
-struct Evenly {
+struct StridedOffsets {
   Index first, stride;
   KSTGP_INLINE Index operator[](int k) const { return first + k * stride; }
 };
 
 template <class T>
-struct Stored {
+struct StoredArray {
   Address data;
   Storage storage;
 
-  static Stored plain(T* pointer) {
+  static StoredArray of_compute_type(T* pointer) {
     return {reinterpret_cast<Address>(pointer), Storage::kCompute};
   }
 

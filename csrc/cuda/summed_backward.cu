@@ -13,13 +13,13 @@ constexpr int kFewestBatches = 4;
 template <class T>
 struct SummedBackwardJob {
   EvaluateArgs args;
-  Stored<T> x, grad_y;
-  Seating seating;
+  StoredArray<T> x, grad_y;
+  ThreadLayout layout;
   Range rows, inputs;  // this launch's chunk
   int input_tiles, output_tiles;
   Split row_split;
-  Shares<T> grad_x;       // one for each tile of outputs
-  Shares<T> grad_curves;  // one for each run of rows
+  PartialSums<T> grad_x;       // one for each tile of outputs
+  PartialSums<T> grad_curves;  // one for each run of rows
 };
 
 template <class T, class Gradient>
@@ -35,31 +35,31 @@ summed_backward_kernel(SummedBackwardJob<T> job) {
   constexpr int kRows = kBatch<T>;
   auto& shared = hardware::shared<Exchange<T, Gradient>>();
   const EvaluateArgs& args = job.args;
-  const Seating& seating = job.seating;
-  const Seat seat(seating);
+  const ThreadLayout& layout = job.layout;
+  const ThreadRole role(layout);
 
-  Digits block{blockIdx.x};
-  const Index own_input = Index(block.take(job.input_tiles)) * seating.inputs + seat.input;
-  const int output_tile = block.take(job.output_tiles), row_share = block.rest;
-  const Range rows = job.rows.part(row_share, job.row_split.length);
+  IndexDecoder block{blockIdx.x};
+  const Index own_input = Index(block.take(job.input_tiles)) * layout.inputs + role.input;
+  const int output_tile = block.take(job.output_tiles), row_partial = block.rest;
+  const Range rows = job.rows.part(row_partial, job.row_split.length);
   const Index input = job.inputs.begin + own_input;
-  const Index output = Index(output_tile) * seating.outputs + seat.output;
-  const bool has_input = seat.used && input < job.inputs.end;
+  const Index output = Index(output_tile) * layout.outputs + role.output;
+  const bool has_input = role.used && input < job.inputs.end;
   const bool live = has_input && output < args.outputs;
 
-  const auto piece = live ? Piece<T, P>::load(args, input, output, seat.piece) : Piece<T, P>{};
+  const auto piece = live ? Piece<T, P>::load(args, input, output, role.piece) : Piece<T, P>{};
   Gradient gradient(piece, shared.totals);
-  const int neighbours = seating.outputs * seating.pieces, place = threadIdx.x % neighbours;
+  const int neighbours = layout.outputs * layout.pieces, place = threadIdx.x % neighbours;
   const Region<T> grad_x = job.grad_x[output_tile];
   int side = 0;
-  for (Index first = rows.begin; first < rows.end; first += seating.groups * kRows, side ^= 1) {
-    const Index row = first + seat.member * kRows;
+  for (Index first = rows.begin; first < rows.end; first += layout.groups * kRows, side ^= 1) {
+    const Index row = first + role.member * kRows;
     const int count = has_input ? batch_count(rows.end - row, kRows) : 0;
     T own[kRows] = {};
     if (live && count) {
       T x[kRows], g[kRows];
-      job.x.load(Evenly{row * args.inputs + input, args.inputs}, count, x);
-      job.grad_y.load(Evenly{row * args.outputs + output, args.outputs}, count, g);
+      job.x.load(StridedOffsets{row * args.inputs + input, args.inputs}, count, x);
+      job.grad_y.load(StridedOffsets{row * args.outputs + output, args.outputs}, count, g);
       gradient.add(x, g, own);
     }
     if (!job.grad_x.wanted()) continue;
@@ -73,8 +73,8 @@ summed_backward_kernel(SummedBackwardJob<T> job) {
     }
   }
   if (!job.grad_curves.wanted()) return;
-  const Region<T> target = job.grad_curves[row_share];
-  gradient.finish(args, seating, seat, live, target, own_input * target.pitch + output);
+  const Region<T> target = job.grad_curves[row_partial];
+  gradient.finish(args, layout, role, live, target, own_input * target.pitch + output);
 }
 
 // The length of the fewest equal runs, each a multiple of `unit`, that hold at most about `most`.
@@ -85,37 +85,38 @@ Index even_chunk(Index size, Index most, Index unit) {
 
 template <class T, int P>
 void run(const EvaluateArgs& args, Storage storage, const Context& context) {
-  Seating seating{1, 0, int(ceil_div(args.points, P)), 0, 0};
-  seating.outputs = pick_width(args.outputs, kWarp / seating.pieces, kThreads / seating.pieces);
-  const int columns = kThreads / (seating.outputs * seating.pieces);
-  seating.inputs = pick_width(args.inputs, columns, columns);
-  seating.groups = columns / seating.inputs;
-  const int output_tiles = std::max<Index>(ceil_div(args.outputs, seating.outputs), 1);
+  ThreadLayout layout{1, 0, int(ceil_div(args.points, P)), 0, 0};
+  layout.outputs = pick_width(args.outputs, kWarp / layout.pieces, kThreads / layout.pieces);
+  const int columns = kThreads / (layout.outputs * layout.pieces);
+  layout.inputs = pick_width(args.inputs, columns, columns);
+  layout.groups = columns / layout.inputs;
+  const int output_tiles = std::max<Index>(ceil_div(args.outputs, layout.outputs), 1);
 
-  // The shares of x's gradient grow with rows x inputs x outputs, so a large call runs in chunks:
+  // The partials of x's gradient grow with rows x inputs x outputs, so a large call runs in chunks:
   // of inputs, which are independent, and of rows only where one tile of inputs is too much.
   const Index curves_bytes = context.workspace_limit / 4;
   Index chunk_rows = std::max<Index>(args.rows, 1), chunk_inputs = args.inputs;
-  const bool shared_out = args.grad_x && output_tiles > 1;
-  if (shared_out) {
-    const Index most = shares_within<T>(context.workspace_limit - curves_bytes, output_tiles);
-    chunk_rows = even_chunk(args.rows, most / seating.inputs, 1);
-    chunk_inputs = smaller(even_chunk(args.inputs, most / chunk_rows, seating.inputs), args.inputs);
+  const bool has_partials = args.grad_x && output_tiles > 1;
+  if (has_partials) {
+    const Index most = partials_within<T>(context.workspace_limit - curves_bytes, output_tiles);
+    chunk_rows = even_chunk(args.rows, most / layout.inputs, 1);
+    chunk_inputs = smaller(even_chunk(args.inputs, most / chunk_rows, layout.inputs), args.inputs);
   }
   const Index curves_size = curves_region<T>(args, {0, chunk_inputs}).size();
   const Split row_split = split_axis(
-      chunk_rows, seating.groups * kBatch<T> * kFewestBatches,
-      ceil_div(chunk_inputs, seating.inputs) * output_tiles,
-      args.grad_curves ? shares_within<T>(curves_bytes, curves_size) : chunk_rows, context);
-  T* x_room = allocate<T>(shared_out ? output_tiles * chunk_rows * chunk_inputs : 0, context);
-  T* curves_room =
-      allocate<T>(args.grad_curves ? Shares<T>::room(row_split.count, curves_size) : 0, context);
+      chunk_rows, layout.groups * kBatch<T> * kFewestBatches,
+      ceil_div(chunk_inputs, layout.inputs) * output_tiles,
+      args.grad_curves ? partials_within<T>(curves_bytes, curves_size) : chunk_rows, context);
+  T* x_workspace =
+      allocate<T>(has_partials ? output_tiles * chunk_rows * chunk_inputs : 0, context);
+  T* curves_workspace = allocate<T>(
+      args.grad_curves ? PartialSums<T>::workspace_size(row_split.count, curves_size) : 0, context);
 
   const auto kernel =
       args.kernel_grads ? summed_backward_kernel<T, P, true> : summed_backward_kernel<T, P, false>;
   for (Index i = 0; i < ceil_div(args.inputs, chunk_inputs); ++i) {
     const Range inputs = Range{0, args.inputs}.part(i, chunk_inputs);
-    const int input_tiles = ceil_div(inputs.size(), seating.inputs);
+    const int input_tiles = ceil_div(inputs.size(), layout.inputs);
     // With no rows, one launch still has to write zeros.
     for (Index r = 0; r == 0 || r < ceil_div(args.rows, chunk_rows); ++r) {
       const Range rows = Range{0, args.rows}.part(r, chunk_rows);
@@ -129,14 +130,14 @@ void run(const EvaluateArgs& args, Storage storage, const Context& context) {
           args,
           {args.x, storage},
           {args.y, storage},
-          seating,
+          layout,
           rows,
           inputs,
           input_tiles,
           output_tiles,
           row_split,
-          {grad_x, output_tiles, x_room},
-          {curves_region<T>(args, inputs, r > 0), row_split.count, curves_room}};
+          {grad_x, output_tiles, x_workspace},
+          {curves_region<T>(args, inputs, r > 0), row_split.count, curves_workspace}};
       const Index blocks = Index(input_tiles) * output_tiles * row_split.count;
       launch(kernel, "summed_backward", blocks, job, context);
       job.grad_x.sum(context);

@@ -11,13 +11,13 @@ constexpr int kStageTerms = 8;  // one 32-byte sector of a row of x
 template <class T>
 struct SummedJob {
   EvaluateArgs args;
-  Stored<T> x;
+  StoredArray<T> x;
   int pieces;
   int width, groups;  // a block is `width` outputs by `groups` batches of rows
   int stage_terms;
   int output_tiles;
   Split terms;
-  Shares<T> y;
+  PartialSums<T> y;
 };
 
 template <class T, int P>
@@ -72,10 +72,10 @@ summed_forward_kernel(SummedJob<T> job) {
   const EvaluateArgs& args = job.args;
   const int pitch = job.groups * kRows + stage.kPadding;
 
-  Digits block{blockIdx.x};
+  IndexDecoder block{blockIdx.x};
   const Range outputs = Range{0, args.outputs}.part(block.take(job.output_tiles), job.width);
-  const int share = block.take(job.terms.count);
-  const Range terms = Range{0, args.inputs * job.pieces}.part(share, job.terms.length);
+  const int partial = block.take(job.terms.count);
+  const Range terms = Range{0, args.inputs * job.pieces}.part(partial, job.terms.length);
   const Range rows = Range{0, args.rows}.part(block.rest, job.groups * kRows);
 
   const int output = threadIdx.x % job.width, row = threadIdx.x / job.width * kRows;
@@ -96,8 +96,9 @@ summed_forward_kernel(SummedJob<T> job) {
     __syncthreads();
   }
   if (!live) return;
-  const Region<T> y = job.y[share];
-  const Evenly offsets{y.first + (rows.begin + row) * y.pitch + outputs.begin + output, y.pitch};
+  const Region<T> y = job.y[partial];
+  const StridedOffsets offsets{y.first + (rows.begin + row) * y.pitch + outputs.begin + output,
+                               y.pitch};
   y.array.store(offsets, batch_count(rows.size() - row, kRows), totals);
 }
 
@@ -112,7 +113,7 @@ void run(const EvaluateArgs& args, Storage storage, const Context& context) {
   // Few rows leave few tiles, and then the terms are shared out as well.
   const Region<T> y{{args.y, storage}, 0, args.outputs, args.rows, args.outputs, false};
   const Split terms = split_axis(args.inputs * pieces, stage_terms, tiles,
-                                 shares_within<T>(context.workspace_limit, y.size()), context);
+                                 partials_within<T>(context.workspace_limit, y.size()), context);
   const SummedJob<T> job{
       args,  {args.x, storage},        pieces, width, groups, stage_terms, output_tiles,
       terms, {y, terms.count, context}};

@@ -32,9 +32,7 @@ def cpu_routes():
     ]
 
 
-_TESTS = Path(__file__).parents[1]
 ROUTES = [Route("reference", functools.partial(kg.use_backend, "reference")), *cpu_routes()]
-for _path in sorted([*_TESTS.glob("*_backend/routes.py"), *_TESTS.glob("support/*/routes.py")]):
-    _module = ".".join(_path.relative_to(_TESTS.parent).with_suffix("").parts)
-    ROUTES += importlib.import_module(_module).routes(Route)
+for _path in sorted(Path(__file__).parent.glob("*/routes.py")):
+    ROUTES += importlib.import_module(f".{_path.parent.name}.routes", __package__).routes(Route)
 USABLE_ROUTES = [route for route in ROUTES if not route.missing]

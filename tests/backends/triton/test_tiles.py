@@ -10,8 +10,8 @@ from kstgp_fast._core.curves import LEVEL, Neurons, Spec
 from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.base import WantedGradients
 
-from ..support import oracle
-from ..support.contract import assert_activation, assert_linear, inputs, neurons, results
+from ...support import oracle
+from ...support.contract import assert_activation, assert_linear, inputs, neurons, results
 
 
 def test_wide_layer_splits_inputs_and_outputs(triton_route, gpu_tiles, launches):

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from kstgp_fast import functional as F
 from kstgp_fast.backends import backend_for
 
-from ..support import oracle
-from ..support.contract import assert_activation, assert_linear, inputs, neurons, results
-from ..support.routes import USABLE_ROUTES
+from ...support import oracle
+from ...support.contract import assert_activation, assert_linear, inputs, neurons, results
+from ...support.routes import USABLE_ROUTES
 
 pytestmark = pytest.mark.parametrize(
     "route",
@@ -89,7 +89,7 @@ def test_long_sums_keep_their_tolerance(route, layout):
     assert_layout(route, layout, rows, 2, 6, grad=torch.full((rows, 2), 0.1))
 
 
-@pytest.mark.parametrize("layout", ["summed", "channels"])
+@each_layout
 def test_mostly_zero_rows_under_a_mean(route, layout):
     """Every rounding of a plain sum would lean the same way."""
     rows = 100_000
@@ -97,7 +97,8 @@ def test_mostly_zero_rows_under_a_mean(route, layout):
     if layout == "channels":
         assert_activation(route, [x, *neurons((1,))], grad=torch.full((rows, 1), 1 / rows))
     else:
-        assert_linear(route, [x, *neurons((2, 1))], grad=torch.full((rows, 2), 1 / rows))
+        tensors = [x, *neurons((2, 1), tied=layout == "tied")]
+        assert_linear(route, tensors, grad=torch.full((rows, 2), 1 / rows))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "f16"])

@@ -9,8 +9,8 @@ import torch
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import Spec
 
-from ..support import oracle
-from ..support.contract import assert_linear, inputs, neurons, results
+from ...support import oracle
+from ...support.contract import assert_linear, inputs, neurons, results
 
 
 def choice(route, tensors, method="table"):

@@ -10,7 +10,7 @@ import torch
 import kstgp_fast as kg
 from kstgp_fast.backends import triton as backend
 
-from ..backends.test_choice import run_python
+from ..test_choice import run_python
 
 triton = pytest.importorskip("triton")
 CUDA = torch.device("cuda")

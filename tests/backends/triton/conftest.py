@@ -1,6 +1,6 @@
 import pytest
 
-from ..support.routes import USABLE_ROUTES
+from ...support.routes import USABLE_ROUTES
 
 
 @pytest.fixture(params=[r for r in USABLE_ROUTES if "triton" in r.name], ids=lambda r: r.name)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..support.routes import USABLE_ROUTES
+from ...support.routes import USABLE_ROUTES
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")

@@ -10,19 +10,26 @@ from pathlib import Path
 
 import pytest
 
-from ..support import sass
-from .launch_limits import LIMITS, ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
+from ...support import sass
+from ...support.triton.launch_limits import (
+    LIMITS,
+    ONLY_PRODUCTS_ON,
+    PRODUCTS,
+    TRANSFORMS,
+    Resources,
+    excesses,
+)
 
 pytest.importorskip("triton")
 
-ROOT = Path(__file__).parents[2]
-SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/triton/*.py"))
+ROOT = Path(__file__).parents[3]
+SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/triton/**/*.py"))
 KERNELS = set(re.findall(r"^@kernel\(.*\)\ndef (\w+)", SOURCE, re.M))
 
 
 def ahead_of_time(*arguments):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    command = [sys.executable, "-m", "tests.triton_backend.ahead_of_time", *arguments]
+    command = [sys.executable, "-m", "tests.support.triton.ahead_of_time", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout)

@@ -16,9 +16,9 @@ from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends import cuda
 from kstgp_fast.backends.base import WantedGradients
 
-from ..support import oracle
-from ..support.contract import inputs, neurons, results
-from . import host
+from ...support import oracle
+from ...support.contract import inputs, neurons, results
+from ...support.cuda import host
 
 H100_MULTIPROCESSORS = 132
 each_layout = pytest.mark.parametrize("layout", ["summed", "tied", "channels"])
@@ -37,8 +37,8 @@ def both_passes(backend, layout):
     x = inputs(rows, 64, 1) if channels else inputs(rows, 9)
     parameters = Neurons(*neurons((64, 1 if channels else 9), tied=layout == "tied"))
     spec = Spec(layout, "linear", "auto", 1.0)
-    y, curves = backend.forward(x, parameters, None, spec)
-    backend.backward(y, x, parameters, curves, spec, [True] * 6 + [False])
+    y, kept = backend.forward(x, parameters, None, spec)
+    backend.backward(y, x, parameters, kept, spec, [True] * 6 + [False])
 
 
 def test_launches_go_to_the_tensors_device_and_its_current_stream(controls):
@@ -113,7 +113,7 @@ def test_the_workspace_stays_within_its_limit_at_any_size(controls, points, dtyp
         code, anywhere = backend._dtypes[dtype], 4096
         for rows, width, outputs in itertools.product([1, 8192, 10**7], sizes, sizes):
             strided = [(anywhere, 0, 0, 0)] * 5
-            solve = (code, outputs, width, points, True, 1, strided, anywhere, [anywhere] * 5)
+            solve = (code, outputs, width, points, True, 1, strided, 0, anywhere, [anywhere] * 5)
             calls = [(kernels.solve, native.SolveArgs(*solve), True)]
             for layout, shape in [
                 (native.Layout.summed, (rows, width, outputs, 1)),

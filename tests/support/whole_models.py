@@ -6,7 +6,7 @@ import torch
 
 import kstgp_fast as kg
 
-from ..support.layers import ByFormula, assert_all_close, roughened, step
+from .layers import ByFormula, assert_all_close, roughened, step
 
 MODELS = {
     "linear": (lambda: kg.GPLinear(3, 2, method="exact"), (20, 3)),

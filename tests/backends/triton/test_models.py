@@ -4,7 +4,7 @@ import pytest
 
 import kstgp_fast as kg
 
-from ..cuda_backend.whole_models import MODELS, assert_step, compiled, problem
+from ...support.whole_models import MODELS, assert_step, compiled, problem
 
 # The kernels of the output and of x's gradient.
 EXACT, TIED = {"summed_forward", "summed_backward"}, {"tied_forward", "tied_feature"}

@@ -7,7 +7,7 @@ import pytest
 
 from kstgp_fast.backends import cuda
 
-from ..support import sass
+from ...support import sass
 
 POINTS, ROWS = 6, 8  # A thread takes 8 rows at once.
 # As they are mangled.

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from kstgp_fast import functional as F
 
-from ..support import oracle
-from ..support.contract import assert_linear, inputs, neurons, results
-from ..support.harsh import assert_table_holds, problems
+from ...support import oracle
+from ...support.contract import assert_linear, inputs, neurons, results
+from ...support.harsh import assert_table_holds, problems
 
 PRODUCTS = {"table_forward", "table_input", "table_coefficient"}
 

@@ -4,8 +4,8 @@ import pytest
 
 import kstgp_fast as kg
 
-from . import host
-from .whole_models import MODELS, assert_step, compiled, problem
+from ...support.cuda import host
+from ...support.whole_models import MODELS, assert_step, compiled, problem
 
 KINDS = [kind for kind in MODELS if "table" not in kind]
 EVALUATE = {"evaluate forward", "evaluate backward"}

@@ -10,7 +10,7 @@ import kstgp_fast as kg
 from kstgp_fast import backends
 from kstgp_fast.backends import cpu, cuda, extension
 
-from . import host
+from ...support.cuda import host
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

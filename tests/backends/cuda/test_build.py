@@ -46,12 +46,11 @@ def test_a_required_build_fails_where_nvcc_does_not_work(tmp_path):
     assert "no-nvcc does not work" in done.stderr
 
 
-def test_a_build_needs_neither_ninja_nor_the_pybind11_package(monkeypatch, tmp_path):
+def test_a_build_needs_no_pybind11_package(monkeypatch, tmp_path):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda n: find_spec(n) if n == "torch" else None
     )
-    monkeypatch.setattr(steps.shutil, "which", lambda *_, **__: None)
     monkeypatch.setattr(steps, "ROOT", tmp_path)
     source = tmp_path / "answer.cpp"
     source.write_text(
@@ -60,6 +59,33 @@ def test_a_build_needs_neither_ninja_nor_the_pybind11_package(monkeypatch, tmp_p
     )
     unit = steps.cxx_unit("answer", source, steps.binding_flags())
     assert ctypes.CDLL(steps.build(steps.Module([unit], []), "answer")).answer() == 42
+
+
+def test_only_what_changed_is_built_again(monkeypatch, tmp_path, capsys):
+    folder = tmp_path / "it's a folder"
+    folder.mkdir()
+    monkeypatch.setattr(steps, "ROOT", folder)
+    header = folder / "value.h"
+    header.write_text("#define VALUE 1\n")
+    (folder / "a.cpp").write_text('#include "value.h"\nint a() { return VALUE; }\n')
+    (folder / "b.cpp").write_text("int b() { return 2; }\n")
+
+    def built(*b_flags):
+        flags = {"a": [], "b": list(b_flags)}
+        units = [steps.cxx_unit(name, folder / f"{name}.cpp", flags[name]) for name in flags]
+        steps.build(steps.Module(units, []), "both")
+        return sorted(capsys.readouterr().out.replace("building", " ").split())
+
+    assert built() == ["a.o", "b.o", "both.so"]
+    assert built() == []
+    assert built("-DOTHER") == ["b.o", "both.so"]
+    header.write_text("#error planted\n")
+    for _ in range(2):  # A failed step must not count as done.
+        with pytest.raises(subprocess.CalledProcessError):
+            built("-DOTHER")
+    capsys.readouterr()
+    header.write_text("#define VALUE 3\n")
+    assert built("-DOTHER") == ["a.o", "both.so"]
 
 
 @needs_extension

@@ -3,9 +3,9 @@
 It needs a process without the interpreter, prints JSON, and fails if a launch would exceed its
 GPU's limits:
 
-    python -m tests.triton_backend.ahead_of_time compile FOLDER [TARGET...]
-    python -m tests.triton_backend.ahead_of_time compile-all FOLDER [TARGET...]
-    python -m tests.triton_backend.ahead_of_time dry-run
+    python -m tests.support.triton.ahead_of_time compile FOLDER [TARGET...]
+    python -m tests.support.triton.ahead_of_time compile-all FOLDER [TARGET...]
+    python -m tests.support.triton.ahead_of_time dry-run
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from triton.backends.compiler import GPUTarget
 from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends.triton import launch, load
 
-from ..support import sass
+from .. import sass
 from .launch_limits import ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
 
 TARGETS = {
@@ -64,9 +64,9 @@ class Case(NamedTuple):
         spec = Spec("summed", "linear", self.layout, 0.5)
         spec = spec if summed else spec._replace(layout=self.layout, method="exact")
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
-        y, curves = load().forward(x, neurons, bias, spec)
+        y, kept = load().forward(x, neurons, bias, spec)
         wanted = [True] * 3 + [self.kernel_grads] * 3 + [False]
-        load().backward(torch.empty_like(y), x, neurons, curves, spec, wanted)
+        load().backward(torch.empty_like(y), x, neurons, kept, spec, wanted)
 
 
 # Every kernel, as a wide layer with the default options runs it.
