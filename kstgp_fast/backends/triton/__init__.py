@@ -1,4 +1,4 @@
-"""Triton kernels for NVIDIA and AMD GPUs. docs/triton.md says how they are laid out."""
+"""These Triton kernels serve NVIDIA and AMD GPUs. docs/triton.md says how they are laid out."""
 
 import functools
 import os
@@ -22,6 +22,7 @@ def _interpreter_requested() -> bool:
 
 
 def why_missing(device: torch.device) -> str | None:
+    """Returns why the backend cannot serve a device, or None if it can."""
     if device.type == "cuda":
         if not torch.cuda.is_available():
             return "torch sees no GPU"

@@ -1,4 +1,7 @@
-"""The Triton backend: it settles empty calls and the method, and hands dense tensors on."""
+"""Handles empty calls, chooses the method, and hands dense tensors to its launchers.
+
+Users select the series method as method="table", so the reasons that they read call it a table.
+"""
 
 from collections.abc import Sequence
 
@@ -8,27 +11,35 @@ from torch import Tensor
 
 from ..._core.curves import LEVEL, Grads, Neurons, Spec, point_count
 from ..base import Backend, MethodChoice, WantedGradients, cardinal_neurons
-from . import channels, solve, summed, table, table_plan, tied
+from . import plan, solve
+from .exact import channels, summed
 from .launch import INTERPRETED, machine_of
+from .series import layer as series
+from .series.planning import make_plan
+from .tied import layer as tied
 
-_FEWEST_TABLE_ROWS = 16
+_FEWEST_SERIES_ROWS = 16
 
 
 def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
+    """Returns why a call takes the exact kernel, or None if it takes the series."""
     if spec.method == "exact":
         return "it was asked for"
     if curves.dtype != torch.float32:
         return "a table cannot hold the tolerances of float64"
     if point_count(curves) == 1:
         return "a table cannot hold the gradients of a curve with one control point"
-    if len(x) < _FEWEST_TABLE_ROWS or not curves.numel():
+    if len(x) < _FEWEST_SERIES_ROWS or not curves.numel():
         return f"a table has no use for these {len(x)} rows x {curves.shape[2]} outputs"
-    return _why_table_loses(x, curves) if spec.method == "auto" else None
+    return _why_series_loses(x, curves) if spec.method == "auto" else None
 
 
-def _why_table_loses(x: Tensor, curves: Tensor) -> str | None:
-    """From the shapes alone, so that nothing waits for the GPU. docs/gpu.md has the timings."""
-    if not machine_of(x.device).table_was_timed:
+def _why_series_loses(x: Tensor, curves: Tensor) -> str | None:
+    """Judges by the shapes alone, so that nothing waits for the GPU.
+
+    docs/gpu.md has the timings.
+    """
+    if not machine_of(x.device).series_was_timed:
         return "no measurement on this kind of GPU supports the table method"
     (rows, inputs), outputs = x.shape, curves.shape[2]
     if rows < 2048 or min(inputs, outputs) < 64:
@@ -65,7 +76,7 @@ class TritonBackend(Backend):
         x, curves = x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
             return channels.forward(x, curves)
-        return (summed if _why_exact(x, curves, spec) else table).forward(x, curves)
+        return (summed if _why_exact(x, curves, spec) else series).forward(x, curves)
 
     def evaluate_backward(
         self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
@@ -77,7 +88,7 @@ class TritonBackend(Backend):
             return channels.backward(*operands, wanted)
         if _why_exact(x, curves, spec):
             return summed.backward(*operands, wanted)
-        return table.backward(*operands, wanted)
+        return series.backward(*operands, wanted)
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
@@ -105,19 +116,18 @@ class TritonBackend(Backend):
         if cause := _why_exact(x, curves, spec):
             return MethodChoice("exact", cause)
         (rows, inputs), outputs = x.shape, curves.shape[2]
-        found = table_plan.make_plan(x.contiguous(), curves.contiguous()).counts.cpu()
+        found = make_plan(x.contiguous(), curves.contiguous()).counts.cpu()
         outliers, sharp, orders = (
-            found[:, index.value]
-            for index in (table_plan.OUTLIERS, table_plan.SHARP_NEURONS, table_plan.ORDERS)
+            found[:, index.value] for index in (plan.OUTLIERS, plan.SHARP_NEURONS, plan.ORDERS)
         )
         pairs = (rows - outliers) * (outputs - sharp)
-        tabled = pairs > 0
-        if not tabled.any():
+        served = pairs > 0
+        if not served.any():
             return MethodChoice(
                 "exact", f"no series can serve these {rows} rows x {outputs} outputs"
             )
         share = int(pairs.sum()) / (rows * inputs * outputs)
-        nodes = float(orders[tabled].double().mean())
+        nodes = float(orders[served].double().mean())
         reason = f"series of {nodes:.0f} terms serve {share:.1%} of the (row, neuron) pairs"
-        counts = int(outliers[tabled].sum()), int(sharp[tabled].sum())
+        counts = int(outliers[served].sum()), int(sharp[served].sum())
         return MethodChoice("table", reason, share, nodes, *counts)

@@ -1,6 +1,10 @@
-"""A curve's value and gradients, for tiles of any shape. csrc/math/kernel.h has the same formulas.
+"""Computes a curve's value and gradients, for tiles of any shape.
 
-`fields` points at the curves' first field, and `step` is the distance to the next one.
+    curve(x) = level + slope (x - centre[0]) + sum over j of weight[j] k(x - centre[j])
+    k(d) = (1 + z)^-alpha,  where z = d^2 / (2 alpha lengthscale^2)
+
+csrc/math/kernel.h has the same formulas. In every function here, `fields` points at the curves'
+first field, and `step` is the distance to the next one.
 """
 
 # In a kernel, tuples grow by concatenation.
@@ -24,7 +28,7 @@ UNROLLED = tl.constexpr(UNROLLED_POINTS)
 
 @triton.jit
 def kernel_scale(lengthscale: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    """z / d^2, where k(d) = (1 + z)^-alpha."""
+    """Returns z / d^2."""
     return reciprocal(2 * alpha * lengthscale * lengthscale)
 
 
@@ -42,10 +46,11 @@ def kernel_value(d: tl.tensor, scale: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def kernel_terms(d: tl.tensor, scale: tl.tensor, alpha: tl.tensor, GAP: tl.constexpr) -> tl.tuple:
-    """k, pull and gap (or 0), where
+    """Returns k, pull and gap, from which k's derivatives follow. Without GAP, gap is 0.
 
-    dk/dd = -k pull / lengthscale^2,  dk/dlengthscale = k pull d / lengthscale^3,
-    dk/dalpha = -k gap.
+    dk/dd = -k pull / lengthscale^2
+    dk/dlengthscale = k pull d / lengthscale^3
+    dk/dalpha = -k gap
     """
     z = d * scale * d
     log = log2_1p(z)
@@ -66,6 +71,7 @@ def kernel_terms(d: tl.tensor, scale: tl.tensor, alpha: tl.tensor, GAP: tl.const
 def curve_values(
     x: tl.tensor, fields: tl.tensor, step: tl.tensor, POINTS: tl.constexpr
 ) -> tl.tensor:
+    """Returns curve(x)."""
     _, alpha, scale = load_kernel(fields, step)
     centres = fields + CENTRES * step
     y = tl.load(fields + LEVEL * step) + tl.load(fields + SLOPE * step) * (x - tl.load(centres))
@@ -79,6 +85,7 @@ def curve_values(
 def curve_slopes(
     x: tl.tensor, fields: tl.tensor, step: tl.tensor, POINTS: tl.constexpr
 ) -> tl.tensor:
+    """Returns the derivative of curve(x) with respect to x."""
     lengthscale, alpha, scale = load_kernel(fields, step)
     centres = fields + CENTRES * step
     pulled = tl.zeros_like(x + scale)
@@ -97,7 +104,7 @@ def curve_slopes(
 def load_group(
     fields: tl.tensor, step: tl.tensor, first: tl.tensor, POINTS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tuple:
-    """The points from `first` on. The line belongs to the first group."""
+    """Loads GROUP points from `first` on. The line belongs to the first group."""
     lengthscale, alpha, scale = load_kernel(fields, step)
     slope = tl.where(first == 0, tl.load(fields + SLOPE * step), 0)
     origin = tl.load(fields + CENTRES * step)
@@ -113,6 +120,7 @@ def load_group(
 
 @triton.jit
 def empty_sums(zero: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
+    """Returns a running sum and its compensation for each field of a group."""
     sums = ()
     for _ in tl.static_range(2 * (CENTRES + 2 * GROUP)):
         sums = sums + (zero,)
@@ -129,7 +137,7 @@ def add_rows(
     CURVE_GRADS: tl.constexpr,
     KERNEL_GRADS: tl.constexpr,
 ) -> tl.tuple:
-    """The group's part of x's gradient, and the sums with these rows added."""
+    """Returns the group's part of x's gradient, and the sums with these rows added."""
     slope, origin, _, inverse_square, alpha, scale, centres, weights = group
     pulled = tl.zeros_like(x)
     by_lengthscale = tl.zeros_like(sums[0])
@@ -148,7 +156,7 @@ def add_rows(
     if CURVE_GRADS:
         by_line = (tl.sum(grad, 0), tl.sum(grad * (x - origin), 0))
         terms = by_line + (by_lengthscale, by_alpha) + by_point
-        # Kahan's sum: the solve multiplies any rounding in a curve's gradient by up to 1 / noise.
+        # The sum is Kahan's, because the solve multiplies any rounding in it by up to 1 / noise.
         updated = ()
         for index in tl.static_range(CENTRES + 2 * GROUP):
             corrected = terms[index] - sums[2 * index + 1]
@@ -193,13 +201,13 @@ def store_sums(
     for j in tl.static_range(GROUP):
         by_centre = totals[CENTRES + 2 * j] * weights[j] * inverse_square
         if j == 0:
-            by_centre -= slope * totals[LEVEL]  # The line's origin.
+            by_centre -= slope * totals[LEVEL]  # The first centre is also the line's origin.
         centre = target + (CENTRES + first + j) * step
         tl.store(centre, by_centre, mask & (first + j < POINTS))
         tl.store(centre + POINTS * step, totals[CENTRES + 2 * j + 1], mask & (first + j < POINTS))
 
 
 def group_size(points: int) -> int:
-    """The fewest groups, as even as they can be."""
+    """Returns the size that cuts the points into the fewest groups, as evenly as it can."""
     groups = -(-points // UNROLLED_POINTS)
     return -(-points // groups)

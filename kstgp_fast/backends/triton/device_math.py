@@ -1,4 +1,4 @@
-"""Device functions that differ between NVIDIA, AMD and the interpreter, and index arithmetic."""
+"""Holds the functions that differ between NVIDIA, AMD and the interpreter, and index helpers."""
 
 import triton
 import triton.language as tl
@@ -16,7 +16,7 @@ def _special_function(value: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def reciprocal(value: tl.tensor) -> tl.tensor:
-    """Within an ulp. A division would spend more instructions on denormals."""
+    """Returns 1 / value within an ulp. A division would spend more instructions on denormals."""
     if not INTERPRETED and value.dtype == tl.float32 and is_cuda():
         return _special_function(value, "rcp.approx.ftz.f32 $0, $1;")
     else:
@@ -25,7 +25,7 @@ def reciprocal(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log2_1p(z: tl.tensor) -> tl.tensor:
-    """log2(1 + z) for z >= 0, accurate relative to the result, as a large alpha needs."""
+    """Returns log2(1 + z) for z >= 0, with the small relative error that a large alpha needs."""
     base = 1 + z
     if z.dtype == tl.float64:
         rounded_off = (z - (base - 1)) * 1.4426950408889634
@@ -44,7 +44,7 @@ def log2_1p(z: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def careful_exp2(power: tl.tensor) -> tl.tensor:
-    """2^power for power <= 0, within one ulp where the hardware's is within two."""
+    """Returns 2^power for power <= 0, within one ulp where the hardware's is within two."""
     if power.dtype == tl.float64:
         return tl.exp2(power)
     else:
@@ -58,7 +58,7 @@ def careful_exp2(power: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cos_of_turns(turns: tl.tensor) -> tl.tensor:
-    """cos(2 pi turns) for |turns| <= 1/2, within 2e-7."""
+    """Returns cos(2 pi turns) for |turns| <= 1/2, within 2e-7."""
     t = (0.25 - tl.abs(turns)) * 6.283185307179586
     s = t * t
     series = -1 / 5040 + s * (1 / 362880 + s * (-1 / 39916800 + s * (1 / 6227020800)))
@@ -67,7 +67,7 @@ def cos_of_turns(turns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rough_cos(angle: tl.tensor) -> tl.tensor:
-    """Within 5e-7, and a few of the angle's ulps."""
+    """Returns cos(angle), within 5e-7 plus a few of the angle's ulps."""
     if not INTERPRETED and is_cuda():
         return _special_function(angle, "cos.approx.ftz.f32 $0, $1;")
     else:
@@ -76,7 +76,7 @@ def rough_cos(angle: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def arccos(u: tl.tensor) -> tl.tensor:
-    """Within 5e-7. Rounding may have left u just outside [-1, 1]."""
+    """Returns arccos(u) within 5e-7. Rounding may have left u just outside [-1, 1]."""
     a = tl.minimum(tl.abs(u), 1)
     ratio = 0.0308918810 + a * (-0.0170881256 + a * (0.0066700901 + a * -0.0012624911))
     ratio = 1.5707963050 + a * (
@@ -88,7 +88,7 @@ def arccos(u: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def in_product_layout(tile: tl.tensor) -> tl.tensor:
-    """The tile, held as a product's result is. From there it is an operand at no cost."""
+    """Spreads a tile over the threads as a product's result, so it is an operand at no cost."""
     if INTERPRETED:
         return tile
     else:
@@ -98,7 +98,7 @@ def in_product_layout(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded_bits(value: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
-    """The nearest float32 whose last bits are zero. A NaN may become zero."""
+    """Returns the nearest float32 whose last DROPPED bits are zero. A NaN may become zero."""
     bits = value.to(tl.int32, bitcast=True) + (1 << (DROPPED - 1))
     return (bits & -(1 << DROPPED)).to(tl.float32, bitcast=True)
 
@@ -111,7 +111,7 @@ def _split_for_tf32(value: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def add_product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """sums + a b, on the tensor cores."""
+    """Returns sums + a @ b, computed on the tensor cores."""
     if PRECISION == "tf32x3":
         # Triton's own mode of this name spends two more instructions per result on infinities.
         a_high, a_low = _split_for_tf32(a)
@@ -135,7 +135,7 @@ def load_widened(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def bfloat16_bits(value: tl.tensor) -> tl.tensor:
-    """For the interpreter, which would truncate where a GPU rounds to nearest."""
+    """Rounds to the nearest bfloat16 as a GPU does. The interpreter would truncate."""
     bits = value.to(tl.uint32, bitcast=True)
     return tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
 
@@ -149,7 +149,7 @@ def store_rounded(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None
 
 @triton.jit
 def lanes(SIZE: tl.constexpr) -> tl.tensor:
-    """0 to SIZE - 1. Indices are 64-bit from the start, so no offset can overflow."""
+    """Returns 0 to SIZE - 1. Indices are 64-bit from the start, so no offset can overflow."""
     return tl.arange(0, SIZE).to(tl.int64)
 
 
@@ -160,7 +160,7 @@ def program(AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def threads_last(offsets: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
-    """The offsets, LAST wide, marked so that threads spread over their last dimensions first.
+    """Marks offsets that are LAST wide, so that threads spread over their last dimensions first.
 
     Triton orders the dimensions by contiguity, and 3.6 and 3.7 break ties in opposite ways. The
     mark is safe only for addressing a pointer of unknown alignment, which is never vectorised.
@@ -177,14 +177,14 @@ def threads_last(offsets: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def program_pair(extent: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Two block indices from axis 0, the only long one. The second covers `extent`."""
+    """Reads two block indices from grid axis 0, the only long one. The second covers `extent`."""
     blocks = tl.cdiv(extent, BLOCK).to(tl.int32)
     return (tl.program_id(0) // blocks).to(tl.int64), (tl.program_id(0) % blocks).to(tl.int64)
 
 
 @triton.jit
-def share(extent: tl.tensor, BLOCK: tl.constexpr, AXIS: tl.constexpr) -> tl.tuple:
-    """This program's part of `extent`, in whole blocks, where AXIS splits a sum."""
+def split_range(extent: tl.tensor, BLOCK: tl.constexpr, AXIS: tl.constexpr) -> tl.tuple:
+    """Returns this program's range of `extent`, in whole blocks, where AXIS splits a sum."""
     size = tl.cdiv(tl.cdiv(extent, BLOCK), tl.num_programs(AXIS)).to(tl.int64) * BLOCK
     start = tl.program_id(AXIS) * size
     return start, tl.minimum(start + size, extent)

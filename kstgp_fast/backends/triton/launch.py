@@ -1,4 +1,4 @@
-"""What the launchers share: declaring and starting a kernel, sizing tiles, splitting sums."""
+"""Declares and starts kernels, sizes their tiles and splits their sums, for all methods."""
 
 import functools
 import inspect
@@ -15,24 +15,24 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 WARPS = 4
 THREADS = 32 * WARPS
-UNROLLED_POINTS = 8  # more points than this run in a loop
+UNROLLED_POINTS = 8  # More points than this run in a loop.
 
 # The workspace holds at most two buffers of partial sums and one batch of work that is done in
-# several launches, such as some inputs' tables: under 256 MB in all.
+# several launches, such as some inputs' series. That is under 256 MB in all.
 PARTIAL_SUM_BYTES = 60_000_000
 BATCH_BYTES = 128_000_000
 
-# Several waves of programs, so that the last one's idle processors cost little.
+# A launch has several waves of programs, so that the last one's idle processors cost little.
 _PROGRAMS_PER_PROCESSOR = 12
 # A program of matrix products takes the registers of several others, and counts as so many.
 DOT_WEIGHT = 8
-# The most rows that a product sums in one go. Its roundings all lean one way where rows repeat, and
-# always on tensor cores, which round towards zero: that can shrink a sum this long by 4e-5.
+# A product sums at most so many rows in one go. Its roundings all lean one way where rows repeat,
+# and always on tensor cores, which round towards zero. That can shrink a sum this long by 4e-5.
 LONGEST_SUM = 8192
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit` that compiles again only for the alignment of the named arguments.
+    """Declares a kernel that compiles again only for the alignment of the named arguments.
 
     Integer arguments are annotated as tl.int64, so their size changes nothing either.
     """
@@ -57,24 +57,26 @@ def launch(
 
 
 class Machine(NamedTuple):
+    """Describes a GPU, or the interpreter, as far as tiles and grids depend on it."""
+
     processors: int
     # The interpreter's time goes by operations and not by elements, so it takes few, large tiles.
     large_tiles: bool
     # Before Hopper a product's right operand lies in registers, where a wide one would spill.
     # So it does on sm_120, and on sm_100 wide tiles exceed the tensor memory.
     wide_products: bool = True
-    table_was_timed: bool = False
+    series_was_timed: bool = False
 
     @property
     def product_columns(self) -> int:
         return 128 if self.wide_products else 64
 
     def tile(self, size: int, extent: int, largest: int) -> int:
-        """`size`, or with large tiles whatever covers `extent`, up to `largest`."""
+        """Returns `size`, or with large tiles whatever covers `extent`, up to `largest`."""
         return min(power_of_two(extent), largest) if self.large_tiles else size
 
     def splits(self, programs: int, steps: int, fewest_steps: int, split_bytes: int) -> int:
-        """Into how many partial sums to cut a loop of `steps`, so that the GPU has enough to do."""
+        """Returns how many partial sums a loop of `steps` needs to keep the GPU busy."""
         wanted = ceil_div(self.processors * _PROGRAMS_PER_PROCESSOR, max(programs, 1))
         most = min(steps // fewest_steps, PARTIAL_SUM_BYTES // max(split_bytes, 1))
         return max(ceil_div(steps, max(ceil_div(steps, max(min(wanted, most), 1)), 1)), 1)
@@ -88,7 +90,7 @@ def _gpu(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
     hopper = not torch.version.hip and gpu.major == 9
     return Machine(
-        gpu.multi_processor_count, large_tiles=False, wide_products=hopper, table_was_timed=hopper
+        gpu.multi_processor_count, large_tiles=False, wide_products=hopper, series_was_timed=hopper
     )
 
 
@@ -104,7 +106,7 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def total(partials: Tensor, dtype: torch.dtype) -> Tensor:
+def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
     """Adds up partial sums. Torch's sum uses no atomics, so its order is fixed.
 
     The result is never a view, which autograd would not let the caller change in place.

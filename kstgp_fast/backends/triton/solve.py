@@ -1,4 +1,4 @@
-"""From control points to curves and back. csrc/math/solve.h has the same steps.
+"""Turns control points into curves, and takes gradients back. csrc/math/solve.h has the same steps.
 
 A tile is (row, column, neuron), and vectors lie along the columns. Up to eight points one thread
 holds a whole neuron and the loops unroll, which folds every mask into a choice of register.
@@ -42,7 +42,7 @@ def _without_line(
     real: tl.tensor,
     POINTS: tl.constexpr,
 ) -> tl.tuple:
-    """The residuals about the least-squares line, and that line's mean and slope."""
+    """Returns the residuals about the least-squares line, and that line's mean and slope."""
     mean = _sum(value) / POINTS
     centred = tl.where(real, value - mean, 0)
     slope = _sum(deviation * centred) * inverse_spread
@@ -53,7 +53,7 @@ def _without_line(
 def _factor(
     covariance: tl.tensor, noise: tl.tensor, POINTS: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tuple:
-    """L^T above the diagonal and 1 / D, where K + noise I = L D L^T, from K above the diagonal.
+    """Returns L^T and 1 / D, where K + noise I = L D L^T. Both matrices lie above the diagonal.
 
     With next to no noise, rounding can leave the matrix indefinite. Only the neurons where it did
     get more noise, so a well-posed one is never disturbed.
@@ -86,6 +86,7 @@ def _factor(
 def _substitute(
     factors: tl.tuple, vector: tl.tensor, POINTS: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tensor:
+    """Returns (K + noise I)^-1 vector, given the result of `_factor`."""
     upper, inverse_pivots = factors
     row = tl.arange(0, upper.shape[0])[:, None, None]
     column = tl.arange(0, upper.shape[1])[None, :, None]
@@ -101,18 +102,18 @@ def _substitute(
 
 @kernel()
 def solve_kernel(
-    curves: tl.tensor,  # (inputs, fields, outputs): written, or in the backward their gradient
-    control_x: tl.tensor,
-    control_y: tl.tensor,
-    lengthscales: tl.tensor,
-    alphas: tl.tensor,
-    noises: tl.tensor,
-    grad_control_x: tl.tensor,  # The gradients are dense, or None.
-    grad_control_y: tl.tensor,
-    grad_lengthscales: tl.tensor,
-    grad_alphas: tl.tensor,
-    grad_noises: tl.tensor,
-    x_by_output: tl.int64,  # The parameters' strides.
+    curves: tl.tensor,  # (inputs, fields, outputs): the result, or with BACKWARD its gradient
+    control_x: tl.tensor,  # (outputs, inputs, points), strided
+    control_y: tl.tensor,  # (outputs, inputs, points), strided
+    lengthscales: tl.tensor,  # (outputs, inputs), strided
+    alphas: tl.tensor,  # (outputs, inputs), strided
+    noises: tl.tensor,  # (outputs, inputs), strided
+    grad_control_x: tl.tensor,  # (outputs, inputs, points), or None
+    grad_control_y: tl.tensor,  # (outputs, inputs, points), or None
+    grad_lengthscales: tl.tensor,  # (outputs, inputs), or None
+    grad_alphas: tl.tensor,  # (outputs, inputs), or None
+    grad_noises: tl.tensor,  # (outputs, inputs), or None
+    x_by_output: tl.int64,  # These are the parameters' strides, which are 0 where they broadcast.
     x_by_input: tl.int64,
     x_by_point: tl.int64,
     y_by_output: tl.int64,
@@ -134,6 +135,12 @@ def solve_kernel(
     UNROLL: tl.constexpr,
     NEURONS: tl.constexpr,
 ) -> None:
+    """Computes weights = (K + noise I)^-1 (gain * control_y - line), or the gradients through it.
+
+    K[j, l] is k(control_x[j] - control_x[l]), and the line is the least-squares fit if LINEAR and
+    otherwise zero. Each program handles NEURONS neurons. With BACKWARD, it repeats their solve,
+    solves once more for the weights' gradient, and writes the parameters' gradients.
+    """
     neuron = program(0) * NEURONS + lanes(NEURONS)[None, None, :]
     exists = neuron < inputs * outputs
     neuron = tl.minimum(neuron, inputs * outputs - 1)

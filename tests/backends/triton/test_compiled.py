@@ -53,6 +53,7 @@ def assert_two_special_functions_per_value(record, code):
     assert len(code) / values < 26
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", LIMITS)
 def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
     """One test for each target, because parallel test processes could not share a fixture.
@@ -75,7 +76,7 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
         if target in ("sm_80", "sm_90"):  # The tiles were sized for their registers.
             assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
         assert (kernel.tensor_core_instructions > 0) == (name in PRODUCTS | TRANSFORMS), name
-        assert name == "window_kernel" or not kernel.code.count("ATOM", "ATOMG", "RED", "REDG")
+        assert name == "interval_kernel" or not kernel.code.count("ATOM", "ATOMG", "RED", "REDG")
         if name == "summed_forward_kernel" and record["case"]["layout"] == "exact":
             assert_two_special_functions_per_value(record, kernel.code.loops()[-1])
         if name == "channels_forward_kernel":
@@ -92,6 +93,7 @@ def test_one_more_than_a_limit_is_an_excess(resource):
     assert f"{resource} = {most[resource]}" in line
 
 
+@pytest.mark.slow
 def test_compilations_grids_and_workspace():
     """The tensors have no memory, so this also fails if a launcher waits for a value."""
     for layout, runs in ahead_of_time("dry-run").items():

@@ -48,11 +48,13 @@ def test_exact_is_reported_and_runs(triton_route, launches, method, rows, dtype,
 )
 @pytest.mark.parametrize("timed", [True, False])
 def test_auto_takes_the_table_where_it_won(triton_route, monkeypatch, shape, table_won, timed):
-    from kstgp_fast.backends.triton import backend, launch, summed, table
+    from kstgp_fast.backends.triton import backend, launch
+    from kstgp_fast.backends.triton.exact import summed
+    from kstgp_fast.backends.triton.series import layer as series
 
-    machine = launch.Machine(132, False, table_was_timed=timed)
+    machine = launch.Machine(132, False, series_was_timed=timed)
     monkeypatch.setattr(backend, "machine_of", lambda _: machine)
-    for module in (summed, table):
+    for module in (summed, series):
         for name in ("forward", "backward"):
             monkeypatch.setattr(module, name, lambda *_, module=module: module)
     rows, width, outputs = shape
@@ -60,7 +62,7 @@ def test_auto_takes_the_table_where_it_won(triton_route, monkeypatch, shape, tab
         x, curves = torch.empty(rows, width), torch.empty(width, 16, outputs)
         grad = torch.empty(rows, outputs)
     kernels, spec = backend.TritonBackend(), Spec("summed", "zero", "auto", 1.0)
-    expected = table if table_won and timed else summed
+    expected = series if table_won and timed else summed
     assert kernels.evaluate(x, curves, spec) is expected
     assert kernels.evaluate_backward(grad, x, curves, spec, None) is expected
 

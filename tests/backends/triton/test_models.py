@@ -14,7 +14,7 @@ KERNELS = {
     "activation": {"channels_forward", "channels_backward"},
     "convolution": EXACT,
     "tied convolution": TIED,
-    "table convolution": {"table_forward", "table_input"},
+    "table convolution": {"series_forward", "series_input"},
 }
 
 

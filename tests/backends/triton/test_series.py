@@ -1,4 +1,4 @@
-"""The GPU's table method: its accuracy, and what it leaves to the exact kernel."""
+"""Tests the series method's accuracy, and what it leaves to the exact kernel."""
 
 import math
 
@@ -13,20 +13,21 @@ from ...support import oracle
 from ...support.contract import assert_linear, inputs, neurons, results
 from ...support.harsh import assert_table_holds, problems
 
-PRODUCTS = {"table_forward", "table_input", "table_coefficient"}
+PRODUCTS = {"series_forward", "series_input", "series_coefficient"}
 
 
 def choice(route, tensors):
     return F.choose_method(*(t.to(route.device) for t in tensors), method="table")
 
 
+@pytest.mark.slow
 @settings(max_examples=max(settings().max_examples // 4, 1))
 @given(problem=problems(points=st.sampled_from([6, 8])))
-def test_the_table_holds_the_tolerances_wherever_float32_can(triton_route, problem):
+def test_the_series_holds_the_tolerances_wherever_float32_can(triton_route, problem):
     assert_table_holds(triton_route, **problem)
 
 
-def test_the_table_alone_serves_an_ordinary_layer(triton_route, launches):
+def test_the_series_alone_serves_an_ordinary_layer(triton_route, launches):
     tensors = [inputs(100, 2), *neurons((5, 2))]
     found = choice(triton_route, tensors)
     assert (found.method, found.table_share, found.outliers) == ("table", 1, 0)
@@ -68,7 +69,7 @@ def test_an_input_without_a_series(triton_route, cause):
 
 
 def test_rows_only_where_the_curves_have_died_away(triton_route):
-    """The window would span the control points, where the curves are a million times larger."""
+    """The interval would span the control points, where the curves are a million times larger."""
     x = inputs(40, 1)
     gaussian = {"lengthscale": (1, 1), "alpha": (100, 100)}
     tensors = [3.3 * x.sign() + 0.1 * x, *neurons((3, 1), **gaussian)]
@@ -78,7 +79,7 @@ def test_rows_only_where_the_curves_have_died_away(triton_route):
 
 @pytest.mark.parametrize("points", [1, 2])
 def test_rows_that_crowd_around_points_in_one_place(triton_route, points):
-    """The kernel's derivatives vanish there, and one far row would stretch a series' window."""
+    """The kernel's derivatives vanish there, and one far row would stretch a series' interval."""
     x = 0.01 * inputs(2000, 1)
     x[0] = 3
     tensors = [x, *neurons((4, 1), points, lengthscale=(1, 1))]

@@ -62,7 +62,7 @@ def test_tied_splits(triton_route, gpu_tiles, launches, shape, kernel):
 
 def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
     gpu_tiles(0)
-    monkeypatch.setattr("kstgp_fast.backends.triton.tied.BATCH_BYTES", 1)
+    monkeypatch.setattr("kstgp_fast.backends.triton.tied.layer.BATCH_BYTES", 1)
     assert_linear(triton_route, [inputs(130, 3), *neurons((2, 3), 3, tied=True)])
     assert len(launches["tied_feature"]) == 3
 
@@ -70,7 +70,7 @@ def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
 def test_tied_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
     """The last launch has rows for only one of its two splits."""
     gpu_tiles(132)
-    monkeypatch.setattr("kstgp_fast.backends.triton.tied.LONGEST_SUM", 64)
+    monkeypatch.setattr("kstgp_fast.backends.triton.tied.layer.LONGEST_SUM", 64)
     tensors = [inputs(260, 2), *neurons((2, 2), 3, tied=True)]
     assert_linear(triton_route, tensors, wanted=("control_y",))
     assert [grid[1] for grid in launches["tied_coefficient"]] == [2, 2, 2]
@@ -79,7 +79,7 @@ def test_tied_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
 def test_a_cut_tied_sum_keeps_small_terms(triton_route, gpu_tiles, monkeypatch):
     """The only feature is 1. In one long float32 sum, each of the ones would be lost."""
     gpu_tiles(0)
-    monkeypatch.setattr("kstgp_fast.backends.triton.tied.LONGEST_SUM", 64)
+    monkeypatch.setattr("kstgp_fast.backends.triton.tied.layer.LONGEST_SUM", 64)
     grad = torch.zeros(192, 2)
     grad[0], grad[64::32] = 2.0**24, 1
     tensors = [inputs(192, 1), *neurons((2, 1), 1, tied=True)]
@@ -89,57 +89,58 @@ def test_a_cut_tied_sum_keeps_small_terms(triton_route, gpu_tiles, monkeypatch):
     assert got["control_y"].flatten().tolist() == [2.0**24 + 4] * 2
 
 
-def test_table_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
+def test_series_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
     gpu_tiles(12)
-    monkeypatch.setattr("kstgp_fast.backends.triton.table.LONGEST_SUM", 768)
+    monkeypatch.setattr("kstgp_fast.backends.triton.series.layer.LONGEST_SUM", 768)
     tensors = [0.02 * inputs(2000, 1), *neurons((2, 1), 3)]
     tensors[0][3] = 30
     assert_linear(triton_route, tensors, method="table", wanted=("control_y",))
-    assert [grid[1] for grid in launches["table_coefficient"]] == [2, 2]
+    assert [grid[1] for grid in launches["series_coefficient"]] == [2, 2]
 
 
-def test_a_window_spans_the_rows_of_every_program(triton_route, gpu_tiles, launches):
-    from kstgp_fast.backends.triton import table_plan
+def test_an_interval_spans_the_rows_of_every_program(triton_route, gpu_tiles, launches):
+    from kstgp_fast.backends.triton import plan
+    from kstgp_fast.backends.triton.series import planning
 
     gpu_tiles(132)
     x = (inputs(512, 17) + torch.linspace(-1.5, 1.5, 17)).to(triton_route.device)
     parameters = Neurons(*(t.to(x.device) for t in neurons((1, 17), 3)))
     curves = backend_for(x.device).solve(parameters, Spec("summed", "zero", "table", 1.0))
-    windows = table_plan.make_plan(x, curves).windows
-    assert launches["window"] == [(1, 2)]
-    assert torch.equal(windows[:, table_plan.LOW.value], x.amin(0))
-    assert torch.equal(windows[:, table_plan.HIGH.value], x.amax(0))
+    intervals = planning.make_plan(x, curves).intervals
+    assert launches["interval"] == [(1, 2)]
+    assert torch.equal(intervals[:, plan.LOW.value], x.amin(0))
+    assert torch.equal(intervals[:, plan.HIGH.value], x.amax(0))
 
 
-def test_table_inputs_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
+def test_series_inputs_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
     """The second group's series are longer than the first's."""
-    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
+    monkeypatch.setattr("kstgp_fast.backends.triton.series.layer.BATCH_BYTES", 1)
     tensors = [inputs(20, 66), *neurons((2, 66), 3)]
     tensors[0][:, :64] *= 0.1
     assert_linear(triton_route, tensors, method="table")
-    assert len(launches["table_forward"]) == len(launches["table_coefficient"]) == 2
+    assert len(launches["series_forward"]) == len(launches["series_coefficient"]) == 2
 
 
 def test_a_short_last_batch_keeps_to_its_columns(triton_route, launches, monkeypatch):
     """Its tile is wider than its one input. Past that input lies the start of the next row."""
-    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
+    monkeypatch.setattr("kstgp_fast.backends.triton.series.layer.BATCH_BYTES", 1)
     tensors = [0.02 * inputs(16, 65), *neurons((2, 65), 3)]
     assert_linear(triton_route, tensors, method="table", wanted=("x",))
-    assert len(launches["table_input"]) == 2
+    assert len(launches["series_input"]) == 2
 
 
-def test_table_splits_the_inputs(triton_route, gpu_tiles, launches):
+def test_series_splits_the_inputs(triton_route, gpu_tiles, launches):
     gpu_tiles(132)
     tensors = [0.1 * inputs(16, 19), *neurons((2, 19), 3)]
     assert_linear(triton_route, tensors, method="table", wanted=())
-    assert launches["table_forward"] == [(1, 2)]
+    assert launches["series_forward"] == [(1, 2)]
 
 
-def test_table_outputs_in_blocks_and_panels(triton_route, gpu_tiles, launches, monkeypatch):
+def test_series_outputs_in_blocks_and_panels(triton_route, gpu_tiles, launches, monkeypatch):
     gpu_tiles(0)
-    monkeypatch.setattr("kstgp_fast.backends.triton.table.BATCH_BYTES", 1)
+    monkeypatch.setattr("kstgp_fast.backends.triton.series.layer.BATCH_BYTES", 1)
     assert_linear(triton_route, [inputs(16, 1), *neurons((260, 1), 3)], method="table")
-    assert launches["table_forward"] == [(2, 1), (1, 1)]
+    assert launches["series_forward"] == [(2, 1), (1, 1)]
 
 
 @pytest.mark.parametrize("layout", ["exact", "table", "channels"])

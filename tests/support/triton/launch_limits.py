@@ -23,9 +23,9 @@ LIMITS = {
 
 PRODUCTS = {
     *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
-    *(f"table_{name}_kernel" for name in ("forward", "input", "coefficient")),
+    *(f"series_{name}_kernel" for name in ("forward", "input", "coefficient")),
 }
-TRANSFORMS = {"series_kernel", "series_adjoint_kernel"}
+TRANSFORMS = {"series_transform_kernel", "series_adjoint_kernel"}
 # Only those kernels use the tensor cores, and so tensor memory and much shared memory. To save time
 # the suite compiles no others for these targets; `compile-all` does.
 ONLY_PRODUCTS_ON = ("sm_100", "sm_120")

@@ -1,11 +1,11 @@
-"""The table method: each curve as a Chebyshev series, and the layer as products on tensor cores.
+"""Runs a layer as products on tensor cores, with each curve as a Chebyshev series.
 
-    y[r, o] = sum_k sum_i T_k(u[r, i]) coefficient[i, k, o]
+    y[r, o] = sum over i and k of T_k(u[r, i]) * coefficients[i, k, o]
 
-is one matrix product for each order k. The coefficients shrink geometrically, so only the first
-orders need split operands and three products; for the others, one product of 16-bit numbers does.
-The backward takes x's gradient from a table of the slopes. The coefficients' gradient goes to the
-nodes, and through the exact backward there.
+That is one matrix product for each order k. The coefficients shrink geometrically, so only the
+first orders need split operands and three products. For the others, one product of 16-bit numbers
+is enough. The backward takes x's gradient from a series of the slopes. It carries the coefficients'
+gradient to the nodes, and the exact backward takes it on from there.
 """
 
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.curves import Grads
-from ..base import WantedGradients
-from . import summed
-from .launch import (
+from ...._core.curves import Grads
+from ...base import WantedGradients
+from ..exact import summed
+from ..launch import (
     BATCH_BYTES,
     DOT_WEIGHT,
     LONGEST_SUM,
@@ -25,16 +25,17 @@ from .launch import (
     launch,
     machine_of,
     power_of_two,
+    sum_partials,
     tf32_allowed,
-    total,
 )
-from .table_operands import parts_of, variables_of
-from .table_plan import GROUP, Plan, make_plan, order_capacity
-from .table_products import table_coefficient_kernel, table_forward_kernel, table_input_kernel
-from .table_series import ORDER_BLOCK, at_nodes, pitch, table_of
+from ..plan import Plan
+from .coefficients import ORDER_BLOCK, coefficients_of, gradient_at_nodes, pitch
+from .operands import high_low_of, variables_of
+from .planning import INPUT_GROUP, make_plan, order_capacity
+from .products import series_coefficient_kernel, series_forward_kernel, series_input_kernel
 
-# Terms down to exp(-decay) are split, by whether tf32 is allowed. A single float16 product errs by
-# 3e-4 and a bfloat16 one by 2.4e-3; what is left costs a quarter of the tolerances.
+# Terms down to exp(-decay) are split, and the key is whether tf32 is allowed. A single float16
+# product errs by 3e-4 and a bfloat16 one by 2.4e-3, so the rest cost a quarter of the tolerances.
 _FORWARD_DECAY = {False: 5.1, True: 0.0}
 _BACKWARD_DECAY = {False: 6.2, True: 2.0}
 
@@ -46,7 +47,8 @@ class _Tile(NamedTuple):
     stages: int = 3
 
 
-# By Machine.wide_products. The largest that do not spill, and whose stages fit in shared memory.
+# These are the largest tiles that do not spill, and whose stages fit in shared memory. The inner
+# key is Machine.wide_products.
 _TILES = {
     "forward": {True: _Tile(128, 16, 128), False: _Tile(128, 16, 64, stages=2)},
     "input": {True: _Tile(128, 64, 64), False: _Tile(128, 32, 64, stages=2)},
@@ -59,7 +61,7 @@ def _tile(product: str, x: Tensor, outputs: int) -> dict[str, int]:
     tile = _TILES[product][machine.wide_products]
     sizes = {
         "ROWS": machine.tile(tile.rows, len(x), 1024),
-        "INPUTS": machine.tile(tile.inputs, x.shape[1], GROUP.value),
+        "INPUTS": machine.tile(tile.inputs, x.shape[1], INPUT_GROUP.value),
         "OUTPUTS": machine.tile(min(power_of_two(outputs), tile.outputs), outputs, 256),
     }
     options = {"num_warps": 8, "num_stages": tile.stages}
@@ -67,8 +69,8 @@ def _tile(product: str, x: Tensor, outputs: int) -> dict[str, int]:
 
 
 def _panels(curves: Tensor) -> list[slice]:
-    """As many outputs at a time as the workspace has one group's tables for."""
-    group_bytes = min(len(curves), GROUP.value) * order_capacity(curves) * curves.itemsize
+    """Cuts the outputs into panels, so that one input group's coefficients fit the workspace."""
+    group_bytes = min(len(curves), INPUT_GROUP.value) * order_capacity(curves) * curves.itemsize
     size = max(BATCH_BYTES // group_bytes // 256, 1) * 256
     return [slice(first, first + size) for first in range(0, curves.shape[2], size)]
 
@@ -78,10 +80,14 @@ def _joined(panels: list[Tensor]) -> Tensor:
 
 
 def _batches(curves: Tensor, plan: Plan) -> Iterator[tuple[slice, Plan]]:
-    """As many groups of inputs at a time as the workspace has tables for."""
-    group_bytes = GROUP.value * order_capacity(curves) * pitch(curves.shape[2]) * curves.itemsize
-    groups = ceil_div(len(curves), GROUP.value)
-    size = GROUP.value * ceil_div(groups, ceil_div(groups, max(BATCH_BYTES // group_bytes, 1)))
+    """Cuts the inputs into batches of whole groups, whose coefficients fit the workspace."""
+    group_bytes = (
+        INPUT_GROUP.value * order_capacity(curves) * pitch(curves.shape[2]) * curves.itemsize
+    )
+    groups = ceil_div(len(curves), INPUT_GROUP.value)
+    size = INPUT_GROUP.value * ceil_div(
+        groups, ceil_div(groups, max(BATCH_BYTES // group_bytes, 1))
+    )
     for first in range(0, len(curves), size):
         batch = slice(first, first + size)
         yield batch, Plan._make(tensor[batch] for tensor in plan)
@@ -94,18 +100,23 @@ def _forward_panel(x: Tensor, curves: Tensor) -> Tensor:
     splits = machine_of(x.device).splits(
         2 * DOT_WEIGHT * programs, ceil_div(inputs, tile["INPUTS"]), 1, 4 * rows * outputs
     )
-    y, largest = summed.forward_partials(x, curves, plan, splits), plan.sizes.amax(0)
+    y, largest = summed.forward_partials(x, curves, plan, splits), plan.bounds.amax(0)
     variables, _ = variables_of(x, plan, True, False)
-    for batch, part in _batches(curves, plan):
+    for batch, batch_plan in _batches(curves, plan):
         launch(
-            table_forward_kernel,
+            series_forward_kernel,
             (programs, splits),
-            *(variables[:, batch], part.counts, largest, table_of(curves[batch], part, largest)),
-            *(y, len(part.counts), rows, inputs, outputs),
+            *(
+                variables[:, batch],
+                batch_plan.counts,
+                largest,
+                coefficients_of(curves[batch], batch_plan, largest),
+            ),
+            *(y, len(batch_plan.counts), rows, inputs, outputs),
             CAPACITY=order_capacity(curves),
             **tile,
         )
-    return total(y, x.dtype)
+    return sum_partials(y, x.dtype)
 
 
 def forward(x: Tensor, curves: Tensor) -> Tensor:
@@ -114,8 +125,9 @@ def forward(x: Tensor, curves: Tensor) -> Tensor:
 
 
 def _series_gradient(
-    angles: Tensor, parts: Tensor, curves: Tensor, plan: Plan, tile: dict[str, int]
+    angles: Tensor, grad_high_low: Tensor, curves: Tensor, plan: Plan, tile: dict[str, int]
 ) -> Tensor:
+    """Returns the gradient of one batch's coefficients, as (batch, capacity, pitch)."""
     (batch, rows), outputs, capacity = angles.shape, curves.shape[2], order_capacity(curves)
     shape, order_blocks = (batch, capacity, pitch(outputs)), capacity // ORDER_BLOCK.value
     programs = ceil_div(batch, tile["INPUTS"]) * ceil_div(outputs, tile["OUTPUTS"])
@@ -126,39 +138,53 @@ def _series_gradient(
     blocks, at_once = rows // tile["ROWS"], splits * max(LONGEST_SUM // tile["ROWS"], 1)
     for first in range(0, blocks, at_once):
         launch(
-            table_coefficient_kernel,
+            series_coefficient_kernel,
             (programs, splits, order_blocks),
-            *(angles, parts, plan.counts, grad_series, first, min(at_once, blocks - first)),
+            *(angles, grad_high_low, plan.counts, grad_series, first, min(at_once, blocks - first)),
             *(batch, rows, outputs),
             **tile,
         )
-    return total(grad_series, curves.dtype)
+    return sum_partials(grad_series, curves.dtype)
 
 
 def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
     (rows, inputs), outputs = x.shape, curves.shape[2]
     plan = make_plan(x, curves, _BACKWARD_DECAY[tf32_allowed()])
     grad_x, grad_curves = summed.backward(grad, x, curves, wanted, plan)
-    (variables, angles), parts = variables_of(x, plan, wanted.x, wanted.curves), parts_of(grad)
+    (variables, angles), grad_high_low = (
+        variables_of(x, plan, wanted.x, wanted.curves),
+        high_low_of(grad),
+    )
     shared = {"SPLIT_GRAD": grad.dtype != torch.bfloat16, "CAPACITY": order_capacity(curves)}
     if grad_x is not None:
         tile = {**_tile("input", x, outputs), **shared}
-        for batch, part in _batches(curves, plan):
+        for batch, batch_plan in _batches(curves, plan):
             own = curves[batch]
             launch(
-                table_input_kernel,
+                series_input_kernel,
                 (ceil_div(len(own), tile["INPUTS"]) * ceil_div(rows, tile["ROWS"]),),
-                *(variables[:, batch], parts, part.counts, table_of(own, part, None)),
+                *(
+                    variables[:, batch],
+                    grad_high_low,
+                    batch_plan.counts,
+                    coefficients_of(own, batch_plan, None),
+                ),
                 *(grad_x[:, batch], len(own), rows, inputs, outputs),
                 **tile,
             )
     del variables
     if grad_curves is not None:
         tile = {**_tile("coefficient", x, outputs), **shared}
-        for batch, part in _batches(curves, plan):
+        for batch, batch_plan in _batches(curves, plan):
             own = curves[batch]
-            nodes = at_nodes(_series_gradient(angles[batch], parts, own, part, tile), own, part)
-            _, found = summed.backward(*nodes, own, wanted._replace(x=False), None, part.counts)
+            nodes = gradient_at_nodes(
+                _series_gradient(angles[batch], grad_high_low, own, batch_plan, tile),
+                own,
+                batch_plan,
+            )
+            _, found = summed.backward(
+                *nodes, own, wanted._replace(x=False), None, batch_plan.counts
+            )
             assert found is not None
             grad_curves[batch].add_(found)
             del nodes, found

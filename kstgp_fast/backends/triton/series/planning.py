@@ -1,60 +1,53 @@
-"""Plans each input's Chebyshev series on the device: its window, its variable and its length.
+"""Plans each input's Chebyshev series on the device: its interval, its variable and its length.
 
-The window is the stretch that the rows touch. Over it, with y = (x - centre) / width, the series
+The interval is the stretch that the rows touch. Over it, with y = (x - centre) / width, the series
 runs in u, which is y / sqrt(1 + y^2) scaled to [-1, 1]. That spends the terms among the control
 points, where curves bend. Terms shrink as exp(-rate k), and the rate follows from the nearest
-singularity: a pole of the kernel, or x = infinity.
+singularity, which is a pole of the kernel or x = infinity.
 
 Rows far from the control points, non-finite ones, and neurons much sharper than their input's
-others are *leftovers*: the exact kernel adds them.
+others are *leftovers*, which the exact kernel adds. ../plan.py explains a plan's columns.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.curves import point_count
-from .curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE
-from .device_math import cos_of_turns, lanes, load_widened, program, share
-from .launch import ceil_div, kernel, launch, machine_of, power_of_two
+from ...._core.curves import point_count
+from ..curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE
+from ..device_math import cos_of_turns, lanes, load_widened, program, split_range
+from ..launch import ceil_div, kernel, launch, machine_of, power_of_two
+from ..plan import (
+    CENTRE,
+    COLUMNS,
+    FIRST,
+    HALF,
+    HIGH,
+    HIGHEST,
+    LAST,
+    LOW,
+    LOWEST,
+    MIDDLE,
+    NEAR,
+    NEAR_ROWS,
+    ORDERS,
+    OUTLIERS,
+    POLE,
+    SHARP_NEURONS,
+    SPLIT_ORDERS,
+    WIDTH,
+    Plan,
+    plan_entry,
+    serves,
+)
 
-GROUP = tl.constexpr(64)  # So many inputs have series of one length, and make one matrix product.
+# So many inputs have series of one length, and make one matrix product.
+INPUT_GROUP = tl.constexpr(64)
 # A series ends at exp(-13.5). With every curve as sharp as the sharpest, outputs then err by 7e-6.
 _DECAY = tl.constexpr(13.5)
 
-# The columns of Plan.windows and of Plan.counts.
-LOW, HIGH, CENTRE, WIDTH, MIDDLE, HALF, NEAR, POLE, FIRST, LAST, COLUMNS = map(
-    tl.constexpr, range(11)
-)
-LOWEST, HIGHEST, NEAR_ROWS, OUTLIERS, SHARP_NEURONS, ORDERS, SPLIT_ORDERS = map(
-    tl.constexpr, range(7)
-)
 _INFINITY = tl.constexpr(float("inf"))
-
-
-class Plan(NamedTuple):
-    windows: Tensor  # (inputs, COLUMNS), float32
-    counts: Tensor  # (inputs, COLUMNS), int64
-    sizes: Tensor  # (inputs, outputs): a bound on each curve, or -1 if it is a leftover
-    nodes: Tensor  # (inputs, capacity): where the curves are sampled
-
-
-@triton.jit
-def column(records: tl.tensor, i: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    return tl.load(records + i * COLUMNS + INDEX)
-
-
-@triton.jit
-def serves(x: tl.tensor, windows: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return (x >= column(windows, i, LOW)) & (x <= column(windows, i, HIGH))
-
-
-@triton.jit
-def has_leftovers(counts: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return tl.max(column(counts, i, OUTLIERS) + column(counts, i, SHARP_NEURONS)) > 0
 
 
 @triton.jit
@@ -63,15 +56,15 @@ def _squeezed(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_series(x: tl.tensor, windows: tl.tensor, i: tl.tensor) -> tl.tensor:
-    """u, for an x that is served."""
-    y = (x - column(windows, i, CENTRE)) * (1 / column(windows, i, WIDTH))
-    return (_squeezed(y) - column(windows, i, MIDDLE)) * (1 / column(windows, i, HALF))
+def series_variable(x: tl.tensor, intervals: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """Returns u, for an x that the series serves."""
+    y = (x - plan_entry(intervals, i, CENTRE)) * (1 / plan_entry(intervals, i, WIDTH))
+    return (_squeezed(y) - plan_entry(intervals, i, MIDDLE)) * (1 / plan_entry(intervals, i, HALF))
 
 
 @triton.jit
 def chebyshev(order: tl.tensor, node: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """T_order at one of `count` nodes."""
+    """Returns T_order at one of `count` nodes, which is cos(pi order (node + 1/2) / count)."""
     period = 4 * count.to(tl.float32)
     angle, inverse = order * (2 * node.to(tl.float32) + 1), tl.div_rn(1.0, period)
     return cos_of_turns((angle - period * tl.floor(angle * inverse + 0.5)) * inverse)
@@ -79,13 +72,13 @@ def chebyshev(order: tl.tensor, node: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _in_order(bits: tl.tensor) -> tl.tensor:
-    """A float's bits as an integer that sorts as the float does, or back again."""
+    """Turns a float's bits into an integer that sorts as the float does, or back again."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 @triton.jit
 def _survey(fields: tl.tensor, step: tl.tensor, points: tl.tensor) -> tl.tuple:
-    """A curve's distance to its poles, its outermost points, and its size but for the slope."""
+    """Returns a curve's pole distance, outermost points, size without the slope, and validity."""
     lengthscale = tl.load(fields + LENGTHSCALE * step)
     alpha = tl.load(fields + ALPHA * step)
     # The poles recede as alpha grows, but the kernel then grows on the way to them.
@@ -104,17 +97,26 @@ def _survey(fields: tl.tensor, step: tl.tensor, points: tl.tensor) -> tl.tuple:
 
 @kernel()
 def survey_kernel(
-    curves: tl.tensor,
-    windows: tl.tensor,
-    counts: tl.tensor,
-    sizes: tl.tensor,
+    curves: tl.tensor,  # (inputs, fields, outputs)
+    intervals: tl.tensor,  # (inputs, COLUMNS)
+    counts: tl.tensor,  # (inputs, COLUMNS)
+    bounds: tl.tensor,  # (inputs, outputs)
     inputs: tl.int64,
     outputs: tl.int64,
     points: tl.int64,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """From the curves alone: which are served, and how far out rows may lie."""
+    """Finds which curves a series can serve, and how far from their centre rows may lie.
+
+        pole = lengthscale * sqrt(2 alpha / (1 + alpha / 2))
+        reach = min(extent + 12 typical, 16 extent)
+        a curve is served if pole >= min(typical / 2.5, extent / 7)
+
+    Here `extent` is the mean half-span of an input's control points, and `typical` is the geometric
+    mean of its poles. Each program handles INPUTS inputs. It passes over their outputs once for
+    those means, and once more to judge and bound each curve. It also resets the counts of the rows.
+    """
     i = program(0) * INPUTS + lanes(INPUTS)
     exists = i < inputs
     i = tl.minimum(i, inputs - 1)
@@ -159,16 +161,16 @@ def survey_kernel(
         highest = tl.where(served, tl.maximum(highest, last), highest)
         sharp_count += (~served & (o < outputs)).to(tl.int32)
         inside = exists[:, None] & (o < outputs)
-        tl.store(sizes + i[:, None] * outputs + o, tl.where(served, size, -1), inside)
+        tl.store(bounds + i[:, None] * outputs + o, tl.where(served, size, -1), inside)
 
-    window, count = windows + i * COLUMNS, counts + i * COLUMNS
-    tl.store(window + LOW, centre - reach, exists)
-    tl.store(window + HIGH, centre + reach, exists)
-    tl.store(window + CENTRE, centre, exists)
-    tl.store(window + NEAR, extent + tl.min(near, 1), exists)
-    tl.store(window + POLE, tl.minimum(tl.min(finest, 1), reach), exists)
-    tl.store(window + FIRST, tl.min(lowest, 1), exists)
-    tl.store(window + LAST, tl.max(highest, 1), exists)
+    interval, count = intervals + i * COLUMNS, counts + i * COLUMNS
+    tl.store(interval + LOW, centre - reach, exists)
+    tl.store(interval + HIGH, centre + reach, exists)
+    tl.store(interval + CENTRE, centre, exists)
+    tl.store(interval + NEAR, extent + tl.min(near, 1), exists)
+    tl.store(interval + POLE, tl.minimum(tl.min(finest, 1), reach), exists)
+    tl.store(interval + FIRST, tl.min(lowest, 1), exists)
+    tl.store(interval + LAST, tl.max(highest, 1), exists)
     tl.store(count + LOWEST, 0x7F800000, exists)
     tl.store(count + HIGHEST, -0x7F800001, exists)
     tl.store(count + NEAR_ROWS, 0, exists)
@@ -177,16 +179,20 @@ def survey_kernel(
 
 
 @kernel()
-def window_kernel(
-    x: tl.tensor,
-    windows: tl.tensor,
-    counts: tl.tensor,
+def interval_kernel(
+    x: tl.tensor,  # (rows, inputs)
+    intervals: tl.tensor,  # (inputs, COLUMNS)
+    counts: tl.tensor,  # (inputs, COLUMNS)
     rows: tl.int64,
     inputs: tl.int64,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """From the rows: the least and the greatest within reach, and how many lie where."""
+    """Computes the minimum and the maximum over r of those x[r, i] that are within reach.
+
+    It also counts the rows that are out of reach, and those near the control points. Each program
+    handles one block of inputs and one range of rows, and merges its results with integer atomics.
+    """
     i = program(0) * INPUTS + lanes(INPUTS)
     exists = i < inputs
     own = tl.minimum(i, inputs - 1)[None, :]
@@ -194,16 +200,18 @@ def window_kernel(
     highest = -lowest
     outliers = tl.zeros((ROWS, INPUTS), tl.int32)
     near = outliers
-    start, stop = share(rows, ROWS, 1)
+    start, stop = split_range(rows, ROWS, 1)
     for first in range(start, stop, ROWS):
         r = first + lanes(ROWS)[:, None]
         inside = (r < rows) & exists[None, :]
         values = load_widened(x + r * inputs + i[None, :], inside)
-        served = inside & serves(values, windows, own)
+        served = inside & serves(values, intervals, own)
         lowest = tl.where(served, tl.minimum(lowest, values), lowest)
         highest = tl.where(served, tl.maximum(highest, values), highest)
         outliers += (inside & ~served).to(tl.int32)
-        close = tl.abs(values - column(windows, own, CENTRE)) <= column(windows, own, NEAR)
+        close = tl.abs(values - plan_entry(intervals, own, CENTRE)) <= plan_entry(
+            intervals, own, NEAR
+        )
         near += (served & close).to(tl.int32)
     # Integer atomics give the same result in any order.
     count = counts + i * COLUMNS
@@ -217,7 +225,7 @@ def window_kernel(
 
 @triton.jit
 def _pole_ellipse(a: tl.tensor, b: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """cosh(rate) for a pole at y = a + i b with b < 1, where the window maps to [low, high]."""
+    """Returns cosh(rate) for a pole at y = a + i b, b < 1, if the interval maps to [low, high]."""
     real, imaginary = 1 + a * a - b * b, 2 * a * b
     modulus = tl.sqrt(real * real + imaginary * imaginary)
     root_real = tl.sqrt((modulus + real) / 2)
@@ -230,42 +238,47 @@ def _pole_ellipse(a: tl.tensor, b: tl.tensor, low: tl.tensor, high: tl.tensor) -
 
 @kernel()
 def order_kernel(
-    windows: tl.tensor,
-    counts: tl.tensor,
-    nodes: tl.tensor,
+    intervals: tl.tensor,  # (inputs, COLUMNS)
+    counts: tl.tensor,  # (inputs, COLUMNS)
+    nodes: tl.tensor,  # (inputs, capacity)
     rows: tl.int64,
     inputs: tl.int64,
     capacity: tl.int64,
     split_decay: tl.float32,
 ) -> None:
-    """Tries 16 widths for each input of a group, and keeps the one whose series is shortest."""
-    i = program(0) * GROUP + lanes(GROUP)[:, None]
+    """Chooses each input's variable, and the series' length of about _DECAY / rate + 3 terms.
+
+    Each program handles one group of inputs. It tries 16 widths for each input and keeps the one
+    with the highest rate. The group's lowest rate then sets one even length for all. The program
+    writes the nodes, and empties the interval of any input that a series cannot serve.
+    """
+    i = program(0) * INPUT_GROUP + lanes(INPUT_GROUP)[:, None]
     exists = i < inputs
     i = tl.minimum(i, inputs - 1)
-    pole, anchor = column(windows, i, POLE), column(windows, i, CENTRE)
-    low = _in_order(column(counts, i, LOWEST).to(tl.int32)).to(tl.float32, bitcast=True)
-    high = _in_order(column(counts, i, HIGHEST).to(tl.int32)).to(tl.float32, bitcast=True)
-    start, stop = low - pole / 1024, high + pole / 1024  # A constant input needs some window too.
+    pole, anchor = plan_entry(intervals, i, POLE), plan_entry(intervals, i, CENTRE)
+    low = _in_order(plan_entry(counts, i, LOWEST).to(tl.int32)).to(tl.float32, bitcast=True)
+    high = _in_order(plan_entry(counts, i, HIGHEST).to(tl.int32)).to(tl.float32, bitcast=True)
+    start, stop = low - pole / 1024, high + pole / 1024  # Even a constant input needs some width.
     centre = tl.clamp(anchor, start, stop)
     trial = tl.arange(0, 16)[None, :]
     width = tl.maximum(stop - centre, centre - start) * tl.exp2(2 - 0.3 * trial.to(tl.float32))
     v_low, v_high = _squeezed((start - centre) / width), _squeezed((stop - centre) / width)
-    ellipse = (2 - tl.abs(v_low + v_high)) / (v_high - v_low)  # of x = infinity
-    # A pole beyond the window counts as at its edge: a Gaussian's tail is steep out there.
-    first = tl.clamp(column(windows, i, FIRST), start, stop) - centre
-    last = tl.clamp(column(windows, i, LAST), start, stop) - centre
+    ellipse = (2 - tl.abs(v_low + v_high)) / (v_high - v_low)  # This one passes x = infinity.
+    # A pole beyond the interval counts as at its edge: a Gaussian's tail is steep out there.
+    first = tl.clamp(plan_entry(intervals, i, FIRST), start, stop) - centre
+    last = tl.clamp(plan_entry(intervals, i, LAST), start, stop) - centre
     for step in range(9):
         place = (first + (last - first) * (step / 8)) / width
         found = _pole_ellipse(place, tl.minimum(pole / width, 0.9), v_low, v_high)
         ellipse = tl.minimum(ellipse, found)
-    ellipse = tl.where(ellipse > 1, ellipse, 1)  # NaN without rows or curves.
+    ellipse = tl.where(ellipse > 1, ellipse, 1)  # It is NaN without rows or curves.
     best = tl.max(ellipse, 1, keep_dims=True)
     chosen = trial == tl.min(tl.where(ellipse == best, trial, 16), 1, keep_dims=True)
     rate = tl.log(best + tl.sqrt(best * best - 1))
 
-    # A series errs by a share of the curve's size over the whole window, so the rows must not all
+    # A series errs by a share of the curve's size over the whole interval, so the rows must not all
     # lie where the curve has died away. And float32 must place the nodes finely enough.
-    near_rows, outliers = column(counts, i, NEAR_ROWS), column(counts, i, OUTLIERS)
+    near_rows, outliers = plan_entry(counts, i, NEAR_ROWS), plan_entry(counts, i, OUTLIERS)
     served = (near_rows > 0) & (8 * near_rows >= rows - outliers)
     served &= tl.abs(anchor) + tl.maximum(tl.abs(first), tl.abs(last)) < 64 * pole
     served &= rate * (capacity - 3) >= _DECAY
@@ -287,25 +300,25 @@ def order_kernel(
         tl.store(nodes + i * capacity + node, at, exists & (node < orders))
 
     tl.debug_barrier()  # Other threads may not have read these records yet.
-    window, count = windows + i * COLUMNS, counts + i * COLUMNS
-    tl.store(window + LOW, tl.where(served, low, _INFINITY), exists)
-    tl.store(window + HIGH, tl.where(served, high, -_INFINITY), exists)
-    tl.store(window + CENTRE, centre, exists)
-    tl.store(window + WIDTH, width, exists)
-    tl.store(window + MIDDLE, middle, exists)
-    tl.store(window + HALF, half, exists)
+    interval, count = intervals + i * COLUMNS, counts + i * COLUMNS
+    tl.store(interval + LOW, tl.where(served, low, _INFINITY), exists)
+    tl.store(interval + HIGH, tl.where(served, high, -_INFINITY), exists)
+    tl.store(interval + CENTRE, centre, exists)
+    tl.store(interval + WIDTH, width, exists)
+    tl.store(interval + MIDDLE, middle, exists)
+    tl.store(interval + HALF, half, exists)
     tl.store(count + OUTLIERS, tl.where(served, outliers, rows), exists)
     tl.store(count + ORDERS, orders, exists)
     tl.store(count + SPLIT_ORDERS, tl.minimum(split, orders), exists)
 
 
 def order_capacity(curves: Tensor) -> int:
-    """The most terms of a series. More points mean finer curves and a dearer exact kernel."""
+    """Returns the most terms of a series. More points mean finer curves, and so more terms."""
     return min(max(14 * power_of_two(point_count(curves)), 112), 448)
 
 
 def make_plan(x: Tensor, curves: Tensor, split_decay: float = 0.0) -> Plan:
-    """Terms down to exp(-split_decay) count among the SPLIT_ORDERS."""
+    """Plans a call. Terms down to exp(-split_decay) count among the SPLIT_ORDERS."""
     (rows, inputs), outputs = x.shape, curves.shape[2]
     machine, capacity = machine_of(x.device), order_capacity(curves)
     plan = Plan(
@@ -326,16 +339,16 @@ def make_plan(x: Tensor, curves: Tensor, split_decay: float = 0.0) -> Plan:
     row_block = machine.tile(1024 // input_block, rows, 1024)
     programs = ceil_div(inputs, input_block)
     launch(
-        window_kernel,
+        interval_kernel,
         (programs, machine.splits(programs, ceil_div(rows, row_block), 8, 0)),
-        *(x, plan.windows, plan.counts, rows, inputs),
+        *(x, plan.intervals, plan.counts, rows, inputs),
         ROWS=row_block,
         INPUTS=input_block,
     )
     launch(
         order_kernel,
-        (ceil_div(inputs, GROUP.value),),
-        *(plan.windows, plan.counts, plan.nodes, rows, inputs, capacity, split_decay),
+        (ceil_div(inputs, INPUT_GROUP.value),),
+        *(plan.intervals, plan.counts, plan.nodes, rows, inputs, capacity, split_decay),
         num_warps=8,
     )
     return plan

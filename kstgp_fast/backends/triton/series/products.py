@@ -1,17 +1,18 @@
-"""The table method's three products on the tensor cores: for y, for x and for the coefficients.
+"""Computes the series' three products on the tensor cores: for y, x and the coefficients.
 
-Each has two loops: three products for the first orders, whose operands are split, and one for the
-rest. All inputs of a block belong to one group of the plan, and so have the same orders.
+The first orders have split operands and take three products each, and the rest take one. All inputs
+of a block belong to one group of the plan, and so have the same orders. A launch covers `batch` of
+the layer's inputs.
 """
 
 import triton
 import triton.language as tl
 
-from . import halves
-from .device_math import in_product_layout, lanes, program, program_pair, rough_cos, share
-from .launch import kernel
-from .table_plan import ORDERS, SPLIT_ORDERS, column
-from .table_series import ORDER_BLOCK, copies_of, pitch_of
+from ..device_math import in_product_layout, lanes, program, program_pair, rough_cos, split_range
+from ..launch import kernel
+from ..plan import ORDERS, SPLIT_ORDERS, plan_entry
+from . import high_low
+from .coefficients import ORDER_BLOCK, gradient_slots, pitch_of
 
 
 @triton.jit
@@ -33,19 +34,19 @@ def _add_term(
 ) -> tl.tensor:
     matrix = tl.load(source, inside, other=0)
     if SPLIT:
-        high, low = halves.split(polynomial, False)
+        high, low = high_low.split(polynomial, False)
         rest = tl.load(source + step, inside, other=0)
         return tl.dot(high, rest, tl.dot(low, matrix, tl.dot(high, matrix, sums)))
     else:
-        return tl.dot(halves.rounded(polynomial, False), matrix, sums)
+        return tl.dot(high_low.rounded(polynomial, False), matrix, sums)
 
 
-@kernel("variables", "table", "y", "outputs")
-def table_forward_kernel(
-    variables: tl.tensor,
-    counts: tl.tensor,
-    largest: tl.tensor,
-    table: tl.tensor,
+@kernel("variables", "coefficients", "y", "outputs")
+def series_forward_kernel(
+    variables: tl.tensor,  # the batch's columns of (padded rows, pitch of the inputs)
+    counts: tl.tensor,  # (batch, COLUMNS)
+    largest: tl.tensor,  # (outputs,): a bound on each output's curves
+    coefficients: tl.tensor,  # (batch, capacity, 2, pitch of the outputs)
     y: tl.tensor,  # (splits, rows, outputs), added to
     batch: tl.int64,
     rows: tl.int64,
@@ -56,26 +57,30 @@ def table_forward_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """A block of inputs at a time, whose polynomials come from the recurrence, in registers."""
+    """Computes y[r, o] += sum over i and k of T_k(u[r, i]) * coefficients[i, k, o].
+
+    Each program handles one tile of rows and outputs, and one range of the inputs. It builds the
+    Chebyshev polynomials T_k in registers, by their recurrence.
+    """
     row_block, output_block = program_pair(outputs, OUTPUTS)
     r = row_block * ROWS + lanes(ROWS)[:, None]
     o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
     step = pitch_of(outputs)
     totals = tl.zeros((ROWS, OUTPUTS), tl.float32)
-    start, stop = share(batch, INPUTS, 1)
+    start, stop = split_range(batch, INPUTS, 1)
     for first in range(start, stop, INPUTS):
         i = first + lanes(INPUTS)
         odd = _load_variables(variables, r, i[None, :], inputs, batch)
         even = (odd == odd).to(tl.float32)
         odd = tl.where(odd == odd, odd, 0)
         twice = 2 * odd
-        series = table + i[:, None] * (CAPACITY * 2 * step) + o
+        series = coefficients + i[:, None] * (CAPACITY * 2 * step) + o
         inside = (i < batch)[:, None] & (o < step)
         # Tensor cores round towards zero, so the long sum is kept outside them.
         sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
         for TAIL in tl.static_range(2):
-            lowest = column(counts, first, SPLIT_ORDERS).to(tl.int32) if TAIL else 0
-            highest = column(counts, first, ORDERS if TAIL else SPLIT_ORDERS).to(tl.int32)
+            lowest = plan_entry(counts, first, SPLIT_ORDERS).to(tl.int32) if TAIL else 0
+            highest = plan_entry(counts, first, ORDERS if TAIL else SPLIT_ORDERS).to(tl.int32)
             for order in range(lowest, highest, 2):
                 source = series + order * (2 * step)
                 sums = _add_term(even, source, step, inside, sums, not TAIL)
@@ -83,14 +88,14 @@ def table_forward_kernel(
                 even = twice * odd - even
                 odd = twice * even - odd
         totals += sums
-    unit = halves.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
+    unit = high_low.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
     target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
     tl.store(target, tl.load(target, exists) + totals * unit, exists)
 
 
 @triton.jit
 def _in_registers(pointers: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """An operand of many products. Otherwise each would read it from shared memory again."""
+    """Loads an operand of many products, so that none reads it from shared memory again."""
     tile = tl.load(pointers, columns[None, :], other=0)
     return in_product_layout(tile.to(tl.float32)).to(tile.dtype)
 
@@ -114,12 +119,12 @@ def _add_slope_term(
     return sums
 
 
-@kernel("variables", "parts", "table", "grad_x", "batch", "inputs")
-def table_input_kernel(
-    variables: tl.tensor,
-    parts: tl.tensor,
-    counts: tl.tensor,
-    table: tl.tensor,
+@kernel("variables", "grad_high_low", "coefficients", "grad_x", "batch", "inputs")
+def series_input_kernel(
+    variables: tl.tensor,  # the batch's columns of (padded rows, pitch of the inputs)
+    grad_high_low: tl.tensor,  # (padded rows, 2, pitch of the outputs)
+    counts: tl.tensor,  # (batch, COLUMNS)
+    coefficients: tl.tensor,  # (batch, capacity, 2, pitch of the outputs)
     grad_x: tl.tensor,  # the batch's columns of (rows, inputs), added to
     batch: tl.int64,
     rows: tl.int64,
@@ -131,19 +136,26 @@ def table_input_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """Clenshaw's sum, whose coefficients are the products of the gradient with the table."""
+    """Computes x's gradient from the coefficients of the curves' slopes.
+
+        grad_x[r, i] += sum over k of T_k(u[r, i]) * c[r, i, k]
+        c[r, i, k] = sum over o of grad[r, o] * coefficients[i, k, o]
+
+    Each program handles one tile of rows and inputs. It takes the sum over k by Clenshaw's
+    recurrence, from the highest order down, with one matrix product for each c.
+    """
     row_block, input_block = program_pair(batch, INPUTS)
     r = row_block * ROWS + lanes(ROWS)[:, None]
     i = input_block * INPUTS + lanes(INPUTS)[None, :]
     twice, step = 2 * _load_variables(variables, r, i, inputs, batch), pitch_of(outputs)
-    orders = column(counts, input_block * INPUTS, ORDERS).to(tl.int32)
-    split_orders = column(counts, input_block * INPUTS, SPLIT_ORDERS).to(tl.int32)
+    orders = plan_entry(counts, input_block * INPUTS, ORDERS).to(tl.int32)
+    split_orders = plan_entry(counts, input_block * INPUTS, SPLIT_ORDERS).to(tl.int32)
     totals = tl.zeros((ROWS, INPUTS), tl.float32)
     for first in range(0, step, OUTPUTS):
         o = first + lanes(OUTPUTS)
-        pointers = parts + r * (2 * step) + o[None, :]
+        pointers = grad_high_low + r * (2 * step) + o[None, :]
         grad = _in_registers(pointers, o < step), _in_registers(pointers + step, o < step)
-        series = table + i * (CAPACITY * 2 * step) + o[:, None]
+        series = coefficients + i * (CAPACITY * 2 * step) + o[:, None]
         inside = (i < batch) & (o < step)[:, None]
         even = tl.zeros((ROWS, INPUTS), tl.float32)
         odd = even
@@ -164,7 +176,7 @@ def table_input_kernel(
 @triton.jit
 def _sum_over_rows(
     angles: tl.tensor,
-    parts: tl.tensor,
+    grad_high_low: tl.tensor,
     order: tl.tensor,
     inside: tl.tensor,
     blocks: tl.tensor,
@@ -174,33 +186,33 @@ def _sum_over_rows(
 ) -> tl.tensor:
     INPUTS: tl.constexpr = angles.shape[0]
     ROWS: tl.constexpr = angles.shape[1]
-    sums = tl.zeros((order.shape[0], parts.shape[1]), tl.float32)
+    sums = tl.zeros((order.shape[0], grad_high_low.shape[1]), tl.float32)
     for block in range(blocks):
         angle = tl.load(angles + block * ROWS)[None, :, :]
         angle = tl.reshape(tl.broadcast_to(angle, (ORDER_BLOCK, INPUTS, ROWS)), order.shape)
         polynomial = tl.where(angle < 0, 0, rough_cos(order * angle))
-        source = parts + block * (2 * ROWS * step)
+        source = grad_high_low + block * (2 * ROWS * step)
         g = tl.load(source, inside, other=0)
         if SPLIT:
-            high, low = halves.split(polynomial, True)
+            high, low = high_low.split(polynomial, True)
             sums = tl.dot(low, g, tl.dot(high, g, sums))
             if SPLIT_GRAD:
                 sums = tl.dot(high, tl.load(source + step, inside, other=0), sums)
         else:
-            sums = tl.dot(halves.rounded(polynomial, True), g, sums)
+            sums = tl.dot(high_low.rounded(polynomial, True), g, sums)
     return sums
 
 
-@kernel("angles", "parts", "grad_series", "rows")
-def table_coefficient_kernel(
-    angles: tl.tensor,
-    parts: tl.tensor,
-    counts: tl.tensor,
-    grad_series: tl.tensor,  # (row splits, batch, slots, pitch), added to after the first rows
+@kernel("angles", "grad_high_low", "grad_series", "rows")
+def series_coefficient_kernel(
+    angles: tl.tensor,  # (batch, padded rows)
+    grad_high_low: tl.tensor,  # (padded rows, 2, pitch of the outputs)
+    counts: tl.tensor,  # (batch, COLUMNS)
+    grad_series: tl.tensor,  # (row splits, batch, capacity, pitch), added to after the first rows
     first_block: tl.int64,
     blocks: tl.int64,
     batch: tl.int64,
-    rows: tl.int64,  # with the padding
+    rows: tl.int64,  # This includes the padding.
     outputs: tl.int64,
     SPLIT_GRAD: tl.constexpr,
     CAPACITY: tl.constexpr,
@@ -208,11 +220,16 @@ def table_coefficient_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """T_k(u) = cos(k arccos u). The capacity that a short series leaves takes partial sums."""
+    """Computes grad_series[i, k, o] = sum over r of cos(k * angles[i, r]) * grad[r, o].
+
+    The cosine is T_k(u[r, i]). Each program handles ORDER_BLOCK orders of one tile of inputs and
+    outputs, and one range of the rows. A short series leaves part of its capacity unused, and that
+    part takes a further partial sum.
+    """
     input_block, output_block = program_pair(outputs, OUTPUTS)
     first_input, step = input_block * INPUTS, pitch_of(outputs)
-    orders = column(counts, first_input, ORDERS).to(tl.int32)
-    slots, copies = copies_of(orders, CAPACITY)
+    orders = plan_entry(counts, first_input, ORDERS).to(tl.int32)
+    slots, copies = gradient_slots(orders, CAPACITY)
     # The lowest orders take longest, so they start first.
     first_order, copy = tl.program_id(2) // copies * ORDER_BLOCK, tl.program_id(2) % copies
     if first_order >= orders:
@@ -222,16 +239,16 @@ def table_coefficient_kernel(
     order = (first_order + term // INPUTS).to(tl.float32)
     order = in_product_layout(tl.broadcast_to(order, (ORDER_BLOCK * INPUTS, ROWS)))
     angles += tl.minimum(first_input + lanes(INPUTS), batch - 1)[:, None] * rows + lanes(ROWS)
-    parts += lanes(ROWS)[:, None] * (2 * step) + o
+    grad_high_low += lanes(ROWS)[:, None] * (2 * step) + o
     size = tl.cdiv(blocks, tl.num_programs(1).to(tl.int64) * copies)
     start = (program(1) * copies + copy) * size
     angles += (first_block + start) * ROWS
-    parts += (first_block + start) * (2 * ROWS * step)
+    grad_high_low += (first_block + start) * (2 * ROWS * step)
     count = tl.minimum(blocks - start, size).to(tl.int32)
-    if first_order < column(counts, first_input, SPLIT_ORDERS):
-        sums = _sum_over_rows(angles, parts, order, o < step, count, step, True, SPLIT_GRAD)
+    if first_order < plan_entry(counts, first_input, SPLIT_ORDERS):
+        sums = _sum_over_rows(angles, grad_high_low, order, o < step, count, step, True, SPLIT_GRAD)
     else:
-        sums = _sum_over_rows(angles, parts, order, o < step, count, step, False, False)
+        sums = _sum_over_rows(angles, grad_high_low, order, o < step, count, step, False, False)
     i, slot = first_input + term % INPUTS, copy * slots + first_order + term // INPUTS
     target = grad_series + ((program(1) * batch + i) * CAPACITY + slot) * step + o
     exists = (i < batch) & (o < step)

@@ -1,21 +1,17 @@
-"""The tied layer as matrix products whose features never leave the chip.
+"""Computes the tied layer as matrix products whose features never leave the chip.
 
-The features are the cardinal curves' values. They are of order one, where the kernel's own values
-would meet weights of up to 1 / noise and multiply the products' rounding by as much.
+A feature is the value of a cardinal curve: feature[r, i, j] = basis[i, j](x[r, i]). Features are of
+order one, whereas the kernel's own values would meet weights of up to 1 / noise, which multiply the
+products' rounding by as much.
+
 Tiles of them are (curve, row, input) or (row, curve, input), with the curves padded to a power of
 two, so that a kernel value is computed once for all the curves of its input.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..._core.curves import Grads
-from ..base import WantedGradients
-from .curve import (
+from ..curve import (
     ALPHA,
     CENTRES,
     LENGTHSCALE,
@@ -26,7 +22,7 @@ from .curve import (
     kernel_value,
     load_kernel,
 )
-from .device_math import (
+from ..device_math import (
     add_product,
     lanes,
     load_widened,
@@ -34,22 +30,12 @@ from .device_math import (
     program_pair,
     reciprocal,
     rounded_bits,
-    share,
+    split_range,
     store_rounded,
     threads_last,
 )
-from .launch import (
-    BATCH_BYTES,
-    DOT_WEIGHT,
-    LONGEST_SUM,
-    ceil_div,
-    dot_options,
-    dot_precision,
+from ..launch import (
     kernel,
-    launch,
-    machine_of,
-    power_of_two,
-    total,
 )
 
 
@@ -66,7 +52,7 @@ def _features(
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """(rows, curves x inputs). Padding repeats the last row, input or curve."""
+    """Returns features as (rows, curves x inputs). Padding repeats the last of each."""
     r = tl.minimum(first_row + lanes(ROWS), rows - 1)[None, :, None]
     i = tl.minimum(first_input + lanes(INPUTS), inputs - 1)[None, None, :]
     x_tile = tl.load(x + threads_last(r * inputs + i, INPUTS)).to(basis.dtype.element_ty)
@@ -84,9 +70,9 @@ def _features(
 @kernel("coefficients", "y", "outputs")
 def tied_forward_kernel(
     x: tl.tensor,  # (rows, inputs)
-    basis: tl.tensor,
+    basis: tl.tensor,  # (inputs, fields, points)
     coefficients: tl.tensor,  # (outputs, input blocks, padded points, inputs of a block)
-    bias: tl.tensor,  # or None
+    bias: tl.tensor,  # (outputs,), or None
     y: tl.tensor,  # (input splits, rows, outputs)
     rows: tl.int64,
     inputs: tl.int64,
@@ -98,12 +84,17 @@ def tied_forward_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    """Computes y[r, o] = bias[o] + sum over i and j of feature[r, i, j] * control_y[o, i, j].
+
+    Each program handles one tile of rows and outputs, and loops over one range of the inputs, whose
+    features it builds in registers. It writes one partial sum.
+    """
     row_block, output_block = program_pair(outputs, OUTPUTS)
     o = output_block * OUTPUTS + lanes(OUTPUTS)[None, :]
     width = tl.cdiv(inputs, INPUTS) * (INPUTS * PADDED)
     columns = coefficients + tl.minimum(o, outputs - 1) * width + lanes(INPUTS * PADDED)[:, None]
     sums = tl.zeros((ROWS, OUTPUTS), basis.dtype.element_ty)
-    start, stop = share(tl.cdiv(inputs, INPUTS), 1, 1)
+    start, stop = split_range(tl.cdiv(inputs, INPUTS), 1, 1)
     for block in range(start, stop):
         features = _features(
             x, basis, row_block * ROWS, block * INPUTS, rows, inputs, POINTS, PADDED, ROWS, INPUTS
@@ -118,11 +109,11 @@ def tied_forward_kernel(
 
 @kernel("grad", "outputs")
 def tied_coefficient_kernel(
-    x: tl.tensor,
+    x: tl.tensor,  # (rows, inputs)
     grad: tl.tensor,  # (rows, outputs)
-    basis: tl.tensor,
+    basis: tl.tensor,  # (inputs, fields, points)
     grad_control_y: tl.tensor,  # (row splits, outputs, inputs, points)
-    earlier_rows: tl.int64,  # If there were any, their sums are added to.
+    earlier_rows: tl.int64,  # If this is not 0, the kernel adds to an earlier launch's sums.
     rows: tl.int64,
     inputs: tl.int64,
     outputs: tl.int64,
@@ -133,10 +124,15 @@ def tied_coefficient_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    """Computes grad_control_y[o, i, j] = sum over r of grad[r, o] * feature[r, i, j].
+
+    Each program handles one tile of outputs and inputs, and loops over one range of the rows, whose
+    features it builds again. It writes one partial sum.
+    """
     input_block, output_block = program_pair(outputs, OUTPUTS)
     o = output_block * OUTPUTS + lanes(OUTPUTS)[:, None]
     sums = tl.zeros((OUTPUTS, INPUTS * PADDED), basis.dtype.element_ty)
-    start, stop = share(rows, ROWS, 1)
+    start, stop = split_range(rows, ROWS, 1)
     for first in range(start, stop, ROWS):
         features = _features(
             x, basis, first, input_block * INPUTS, rows, inputs, POINTS, PADDED, ROWS, INPUTS
@@ -167,9 +163,9 @@ def _over_curves(tile: tl.tensor) -> tl.tensor:
 
 @kernel("grad", "coefficients", "outputs")
 def tied_feature_kernel(
-    x: tl.tensor,
-    grad: tl.tensor,
-    basis: tl.tensor,
+    x: tl.tensor,  # (rows, inputs)
+    grad: tl.tensor,  # (rows, outputs)
+    basis: tl.tensor,  # (inputs, fields, points)
     coefficients: tl.tensor,  # (input blocks, padded points, inputs of a block, outputs)
     grad_x: tl.tensor,  # (output splits, rows, inputs), or None
     grad_basis: tl.tensor,  # (output splits, row blocks, *basis.shape) of zeros, or None
@@ -186,12 +182,21 @@ def tied_feature_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """The features' gradient as a product, and from it those of x and the basis."""
+    """Computes the features' gradient g, and from it the gradients of x and the basis.
+
+        g[r, i, j] = sum over o of grad[r, o] * control_y[o, i, j]
+        grad_x[r, i] = sum over j of g[r, i, j] * basis[i, j]'(x[r, i])
+        grad_basis[i, f, j] = sum over r of g[r, i, j] * d basis[i, j](x[r, i]) / d field f
+
+    Each program handles one tile of rows and inputs, loops over one range of the outputs, and
+    writes one partial sum. An input's curves share their centres and kernel, so the first curve
+    receives all of those fields' gradients.
+    """
     row_block, input_block = program_pair(inputs, INPUTS)
     r = first_row + row_block * ROWS + lanes(ROWS)
     columns = coefficients + (input_block * (PADDED * INPUTS) + lanes(PADDED * INPUTS)) * outputs
     sums = tl.zeros((ROWS, PADDED * INPUTS), basis.dtype.element_ty)
-    start, stop = share(tl.cdiv(outputs, OUTPUTS), 1, 1)
+    start, stop = split_range(tl.cdiv(outputs, OUTPUTS), 1, 1)
     for block in range(start, stop):
         o = block * OUTPUTS + lanes(OUTPUTS)
         inside = (r < rows)[:, None] & (o < outputs)[None, :]
@@ -240,118 +245,3 @@ def tied_feature_kernel(
         tl.store(target + shared + ALPHA * POINTS, _over_rows(by_alpha), i < inputs)
     if grad_x is not None:
         store_rounded(grad_x + program(1) * rows * inputs + x_offsets, by_x, inside_x)
-
-
-class _Tile(NamedTuple):
-    rows: int
-    inputs: int
-    outputs: int
-    constants: dict[str, int | str]
-
-
-def _tile(x: Tensor, control_y: Tensor, rows: int, features: int, outputs: int) -> _Tile:
-    """At most these sizes. Float64's registers hold half as much."""
-    machine, (all_outputs, inputs, points) = machine_of(x.device), control_y.shape
-    padded = power_of_two(points)
-    if control_y.dtype == torch.float64:
-        rows, outputs = min(rows, 32), min(outputs, 32)
-    input_block = machine.tile(max(features // padded, 1), inputs, max(256 // padded, 1))
-    row_block = machine.tile(rows, len(x), 256)
-    output_block = machine.tile(min(max(power_of_two(all_outputs), 16), outputs), all_outputs, 256)
-    constants: dict[str, int | str] = {
-        "PRECISION": dot_precision(control_y.dtype),
-        "POINTS": points,
-        "PADDED": padded,
-        "ROWS": row_block,
-        "INPUTS": input_block,
-        "OUTPUTS": output_block,
-        **dot_options(row_block, output_block),
-    }
-    return _Tile(row_block, input_block, output_block, constants)
-
-
-def _in_blocks(control_y: Tensor, input_block: int) -> Tensor:
-    """(outputs, input blocks, padded points, inputs of a block), filled up with zeros."""
-    outputs, inputs, points = control_y.shape
-    padding = (0, power_of_two(points) - points, 0, -inputs % input_block)
-    padded = torch.nn.functional.pad(control_y, padding)
-    return padded.reshape(outputs, ceil_div(inputs, input_block), input_block, padded.shape[2]).mT
-
-
-def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
-    (rows, inputs), (outputs, _, points) = x.shape, control_y.shape
-    sizes = (128, 32, machine_of(x.device).product_columns) if points <= 32 else (64, 64, 64)
-    tile = _tile(x, control_y, *sizes)
-    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
-    splits = machine_of(x.device).splits(
-        DOT_WEIGHT * programs, ceil_div(inputs, tile.inputs), 4, rows * outputs * basis.itemsize
-    )
-    y = x.new_empty((splits, rows, outputs), dtype=x.dtype if splits == 1 else basis.dtype)
-    coefficients = _in_blocks(control_y, tile.inputs).contiguous()
-    launch(
-        tied_forward_kernel,
-        (programs, splits),
-        *(x, basis, coefficients, bias, y, rows, inputs, outputs),
-        **tile.constants,
-    )
-    return total(y, x.dtype)
-
-
-def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor) -> Tensor:
-    (rows, inputs), outputs = x.shape, len(control_y)
-    tile = _tile(x, control_y, 32, machine_of(x.device).product_columns // 2, 128)
-    programs = ceil_div(inputs, tile.inputs) * ceil_div(outputs, tile.outputs)
-    splits = machine_of(x.device).splits(
-        DOT_WEIGHT * programs, ceil_div(rows, tile.rows), 4, control_y.nbytes
-    )
-    partials = control_y.new_empty((splits, *control_y.shape))
-    at_once = splits * LONGEST_SUM
-    for first in range(0, rows, at_once):
-        part = slice(first, first + at_once)
-        launch(
-            tied_coefficient_kernel,
-            (programs, splits),
-            *(x[part], grad[part], basis, partials, first, len(x[part]), inputs, outputs),
-            **tile.constants,
-        )
-    return total(partials, basis.dtype)
-
-
-def feature_gradients(
-    grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, wanted: WantedGradients
-) -> Grads:
-    """The gradients of x and the basis."""
-    (rows, inputs), outputs = x.shape, len(control_y)
-    tile = _tile(x, control_y, 64, 64, 32)
-    row_blocks, input_blocks = ceil_div(rows, tile.rows), ceil_div(inputs, tile.inputs)
-    splits = machine_of(x.device).splits(
-        DOT_WEIGHT * row_blocks * input_blocks,
-        ceil_div(outputs, tile.outputs),
-        8,
-        x.numel() * basis.itemsize + row_blocks * basis.nbytes,
-    )
-    coefficients = _in_blocks(control_y, tile.inputs).movedim(0, -1).contiguous()
-    grad_x = grad_basis = None
-    if wanted.x:
-        grad_x = x.new_empty((splits, rows, inputs), dtype=x.dtype if splits == 1 else basis.dtype)
-    # Each block of rows has a partial sum of its own, so many rows take several launches.
-    at_once = max(BATCH_BYTES // (splits * basis.nbytes), 1) if wanted.curves else row_blocks
-    for first in range(0, row_blocks, at_once):
-        blocks = min(at_once, row_blocks - first)
-        partials = basis.new_zeros((splits * blocks, *basis.shape)) if wanted.curves else None
-        launch(
-            tied_feature_kernel,
-            (blocks * input_blocks, splits),
-            *(x, grad, basis, coefficients, grad_x, partials),
-            *(first * tile.rows, blocks, rows, inputs, outputs),
-            KERNEL_GRADS=wanted.kernel,
-            **tile.constants,
-        )
-        if partials is not None:
-            found = partials.sum(0)
-            grad_basis = found if grad_basis is None else grad_basis.double() + found
-            del partials
-    return [
-        None if grad_x is None else total(grad_x, x.dtype),
-        None if grad_basis is None else grad_basis.to(basis.dtype),
-    ]

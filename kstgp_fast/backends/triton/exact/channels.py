@@ -1,7 +1,8 @@
-"""The kernels of an activation: x is (outer, channels, inner), with one curve for each channel.
+"""Evaluates an activation, whose x is (outer, channels, inner) with one curve for each channel.
 
 A tile is (depth, outer, channels, inner). Threads spread over the last three, in memory order, and
-each holds the depth: further positions of its own channel, along outer or along a long inner.
+each thread holds the whole depth. The depth runs over further positions of the thread's channel,
+along outer or, with DEEP_INNER, along inner.
 """
 
 from typing import NamedTuple
@@ -11,37 +12,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.curves import Grads, point_count
-from ..base import WantedGradients
-from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
-from .device_math import (
+from ...._core.curves import Grads, point_count
+from ...base import WantedGradients
+from ..curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
+from ..device_math import (
     lanes,
     load_widened,
     program,
     program_pair,
-    share,
+    split_range,
     store_rounded,
     threads_last,
 )
-from .launch import (
-    THREADS,
-    ceil_div,
-    kernel,
-    launch,
-    machine_of,
-    power_of_two,
-    total,
-)
+from ..launch import THREADS, ceil_div, kernel, launch, machine_of, power_of_two, sum_partials
 
 
 @triton.jit
 def _below(lane: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """In 32 bits, which saves a register and an instruction for each element."""
+    """Compares in 32 bits, which saves a register and an instruction for each element."""
     return lane.to(tl.int32) < tl.minimum(limit, 1 << 30).to(tl.int32)
 
 
 @triton.jit
-def _place(
+def _tile_offsets(
     step: tl.tensor,
     c: tl.tensor,
     outer: tl.tensor,
@@ -52,7 +45,7 @@ def _place(
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> tl.tuple:
-    """The offsets of a channel's step-th tile, and which of them exist."""
+    """Returns the offsets of a channel's step-th tile, and which of them exist."""
     depth = lanes(DEPTH)[:, None, None, None]
     a = lanes(OUTER)[None, :, None, None]
     b = lanes(INNER)[None, None, None, :]
@@ -73,9 +66,9 @@ def _place(
 
 @kernel()
 def channels_forward_kernel(
-    x: tl.tensor,
-    curves: tl.tensor,
-    y: tl.tensor,
+    x: tl.tensor,  # (outer, channels, inner)
+    curves: tl.tensor,  # (1, fields, channels)
+    y: tl.tensor,  # (outer, channels, inner)
     outer: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
@@ -86,9 +79,13 @@ def channels_forward_kernel(
     CHANNELS: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
+    """Computes y[a, c, b] = curve[c](x[a, c, b]).
+
+    Each program handles one tile, and each thread loads one curve for all of its DEPTH elements.
+    """
     step, channel_block = program_pair(channels, CHANNELS)
     c = channel_block * CHANNELS + lanes(CHANNELS)[None, None, :, None]
-    offsets, mask = _place(step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER)
+    offsets, mask = _tile_offsets(step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER)
     fields = curves + tl.minimum(c, channels - 1)
     values = curve_values(load_widened(x + offsets, mask), fields, channels, POINTS)
     store_rounded(y + offsets, values, mask)
@@ -96,10 +93,10 @@ def channels_forward_kernel(
 
 @kernel()
 def channels_backward_kernel(
-    x: tl.tensor,
-    grad: tl.tensor,
-    curves: tl.tensor,
-    grad_x: tl.tensor,  # or None
+    x: tl.tensor,  # (outer, channels, inner)
+    grad: tl.tensor,  # (outer, channels, inner)
+    curves: tl.tensor,  # (1, fields, channels)
+    grad_x: tl.tensor,  # (outer, channels, inner), or None
     grad_curves: tl.tensor,  # (splits, 1, fields, channels), or None
     outer: tl.int64,
     channels: tl.int64,
@@ -114,14 +111,24 @@ def channels_backward_kernel(
     CHANNELS: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
+    """Computes the gradients of `channels_forward_kernel`.
+
+        grad_x[a, c, b] = grad[a, c, b] * curve[c]'(x[a, c, b])
+        grad_curves[f, c] = sum over a and b of grad[a, c, b] * d curve[c](x[a, c, b]) / d field f
+
+    Each program handles one block of channels and one range of their tiles, and writes one partial
+    sum. It passes over those tiles once for each GROUP of points, which it keeps in registers.
+    """
     c = program(0) * CHANNELS + lanes(CHANNELS)[None, None, :, None]
     own_c = tl.minimum(c, channels - 1)
-    start, stop = share(steps, 1, 1)
+    start, stop = split_range(steps, 1, 1)
     for first_point in range(0, POINTS, GROUP):
         group = load_group(curves + own_c, channels, first_point, POINTS, GROUP)
         sums = empty_sums(tl.zeros((OUTER, CHANNELS, INNER), curves.dtype.element_ty), GROUP)
         for step in range(start, stop):
-            offsets, mask = _place(step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER)
+            offsets, mask = _tile_offsets(
+                step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER
+            )
             x_tile = load_widened(x + offsets, mask)
             g = load_widened(grad + offsets, mask)
             by_x, sums = add_rows(
@@ -226,5 +233,5 @@ def backward(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -
     )
     return [
         None if grad_x is None else grad_x.to(x.dtype),
-        None if grad_curves is None else total(grad_curves, curves.dtype),
+        None if grad_curves is None else sum_partials(grad_curves, curves.dtype),
     ]

@@ -1,8 +1,8 @@
-"""The exact kernels of a layer that sums over its inputs.
+"""Evaluates a layer that sums over its inputs, with every kernel value.
 
 Lanes past the last input or output repeat it instead of being masked. Threads spread over a tile's
-last dimensions, and each holds all of the first.
-With a table plan, the kernels serve only what the table leaves over.
+last dimensions, and each holds all of the first. Given the plan of a series, the kernels serve only
+what the series leaves over.
 """
 
 from typing import NamedTuple
@@ -11,20 +11,20 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.curves import point_count
-from ..base import WantedGradients
-from .curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
-from .device_math import (
+from ...._core.curves import point_count
+from ...base import WantedGradients
+from ..curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
+from ..device_math import (
     any_of,
     lanes,
     load_widened,
     program,
     program_pair,
-    share,
+    split_range,
     store_rounded,
     threads_last,
 )
-from .launch import (
+from ..launch import (
     THREADS,
     Machine,
     ceil_div,
@@ -32,22 +32,22 @@ from .launch import (
     launch,
     machine_of,
     power_of_two,
-    total,
+    sum_partials,
 )
-from .table_plan import ORDERS, Plan, column, has_leftovers, serves
+from ..plan import ORDERS, Plan, has_leftovers, plan_entry, serves
 
 _NO_PLAN = (None, None, None)
-_FEW_ROWS = 4  # per tile, where the threads spread over neurons alone
+_FEW_ROWS = 4  # A tile has so many rows where the threads spread over neurons alone.
 
 
 @kernel()
 def summed_forward_kernel(
     x: tl.tensor,  # (rows, inputs)
-    curves: tl.tensor,
+    curves: tl.tensor,  # (inputs, fields, outputs)
     y: tl.tensor,  # (input splits, rows, outputs)
-    windows: tl.tensor,
-    counts: tl.tensor,
-    sizes: tl.tensor,
+    intervals: tl.tensor,  # (inputs, COLUMNS), or None
+    counts: tl.tensor,  # (inputs, COLUMNS), or None
+    bounds: tl.tensor,  # (inputs, outputs), or None
     rows: tl.int64,
     inputs: tl.int64,
     outputs: tl.int64,
@@ -56,13 +56,18 @@ def summed_forward_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
+    """Computes y[r, o] = sum over i of curve[i, o](x[r, i]).
+
+    Each program handles one tile of rows and outputs, and loops over one range of the inputs. It
+    writes one partial sum.
+    """
     row_block, output_block = program_pair(outputs, OUTPUTS)
     r = row_block * ROWS + lanes(ROWS)[:, None, None]
     o = output_block * OUTPUTS + lanes(OUTPUTS)[None, None, :]
     own_o = tl.minimum(o, outputs - 1)
     x_rows = tl.minimum(r, rows - 1) * inputs
     sums = tl.zeros((ROWS, INPUTS, OUTPUTS), curves.dtype.element_ty)
-    start, stop = share(inputs, INPUTS, 1)
+    start, stop = split_range(inputs, INPUTS, 1)
     for first in range(start, stop, INPUTS):
         i = first + lanes(INPUTS)[None, :, None]
         exists = i < stop
@@ -70,13 +75,13 @@ def summed_forward_kernel(
             i = tl.minimum(i, inputs - 1)
         fields = curves + threads_last(i * (CENTRES + 2 * POINTS) * outputs + own_o, OUTPUTS)
         x_pointers = x + threads_last(x_rows + i, OUTPUTS)
-        if windows is None:
+        if intervals is None:
             values = curve_values(tl.load(x_pointers).to(sums.dtype), fields, outputs, POINTS)
             sums += tl.where(exists, values, 0) if INPUTS > 1 else values
         elif has_leftovers(counts, i):
             x_tile = tl.load(x_pointers).to(sums.dtype)
             left = exists & (
-                ~serves(x_tile, windows, i) | (tl.load(sizes + i * outputs + own_o) < 0)
+                ~serves(x_tile, intervals, i) | (tl.load(bounds + i * outputs + own_o) < 0)
             )
             if any_of(left):
                 sums += tl.where(left, curve_values(x_tile, fields, outputs, POINTS), 0)
@@ -87,13 +92,13 @@ def summed_forward_kernel(
 @kernel()
 def summed_backward_kernel(
     x: tl.tensor,  # (rows, inputs)
-    grad: tl.tensor,  # (rows, outputs), or for a table's nodes (inputs, rows, outputs)
-    curves: tl.tensor,
+    grad: tl.tensor,  # (rows, outputs), or for a series' nodes (inputs, rows, outputs)
+    curves: tl.tensor,  # (inputs, fields, outputs)
     grad_x: tl.tensor,  # (output splits, rows, inputs), or None
     grad_curves: tl.tensor,  # (row splits, inputs, fields, outputs), or None
-    windows: tl.tensor,
-    counts: tl.tensor,  # without windows: the rows are a table's nodes
-    sizes: tl.tensor,
+    intervals: tl.tensor,  # (inputs, COLUMNS), or None
+    counts: tl.tensor,  # (inputs, COLUMNS), or None
+    bounds: tl.tensor,  # (inputs, outputs), or None
     rows: tl.int64,
     inputs: tl.int64,
     outputs: tl.int64,
@@ -105,19 +110,27 @@ def summed_backward_kernel(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """A program keeps some curves in registers and runs down the rows, then takes the next ones."""
+    """Computes the gradients of `summed_forward_kernel`.
+
+        grad_x[r, i] = sum over o of grad[r, o] * curve[i, o]'(x[r, i])
+        grad_curves[i, f, o] = sum over r of grad[r, o] * d curve[i, o](x[r, i]) / d field f
+
+    Each program handles one block of inputs, one range of rows and one range of outputs. It keeps a
+    GROUP of points of some curves in registers while it runs down the rows, and then takes the next
+    ones. Given `counts` without `intervals`, the rows are the nodes of each input's series.
+    """
     i = program(0) * INPUTS + lanes(INPUTS)[None, None, :, None]
     input_exists = i < inputs
     i = tl.minimum(i, inputs - 1)
     row_lanes = lanes(DEPTH)[:, None, None, None] * ROWS + lanes(ROWS)[None, :, None, None]
-    row_start, row_stop = share(rows, DEPTH * ROWS, 1)
-    output_start, output_stop = share(outputs, OUTPUTS, 2)
+    row_start, row_stop = split_range(rows, DEPTH * ROWS, 1)
+    output_start, output_stop = split_range(outputs, OUTPUTS, 2)
     own_rows = rows
     by_input = 0
-    if windows is not None:
+    if intervals is not None:
         row_stop = tl.where(has_leftovers(counts, i), row_stop, row_start)
     elif counts is not None:
-        own_rows = column(counts, i, ORDERS)
+        own_rows = plan_entry(counts, i, ORDERS)
         row_stop = tl.minimum(row_stop, tl.max(own_rows))
         by_input = rows * outputs
 
@@ -132,14 +145,14 @@ def summed_backward_kernel(
         for first_point in range(0, POINTS, GROUP):
             group = load_group(curves + offsets, outputs, first_point, POINTS, GROUP)
             sums = empty_sums(tl.zeros((ROWS, INPUTS, OUTPUTS), curves.dtype.element_ty), GROUP)
-            adds = (first_output > output_start) | (first_point > 0) | (windows is not None)
+            adds = (first_output > output_start) | (first_point > 0) | (intervals is not None)
             for first_row in range(row_start, row_stop, DEPTH * ROWS):
                 inside = row_lanes < own_rows - first_row
                 x_tile = load_widened(x + first_row * inputs + x_tile_offsets, inside)
                 mask = inside & exists
-                if windows is not None:
-                    mask &= ~serves(x_tile, windows, i) | (tl.load(sizes + i * outputs + o) < 0)
-                if windows is None or any_of(mask):
+                if intervals is not None:
+                    mask &= ~serves(x_tile, intervals, i) | (tl.load(bounds + i * outputs + o) < 0)
+                if intervals is None or any_of(mask):
                     g = load_widened(grad_tile + first_row * outputs, mask)
                     if grad_x is not None:
                         target = grad_x + (program(2) * rows + first_row) * inputs
@@ -175,7 +188,7 @@ class _Tile(NamedTuple):
 
 
 def _tile(machine: Machine, x: Tensor, outputs: int, depth: int) -> _Tile:
-    """Threads go along the outputs first; then along the rows, or for few rows the inputs."""
+    """Spreads threads along the outputs first, and then along the rows or, if few, the inputs."""
     rows, inputs = x.shape
     across = min(power_of_two(outputs), 32)
     others = THREADS // across
@@ -189,7 +202,7 @@ def _tile(machine: Machine, x: Tensor, outputs: int, depth: int) -> _Tile:
 
 
 def forward_partials(x: Tensor, curves: Tensor, plan: Plan | None, splits: int = 0) -> Tensor:
-    """Partial sums of y. Without a plan, a single one already has x's dtype."""
+    """Returns partial sums of y. Without a plan, a single one already has x's dtype."""
     (rows, inputs), outputs = x.shape, curves.shape[2]
     machine = machine_of(x.device)
     # Sixteen rows a thread hide the cost of loading a curve; narrow layers need the parallelism.
@@ -219,7 +232,7 @@ def forward_partials(x: Tensor, curves: Tensor, plan: Plan | None, splits: int =
 
 
 def forward(x: Tensor, curves: Tensor) -> Tensor:
-    return total(forward_partials(x, curves, None), x.dtype)
+    return sum_partials(forward_partials(x, curves, None), x.dtype)
 
 
 def backward(
@@ -230,9 +243,10 @@ def backward(
     plan: Plan | None = None,
     node_counts: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """The gradients of x and the curves. With a plan, x's stays float32 for the table to add to.
+    """Returns the gradients of x and the curves.
 
-    With `node_counts` (those of a plan), the rows are each input's nodes.
+    With a plan, x's gradient stays in float32 for the series to add to. With `node_counts`, which
+    are a plan's counts, the rows are each input's nodes.
     """
     (rows, inputs), outputs, points = x.shape, curves.shape[2], point_count(curves)
     machine, size = machine_of(x.device), curves.element_size()
@@ -275,6 +289,6 @@ def backward(
         OUTPUTS=tile.outputs,
     )
     return [
-        None if grad_x is None else total(grad_x, x.dtype if plan is None else curves.dtype),
-        None if grad_curves is None else total(grad_curves, curves.dtype),
+        None if grad_x is None else sum_partials(grad_x, x.dtype if plan is None else curves.dtype),
+        None if grad_curves is None else sum_partials(grad_curves, curves.dtype),
     ]

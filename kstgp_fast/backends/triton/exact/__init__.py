@@ -1,0 +1,1 @@
+"""The exact method evaluates every kernel value of every neuron."""

@@ -1,0 +1,1 @@
+"""The series method, which users select as method="coefficients", expands curves in polynomials."""

@@ -1,0 +1,1 @@
+"""The tied method multiplies each input's cardinal curves by the control values."""
