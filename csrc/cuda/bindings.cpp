@@ -1,5 +1,5 @@
-// The module kstgp_fast._cuda. It is apart from _native, so that the CPU kernels never depend on
-// CUDA, and takes the argument structs that _native registers.
+// Defines the module kstgp_fast._cuda. It is apart from _native, so that the CPU kernels never
+// depend on CUDA, and takes the argument structs that _native registers.
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 

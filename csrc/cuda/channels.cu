@@ -1,6 +1,6 @@
-// One curve for each channel of x [outer, channels, inner]. A thread keeps one piece in registers
-// and walks over its channel's rows (the pairs of outer and inner). Neighbouring threads have
-// neighbouring elements, whether those are the next rows or the next channels.
+// These kernels evaluate one curve for each channel of x [outer, channels, inner]. A row here is a
+// pair of outer and inner indices. Neighbouring threads have neighbouring elements, whether those
+// are the next rows or the next channels.
 #include "layouts.h"
 #include "piece.cuh"
 
@@ -12,14 +12,15 @@ constexpr int kFewestBatches = 2;
 template <class T>
 struct ChannelsJob {
   EvaluateArgs args;
-  StoredArray<T> x, y, grad_x;
+  StoredArray<T> x, y, grad_x;  // [outer, channels, inner]; in the backward, y holds g
   ThreadLayout layout;
   int channel_tiles;
   Split row_split;
-  PartialSums<T> grad_curves;
+  PartialSums<T> grad_curves;  // [row splits, fields, channels]
 };
 
-// A thread's rows: every team_size-th one of its block's. It needs no division as it goes.
+// Steps through a thread's rows, which are every team_size-th one of its block's. It needs no
+// division as it goes.
 template <class T>
 class RowIterator {
  public:
@@ -99,7 +100,7 @@ class RowIterator {
   const ThreadLayout& layout_;
   Index inner_, other_channels_;
   Index batches_, remaining_;
-  Index offset_, offset_step_, within_, within_step_;  // within: the index along inner
+  Index offset_, offset_step_, within_, within_step_;  // `within` runs along inner.
   Index offsets_[kRows];
   int count_;
 };
@@ -110,6 +111,8 @@ KSTGP_INLINE Piece<T, P> piece_of(const RowIterator<T>& iterator, const Evaluate
                        : Piece<T, P>{};
 }
 
+// Computes y[a, c, b] = curve[c](x[a, c, b]). Each thread keeps one piece of one channel's curve in
+// registers, and runs over its rows in batches. A curve's pieces are added in shared memory.
 template <class T, int P>
 KSTGP_KERNEL(5)
 channels_forward_kernel(ChannelsJob<T> job) {
@@ -132,6 +135,10 @@ struct BackwardMemory {
   typename RowIterator<T>::Exchange exchange;
 };
 
+// Computes the gradients of channels_forward_kernel:
+//   grad_x[a, c, b] = g[a, c, b] curve[c]'(x[a, c, b])
+//   grad_curves[f, c] = sum over a and b of g[a, c, b] d curve[c](x[a, c, b]) / d field f
+// Each thread keeps one piece and its gradient in registers. Each block writes one partial sum.
 template <class T, int P, bool KernelGrads>
 KSTGP_KERNEL(3)
 channels_backward_kernel(ChannelsJob<T> job) {

@@ -8,9 +8,11 @@ constexpr int kChains = 8;
 
 struct LoopJob {
   int steps;
-  float* sink;
+  float* sink;  // [blocks, kThreads]
 };
 
+// Repeats value = exp2(-log2(value)), to measure the special-function units' peak. Each thread runs
+// kChains independent chains, and stores their sum so that the compiler keeps them.
 KSTGP_KERNEL(8) special_function_kernel(LoopJob job) {
   float values[kChains];
   KSTGP_GPU_UNROLL for (int k = 0; k < kChains; ++k) values[k] = 2 + k + threadIdx.x;

@@ -1,5 +1,5 @@
-// The CUDA backend's entry points. Each enqueues kernels and returns without waiting for them, or
-// throws std::runtime_error if a launch is refused.
+// These are the CUDA backend's entry points. Each enqueues kernels and returns without waiting for
+// them, or throws std::runtime_error if a launch is refused.
 #pragma once
 
 #include <functional>
@@ -9,10 +9,10 @@
 
 namespace kstgp::gpu {
 
-// How x, y and their gradients lie in memory. The 16-bit types go with Dtype::kFloat32.
+// Says how x, y and their gradients lie in memory. The 16-bit types go with Dtype::kFloat32.
 enum class Storage { kCompute, kFloat16, kBfloat16 };
 
-// Where one call runs. Its device is already the current one.
+// Says where one call runs. Its device is already the current one.
 struct Context {
   int device;
   Address stream;
@@ -23,13 +23,13 @@ struct Context {
 
 void solve(const SolveArgs& args, bool backward, const Context& context);
 
-// Exact, whatever args.method says.
+// Runs the exact method, whatever args.method says.
 void evaluate(const EvaluateArgs& args, Storage storage, bool backward, const Context& context);
 
 // Runs nothing but log2 and exp2 instructions, and returns their number.
 double special_function_loop(int steps, const Context& context);
 
-// Empty if the driver and this build's architectures can serve the device.
+// Returns an empty string if the driver and this build's architectures can serve the device.
 std::string why_unusable(int device);
 
 }  // namespace kstgp::gpu

@@ -1,6 +1,7 @@
-// The tied layer's features, y [inputs, n, rows]. The n curves of one input share their centres
-// and kernel, which are read from the first. A feature is a weighted sum of n + 2 terms: the
-// kernel values, 1 and x - centre[0]. Threads run along rows.
+// These kernels compute the tied layer's features, which are the values of its cardinal curves. The
+// n curves of one input share their centres and kernel, which are read from the first. A feature is
+// thus a weighted sum of n + 2 terms: the kernel values, 1 and x - centre[0]. The arrays are:
+//   x and grad_x [rows, inputs], curves [inputs, fields, n], y [inputs, n, rows]
 #include "layouts.h"
 #include "piece.cuh"
 #include "point_counts.cuh"
@@ -8,15 +9,15 @@
 namespace kstgp::gpu {
 namespace {
 
-constexpr int kTileInputs = 8;  // one 32-byte sector of a row of x
+constexpr int kTileInputs = 8;  // They fill one 32-byte sector of a row of x.
 constexpr int kFewestBatches = 4;
 
-// One input's curves.
+// Reads the fields of one input's curves.
 template <class Count>
 struct Basis {
   using T = typename Count::T;
   int runtime_points;
-  const T* fields;
+  const T* fields;  // [fields, n]
 
   KSTGP_INLINE Basis(const EvaluateArgs& args, Index input)
       : runtime_points(args.points),
@@ -32,6 +33,8 @@ struct Basis {
   }
 };
 
+// Computes y[i, j, r] = basis[i, j](x[r, i]). Each block stages a tile of x in shared memory. Each
+// thread then takes one row, and computes an input's kernel values once for all n curves.
 template <class Count>
 KSTGP_KERNEL(8)
 features_forward_kernel(EvaluateArgs args) {
@@ -69,12 +72,12 @@ features_forward_kernel(EvaluateArgs args) {
 template <class T>
 struct FeaturesBackwardJob {
   EvaluateArgs args;
-  int lanes;  // threads for each term
+  int lanes;  // Each term has so many threads.
   Split row_split;
-  PartialSums<T> grad_curves;
+  PartialSums<T> grad_curves;  // [row splits, inputs, fields, n]
 };
 
-// One term of one input's features, and the gradients that pass through it.
+// Gathers the gradients that pass through one term of one input's features.
 template <class Count>
 class TermGradient {
  public:
@@ -129,7 +132,7 @@ class TermGradient {
     by_alpha_ += by_alpha;
   }
 
-  // Every thread of the block calls this. Point j's share of the kernel's gradient goes to curve
+  // Every thread of the block calls this. Point j's part of the kernel's gradient goes to curve
   // j, and so does its centre's; the line's origin goes to the first centre.
   KSTGP_INLINE void finish(double (&sums)[kThreads], int lanes, bool leads, const Region<T>& target,
                            Index offset) const {
@@ -168,7 +171,7 @@ class TermGradient {
   const Basis<Count> basis_;
   const int term_;
   const bool is_point_;
-  const int field_;  // of the term's coefficients
+  const int field_;  // This field holds the term's coefficients.
   const Kernel<T> kernel_;
   const T centre_, inverse_square_;
   double by_centre_ = 0, by_lengthscale_ = 0, by_alpha_ = 0;
@@ -181,8 +184,11 @@ struct BackwardMemory {
   T grad_x[2][kBatch<T>][kThreads];  // Batches alternate, so each needs only one barrier.
 };
 
-// A block has one input, and a few threads for each term. Blocks that read the same sectors of x
-// are neighbours in the grid.
+// Computes the gradients of features_forward_kernel, where args.y holds the incoming gradient g:
+//   grad_x[r, i] = sum over j of g[i, j, r] basis[i, j]'(x[r, i])
+//   grad_curves[i, f, j] = sum over r of g[i, j, r] d basis[i, j](x[r, i]) / d field f
+// Each block handles one input and one range of rows, and each thread one term for some of those
+// rows. Blocks that read the same sectors of x are neighbours in the grid.
 template <class Count>
 KSTGP_KERNEL(3)
 features_backward_kernel(FeaturesBackwardJob<typename Count::T> job) {

@@ -1,5 +1,5 @@
-// All that the kernels take from CUDA. tests/support/cuda/shim supplies the same names to a host
-// compiler, so that the kernels can run without a GPU.
+// This is all that the kernels take from CUDA. tests/support/cuda/shim supplies the same names to a
+// host compiler, so that the kernels can run without a GPU.
 #pragma once
 
 #ifdef __CUDACC__
@@ -9,27 +9,28 @@
 
 namespace kstgp::hardware {
 
-// One special-function instruction each. Without .ftz they would need more, to scale denormals.
+// Each of these is one instruction. Without .ftz they would need more, to scale denormals.
 
-// Within 2^-22 for x in [0.5, 2], which near 1 is no relative accuracy at all; else within 2 ulp.
+// The error is up to 2^-22 for x in [0.5, 2], which near 1 is no relative accuracy at all.
+// Elsewhere it is up to 2 ulp.
 __device__ __forceinline__ float log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Within 2 ulp.
+// The error is up to 2 ulp.
 __device__ __forceinline__ float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Within 1 ulp.
+// The error is up to 1 ulp.
 __device__ __forceinline__ float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// The block's shared memory, uninitialised. A kernel calls this once.
+// Returns the block's shared memory, uninitialised. A kernel calls this once.
 template <class Layout>
 __device__ __forceinline__ Layout& shared() {
   __shared__ Layout memory;

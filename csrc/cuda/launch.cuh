@@ -1,4 +1,4 @@
-// Sizing grids and launching them.
+// These functions size grids and launch them.
 #pragma once
 
 #include <algorithm>
@@ -14,7 +14,7 @@
 
 namespace kstgp::gpu {
 
-constexpr int kThreads = 128;  // in every block
+constexpr int kThreads = 128;  // Every block has so many.
 constexpr int kWarp = 32;
 
 // Work is split until each multiprocessor has about this many blocks, so the last wave is short.
@@ -26,7 +26,7 @@ KSTGP_HOST_DEVICE Index smaller(Index a, Index b) { return a < b ? a : b; }
 struct Range {
   Index begin, end;
   KSTGP_HOST_DEVICE Index size() const { return end - begin; }
-  // The index-th run of `length`.
+  // Returns the index-th run of `length`.
   KSTGP_HOST_DEVICE Range part(Index index, Index length) const {
     return {begin + index * length, smaller(begin + (index + 1) * length, end)};
   }
@@ -42,8 +42,9 @@ struct IndexDecoder {
   }
 };
 
-// How many of `count` items a block takes side by side, when its other threads (of `threads`) take
-// further rows. The widest is best for memory; a narrower one must leave clearly fewer idle.
+// Returns how many of `count` items a block takes side by side, when its other threads (of
+// `threads`) take further rows. The widest is best for memory; a narrower one must leave clearly
+// fewer idle.
 inline int pick_width(Index count, int most, int threads) {
   count = std::max<Index>(count, 1);
   const auto busy = [&](int width) { return double(threads / width) / ceil_div(count, width); };
@@ -55,7 +56,7 @@ inline int pick_width(Index count, int most, int threads) {
   return best;
 }
 
-// An axis cut into `count` runs of `length`, each for blocks of its own.
+// A Split cuts an axis into `count` runs of `length`, each for blocks of its own.
 struct Split {
   int count;
   Index length;

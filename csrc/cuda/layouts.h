@@ -1,4 +1,4 @@
-// One launcher for each layout and pass. `evaluate` picks among them.
+// Each layout and pass has one launcher, and `evaluate` picks among them.
 #pragma once
 
 #include "driver.h"

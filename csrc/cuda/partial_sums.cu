@@ -5,12 +5,14 @@ namespace {
 
 template <class T>
 struct SumJob {
-  const T* partials;
+  const T* partials;  // [count, result.rows, result.columns]
   int count;
-  int lanes;  // elements per block; its other threads take further partials
+  int lanes;  // A block takes so many elements, and its other threads take further partials.
   Region<T> result;
 };
 
+// Computes result[e] = sum over p of partials[p, e], in float64. Each thread adds every groups-th
+// partial sum of one element, and the element's first thread then adds those sums in order.
 template <class T>
 KSTGP_KERNEL(8)
 sum_partials_kernel(SumJob<T> job) {

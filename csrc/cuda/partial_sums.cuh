@@ -1,17 +1,17 @@
-// Sums across blocks. Each block writes its partial to the workspace, and a second kernel adds the
-// partials in a fixed order: unlike atomics, that gives the same bits every time.
+// For a sum across blocks, each block writes its partial sum to the workspace, and a second kernel
+// adds them in a fixed order. Unlike atomics, that gives the same bits every time.
 #pragma once
 
 #include "storage.cuh"
 
 namespace kstgp::gpu {
 
-// A block of a row-major result.
+// A Region is a rectangle within a row-major result.
 template <class T>
 struct Region {
   StoredArray<T> array;
   Index first, pitch, rows, columns;
-  bool accumulate;  // adds to what is there
+  bool accumulate;  // If this is set, a write adds to what is there.
 
   KSTGP_HOST_DEVICE Index size() const { return rows * columns; }
 
@@ -24,11 +24,11 @@ struct Region {
 template <class T>
 void sum_partials(const T* partials, int count, const Region<T>& result, const Context& context);
 
-// Where a kernel writes `count` partials of a result. A single partial goes straight to the result.
+// Gives a kernel the places for `count` partial sums. A single one goes straight to the result.
 template <class T>
 class PartialSums {
  public:
-  // The elements of workspace that it takes.
+  // Returns how many elements of workspace the partial sums take.
   static Index workspace_size(Index count, Index size) { return count > 1 ? count * size : 0; }
 
   PartialSums(Region<T> result, int count, T* workspace)
@@ -56,7 +56,7 @@ class PartialSums {
     return region;
   }
 
-  // Call after the kernel that writes the partials.
+  // Adds up the partial sums. It must follow the kernel that writes them.
   void sum(const Context& context) const {
     if (count_ == 1 || !wanted()) return;
     sum_partials(reinterpret_cast<const T*>(target_.array.data), count_, result_, context);
@@ -67,13 +67,13 @@ class PartialSums {
   int count_;
 };
 
-// The most partials of `size` elements that fit in `bytes`.
+// Returns how many partial sums of `size` elements fit in `bytes`.
 template <class T>
 Index partials_within(Index bytes, Index size) {
   return bytes / (std::max<Index>(size, 1) * Index(sizeof(T)));
 }
 
-// The gradient of some inputs' curves.
+// Returns the region that holds the gradient of some inputs' curves.
 template <class T>
 Region<T> curves_region(const EvaluateArgs& args, Range inputs, bool accumulate = false) {
   const Index pitch = field_count(args.points) * args.outputs;

@@ -6,7 +6,7 @@
 
 namespace kstgp::gpu {
 
-// The rows that a thread takes at once.
+// A thread takes so many rows at once.
 template <class T>
 constexpr int kBatch = std::is_same_v<T, float> ? 8 : 2;
 
@@ -15,7 +15,7 @@ struct Piece {
   T level, slope, lengthscale;
   Kernel<T> kernel;
   T centre[P], weight[P];
-  bool weights_cancel;  // see cancels()
+  bool weights_cancel;  // If this is set, the piece is evaluated in software.
 
   static KSTGP_INLINE Piece load(const EvaluateArgs& args, Index input, Index output, int index) {
     const T* fields = reinterpret_cast<const T*>(args.curves) +
@@ -49,7 +49,7 @@ struct Piece {
  private:
   template <int Size>
   KSTGP_INLINE void add_precise_values(T (&x)[Size], T (&sums)[Size]) const {
-    // Rare, so its code is kept short. Registers have no run-time index: the rows rotate instead.
+    // This rare path is kept short. Registers have no run-time index, so the rows rotate.
     KSTGP_GPU_ROLLED for (int turn = 0; turn < Size; ++turn) {
       const T first = x[0], sum = sums[0] + value<true>(first);
       KSTGP_GPU_UNROLL for (int k = 1; k < Size; ++k) x[k - 1] = x[k], sums[k - 1] = sums[k];
@@ -68,11 +68,11 @@ struct Piece {
     return sum;
   }
 
-  // Whether the weights dwarf the curve, and so would multiply the hardware's error (some 6e-8 for
-  // each) to over half of the outputs' tolerance. That takes rough values under a long lengthscale,
-  // so most curves are cleared without being sampled.
+  // Tells whether the weights dwarf the curve, and so would multiply the hardware's error (some
+  // 6e-8 for each) to over half of the outputs' tolerance. That takes rough values under a long
+  // lengthscale, so most curves are cleared without being sampled.
   KSTGP_INLINE bool cancels(int points) const {
-    constexpr T kLongLengthscale = 2, kLargeWeights = 150;  // in spacings; in the curve's rms
+    constexpr T kLongLengthscale = 2, kLargeWeights = 150;  // in units of spacing and of rms
     T lowest = centre[0], highest = centre[0];
     KSTGP_GPU_UNROLL for (int j = 1; j < P; ++j) {
       lowest = fmin(lowest, centre[j]), highest = fmax(highest, centre[j]);
@@ -101,8 +101,8 @@ void for_piece_type(const EvaluateArgs& args, Visit visit) {
   visit(float(), std::integral_constant<int, 8>());
 }
 
-// How a block's threads are laid out, the fastest first. The threads of one piece differ in `run`
-// and `group`, and share its rows.
+// Describes how a block's threads are laid out, with the fastest axis first. The threads of one
+// piece form a team. They differ in `run` and `group`, and divide the piece's rows among them.
 struct ThreadLayout {
   int run, outputs, pieces, inputs, groups;
 
@@ -111,10 +111,11 @@ struct ThreadLayout {
   KSTGP_HOST_DEVICE int team_size() const { return run * groups; }
 };
 
+// Says what the calling thread works on.
 struct ThreadRole {
   int output, piece, input;
-  int member;  // among the threads of its piece
-  int leader;  // the thread that is member 0
+  int member;  // This is its index within its team.
+  int leader;  // This thread is the team's member 0.
   bool used;
 
   KSTGP_INLINE explicit ThreadRole(const ThreadLayout& layout) {
@@ -206,7 +207,7 @@ class PieceGradient {
     KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) {
       sums_[kCentres + j] *= piece_.weight[j] * inverse_square_;
     }
-    sums_[kCentres] -= piece_.slope * sums_[kLevel];  // The line's origin.
+    sums_[kCentres] -= piece_.slope * sums_[kLevel];  // This centre is the line's origin.
     KSTGP_GPU_UNROLL for (int field = 0; field < kFields; ++field) {
       totals_[field][threadIdx.x] += sums_[field];
       sums_[field] = 0;

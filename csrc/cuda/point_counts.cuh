@@ -1,4 +1,4 @@
-// For kernels in which one thread holds all of a curve's points.
+// These types serve kernels in which one thread holds all of a curve's points.
 #pragma once
 
 #include "../args.h"

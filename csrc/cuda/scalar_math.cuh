@@ -1,4 +1,4 @@
-// The GPU as a target of math/: a lane is one thread's float or double.
+// This file makes the GPU a target of math/, where a lane is one thread's float or double.
 #pragma once
 
 #include "hardware.cuh"
@@ -49,8 +49,8 @@ KSTGP_INLINE double exp2_product(double a, double b) { return exp2(a * b); }
 
 namespace kstgp::gpu {
 
-// In software, within about an ulp. It serves wherever large weights of either sign multiply the
-// error: in the solve, the tied layer's features and the few curves that need it.
+// Computes k(d) in software, within about an ulp. It serves wherever large weights of either sign
+// multiply the error: in the solve, the tied layer's features and the few curves that need it.
 KSTGP_INLINE float precise_value(const Kernel<float>& kernel, float d) {
   const float exponent = fmaxf(kernel.minus_alpha * log1pf(d * kernel.scale * d), -86.0f);
   const float twos = rintf(exponent * 1.44269504f);

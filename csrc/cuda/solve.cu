@@ -5,16 +5,16 @@
 namespace kstgp::gpu {
 namespace {
 
-// A thread's array in the workspace, interleaved with its neighbours'. Neurons that do not fit in
-// registers live here: as local memory, the driver would reserve a 64 x 64 matrix for every thread
-// that the GPU can hold, which is gigabytes.
+// This is a thread's array in the workspace, interleaved with its neighbours'. Neurons that do not
+// fit in registers live here. In local memory, the driver would reserve a 64 x 64 matrix for every
+// thread that the GPU can hold, which is gigabytes.
 template <class T, int>
 struct Interleaved {
   T* data;
   KSTGP_INLINE T& operator[](int index) const { return data[index * kThreads]; }
 };
 
-// The matrix, then the values, and the centres and weights of the curve and of its gradient.
+// A thread holds the matrix, the values, and the centres and weights of the curve and its gradient.
 constexpr int elements_per_thread(int points) { return points * (points + 5); }
 
 template <class T>
@@ -80,6 +80,10 @@ KSTGP_INLINE void solve_neuron(const SolveArgs& args, Index input, Index output,
   }
 }
 
+// Computes weights = (K + noise I)^-1 (gain control_y - line), where K[j, l] is k(control_x[j] -
+// control_x[l]), and writes each neuron's curve. With Backward, it repeats the solve and turns the
+// curve's gradient into the parameters'. Each thread handles one neuron at a time. SolveArgs in
+// ../args.h has the arrays' shapes.
 template <class Count, bool Backward>
 KSTGP_KERNEL(2)
 solve_kernel(SolveJob<typename Count::T> job) {

@@ -1,4 +1,4 @@
-// Arrays whose element type is known only at run time. The branch on it is the same in every
+// These arrays' element type is known only at run time. The branch on it is the same in every
 // thread and is taken once for a batch of elements, which saves a kernel for each type.
 #pragma once
 
@@ -18,7 +18,7 @@ KSTGP_INLINE void put(double& target, double value) { target = value; }
 KSTGP_INLINE void put(__half& target, float value) { target = __float2half_rn(value); }
 KSTGP_INLINE void put(__nv_bfloat16& target, float value) { target = __float2bfloat16_rn(value); }
 
-// Elements first, first + stride, and so on.
+// These offsets are first, first + stride, and so on.
 struct StridedOffsets {
   Index first, stride;
   KSTGP_INLINE Index operator[](int k) const { return first + k * stride; }
@@ -73,7 +73,7 @@ struct StoredArray {
   }
 };
 
-// How many of a batch's `size` elements exist, when `remaining` (perhaps negative) are left.
+// Returns how many of a batch's `size` elements exist. `remaining` may be negative.
 KSTGP_INLINE int batch_count(Index remaining, int size) {
   return remaining < 0 ? 0 : int(smaller(remaining, size));
 }

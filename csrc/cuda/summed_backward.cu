@@ -1,6 +1,4 @@
-// The summed layout's backward, in one pass. A thread keeps one piece and its gradient in
-// registers and walks over rows. Its neighbours have the input's other outputs, so x's gradient is
-// summed through shared memory, and then across the tiles of outputs.
+// This is the backward pass of a layer that sums over its inputs.
 #include "layouts.h"
 #include "piece.cuh"
 
@@ -13,13 +11,13 @@ constexpr int kFewestBatches = 4;
 template <class T>
 struct SummedBackwardJob {
   EvaluateArgs args;
-  StoredArray<T> x, grad_y;
+  StoredArray<T> x, grad_y;  // [rows, inputs] and [rows, outputs]
   ThreadLayout layout;
-  Range rows, inputs;  // this launch's chunk
+  Range rows, inputs;  // One launch covers this chunk.
   int input_tiles, output_tiles;
   Split row_split;
-  PartialSums<T> grad_x;       // one for each tile of outputs
-  PartialSums<T> grad_curves;  // one for each run of rows
+  PartialSums<T> grad_x;       // [output tiles, chunk's rows, chunk's inputs]
+  PartialSums<T> grad_curves;  // [row splits, chunk's inputs, fields, outputs]
 };
 
 template <class T, class Gradient>
@@ -28,6 +26,12 @@ struct Exchange {
   T grad_x[2][kBatch<T>][kThreads + 1];  // Batches alternate, so each needs only one barrier.
 };
 
+// Computes both gradients in one pass:
+//   grad_x[r, i] = sum over o of grad_y[r, o] curve[i, o]'(x[r, i])
+//   grad_curves[i, f, o] = sum over r of grad_y[r, o] d curve[i, o](x[r, i]) / d field f
+// Each thread keeps one piece and its gradient in registers, and runs over a range of rows. Its
+// neighbours have the input's other outputs, so x's gradient is summed through shared memory, and
+// then across the tiles of outputs.
 template <class T, int P, bool KernelGrads>
 KSTGP_KERNEL(4)
 summed_backward_kernel(SummedBackwardJob<T> job) {
@@ -77,7 +81,7 @@ summed_backward_kernel(SummedBackwardJob<T> job) {
   gradient.finish(args, layout, role, live, target, own_input * target.pitch + output);
 }
 
-// The length of the fewest equal runs, each a multiple of `unit`, that hold at most about `most`.
+// Returns the length of the fewest equal runs that hold at most about `most`, in whole `unit`s.
 Index even_chunk(Index size, Index most, Index unit) {
   const Index units = std::max<Index>(ceil_div(size, unit), 1);
   return ceil_div(units, ceil_div(units, std::max<Index>(most / unit, 1))) * unit;

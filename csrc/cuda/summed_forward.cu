@@ -1,29 +1,28 @@
-// y[row, output] = the sum of the inputs' curves. A block owns a tile of y and walks over terms
-// (one piece of one input's curves), staging a few at a time in shared memory with their x.
+// This is the forward pass of a layer that sums over its inputs.
 #include "layouts.h"
 #include "piece.cuh"
 
 namespace kstgp::gpu {
 namespace {
 
-constexpr int kStageTerms = 8;  // one 32-byte sector of a row of x
+constexpr int kStageTerms = 8;  // They fill one 32-byte sector of a row of x.
 
 template <class T>
 struct SummedJob {
   EvaluateArgs args;
-  StoredArray<T> x;
+  StoredArray<T> x;  // [rows, inputs]
   int pieces;
-  int width, groups;  // a block is `width` outputs by `groups` batches of rows
+  int width, groups;  // A block is `width` outputs by `groups` batches of rows.
   int stage_terms;
   int output_tiles;
   Split terms;
-  PartialSums<T> y;
+  PartialSums<T> y;  // [term splits, rows, outputs]
 };
 
 template <class T, int P>
 struct Stage {
   static constexpr int kValues = 4 * kThreads * kBatch<T>;
-  static constexpr int kPadding = 16 / sizeof(T);  // moves each term's x to other banks
+  static constexpr int kPadding = 16 / sizeof(T);  // It moves each term's x to other banks.
 
   // An odd number of 16-byte words lets a warp read 32 pieces without bank conflicts.
   union alignas(16) Slot {
@@ -63,6 +62,9 @@ KSTGP_INLINE void fill_stage(Stage<T, P>& stage, const SummedJob<T>& job, Range 
   }
 }
 
+// Computes y[r, o] = sum over i of curve[i, o](x[r, i]). Each block handles one tile of y and one
+// range of terms, where a term is one piece of one input's curves. It stages a few terms at a time
+// in shared memory, with their x. Each thread sums them for one output and one batch of rows.
 template <class T, int P>
 KSTGP_KERNEL(5)
 summed_forward_kernel(SummedJob<T> job) {
@@ -110,7 +112,7 @@ void run(const EvaluateArgs& args, Storage storage, const Context& context) {
   const int stage_terms = smaller(kStageTerms, Stage<T, P>::kValues / tile_rows);
   const int output_tiles = ceil_div(args.outputs, width);
   const Index tiles = output_tiles * ceil_div(args.rows, tile_rows);
-  // Few rows leave few tiles, and then the terms are shared out as well.
+  // Few rows leave few tiles, and then the terms are split among blocks as well.
   const Region<T> y{{args.y, storage}, 0, args.outputs, args.rows, args.outputs, false};
   const Split terms = split_axis(args.inputs * pieces, stage_terms, tiles,
                                  partials_within<T>(context.workspace_limit, y.size()), context);

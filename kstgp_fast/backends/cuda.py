@@ -1,4 +1,4 @@
-"""The kernels of csrc/cuda. They run on the tensors' device and current stream, and never wait."""
+"""Launches the kernels of csrc/cuda on the tensors' device and current stream, and never waits."""
 
 import functools
 import warnings
@@ -22,16 +22,16 @@ if TYPE_CHECKING:
 else:
     kernels, failure = extension.load("_cuda", "the CUDA extension", "nvcc")
 
-# Storage in csrc/cuda/driver.h.
+# These are the values of Storage in csrc/cuda/driver.h.
 _STORAGE = {torch.float32: 0, torch.float64: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
 class CudaBackend(CompiledBackend):
     name = "cuda"
 
-    # Bytes of partial sums, or of matrices too large for registers, in one call.
+    # One call may take so many bytes for partial sums, or for matrices too large for registers.
     workspace_limit = 128 << 20
-    # Two chunks of features can be alive at once: another 128 MB in float64.
+    # Two chunks of features can be alive at once, which take another 128 MB in float64.
     feature_chunk = 1 << 23
     feature_chunk_rows = (32, 4096)
 
@@ -89,6 +89,7 @@ def _multiprocessors(index: int) -> int:
 
 
 def why_missing(device: torch.device) -> str | None:
+    """Returns why the backend cannot serve a device, or None if it can."""
     if device.type != "cuda":
         return "it runs on CUDA tensors only"
     if torch.version.hip:

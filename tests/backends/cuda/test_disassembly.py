@@ -16,6 +16,7 @@ FORWARD = [SUMMED_FORWARD, "channels_forward_kernelIfLi6E"]
 BACKWARD = [f"{kind}_backward_kernelIfLi6ELb{k}E" for kind in ("summed", "channels") for k in "01"]
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(cuda.failure is not None, reason=str(cuda.failure)),
     pytest.mark.skipif(
         not importlib.util.find_spec("triton"), reason="cuobjdump comes with Triton"
