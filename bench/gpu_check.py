@@ -5,13 +5,11 @@ one log for each kind of part. The exit status is 1 unless every part passed.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +23,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 GPU_ROUTES = {"cuda": "cuda-gpu", "triton": "triton-gpu"}
 REHEARSAL_ROUTES = {"cuda": "cuda-on-host", "triton": "triton-interpreter"}
+# These are timeout(1)'s exit codes.
+STATUSES = {0: "passed", 126: "could not start", 127: "could not start"}
 # Each of many processes would otherwise start a thread for every core.
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 COMPILED_AHEAD = (
@@ -39,7 +39,7 @@ COMPILED_AHEAD = (
     "262144 x 32 x 32",
     "1048576 x 16 x 16",
 )
-# Every kernel, with ragged tiles, in few enough launches for a sanitizer.
+# These tests reach every kernel, with ragged tiles, in few enough launches for a sanitizer.
 SANITIZED = (
     "(test_linear or test_tied or test_activation) and linear-f32"
     " or (test_other_methods and table) or test_half_types or (test_point_counts and 13)"
@@ -56,7 +56,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Stage:
-    """Parts that run side by side."""
+    """The parts of a stage run side by side."""
 
     seconds: float
     parts: list[Part]
@@ -83,7 +83,8 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
 
     def speed(name: str) -> list[str]:
         route = routes.get(name, routes["cuda"])
-        return [sys.executable, "-m", "bench.gpu_speed", name, route, str(folder)]
+        stand_in = ["tests.support.run_on_route", route] if rehearse else []
+        return [sys.executable, "-m", *stand_in, "bench.gpu_speed", name, route, str(folder)]
 
     # Compiling takes far longer than timing, so it happens side by side, among the tests.
     ahead = [("compile", "fewer rows"), *(("triton", case) for case in COMPILED_AHEAD)]
@@ -113,43 +114,23 @@ def _sanitizer(tool: str, backend: str, route: str) -> Part:
     return Part(f"{backend} {tool}", "sanitizer", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
-def _kill_with_descendants(root: int) -> None:
-    """A part's compilers and test workers would otherwise disturb the timings that follow."""
-    children: dict[int, list[int]] = {}
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parent = int(status.read_text().rpartition(")")[2].split()[1])
-            children.setdefault(parent, []).append(int(status.parent.name))
-    family = [root]
-    for process in family:
-        family += children.get(process, [])
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process, signal.SIGKILL)
-
-
 def run_part(part: Part, deadline: float) -> tuple[dict[str, Any], str]:
-    """The outcome and the output."""
+    """Runs a part, and returns its outcome and its output."""
     start = time.monotonic()
+    # timeout(1) kills the whole process group, so no compiler or worker disturbs later timings.
+    limit = ["timeout", "--signal=KILL", f"{max(deadline - start, 0.01):f}"]
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        try:
-            process = subprocess.Popen(
-                part.command,
-                cwd=ROOT,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **part.environment},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
-        except OSError as error:
-            return {"status": "could not start", "seconds": 0, "last_line": str(error)}, str(error)
-        try:
-            status = "failed" if process.wait(max(deadline - start, 0)) else "passed"
-        except subprocess.TimeoutExpired:
-            _kill_with_descendants(process.pid)
-            process.wait()
-            status = "out of time"
+        code = subprocess.call(
+            [*limit, *part.command],
+            cwd=ROOT,
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **part.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
         output.seek(0)
         text = output.read()
+    status = STATUSES.get(code, "out of time" if time.monotonic() >= deadline else "failed")
     if status == "passed" and "pytest" in part.command and not re.search(r"\d+ passed", text):
         status = "all skipped"
     last_line = text.strip().rpartition("\n")[2][:200]
@@ -179,8 +160,8 @@ def _save(summary: dict[str, Any], out: Path) -> None:
     (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
 
 
-def targets(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
-    """Each backend's figures for the targets of docs/gpu.md, where their parts were measured."""
+def ratios(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Compares each backend's timings with its rivals', where both were measured."""
 
     def measured(part: str, case: str, contender: str, key: str = "step_ms") -> float | None:
         return speed.get(part, {}).get(case, {}).get(contender, {}).get(key)
@@ -192,20 +173,20 @@ def targets(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
 
     found = {}
     for name in GPU_ROUTES:
-        ratios = {
-            "exact forward over the special-function peak (target 0.6)": (
+        pairs = {
+            "exact forward over the special-function peak": (
                 measured(name, "layer", "exact", "special_functions_per_second"),
                 speed.get("cuda", {}).get("special_functions_per_second"),
             ),
-            "speed over torch.compile (target 10)": (
+            "speed over torch.compile": (
                 measured("compile", "fewer rows", "compile"),
                 best(name, "fewer rows"),
             ),
-            "speed over the Gaussian basis (target 1)": (
+            "speed over the Gaussian basis": (
                 measured(name, "layer", "gaussian"),
                 best(name, "layer"),
             ),
-            "activation's time over GELU's (target at most 5)": (
+            "activation's time over GELU's": (
                 measured(name, "activation", "activation"),
                 measured(name, "activation", "gelu"),
             ),
@@ -215,7 +196,7 @@ def targets(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
             ),
             "best step in ms": (best(name, "layer"), 1),
         }
-        found[name] = {label: a / b for label, (a, b) in ratios.items() if a and b}
+        found[name] = {label: a / b for label, (a, b) in pairs.items() if a and b}
     return found
 
 
@@ -233,11 +214,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         run_stages(stages(Path(folder), args.rehearse), args.out, summary)
         speed = {file.stem: json.loads(file.read_text()) for file in Path(folder).glob("*.json")}
-    summary.update(targets=targets(speed), speed=speed)
+    summary.update(ratios=ratios(speed), speed=speed)
     _save(summary, args.out)
     if args.rehearse:
         print("\nThis was a rehearsal: its figures say nothing about a GPU.")
-    for backend, figures in summary["targets"].items():
+    for backend, figures in summary["ratios"].items():
         for label, figure in figures.items():
             print(f"{backend}: {label}: {figure:.3g}")
     print(f"wrote {args.out}")

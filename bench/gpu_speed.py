@@ -1,4 +1,4 @@
-"""One timed part of bench.gpu_check. It saves after each case, in case its time runs out."""
+"""Runs one timed part of bench.gpu_check. It saves after each case, in case its time runs out."""
 
 import argparse
 import dataclasses
@@ -10,14 +10,17 @@ from typing import Any
 
 import torch
 
+import kstgp_fast as kg
 from kstgp_fast.backends import backend_for
-from tests.support.routes import ROUTES
 
 from . import report, timing
 from .cases import Case
 from .measure import Runner, measure
 
-# Either side of where "auto" turns to the table.
+# A route starts with its backend's name. Those that do not end in "-gpu" take CPU tensors, and
+# bench.gpu_check --rehearse sets up the stand-ins that they need.
+ROUTES = ("cuda-gpu", "triton-gpu", "cuda-on-host", "triton-interpreter", "reference")
+# These shapes lie on either side of where "auto" turns to the table.
 _SWEEP = [
     (256, 1024, 1024),
     (128, 2048, 2048),
@@ -59,7 +62,7 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
 
 
 def special_function_peak(device: torch.device) -> float:
-    """log2 and exp2 instructions a second, in a loop of nothing else."""
+    """Measures log2 and exp2 instructions a second, in a loop of nothing else."""
     backend, steps = backend_for(device), 4096 if device.type == "cuda" else 1
     count = backend.special_function_loop(steps, device)
     times = (
@@ -87,28 +90,25 @@ def compile_only(case: Case, device: torch.device) -> None:
 
 
 def main() -> None:
-    routes = {route.name: route for route in ROUTES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["cuda", "triton", "compile"])
-    parser.add_argument("route", choices=list(routes))
+    parser.add_argument("route", choices=ROUTES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--compile-only", metavar="CASE", help="fills the compilers' caches")
     args = parser.parse_args()
-    route = routes[args.route]
-    device = torch.device(route.device)
-    if args.part == "compile" and (device.type == "cpu" or torch.cuda.is_available()):
-        route = routes["reference"]  # The formulas need no backend, only the device.
-    if route.missing:
-        sys.exit(f"{route.name} cannot run: {route.missing}")
+    backend = args.route.partition("-")[0]
+    device = torch.device("cuda" if args.route.endswith("-gpu") else "cpu")
+    if args.part == "compile":
+        backend = "reference"  # The formulas need no backend, only the device.
 
     planned = cases(args.part, device.type == "cuda")
     if args.compile_only:
-        with route.activate():
+        with kg.use_backend(backend):
             return compile_only(planned[args.compile_only], device)
 
     found: dict[str, Any] = {}
     failed = []
-    with route.activate():
+    with kg.use_backend(backend):
         if args.part == "cuda":
             found["special_functions_per_second"] = peak = special_function_peak(device)
             print(f"peak: {peak / 1e9:.4g} G special functions a second")

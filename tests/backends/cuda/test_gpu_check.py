@@ -1,7 +1,9 @@
 """The plumbing of bench.gpu_check."""
 
 import json
+import subprocess
 import sys
+import time
 
 from bench import gpu_check
 from bench.gpu_check import Part, Stage
@@ -26,14 +28,22 @@ def test_it_goes_on_after_every_kind_of_failure(tmp_path):
     assert "ZeroDivisionError" in (tmp_path / "all.log").read_text()
 
 
+def test_a_part_that_runs_out_of_time_takes_its_children_along(tmp_path):
+    lock = tmp_path / "lock"
+    holder = Part("holds", "all", ["sh", "-c", f"flock {lock} sh -c 'echo held; sleep 60' & wait"])
+    outcome, text = gpu_check.run_part(holder, time.monotonic() + 2)
+    assert (outcome["status"], text) == ("out of time", "held\n")
+    assert subprocess.call(["flock", "--wait", "20", lock, "true"]) == 0
+
+
 def test_its_stages_fit_in_nine_minutes(tmp_path):
     assert sum(stage.seconds for stage in gpu_check.stages(tmp_path, rehearse=False)) < 9 * 60
 
 
-def test_targets_use_the_best_method_and_leave_out_what_was_not_measured():
+def test_ratios_use_the_best_method_and_leave_out_what_was_not_measured():
     exact = {"step_ms": 8, "special_functions_per_second": 3}
     layer = {"exact": exact, "table": {"step_ms": 2}, "gaussian": {"step_ms": 3}}
     speed = {"cuda": {"special_functions_per_second": 4}, "triton": {"layer": layer}}
-    found = gpu_check.targets(speed)
+    found = gpu_check.ratios(speed)
     assert found["cuda"] == {}
     assert list(found["triton"].values()) == [0.75, 1.5, 4, 2]
