@@ -21,7 +21,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
-PYTEST += ["-m", "slow or not slow"]  # A GPU runs the slow sweeps too.
+PYTEST += ["--slow"]  # A GPU runs the slow sweeps too.
 GPU_ROUTES = {"cuda": "cuda-gpu", "triton": "triton-gpu"}
 REHEARSAL_ROUTES = {"cuda": "cuda-on-host", "triton": "triton-interpreter"}
 # These are timeout(1)'s exit codes.

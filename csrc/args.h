@@ -77,6 +77,25 @@ struct LayerShape {
   double gain;
 };
 
+static constexpr EvaluateArgs evaluate_args(const LayerShape& shape, Address x, Address curves,
+                                            Address y) {
+  return {shape.dtype,
+          shape.layout,
+          shape.method,
+          shape.rows,
+          shape.inputs,
+          shape.outputs,
+          shape.inner,
+          shape.points,
+          x,
+          curves,
+          y,
+          0,
+          0,
+          false,
+          shape.cauchy};
+}
+
 // A layer's operands, or their gradients. Each is contiguous and has its full shape.
 struct LayerTensors {
   Address x, control_x, control_y, lengthscale, alpha, noise, bias;

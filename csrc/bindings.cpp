@@ -98,6 +98,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
+  module.def("cpu_fuses", &cpu::fuses);
   module.def("cpu_layer", &layer_forward, without_gil);
   module.def("cpu_layer_backward", &layer_backward, without_gil);
   module.def("cpu_report_table", &cpu::report_table, without_gil);

@@ -2,7 +2,7 @@
 // left over after whole vectors, channels that are not innermost, and the table's sharp neurons.
 #pragma once
 
-#include "curve.h"
+#include "loops.h"
 
 namespace kstgp::KSTGP_TARGET {
 
@@ -72,9 +72,10 @@ template <class T>
 void column_forward(const EvaluateArgs& args, Range rows, Index input, Index output) {
   const auto curve = Curve<T>::single(args, input, output);
   const NeuronColumns<T> columns(args, input, output);
+  const Loops<T> loops(curve);
   Vec<T> x[kBlock], y[kBlock];
   for_pieces(rows, kBlock * kLanes<T>, [&](Range block) {
-    curve.evaluate(x, y, columns.x.read(block, x, 0));
+    loops.values(x, Output<T>::set(y), columns.x.read(block, x, 0));
     columns.y.write(block, y, columns.summed);
   });
 }
@@ -83,17 +84,19 @@ template <class T>
 void column_backward(const EvaluateArgs& args, Range rows, Index input, Index output) {
   const auto curve = Curve<T>::single(args, input, output);
   const NeuronColumns<T> columns(args, input, output);
-  CurveGradient<T> gradient(args, curve);
-  Vec<T> x[kBlock], g[kBlock], slopes[kBlock];
+  const Loops<T> loops(curve);
+  GradientSum<T> sum(args.points);
+  Vec<T> x[kBlock], g[kBlock], grad_x[kBlock];
   for_pieces(rows, kBlock * kLanes<T>, [&](Range block) {
     const int count = columns.x.read(block, x, 0);
     columns.y.read(block, g, 0);
-    gradient.add(x, g, slopes, count);
-    if (!columns.grad_x.wanted()) return;
-    for (int r = 0; r < count; ++r) slopes[r] *= g[r];
-    columns.grad_x.write(block, slopes, columns.summed);
+    sum.add([&](Fields<T>& sums) {
+      loops.template gradient<RowResult::kGradient>(x, g, Output<T>::set(grad_x), count,
+                                                    args.kernel_grads, sums);
+    });
+    if (columns.grad_x.wanted()) columns.grad_x.write(block, grad_x, columns.summed);
   });
-  gradient.store_single(input, output);
+  sum.store_single(args, input, output);
 }
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -2,6 +2,8 @@
 // time of one vector of kernel values, and its constants are each loop's measured overhead.
 #pragma once
 
+#include <cstdlib>
+
 #include "simd.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -9,6 +11,8 @@ namespace kstgp::KSTGP_TARGET {
 constexpr int kTaps = 8;  // So many nodes of a table shape one cell's cubic.
 constexpr int kRun = 8;   // A table's nodes are computed in runs of this length.
 constexpr Index kFewestTableRows = 16;
+constexpr Index kMostFusedRows = 1024;
+constexpr int kMostFusedPoints = 16;
 
 inline double solve_cost(const SolveArgs& args, Index neurons) {
   const int lanes = args.dtype == Dtype::kFloat32 ? kLanes<float> : kLanes<double>;
@@ -66,11 +70,31 @@ inline bool table_may_serve(const EvaluateArgs& args, Index rows, Index outputs)
          usual_table_cost(args, rows, outputs) < exact_cost<float>(args, rows, outputs);
 }
 
-// One input's cost by the method that will most likely serve it.
+// This is one input's cost by the method that will most likely serve it.
 inline double input_cost(const EvaluateArgs& args, Index rows, Index outputs) {
   if (table_may_serve(args, rows, outputs)) return usual_table_cost(args, rows, outputs);
   return args.dtype == Dtype::kFloat32 ? exact_cost<float>(args, rows, outputs)
                                        : exact_cost<double>(args, rows, outputs);
+}
+
+// The fused pass of few_rows.h, for so many inputs and outputs.
+inline double fused_cost(const LayerShape& shape, Index inputs, Index outputs) {
+  return outputs * ceil_div(inputs, kLanes<float>) * (shape.rows + 4) * (shape.points + 0.4);
+}
+
+// Whether the fused pass beats a solve followed by the method that would most likely serve.
+inline bool should_fuse(const LayerShape& shape) {
+  if (shape.dtype != Dtype::kFloat32 || shape.layout != Layout::kSummed || !shape.rows ||
+      !shape.inputs || shape.rows > kMostFusedRows || shape.points > kMostFusedPoints) {
+    return false;
+  }
+  if (const char* forced = getenv("KSTGP_FUSE")) return forced[0] == '1';
+  const EvaluateArgs args = evaluate_args(shape, 0, 0, 0);
+  if (shape.method == Method::kTable && table_may_serve(args, shape.rows, shape.outputs))
+    return false;
+  const double apart = shape.inputs * (input_cost(args, shape.rows, shape.outputs) +
+                                       40.0 * ceil_div(shape.outputs, kLanes<float>));
+  return fused_cost(shape, shape.inputs, shape.outputs) < apart;
 }
 
 }  // namespace kstgp::KSTGP_TARGET

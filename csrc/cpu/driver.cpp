@@ -1,9 +1,6 @@
 #include "driver.h"
 
-#include <cstring>
-
-#include "partition.h"
-#include "team.h"
+#include "accumulator.h"
 
 // The build defines KSTGP_HAS_<SET> for each object that it links.
 namespace kstgp {
@@ -43,66 +40,6 @@ const std::vector<const Kernels*>& usable_kernels() {
   return usable;
 }
 
-const Kernels& kernels(int instruction_set) { return *usable_kernels().at(instruction_set); }
-
-// An array [outer, middle, inner] that tiles add to. Tiles that overlap in it get a copy each, and
-// the copies are added in a fixed order, so no result depends on timing.
-class Accumulator {
- public:
-  Accumulator(Address array, int copies, Dtype dtype, Index outer, Index middle, Index inner)
-      : array_(array),
-        copies_(copies),
-        element_bytes_(dtype == Dtype::kFloat32 ? 4 : 8),
-        middle_(middle),
-        inner_(inner),
-        size_(outer * middle * inner) {
-    if (copies <= 1) return;
-    extra_ = allocate((copies - 1) * size_ * element_bytes_);
-    if (!extra_) throw std::bad_alloc();
-  }
-
-  // Zeroes a tile's part of its copy, and returns that copy.
-  Address open(int copy, Range outer, Range inner) const {
-    if (!copies_ || !size_) return array_;
-    char* base = address(copy);
-    const Index first = outer.begin * middle_, last = outer.end * middle_;
-    const Index lines = inner.size() == inner_ ? last - first : 1;  // cleared by one memset
-    for (Index line = first; line < last; line += lines) {
-      std::memset(base + (line * inner_ + inner.begin) * element_bytes_, 0,
-                  lines * inner.size() * element_bytes_);
-    }
-    return reinterpret_cast<Address>(base);
-  }
-
-  void add_copies(int tasks) const {
-    if (copies_ <= 1) return;
-    run_tasks(tasks, [&](int task, ScratchBlock) {
-      const Range part = share(size_, task, tasks, 16);
-      element_bytes_ == 4 ? add_copies<float>(part) : add_copies<double>(part);
-    });
-  }
-
- private:
-  char* address(int copy) const {
-    return copy ? extra_.get() + (copy - 1) * size_ * element_bytes_
-                : reinterpret_cast<char*>(array_);
-  }
-
-  template <class T>
-  void add_copies(Range part) const {
-    T* total = reinterpret_cast<T*>(address(0));
-    for (int copy = 1; copy < copies_; ++copy) {
-      const T* partial = reinterpret_cast<const T*>(address(copy));
-      for (Index k = part.begin; k < part.end; ++k) total[k] += partial[k];
-    }
-  }
-
-  Address array_;
-  int copies_;
-  Index element_bytes_, middle_, inner_, size_;
-  Memory extra_;
-};
-
 bool run_solve(const Kernels& kernels, const SolveArgs& args, bool backward, int threads) {
   const SolveKernel kernel = backward ? kernels.solve_backward : kernels.solve;
   if (!args.inputs || !args.outputs) return true;
@@ -134,6 +71,8 @@ void run_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backwar
 }
 
 }  // namespace
+
+const Kernels& kernels(int instruction_set) { return *usable_kernels().at(instruction_set); }
 
 void report_progress(Index kernel_values) { TaskProgress::add(kernel_values); }
 

@@ -28,6 +28,8 @@ struct Rows {
 
 // Passes every lane. The table method has a filter of its own that drops its sharp neurons.
 struct AllCurves {
+  static constexpr bool kPassesAll = true;
+
   template <class T>
   KSTGP_INLINE Vec<T> operator()(const Curve<T>&, Vec<T> lanes) const {
     return lanes;
@@ -64,21 +66,44 @@ struct Strip {
     walk(array, block, [=](int r, T* at, int lanes) { source[r].store(at, lanes); });
   }
 
-  void read_x(Range block, Vec<T>* x) const {
-    if (!summed()) return read(args.x, block, x);
-    rows.walk(block, pointer<T>(args.x) + input, args.inputs, [=](int r, T* at) { x[r] = *at; });
+  // Whether the strip is whole vectors in consecutive rows, which the loops can use in place.
+  KSTGP_INLINE bool is_whole() const { return !rows.offsets && outputs.size() == kLanes<T>; }
+
+  KSTGP_INLINE Lines<T> lines(Address array, Range block) const {
+    return {pointer<T>(array) + (rows.first + block.begin) * args.outputs + outputs.begin,
+            args.outputs};
+  }
+
+  // The block's values of x, which are copied to `spare` unless they can be used in place.
+  Lines<T> x_lines(Range block, Vec<T>* spare) const {
+    if (!summed() && is_whole()) return lines(args.x, block);
+    if (!summed()) {
+      read(args.x, block, spare);
+    } else {
+      rows.walk(block, pointer<T>(args.x) + input, args.inputs,
+                [=](int r, T* at) { spare[r] = *at; });
+    }
+    return spare;
   }
 };
 
 template <class T, class Filter>
 void across_forward(const Strip<T> strip, Filter filter) {
-  const auto curve = Curve<T>::across(strip.args, strip.input, strip.outputs);
+  const EvaluateArgs& args = strip.args;
+  const auto curve = Curve<T>::across(args, strip.input, strip.outputs);
+  const Loops<T> loops(curve);
+  const bool in_place = Filter::kPassesAll && strip.is_whole();
   Vec<T> x[kBlock], y[kBlock];
   for_pieces({0, strip.rows.count}, kBlock, [&](Range block) {
-    strip.read_x(block, x);
-    curve.evaluate(x, y, block.size());
-    if (!strip.summed()) return strip.write(strip.args.y, block, y);
-    strip.walk(strip.args.y, block,
+    const Lines<T> rows = strip.x_lines(block, x);
+    if (in_place) {
+      const Lines<T> own = strip.lines(args.y, block);
+      return loops.values(rows, strip.summed() ? Output<T>::add(own) : Output<T>::set(own),
+                          block.size());
+    }
+    loops.values(rows, Output<T>::set(y), block.size());
+    if (!strip.summed()) return strip.write(args.y, block, y);
+    strip.walk(args.y, block,
                [&](int r, T* at, int lanes) { filter(curve, y[r]).add_to(at, lanes); });
   });
 }
@@ -87,23 +112,31 @@ template <class T, class Filter>
 void across_backward(const Strip<T> strip, Filter filter) {
   const EvaluateArgs& args = strip.args;
   const auto curve = Curve<T>::across(args, strip.input, strip.outputs);
-  CurveGradient<T> gradient(args, curve);
-  Vec<T> x[kBlock], g[kBlock], slopes[kBlock];
+  const Loops<T> loops(curve);
+  const bool in_place = Filter::kPassesAll && strip.is_whole();
+  const bool writes_in_place = in_place && !strip.summed() && args.grad_x;
+  GradientSum<T> sum(args.points);
+  Vec<T> x[kBlock], g[kBlock], grad_x[kBlock];
   for_pieces({0, strip.rows.count}, kBlock, [&](Range block) {
     const int count = block.size();
-    strip.read_x(block, x);
-    strip.read(args.y, block, g);
-    for (int r = 0; r < count; ++r) g[r] = filter(curve, g[r]);
-    gradient.add(x, g, slopes, count);
-    if (!args.grad_x) return;
-    for (int r = 0; r < count; ++r) slopes[r] *= g[r];
-    if (!strip.summed()) return strip.write(args.grad_x, block, slopes);
+    if (!in_place) {
+      strip.read(args.y, block, g);
+      for (int r = 0; r < count; ++r) g[r] = filter(curve, g[r]);
+    }
+    sum.add([&](Fields<T>& sums) {
+      loops.template gradient<RowResult::kGradient>(
+          strip.x_lines(block, x), in_place ? strip.lines(args.y, block) : g,
+          Output<T>::set(writes_in_place ? strip.lines(args.grad_x, block) : grad_x), count,
+          args.kernel_grads, sums);
+    });
+    if (!args.grad_x || writes_in_place) return;
+    if (!strip.summed()) return strip.write(args.grad_x, block, grad_x);
     T totals[kBlock];
-    sum_lanes_of_each(slopes, count, totals);
+    sum_lanes_of_each(grad_x, count, totals);
     strip.rows.walk(block, pointer<T>(args.grad_x) + strip.input, args.inputs,
                     [&](int r, T* at) { *at += totals[r]; });
   });
-  gradient.store_across(strip.input, strip.outputs);
+  sum.store_across(args, strip.input, strip.outputs);
 }
 
 template <class T, bool Backward, class Filter = AllCurves>

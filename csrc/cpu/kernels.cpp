@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with KSTGP_TARGET naming it.
+#include "few_rows.h"
 #include "solve.h"
 #include "table/table.h"
 #include "tied.h"
@@ -44,9 +45,18 @@ double multiply_add_loop(Index steps) {
 
 }  // namespace
 
-extern const cpu::Kernels kKernels = {
-    KSTGP_NAME(KSTGP_TARGET), solve<false>, solve<true>, evaluate<false>,
-    evaluate<true>,           solve_cost,   input_cost,  report_table,
-    multiply_add_loop};
+extern const cpu::Kernels kKernels = {KSTGP_NAME(KSTGP_TARGET),
+                                      solve<false>,
+                                      solve<true>,
+                                      evaluate<false>,
+                                      evaluate<true>,
+                                      fused_forward,
+                                      fused_backward,
+                                      should_fuse,
+                                      fused_cost,
+                                      solve_cost,
+                                      input_cost,
+                                      report_table,
+                                      multiply_add_loop};
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -36,6 +36,12 @@ struct Kernels {
   const char* name;
   SolveKernel solve, solve_backward;
   EvaluateKernel evaluate, evaluate_backward;
+  // A whole pass for few rows. It adds to y or to x's gradient, and sets the other gradients.
+  bool (*fused_forward)(const LayerShape&, const LayerTensors&, Address y, Tile, ScratchBlock);
+  void (*fused_backward)(const LayerShape&, const LayerTensors&, Address grad_y,
+                         const LayerTensors& grads, Tile, ScratchBlock);
+  bool (*should_fuse)(const LayerShape&);
+  double (*fused_cost)(const LayerShape&, Index inputs, Index outputs);
   // The estimates of cost.h: for solving so many neurons, and for one input of a tile.
   double (*solve_cost)(const SolveArgs&, Index neurons);
   double (*input_cost)(const EvaluateArgs&, Index rows, Index outputs);

@@ -1,6 +1,6 @@
 // A layer's whole forward or backward pass in one call from Python.
+#include "accumulator.h"
 #include "driver.h"
-#include "team.h"
 
 namespace kstgp::cpu {
 namespace {
@@ -27,24 +27,6 @@ SolveArgs solve_args(const LayerShape& shape, const LayerTensors& tensors, Addre
   return args;
 }
 
-EvaluateArgs evaluate_args(const LayerShape& shape, Address x, Address curves, Address y) {
-  return {shape.dtype,
-          shape.layout,
-          shape.method,
-          shape.rows,
-          shape.inputs,
-          shape.outputs,
-          shape.inner,
-          shape.points,
-          x,
-          curves,
-          y,
-          0,
-          0,
-          false,
-          shape.cauchy};
-}
-
 Index element_bytes(const LayerShape& shape) { return shape.dtype == Dtype::kFloat32 ? 4 : 8; }
 
 Memory allocate_curves(const LayerShape& shape) {
@@ -56,10 +38,53 @@ Memory allocate_curves(const LayerShape& shape) {
 
 Address address(const Memory& memory) { return reinterpret_cast<Address>(memory.get()); }
 
+// Threads share the neurons. Those that share a row of y, or of x's gradient, get a copy each.
+Partition partition_fused(const Kernels& chosen, const LayerShape& shape, int threads) {
+  return cheapest_partition(1, shape.inputs, shape.outputs, threads,
+                            [&](Partition, Index, Index inputs, Index outputs) {
+                              return chosen.fused_cost(shape, inputs, outputs);
+                            });
+}
+
+bool fused_forward(const Kernels& chosen, const LayerShape& shape, const LayerTensors& tensors,
+                   Address y, int threads) {
+  const Partition cut = partition_fused(chosen, shape, threads);
+  const Accumulator sums(y, cut.inputs, shape.dtype, shape.rows, 1, shape.outputs);
+  std::atomic<bool> valid{true};
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
+    const Tile tile = cut.tile(task, shape.rows, shape.inputs, shape.outputs);
+    const Address own = sums.open(cut.input_part(task), tile.rows, tile.outputs);
+    if (!chosen.fused_forward(shape, tensors, own, tile, scratch)) valid = false;
+  });
+  sums.add_copies(cut.tasks());
+  return valid;
+}
+
+void fused_backward(const Kernels& chosen, const LayerShape& shape, const LayerTensors& tensors,
+                    Address grad_y, const LayerTensors& grads, int threads) {
+  const Partition cut = partition_fused(chosen, shape, threads);
+  const Accumulator grad_x(grads.x, grads.x ? cut.outputs : 0, shape.dtype, shape.rows, 1,
+                           shape.inputs);
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
+    const Tile tile = cut.tile(task, shape.rows, shape.inputs, shape.outputs);
+    LayerTensors own = grads;
+    own.x = grad_x.open(cut.output_part(task), tile.rows, tile.inputs);
+    chosen.fused_backward(shape, tensors, grad_y, own, tile, scratch);
+  });
+  grad_x.add_copies(cut.tasks());
+}
+
 }  // namespace
+
+bool fuses(const LayerShape& shape, int instruction_set) {
+  return kernels(instruction_set).should_fuse(shape);
+}
 
 bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Address curves,
                    int instruction_set, int threads) {
+  if (fuses(shape, instruction_set)) {
+    return fused_forward(kernels(instruction_set), shape, tensors, y, threads);
+  }
   if (!solve(solve_args(shape, tensors, curves), instruction_set, threads)) return false;
   evaluate(evaluate_args(shape, tensors.x, curves, y), instruction_set, threads);
   return true;
@@ -67,6 +92,9 @@ bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address
 
 void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
                     Address curves, const LayerTensors& grads, int instruction_set, int threads) {
+  if (fuses(shape, instruction_set)) {
+    return fused_backward(kernels(instruction_set), shape, tensors, grad_y, grads, threads);
+  }
   Memory solved_again, grad_curves;
   if (!curves) {
     curves = address(solved_again = allocate_curves(shape));

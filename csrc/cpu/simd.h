@@ -96,12 +96,22 @@ struct Vec {
   static KSTGP_INLINE Vec load(const T* source, int count, T rest = 0) {
     if (count == kSize) return load(source);
     Vec result(rest);
+#if defined(__AVX512F__)
+    if constexpr (kSize == 16 && K == 1) {
+      result.part[0] = _mm512_mask_loadu_ps(result.part[0], (1 << count) - 1, source);
+      return result;
+    }
+#endif
     for (int lane = 0; lane < count; ++lane) result.lanes()[lane] = source[lane];
     return result;
   }
 
   KSTGP_INLINE void store(T* target, int count) const {
     if (count == kSize) return store(target);
+#if defined(__AVX512F__)
+    if constexpr (kSize == 16 && K == 1)
+      return _mm512_mask_storeu_ps(target, (1 << count) - 1, part[0]);
+#endif
     const Vec copy = *this;
     for (int lane = 0; lane < count; ++lane) target[lane] = copy.lanes()[lane];
   }
@@ -171,12 +181,18 @@ struct Vec {
 #if defined(__AVX2__)
     if constexpr (sizeof(T) == 4 && sizeof(Real) == 32) return _mm256_min_ps(a, b);
 #endif
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_min_ps(0xffff, a, b);
+#endif
     return a < b ? a : b;
   }
 
   static KSTGP_INLINE Real greater(Real a, Real b) {
 #if defined(__AVX2__)
     if constexpr (sizeof(T) == 4 && sizeof(Real) == 32) return _mm256_max_ps(a, b);
+#endif
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_max_ps(0xffff, a, b);
 #endif
     return a > b ? a : b;
   }
@@ -189,10 +205,40 @@ template <class T, int K>
 KSTGP_INLINE bool any(Mask<T, K> mask) {
   auto merged = mask.part[0];
   KSTGP_EACH_PART(k) merged |= mask.part[k];
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(merged), __m512i(merged));
+#elif defined(__AVX2__) && !defined(KSTGP_VECTOR_BYTES)
+  return _mm256_movemask_epi8(__m256i(merged));
+#endif
   bool found = false;
   for (int lane = 0; lane < kLanes<T>; ++lane) found |= merged[lane] != 0;
   return found;
 }
+
+template <class T, int K>
+KSTGP_INLINE Vec<T, K> square(Vec<T, K> v) {
+  return v * v;
+}
+
+template <class T, int K>
+KSTGP_INLINE Vec<T, K> magnitude(Vec<T, K> v) {
+  return at_least(-v, v);
+}
+
+// Keeps the compiler from fusing a product into the sum that uses it.
+template <class T>
+KSTGP_INLINE Vec<T> unfused(Vec<T> product) {
+#if defined(__AVX2__) && !defined(KSTGP_VECTOR_BYTES)
+  asm("" : "+v"(product.part[0]));
+#endif
+  return product;
+}
+
+// A number as a type, which lets a generic lambda unroll by it.
+template <int K>
+struct Count {
+  static constexpr int kCount = K;
+};
 
 // The sum of a * b over the registers.
 template <class T, int K>

@@ -154,10 +154,10 @@ class NeuronLanes {
   bool adjacent_;
 };
 
-template <class T, int Capacity, bool Fixed>
+template <class T, int Capacity, bool Fixed, template <class> class Policy = Kernel>
 bool solve_tile(const SolveArgs& args, Tile tile, Scratch scratch, bool backward) {
   using V = Vec<T, 2>;
-  auto& neuron = *scratch.take<Neuron<V, Capacity, Fixed>>(1);
+  auto& neuron = *scratch.take<Neuron<V, Capacity, Fixed, InPlace, Policy>>(1);
   auto& grad = *scratch.take<CurveFields<V, Capacity>>(1);
   neuron.runtime_points = args.points;
   V poison(0);
@@ -204,6 +204,7 @@ bool solve(const SolveArgs& args, Tile tile, cpu::ScratchBlock block) {
   auto kernel = solve_tile<float, kMaxPoints, false>;
   if (args.points == 4) kernel = solve_tile<float, 4, true>;
   if (args.points == 6) kernel = solve_tile<float, 6, true>;
+  if (args.points == 6 && !args.alpha.data) kernel = solve_tile<float, 6, true, CauchyKernel>;
   if (args.points == 8) kernel = solve_tile<float, 8, true>;
   if (args.dtype == Dtype::kFloat64) kernel = solve_tile<double, kMaxPoints, false>;
   return kernel(args, tile, Scratch(block), Backward);

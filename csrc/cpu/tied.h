@@ -17,6 +17,7 @@ class FeatureBlock {
       : args_(args),
         input_(input),
         shared_(Curve<T>::single(args, input, 0)),
+        kernel_(shared_.kernel()),
         fields_(fields_of<T>(args, args.curves, input, 0)),
         terms_(scratch.take<Row>(args.points + 2)) {}
 
@@ -78,12 +79,15 @@ class FeatureBlock {
       terms_[0][r] = V(1);
       terms_[1][r] = x_[r] - shared_.centre[0];
     }
-    for (int j = 0; j < args_.points; ++j) shared_.log_bases(j, x_, terms_[j + 2], count_);
+    for (int j = 0; j < args_.points; ++j)
+      log_bases(kernel_, shared_.centre[j], x_, terms_[j + 2], count_);
     for (int j = 0; j < args_.points; ++j) {
       for_packs(
           count_, KSTGP_PACK_LAMBDA(r, parts) {
             using P = Vec<T, parts.kCount>;
-            repeat<P>(shared_.kernel).from_log(P::load(terms_[j + 2] + r)).store(terms_[j + 2] + r);
+            repeat<parts.kCount>(kernel_)
+                .from_log(P::load(terms_[j + 2] + r))
+                .store(terms_[j + 2] + r);
           });
     }
   }
@@ -131,7 +135,7 @@ class FeatureBlock {
       for_packs(
           count_, KSTGP_PACK_LAMBDA(r, parts) {
             using P = Vec<T, parts.kCount>;
-            const Kernel<P> kernel = repeat<P>(shared_.kernel);
+            const Kernel<P> kernel = repeat<parts.kCount>(kernel_);
             const P d = P::load(x_ + r) - P::repeat(shared_.centre[j]);
             const P pull = kernel.pull(d);
             const P gk = term_gradient<P>(g, j + 2, r) * P::load(terms_[j + 2] + r);
@@ -153,6 +157,7 @@ class FeatureBlock {
   const EvaluateArgs& args_;
   Index input_;
   Curve<T> shared_;
+  Kernel<V> kernel_;
   const T* fields_;
   Row* terms_;
   Row x_;

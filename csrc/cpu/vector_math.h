@@ -73,6 +73,16 @@ KSTGP_INLINE Vec<float, K> residual_in_float64(Vec<float, K> y, Vec<float, K> le
   return y;
 }
 
+// The inverse of the largest power of two that is at most v, for a positive v.
+template <class T>
+KSTGP_INLINE Vec<T> inverse_power_of_two(Vec<T> v) {
+  using Bits = typename Native<T>::Bits;
+  constexpr auto kMask = Format<T>::kExponentMask;
+  constexpr auto kTwiceBias = kMask - (decltype(kMask){1} << Format<T>::kMantissaBits);
+  v.part[0] = typename Native<T>::Real(kTwiceBias - (Bits(v.part[0]) & kMask));
+  return v;
+}
+
 // For z >= 0, within 3 ulp; NaN once 1 + z overflows. With p the power of two nearest to 1 + z,
 // it is log2(p) + 2 atanh(s) / ln 2 at s = (1 + z - p) / (1 + z + p). The numerator never
 // rounds 1 + z, which keeps small z (large alpha) accurate.

@@ -9,6 +9,7 @@ namespace kstgp::KSTGP_TARGET {
 template <class V>
 struct Kernel {
   using T = Scalar<V>;
+  static constexpr bool kIsCauchy = false;
   V scale;  // z / d^2
   V minus_alpha;
   V log_limit;  // where k underflows
@@ -32,6 +33,9 @@ struct Kernel {
   //                       dk/dlengthscale = k pull d / lengthscale^3.
   KSTGP_INLINE V pull(V d) const { return quotient(d, d * scale * d + T(1)); }
 
+  // Every policy has this form, since some find the pull more quickly from k.
+  KSTGP_INLINE V pull(V d, V) const { return pull(d); }
+
   // ln(1 + z) - z / (1 + z), so that dk/dalpha = -k gap. The two terms cancel when alpha is large,
   // hence the series.
   KSTGP_INLINE V gap(V d, V pull, V log) const {
@@ -42,9 +46,25 @@ struct Kernel {
   }
 };
 
-// For values that are few and whose error counts. A target that has a rough kernel overloads it.
+// The policy for alpha = 1, where k = 1 / (1 + z) needs no logarithm and no exponential.
 template <class V>
-KSTGP_INLINE V precise_value(const Kernel<V>& kernel, V d) {
+struct CauchyKernel {
+  using T = Scalar<V>;
+  static constexpr bool kIsCauchy = true;
+  V scale;
+
+  static KSTGP_INLINE CauchyKernel from(V lengthscale, V) {
+    return {T(0.5) / (lengthscale * lengthscale)};
+  }
+
+  KSTGP_INLINE V value(V d) const { return T(1) / (d * scale * d + T(1)); }
+
+  KSTGP_INLINE V pull(V d, V k) const { return d * k; }
+};
+
+// For values that are few and whose error counts. A target that has a rough kernel overloads it.
+template <template <class> class Policy, class V>
+KSTGP_INLINE V precise_value(const Policy<V>& kernel, V d) {
   return kernel.value(d);
 }
 

@@ -17,8 +17,10 @@ struct CurveFields {
   Array<V, Capacity> centre, weight;
 };
 
-// Fixed says that there are exactly Capacity points, which lets every loop unroll.
-template <class V, int Capacity, bool Fixed, template <class, int> class Array = InPlace>
+// Fixed says that there are exactly Capacity points, which lets every loop unroll. Policy is one of
+// the kernels of kernel.h.
+template <class V, int Capacity, bool Fixed, template <class, int> class Array = InPlace,
+          template <class> class Policy = Kernel>
 struct Neuron {
   using T = Scalar<V>;
   using Fields = CurveFields<V, Capacity, Array>;
@@ -41,7 +43,7 @@ struct Neuron {
     curve.level *= gain;
     curve.slope *= gain;
     for (int i = 0; i < points(); ++i) value[i] *= gain;
-    const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
+    const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
     KSTGP_GPU_UNROLL for (int i = 1; i < points(); ++i) {
       KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
         at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
@@ -65,22 +67,24 @@ struct Neuron {
   // control_x in `centre`, of control_y in `weight`, and of lengthscale and alpha. Returns noise's.
   KSTGP_INLINE V backward(Fields& grad, bool linear_mean, T gain, bool kernel_grads) {
     substitute(grad.weight);
-    const auto kernel = Kernel<V>::from(curve.lengthscale, curve.alpha);
-    const V inverse_square = T(1) / (curve.lengthscale * curve.lengthscale);
+    const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
+    const V inverse = T(1) / curve.lengthscale, inverse_square = inverse * inverse;
     V grad_noise(T(0));
     KSTGP_GPU_UNROLL for (int i = 0; i < points(); ++i) {
       grad_noise -= grad.weight[i] * curve.weight[i];
       KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
         const V d = curve.centre[i] - curve.centre[j];
-        const V pull = kernel.pull(d);
+        const V pull = kernel.pull(d, at(j, i));
         const V pair =
             (grad.weight[i] * curve.weight[j] + grad.weight[j] * curve.weight[i]) * at(j, i);
         const V push = pair * pull * inverse_square;
         grad.centre[i] += push;
         grad.centre[j] -= push;
         if (kernel_grads) {
-          grad.lengthscale -= push * d / curve.lengthscale;
-          grad.alpha += pair * kernel.gap(d, pull, kernel.log_base(d));
+          grad.lengthscale -= push * d * inverse;
+          if constexpr (!Policy<V>::kIsCauchy) {
+            grad.alpha += pair * kernel.gap(d, pull, kernel.log_base(d));
+          }
         }
       }
     }

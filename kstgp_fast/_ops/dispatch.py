@@ -60,7 +60,7 @@ def call(operator: Operator, operands: Any, options: Any, known: Tensor | None =
         return operator.forward(REFERENCE, operands, plan)[0]
     if operator.exports_standard_operators and torch_private.is_exporting_or_jit_tracing():
         return operator.forward(STANDARD_OPERATORS, operands, plan)[0]
-    result = operator.traced(*operands, *options)[0]
+    result = operator.traced(*operands, *options)
     return result
 
 
@@ -126,6 +126,6 @@ def gradients(ctx: Any, grad: Tensor) -> Grads:
                 kept = operator.recompute_kept(operands, plan)
         grads = operator.backward(REFERENCE, grad, operands, kept, plan, wanted)
     else:
-        found = operator.traced_backward(grad, kept.curves, wanted, *operands, *options)
+        found = operator.traced_backward(grad, wanted, *operands, *options)
         grads = saving.with_gaps(found, wanted)
     return grads

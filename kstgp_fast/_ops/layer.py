@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import MEANS, METHODS, Grads, Kept, Neurons, Parameters, Spec, curves_shape
+from .._core.curves import MEANS, METHODS, Grads, Kept, Neurons, Parameters, Spec
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
 from . import dispatch, shapes
@@ -103,8 +103,7 @@ class Layer(Operator):
         spec = Spec(
             layout, options.mean, options.method, options.gain, patches, kernel, full_shapes
         )
-        kept_shape = curves_shape((outputs, inputs, points), layout)
-        return Plan(spec, result_shape, kept_shape, dim, is_arranged)
+        return Plan(spec, result_shape, dim, is_arranged)
 
     def forward(self, backend: Backend, operands: LayerOperands, plan: Plan) -> tuple[Tensor, Kept]:
         x = operands.x

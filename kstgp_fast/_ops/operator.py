@@ -15,7 +15,6 @@ class Plan(NamedTuple):
 
     spec: Spec
     result_shape: tuple[int, ...]
-    kept_shape: tuple[int, ...] = (0,)  # of the curves that a traced call keeps
     channel_dim: int | None = None  # where x has its channels, in the "channels" layout
     is_arranged: bool = True  # The operands already have the ranks and dtypes that backends take.
 

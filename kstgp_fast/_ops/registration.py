@@ -30,7 +30,8 @@ _SCHEMA_TYPES: dict[object, str] = {
 class _Registration:
     """The functions that torch.library needs, all made from one operator's description.
 
-    Anyone can call a registered operator, so each checks its arguments again.
+    Anyone can call a registered operator, so each checks its arguments again. Nothing is kept for
+    the backward pass but the operands, since a graph fixes its shapes before it knows the backend.
     """
 
     def __init__(self, operator: Operator) -> None:
@@ -42,47 +43,36 @@ class _Registration:
         options = [tuple(o) if isinstance(o, list) else o for o in arguments[count:]]
         return self.operator.Operands._make(arguments[:count]), self.operator.Options(*options)
 
-    def forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, *arguments: Any) -> Tensor:
         operands, options = self.split(arguments)
         plan, backend = self.plan_and_backend(operands, options)
         with torch.no_grad():
-            result, kept = dispatch.run_forward(self.operator, backend, operands, plan)
-            if plan.kept_shape == (0,):
-                return result, _empty_curves(operands, plan)
-            if kept.curves is None:  # A graph has fixed the shape before it knows the backend.
-                kept = self.operator.recompute_kept(operands, plan)
-        assert kept.curves is not None
-        return result, kept.curves
+            return dispatch.run_forward(self.operator, backend, operands, plan)[0]
 
-    def fake_forward(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def fake_forward(self, *arguments: Any) -> Tensor:
         operands, options = self.split(arguments)
         plan = self.operator.check(operands, options)
-        result = shapes.empty_like_restored(operands[0], plan.result_shape, plan)
-        return result, _empty_curves(operands, plan)
+        return shapes.empty_like_restored(operands[0], plan.result_shape, plan)
 
-    def backward(
-        self, grad: Tensor, curves: Tensor | None, wanted: list[bool], *arguments: Any
-    ) -> list[Tensor]:
+    def backward(self, grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
         operands, options = self.split(arguments)
         plan, backend = self.plan_and_backend(operands, options)
-        kept = _checked_backward(grad, curves, wanted, operands, plan)
+        _check_backward(grad, wanted, operands, plan)
         with torch.no_grad():
-            grads = self.operator.backward(backend, grad, operands, kept, plan, wanted)
+            grads = self.operator.backward(backend, grad, operands, Kept(), plan, wanted)
         return [found for found in grads if found is not None]
 
-    def fake_backward(
-        self, grad: Tensor, curves: Tensor | None, wanted: list[bool], *arguments: Any
-    ) -> list[Tensor]:
+    def fake_backward(self, grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
         operands, options = self.split(arguments)
         plan = self.operator.check(operands, options)
-        _checked_backward(grad, curves, wanted, operands, plan)
+        _check_backward(grad, wanted, operands, plan)
         first, *others = operands
         grads = [shapes.empty_like_restored(first, first.shape, plan)] if wanted[0] else []
         return grads + [
             t.new_empty(t.shape) for t, want in zip(others, wanted[1:], strict=True) if want
         ]
 
-    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         operands, options = self.split(inputs)
         backend: Backend | None
         if torch_private.is_untraced(*operands):
@@ -90,12 +80,10 @@ class _Registration:
         else:
             plan, backend = self.operator.check(operands, options), None
         ctx.call = self.operator, options, plan, backend
-        ctx.mark_non_differentiable(output[1])
-        ctx.set_materialize_grads(False)
-        saving.save(ctx, operands + Kept(None if plan.kept_shape == (0,) else output[1]))
+        saving.save(ctx, operands + Kept())
 
-    def gradients(self, ctx: Any, grad: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
-        grads = [] if grad is None else dispatch.gradients(ctx, grad)
+    def gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = dispatch.gradients(ctx, grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
     def plan_and_backend(self, operands: Any, options: Any) -> tuple[Plan, Backend]:
@@ -103,23 +91,11 @@ class _Registration:
         return plan, backend_for(operands[0].device)
 
 
-def _empty_curves(operands: Any, plan: Plan) -> Tensor:
-    first: Tensor = operands[0]
-    return first.new_empty(plan.kept_shape, dtype=checks.compute_dtype(first.dtype))
-
-
-def _checked_backward(
-    grad: Tensor, curves: Tensor | None, wanted: Sequence[bool], operands: Any, plan: Plan
-) -> Kept:
-    first = operands[0]
-    checks.exact_tensor("grad", grad, plan.result_shape, first.dtype, first.device)
-    if curves is not None:
-        dtype = checks.compute_dtype(first.dtype)
-        checks.exact_tensor("curves", curves, plan.kept_shape, dtype, first.device)
+def _check_backward(grad: Tensor, wanted: Sequence[bool], operands: Any, plan: Plan) -> None:
+    checks.exact_tensor("grad", grad, plan.result_shape, operands[0].dtype, operands[0].device)
     absent = any(want and t is None for want, t in zip(wanted, operands, strict=False))
     if len(wanted) != len(operands) or absent:
         raise ValueError(f"wanted must have a flag for each tensor that is given; got {wanted}")
-    return Kept(None if plan.kept_shape == (0,) else curves)
 
 
 def _schema(fields: Any) -> str:
@@ -145,11 +121,11 @@ def register(operator: AnOperator) -> AnOperator:
         f"{_schema(operator.Operands)}, {_schema(operator.Options)}",
     )
     operator.traced = _define(
-        operator.name, f"({arguments}) -> (Tensor, Tensor)", own.forward, own.fake_forward
+        operator.name, f"({arguments}) -> Tensor", own.forward, own.fake_forward
     )
     operator.traced_backward = _define(
         f"{operator.name}_backward",
-        f"(Tensor grad, Tensor? kept_curves, bool[] wanted, {arguments}) -> Tensor[]",
+        f"(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]",
         own.backward,
         own.fake_backward,
     )

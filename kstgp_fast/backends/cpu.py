@@ -28,12 +28,12 @@ class _LayerCall(NamedTuple):
 
     shape: "native.LayerShape"
     y_shape: tuple[int, ...]
-    curves_shape: tuple[int, ...]
+    curves_shape: tuple[int, ...] | None  # A fused pass stores no curves.
 
 
 @functools.lru_cache(4096)
 def _layer_call(
-    spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype
+    spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype, target: int
 ) -> _LayerCall:
     outputs, inputs, points = shape
     inner = x_shape[2] if spec.layout == "channels" else 1
@@ -47,7 +47,8 @@ def _layer_call(
         spec.gain,
     )
     y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
-    return _LayerCall(layer, tuple(y_shape), curves_shape(shape, spec.layout))
+    stored = None if native.cpu_fuses(layer, target) else curves_shape(shape, spec.layout)
+    return _LayerCall(layer, tuple(y_shape), stored)
 
 
 def _dense_operands(
@@ -94,14 +95,15 @@ class CpuBackend(CompiledBackend):
         if spec.layout == "tied" or spec.patches is not None:
             return super().forward(x, parameters, bias, spec)
         like, operands = parameters[1], _dense_operands(x, parameters, bias, spec)
-        call = _layer_call(spec, x.shape, like.shape, like.dtype)
-        y, curves = like.new_empty(call.y_shape), like.new_empty(call.curves_shape)
+        call = _layer_call(spec, x.shape, like.shape, like.dtype, self._target)
+        y = like.new_empty(call.y_shape)
+        curves = None if call.curves_shape is None else like.new_empty(call.curves_shape)
         addresses = [0 if t is None else t.data_ptr() for t in operands]
         if not native.cpu_layer(
             call.shape,
             addresses,
             y.data_ptr(),
-            curves.data_ptr(),
+            address(curves),
             self._target,
             torch.get_num_threads(),
         ):
@@ -128,7 +130,7 @@ class CpuBackend(CompiledBackend):
         grad, curves = dense(grad, like.dtype), kept.curves
         curves = curves if curves is None else curves.contiguous()
         native.cpu_layer_backward(
-            _layer_call(spec, x.shape, like.shape, like.dtype).shape,
+            _layer_call(spec, x.shape, like.shape, like.dtype, self._target).shape,
             [0 if t is None else t.data_ptr() for t in operands],
             grad.data_ptr(),
             address(curves),
@@ -153,7 +155,10 @@ class CpuBackend(CompiledBackend):
             return MethodChoice("exact", "it was asked for")
         if curves.dtype != torch.float32:
             return MethodChoice("exact", "a table cannot hold the tolerances of float64")
-        x = self.readable(x, curves.dtype)
+        x, shape = self.readable(x, curves.dtype), neurons.control_y.shape
+        if _layer_call(spec, x.shape, shape, x.dtype, self._target).curves_shape is None:
+            cause = f"for these {len(x)} rows it is cheapest with the solve fused in"
+            return MethodChoice("exact", cause)
         args = self._evaluate_args(spec, x, curves, None)
         report = native.cpu_report_table(args, self._target)
         (rows, inputs), outputs = x.shape, curves.shape[2]

@@ -144,8 +144,6 @@ def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
                 except (ValueError, TypeError, NotImplementedError):
                     refused += 1
                     continue
-                if operator.name().endswith("curve_layer_backward"):
-                    continue  # Its curves need not belong to its parameters any more.
                 with kg.use_backend("reference"):
                     torch.testing.assert_close(
                         got, operator(*spoiled), rtol=0.02, atol=0.02, equal_nan=True

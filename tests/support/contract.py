@@ -71,13 +71,39 @@ def assert_close(function, formula, tensors, dtype, device="cpu", *, hard=False,
     return got
 
 
-def assert_linear(route, tensors, dtype=torch.float32, *, mean="linear", method="exact", **options):
+def with_kernel(kernel, function, tensors, options):
+    """For the Cauchy kernel, the function gets the number 1 as alpha and the oracle gets ones."""
+    if kernel == "fitted":
+        return function, tensors, options
+    wanted = [name for name in options.get("wanted", oracle.NAMES) if name != "alpha"]
+
+    def cauchy(x, control_x, control_y, lengthscale, _, noise, **keywords):
+        return function(x, control_x, control_y, lengthscale, 1, noise, **keywords)
+
+    ones = torch.ones_like(tensors[4])
+    return cauchy, [*tensors[:4], ones, tensors[5]], {**options, "wanted": wanted}
+
+
+def assert_linear(
+    route,
+    tensors,
+    dtype=torch.float32,
+    *,
+    mean="linear",
+    method="exact",
+    kernel="fitted",
+    **options,
+):
     function = functools.partial(F.gp_linear, mean=mean, method=method)
     formula = functools.partial(oracle.gp_linear, mean=mean)
+    function, tensors, options = with_kernel(kernel, function, tensors, options)
     return assert_close(function, formula, tensors, dtype, route.device, **options)
 
 
-def assert_activation(route, tensors, dtype=torch.float32, *, mean="linear", dim=-1, **options):
+def assert_activation(
+    route, tensors, dtype=torch.float32, *, mean="linear", dim=-1, kernel="fitted", **options
+):
     function = functools.partial(F.gp_activation, mean=mean, dim=dim)
     formula = functools.partial(oracle.gp_activation, mean=mean, dim=dim)
+    function, tensors, options = with_kernel(kernel, function, tensors, options)
     return assert_close(function, formula, tensors, dtype, route.device, **options)

@@ -31,6 +31,8 @@ struct Grid {
   int nodes() const { return cells + kTaps - 1; }
   float node(int index) const { return float(first_cell + index - (kTaps / 2 - 1)) * spacing; }
 
+  static constexpr bool kPassesAll = false;
+
   // As a filter of exact.h: zero in the lanes of sharp neurons.
   KSTGP_INLINE Floats operator()(const Curve<float>& curve, Floats lanes) const {
     return select(Floats(finest) <= squared_scale(curve.lengthscale, curve.alpha), lanes, 0.0f);

@@ -87,7 +87,14 @@ class NodePass {
     const int nodes = place_nodes(grid), width = ceil_div(panel.size(), kFloatLanes);
     for_pieces(panel, kFloatLanes, [&](Range outputs) {
       const auto curve = Curve<float>::across(args_, input, outputs);
-      Runs(curve, grid.spacing).evaluate(x_, values_, nodes);
+      if (takes_runs()) {
+        Runs(curve, grid.spacing).evaluate(x_, values_, nodes);
+      } else {
+        const Loops<float> loops(curve);
+        for_pieces({0, grid.nodes()}, kBlock, [&](Range block) {
+          loops.values(x_ + block.begin, Output<float>::set(values_ + block.begin), block.size());
+        });
+      }
       drop_sharp(grid, curve, values_);
       nodes_to_cubics(values_, grid.cells, table++, width);
     });
@@ -99,18 +106,23 @@ class NodePass {
     const int nodes = place_nodes(grid), width = ceil_div(panel.size(), kFloatLanes);
     for_pieces(panel, kFloatLanes, [&](Range outputs) {
       const auto curve = Curve<float>::across(args_, input, outputs);
-      CurveGradient<float> gradient(args_, curve);
+      GradientSum<float> sum(args_.points);
       moments_to_nodes(table, width, grid.cells, g_);
       for (int k = grid.nodes(); k < nodes; ++k) g_[k] = 0.0f;
       drop_sharp(grid, curve, g_);
-      if (args_.kernel_grads) {  // Alpha's gradient needs the logarithm at every node.
-        for_pieces({0, nodes}, kBlock, [&](Range block) {
-          gradient.add(x_ + block.begin, g_ + block.begin, values_ + block.begin, block.size());
-        });
+      if (takes_runs()) {
+        Runs(curve, grid.spacing).add_gradient(sum, x_, g_, values_, nodes);
       } else {
-        Runs(curve, grid.spacing).add_gradient(gradient, x_, g_, values_, nodes);
+        const Loops<float> loops(curve);
+        for_pieces({0, grid.nodes()}, kBlock, [&](Range block) {
+          sum.add([&](Fields<float>& sums) {
+            loops.gradient<RowResult::kSlope>(x_ + block.begin, g_ + block.begin,
+                                              Output<float>::set(values_ + block.begin),
+                                              block.size(), args_.kernel_grads, sums);
+          });
+        });
       }
-      gradient.store_across(input, outputs);
+      sum.store_across(args_, input, outputs);
       drop_sharp(grid, curve, values_);
       if (args_.grad_x) nodes_to_cubics(values_, grid.cells, table, width);
       ++table;
@@ -119,6 +131,9 @@ class NodePass {
 
  private:
   static constexpr int kRoom = kMaxCells + kTaps + kRun;
+
+  // The Cauchy kernel is cheaper than a step of a run, and alpha's gradient needs every logarithm.
+  bool takes_runs() const { return !args_.cauchy && !args_.kernel_grads; }
 
   int place_nodes(const Grid& grid) {
     const int nodes = ceil_div(grid.nodes(), kRun) * kRun;

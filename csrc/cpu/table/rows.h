@@ -102,7 +102,7 @@ KSTGP_INLINE void with_width(int width, Visit visit) {
   if constexpr (Width > 1) {
     if (width < Width) return with_width<Width - 1>(width, visit);
   }
-  visit(Parts<Width>{});
+  visit(Count<Width>{});
 }
 
 // Four rows of one cell. The panel holds a block's outputs or incoming gradients,

@@ -1,4 +1,4 @@
-// Curves on evenly spaced nodes, at under half the cost of curve.h.
+// Curves on evenly spaced nodes, at under half the cost of fitted_loops.h.
 //
 // Only one node in each run of eight takes a log2 and an exp2. Its neighbours follow from
 //   k(next) / k(this) = ((1 - s) / (1 + s))^alpha,   s = (z_next - z_this) / (2 + z_next + z_this),
@@ -8,7 +8,7 @@
 #pragma once
 
 #include "../cost.h"
-#include "../curve.h"
+#include "../loops.h"
 
 namespace kstgp::KSTGP_TARGET {
 
@@ -18,12 +18,12 @@ class Runs {
  public:
   using V = Vec<float>;
 
-  Runs(const Curve<float>& curve, float spacing) : curve_(curve) {
+  Runs(const Curve<float>& curve, float spacing) : curve_(curve), kernel_(curve.kernel()) {
     const V step = spacing / curve.lengthscale;
     const V inverse_alpha = 1.0f / curve.alpha;
     per_distance_ = step / curve.lengthscale;
     per_node_ = step * step;
-    flat_ = 1.0f + curve.kernel.scale * (0.25f * spacing * spacing);
+    flat_ = 1.0f + kernel_.scale * (0.25f * spacing * spacing);
     bend_ = 0.5f * inverse_alpha / per_node_;
     pade_ = (1.0f - inverse_alpha * inverse_alpha) * (1.0f / 12);
     // Further out the ratio is 1, or k has underflowed, and the squares below would overflow.
@@ -44,30 +44,36 @@ class Runs {
     });
   }
 
-  // As CurveGradient::add, without the kernel's gradients.
-  KSTGP_LOOP void add_gradient(CurveGradient<float>& gradient, const V* x, const V* g, V* slopes,
+  // Adds the gradient of the curve's fields but the kernel's, and sets the slopes at the nodes.
+  KSTGP_LOOP void add_gradient(GradientSum<float>& sum, const V* x, const V* g, V* slopes,
                                int nodes) const {
     const int points = curve_.points;
-    const Kernel<V> kernel = curve_.kernel;
+    const Kernel<V> kernel = kernel_;
+    const V inverse_square = 1.0f / (curve_.lengthscale * curve_.lengthscale);
     for_chunks(x, nodes, [&](Range chunk, const V* d, const V* k) {
-      gradient.add_line(x + chunk.begin, g + chunk.begin, slopes + chunk.begin, chunk.size());
-      for (int j = 0; j < points; ++j) {
-        const V steepness = gradient.steepness(j), centre = curve_.centre[j];
-        V values[kBlock];
-        for (Index first = 0, r = j; first < chunk.size(); first += kRun, r += points) {
-          walk(d[r], k[r], [&](int m, V value) { values[first + m] = value; });
+      sum.add([&](Fields<float>& sums) {
+        line_gradient(curve_, x + chunk.begin, g + chunk.begin, slopes + chunk.begin, chunk.size(),
+                      sums);
+        for (int j = 0; j < points; ++j) {
+          const V steepness = curve_.weight[j] * inverse_square, centre = curve_.centre[j];
+          V values[kBlock];
+          for (Index first = 0, r = j; first < chunk.size(); first += kRun, r += points) {
+            walk(d[r], k[r], [&](int m, V value) { values[first + m] = value; });
+          }
+          using P = Vec<float, kInterleave>;
+          V by_weight(0), by_centre(0);
+          for (Index m = chunk.begin; m < chunk.end; m += kInterleave) {
+            const P value = P::load(values + (m - chunk.begin));
+            const P pulled =
+                repeat<kInterleave>(kernel).pull(P::load(x + m) - P::repeat(centre)) * value;
+            (P::load(slopes + m) - P::repeat(steepness) * pulled).store(slopes + m);
+            by_weight += dot_parts(P::load(g + m), value);
+            by_centre += dot_parts(P::load(g + m), pulled);
+          }
+          sums.weight[j] = by_weight, sums.centre[j] = by_centre * steepness;
         }
-        using P = Vec<float, kInterleave>;
-        V by_weight(0), by_centre(0);
-        for (Index m = chunk.begin; m < chunk.end; m += kInterleave) {
-          const P value = P::load(values + (m - chunk.begin));
-          const P pulled = repeat<P>(kernel).pull(P::load(x + m) - P::repeat(centre)) * value;
-          (P::load(slopes + m) - P::repeat(steepness) * pulled).store(slopes + m);
-          by_weight += dot_parts(P::load(g + m), value);
-          by_centre += dot_parts(P::load(g + m), pulled);
-        }
-        gradient.add_sums(j, by_weight, by_centre);
-      }
+        sums.centre[0] -= curve_.slope * sums.level;
+      });
     });
   }
 
@@ -83,7 +89,7 @@ class Runs {
         for (int j = 0; j < curve_.points; ++j) d[count++] = x[first + kAnchor] - curve_.centre[j];
       }
       Vec<float, kInterleave>(0).store(d + count);
-      curve_.kernel_values(d, k, count);
+      kernel_values(kernel_, d, k, count);
       visit(chunk, d, k);
     });
   }
@@ -116,6 +122,7 @@ class Runs {
 
   static constexpr int kAnchorRoom = 2 * kMaxPoints;
   const Curve<float>& curve_;
+  Kernel<V> kernel_;
   V per_distance_, per_node_, flat_, bend_, pade_, farthest_;
 };
 

@@ -129,10 +129,11 @@ class Spacing {
     Floats d[kMaxPoints + kInterleave], k[kMaxPoints + kInterleave], sum(0);
     for (int j = 0; j < curve.points; ++j) d[j] = x - curve.centre[j];
     Vec<float, kInterleave>(0).store(d + curve.points);
-    curve.kernel_values(d, k, curve.points);
+    const Kernel<Floats> kernel = curve.kernel();
+    kernel_values(kernel, d, k, curve.points);
     for (int j = 0; j < curve.points; ++j) {
       const Floats term = curve.weight[j] * k[j];
-      sum += backward_ ? term * curve.kernel.pull(d[j]) : term;
+      sum += backward_ ? term * kernel.pull(d[j]) : term;
       sums.terms += share * term * term;
     }
     const Floats size = backward_ ? curve.slope - sum / (curve.lengthscale * curve.lengthscale)

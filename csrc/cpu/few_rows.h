@@ -1,0 +1,241 @@
+// The exact method for few rows, with the solve fused in. Lanes run along the inputs, so parameters
+// of [outputs, inputs, points] are read where they lie, and no curve is ever stored.
+#pragma once
+
+#include <type_traits>
+
+#include "cost.h"
+#include "interleave.h"
+#include "loops.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// Solves one output's neurons for a vector of inputs, and takes their gradients back.
+template <template <class> class Policy, int Capacity, bool Fixed>
+class FusedNeurons {
+ public:
+  using V = Vec<float>;
+  static constexpr bool kCauchy = Policy<V>::kIsCauchy;
+
+  FusedNeurons(const LayerShape& shape, const LayerTensors& tensors)
+      : shape_(shape), tensors_(tensors) {
+    neuron_.runtime_points = shape.points;
+  }
+
+  // Spare lanes get a valid kernel and control values of zero, and so add nothing to the output.
+  KSTGP_LOOP Curve<float> solve(Index output, Range inputs) {
+    first_ = output * shape_.inputs + inputs.begin;
+    count_ = inputs.size();
+    read_points(tensors_.control_x, neuron_.curve.centre);
+    read_points(tensors_.control_y, neuron_.value);
+    neuron_.curve.lengthscale = read(tensors_.lengthscale);
+    neuron_.curve.alpha = kCauchy ? V(1) : read(tensors_.alpha);
+    neuron_.noise = read(tensors_.noise);
+    neuron_.solve(shape_.linear_mean, shape_.gain);
+    poison_ += neuron_.poison();
+    return Curve<float>(neuron_.curve, neuron_.points(), kCauchy);
+  }
+
+  // Writes the gradients of the neurons that were solved last, given that of their curves.
+  KSTGP_LOOP void backward(const Fields<float>& sums, const LayerTensors& grads) {
+    CurveFields<V, Capacity> grad;
+    copy_fields(sums, grad, neuron_.points());
+    const V grad_noise =
+        neuron_.backward(grad, shape_.linear_mean, shape_.gain, grads.lengthscale || grads.alpha);
+    write_points(grads.control_x, grad.centre);
+    write_points(grads.control_y, grad.weight);
+    write(grads.lengthscale, grad.lengthscale);
+    write(grads.alpha, grad.alpha);
+    write(grads.noise, grad_noise);
+  }
+
+  bool all_were_valid() const { return sum_lanes(poison_) == 0; }
+
+ private:
+  KSTGP_INLINE V read(Address array) const {
+    return V::load(pointer<float>(array) + first_, count_, 1);
+  }
+
+  KSTGP_INLINE void write(Address array, V value) const {
+    if (array) value.store(pointer<float>(array) + first_, count_);
+  }
+
+  KSTGP_INLINE void read_points(Address array, V* target) const {
+    const int points = neuron_.points();
+    const float* source = pointer<float>(array) + first_ * points;
+    if constexpr (Fixed) {
+      if (count_ == V::kSize) return deinterleave6(source, target);
+    }
+    for (int j = 0; j < points; ++j) {
+      target[j] = 0.0f;
+      for (int lane = 0; lane < count_; ++lane) target[j].lanes()[lane] = source[lane * points + j];
+    }
+  }
+
+  KSTGP_INLINE void write_points(Address array, const V* source) const {
+    if (!array) return;
+    const int points = neuron_.points();
+    float* target = pointer<float>(array) + first_ * points;
+    if constexpr (Fixed) {
+      if (count_ == V::kSize) return interleave6(source, target);
+    }
+    for (int lane = 0; lane < count_; ++lane) {
+      for (int j = 0; j < points; ++j) target[lane * points + j] = source[j].lanes()[lane];
+    }
+  }
+
+  const LayerShape& shape_;
+  const LayerTensors& tensors_;
+  Neuron<V, Capacity, Fixed, InPlace, Policy> neuron_;
+  V poison_ = 0.0f;
+  Index first_ = 0;
+  int count_ = 0;
+};
+
+// Some inputs' columns of an array [rows, inputs], packed as [vectors of inputs, rows].
+class PackedColumns {
+ public:
+  using V = Vec<float>;
+
+  PackedColumns(const LayerShape& shape, Range inputs, Scratch& scratch)
+      : shape_(shape),
+        inputs_(inputs),
+        data_(scratch.take<V>(ceil_div(inputs.size(), V::kSize) * shape.rows)) {}
+
+  KSTGP_INLINE V* rows_of(Range vector) const {
+    return data_ + (vector.begin - inputs_.begin) / V::kSize * shape_.rows;
+  }
+
+  // Calls visit(packed vector, its place in the array, lanes) for each.
+  template <class Visit>
+  KSTGP_INLINE void pair_with(Address array, Visit visit) const {
+    for (Index r = 0; r < shape_.rows; ++r) {
+      float* row = pointer<float>(array) + r * shape_.inputs;
+      for_pieces(inputs_, V::kSize, [&](Range vector) {
+        visit(rows_of(vector)[r], row + vector.begin, int(vector.size()));
+      });
+    }
+  }
+
+ private:
+  const LayerShape& shape_;
+  Range inputs_;
+  V* data_;
+};
+
+// Calls visit(chunk, its columns of x, spare scratch) on chunks that stay in the level-2 cache.
+template <class Visit>
+KSTGP_INLINE void for_packed_chunks(const LayerShape& shape, Address x, Range inputs,
+                                    Scratch all_scratch, Visit visit) {
+  const Index size = larger((128 << 10) / kVectorBytes / shape.rows, 1) * kLanes<float>;
+  for_pieces(inputs, size, [&](Range chunk) {
+    Scratch scratch = all_scratch;
+    const PackedColumns columns(shape, chunk, scratch);
+    columns.pair_with(x, [](Vec<float>& packed, const float* source, int lanes) {
+      packed = Vec<float>::load(source, lanes);
+    });
+    visit(chunk, columns, scratch);
+  });
+}
+
+// y[r, o] += sum over the tile's inputs of curve[o, i](x[r, i]). Each row has a vector of partial
+// sums, whose lanes are added once for each output and chunk.
+template <class Neurons>
+bool few_rows_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Tile tile,
+                      Scratch scratch) {
+  using V = Vec<float>;
+  Neurons neurons(shape, tensors);
+  V* sums = scratch.take<V>(shape.rows);
+  float* totals = scratch.take<float>(shape.rows);
+  for_packed_chunks(shape, tensors.x, tile.inputs, scratch, [&](Range chunk, auto& x, Scratch) {
+    for (Index output = tile.outputs.begin; output < tile.outputs.end; ++output) {
+      for_pieces(chunk, V::kSize, [&](Range inputs) {
+        const Curve<float> curve = neurons.solve(output, inputs);
+        const Loops<float> loops(curve);
+        for_pieces({0, shape.rows}, kBlock, [&](Range block) {
+          const Lines<float> own(sums + block.begin);
+          const auto out =
+              inputs.begin == chunk.begin ? Output<float>::set(own) : Output<float>::add(own);
+          loops.values(x.rows_of(inputs) + block.begin, out, block.size());
+        });
+      });
+      sum_lanes_of_each(sums, shape.rows, totals);
+      const float bias = tensors.bias && !chunk.begin ? pointer<float>(tensors.bias)[output] : 0;
+      float* column = pointer<float>(y) + output;
+      for (Index r = 0; r < shape.rows; ++r) column[r * shape.outputs] += totals[r] + bias;
+      cpu::report_progress((shape.rows + 16) * chunk.size() * shape.points);
+    }
+  });
+  return neurons.all_were_valid();
+}
+
+// Sets the gradients of the tile's neurons, and adds to that of x.
+template <class Neurons>
+void few_rows_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
+                       const LayerTensors& grads, Tile tile, Scratch scratch) {
+  using V = Vec<float>;
+  Neurons neurons(shape, tensors);
+  V* g = scratch.take<V>(shape.rows);
+  const bool kernel_grads = grads.lengthscale || grads.alpha;
+  for_packed_chunks(
+      shape, tensors.x, tile.inputs, scratch, [&](Range chunk, auto& x, Scratch spare) {
+        const PackedColumns grad_x(shape, chunk, spare);
+        grad_x.pair_with(tensors.x, [](V& packed, float*, int) { packed = 0.0f; });
+        for (Index output = tile.outputs.begin; output < tile.outputs.end; ++output) {
+          const float* column = pointer<float>(grad_y) + output;
+          for (Index r = 0; r < shape.rows; ++r) g[r] = column[r * shape.outputs];
+          for_pieces(chunk, V::kSize, [&](Range inputs) {
+            const Curve<float> curve = neurons.solve(output, inputs);
+            const Loops<float> loops(curve);
+            GradientSum<float> sum(shape.points);
+            for_pieces({0, shape.rows}, kBlock, [&](Range block) {
+              sum.add([&](Fields<float>& sums) {
+                loops.gradient<RowResult::kGradient>(
+                    x.rows_of(inputs) + block.begin, g + block.begin,
+                    Output<float>::add(grad_x.rows_of(inputs) + block.begin), block.size(),
+                    kernel_grads, sums);
+              });
+            });
+            if (grads.bias && !inputs.begin)
+              pointer<float>(grads.bias)[output] = sum.total.level.lanes()[0];
+            neurons.backward(sum.total, grads);
+          });
+          cpu::report_progress((shape.rows + 16) * chunk.size() * shape.points);
+        }
+        if (!grads.x) return;
+        grad_x.pair_with(grads.x,
+                         [](V& packed, float* target, int lanes) { packed.add_to(target, lanes); });
+      });
+}
+
+// Calls visit(a null pointer to the FusedNeurons that suit the layer).
+template <class Visit>
+KSTGP_INLINE auto with_fused_neurons(const LayerShape& shape, Visit visit) {
+  const auto run = [&](auto* six, auto* any) {
+    return shape.points == 6 ? visit(six) : visit(any);
+  };
+  if (shape.cauchy) {
+    return run(static_cast<FusedNeurons<CauchyKernel, 6, true>*>(nullptr),
+               static_cast<FusedNeurons<CauchyKernel, kMostFusedPoints, false>*>(nullptr));
+  }
+  return run(static_cast<FusedNeurons<Kernel, 6, true>*>(nullptr),
+             static_cast<FusedNeurons<Kernel, kMostFusedPoints, false>*>(nullptr));
+}
+
+inline bool fused_forward(const LayerShape& shape, const LayerTensors& tensors, Address y,
+                          Tile tile, cpu::ScratchBlock block) {
+  return with_fused_neurons(shape, [&](auto* neurons) {
+    using Neurons = std::remove_pointer_t<decltype(neurons)>;
+    return few_rows_forward<Neurons>(shape, tensors, y, tile, Scratch(block));
+  });
+}
+
+inline void fused_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
+                           const LayerTensors& grads, Tile tile, cpu::ScratchBlock block) {
+  with_fused_neurons(shape, [&](auto* neurons) {
+    using Neurons = std::remove_pointer_t<decltype(neurons)>;
+    few_rows_backward<Neurons>(shape, tensors, grad_y, grads, tile, Scratch(block));
+  });
+}
+
+}  // namespace kstgp::KSTGP_TARGET

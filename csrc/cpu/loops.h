@@ -1,0 +1,116 @@
+// Chooses the exact loops for a curve's kernel, and adds up their gradients over blocks of rows.
+#pragma once
+
+#include <new>
+
+#include "cauchy_loops.h"
+#include "fitted_loops.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// Applies a curve to blocks of at most kBlock vectors of rows.
+template <class T>
+class Loops {
+ public:
+  explicit KSTGP_INLINE Loops(const Curve<T>& curve) : curve_(curve) {
+    if (curve.cauchy) new (&scale_) CauchyScale<T>(curve);
+    cauchy_ = curve.cauchy && scale_.fits;
+  }
+
+  void values(Lines<T> x, Output<T> y, int count) const {
+    if (cauchy_) return cauchy_values(curve_, scale_, x, y, count);
+    with_fitted_policy(curve_.kernel(),
+                       [&](const auto& policy) { fitted_values(policy, curve_, x, y, count); });
+  }
+
+  // Sets `sums` to the gradient of the curve's fields, for the rows x and incoming gradients g.
+  template <RowResult Result>
+  void gradient(Lines<T> x, Lines<T> g, Output<T> out, int count, bool kernel_grads,
+                Fields<T>& sums) const {
+    if (cauchy_ && kernel_grads) {
+      cauchy_gradient<Result, true>(curve_, scale_, x, g, out, count, sums);
+    } else if (cauchy_) {
+      cauchy_gradient<Result, false>(curve_, scale_, x, g, out, count, sums);
+    } else if (kernel_grads) {
+      fitted_gradient<true>(curve_.kernel(), curve_, x, g, Result, out, count, sums);
+    } else {
+      with_fitted_policy(curve_.kernel(), [&](const auto& policy) {
+        fitted_gradient<false>(policy, curve_, x, g, Result, out, count, sums);
+      });
+    }
+    sums.centre[0] -= curve_.slope * sums.level;  // The first centre is also the line's origin.
+  }
+
+ private:
+  const Curve<T>& curve_;
+  union {
+    CauchyScale<T> scale_;  // It is set for the Cauchy kernel alone.
+  };
+  bool cauchy_;
+};
+
+// Adds up the gradient of a curve's fields over blocks, by Kahan's method. The solve multiplies any
+// rounding in it by up to 1 / noise.
+template <class T>
+class GradientSum {
+ public:
+  using V = Vec<T>;
+
+  explicit KSTGP_INLINE GradientSum(int points) : points_(points) {}
+
+  // Calls fill(sums), which sets them to one block's gradient.
+  template <class Fill>
+  KSTGP_INLINE void add(Fill fill) {
+    fill(blocks_ ? block_ : total);
+    if (blocks_) add_block();
+    ++blocks_;
+  }
+
+  // This is for Curve::across.
+  void store_across(const EvaluateArgs& args, Index input, Range outputs) const {
+    store(args, input, outputs.begin,
+          [&](V grad, T* target) { grad.add_to(target, outputs.size()); });
+  }
+
+  // This is for Curve::single.
+  void store_single(const EvaluateArgs& args, Index input, Index output) const {
+    store(args, input, output, [](V grad, T* target) { *target += sum_lanes(grad); });
+  }
+
+  Fields<T> total;
+
+ private:
+  // Calls visit(field, that member of each of the Fields).
+  template <class Visit, class... All>
+  KSTGP_INLINE void for_fields(Visit visit, All&... all) const {
+    visit(kLevel, all.level...), visit(kSlope, all.slope...);
+    visit(kLengthscale, all.lengthscale...), visit(kAlpha, all.alpha...);
+    for (int j = 0; j < points_; ++j) {
+      visit(kCentres + j, all.centre[j]...), visit(kCentres + points_ + j, all.weight[j]...);
+    }
+  }
+
+  void add_block() {
+    const bool is_second = blocks_ == 1;
+    for_fields(
+        [=](int, V& sum, V& lost, V term) {
+          const V corrected = is_second ? term : term - lost, next = sum + corrected;
+          lost = (next - sum) - corrected;
+          sum = next;
+        },
+        total, lost_, block_);
+  }
+
+  template <class Add>
+  KSTGP_INLINE void store(const EvaluateArgs& args, Index input, Index output, Add add) const {
+    if (!args.grad_curves || !blocks_) return;
+    T* fields = fields_of<T>(args, args.grad_curves, input, output);
+    for_fields([&](int field, V grad) { add(grad, fields + field * args.outputs); }, total);
+  }
+
+  int points_;
+  Index blocks_ = 0;
+  Fields<T> lost_, block_;
+};
+
+}  // namespace kstgp::KSTGP_TARGET
