@@ -63,6 +63,11 @@ struct EvaluateArgs {
   Address grad_curves;  // like curves
   bool kernel_grads;    // false leaves the gradients of kLengthscale and kAlpha at zero
   bool cauchy;          // Every alpha is 1, which a backend may use or ignore.
+  // These are for the CPU's table. A grid that serves both passes can be kept from one to the
+  // other, in `plans`. The driver gives each thread its own part of that memory.
+  bool plans_both_passes = false;
+  Address plans = 0;
+  Index plan_bytes = 0;
 };
 
 // What a whole pass of a layer needs besides its tensors. The fields are as above.
@@ -93,7 +98,8 @@ static constexpr EvaluateArgs evaluate_args(const LayerShape& shape, Address x, 
           0,
           0,
           false,
-          shape.cauchy};
+          shape.cauchy,
+          true};
 }
 
 // A layer's operands, or their gradients. Each is contiguous and has its full shape.

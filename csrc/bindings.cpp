@@ -37,15 +37,27 @@ LayerTensors tensors(const Addresses& addresses) {
   return std::apply([](auto... address) { return LayerTensors{address...}; }, addresses);
 }
 
-bool layer_forward(const LayerShape& shape, const Addresses& operands, Address y, Address curves,
-                   int instruction_set, int threads) {
-  return cpu::layer_forward(shape, tensors(operands), y, curves, instruction_set, threads);
+using KeptTuple = std::tuple<Address, Address, Index>;
+
+cpu::Kept kept_from(const KeptTuple& fields) {
+  return std::apply([](auto... field) { return cpu::Kept{field...}; }, fields);
+}
+
+Index plan_bytes(const LayerShape& shape, int instruction_set, int threads) {
+  const Index bytes = cpu::plan_bytes(evaluate_args(shape, 0, 0, 0), instruction_set, threads);
+  return bytes ? bytes + 128 : 0;
+}
+
+bool layer_forward(const LayerShape& shape, const Addresses& operands, Address y,
+                   const KeptTuple& kept, int instruction_set, int threads) {
+  return cpu::layer_forward(shape, tensors(operands), y, kept_from(kept), instruction_set, threads);
 }
 
 void layer_backward(const LayerShape& shape, const Addresses& operands, Address grad_y,
-                    Address curves, const Addresses& grads, int instruction_set, int threads) {
-  cpu::layer_backward(shape, tensors(operands), grad_y, curves, tensors(grads), instruction_set,
-                      threads);
+                    const KeptTuple& kept, const Addresses& grads, int instruction_set,
+                    int threads) {
+  cpu::layer_backward(shape, tensors(operands), grad_y, kept_from(kept), tensors(grads),
+                      instruction_set, threads);
 }
 
 unsigned long main_thread;
@@ -98,6 +110,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
+  module.def("cpu_plan_bytes", &plan_bytes);
   module.def("cpu_fuses", &cpu::fuses);
   module.def("cpu_layer", &layer_forward, without_gil);
   module.def("cpu_layer_backward", &layer_backward, without_gil);

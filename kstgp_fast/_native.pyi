@@ -90,7 +90,7 @@ def cpu_layer(
     shape: LayerShape,
     operands: Sequence[int],
     y: int,
-    curves: int,
+    kept: tuple[int, int, int],
     instruction_set: int,
     threads: int,
     /,
@@ -99,10 +99,11 @@ def cpu_layer_backward(
     shape: LayerShape,
     operands: Sequence[int],
     grad_y: int,
-    curves: int,
+    kept: tuple[int, int, int],
     grads: Sequence[int],
     instruction_set: int,
     threads: int,
     /,
 ) -> None: ...
 def cpu_fuses(shape: LayerShape, instruction_set: int, /) -> bool: ...
+def cpu_plan_bytes(shape: LayerShape, instruction_set: int, threads: int, /) -> int: ...

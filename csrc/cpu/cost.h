@@ -1,63 +1,84 @@
-// The cost model, which chooses between the loops and shares a call among threads. Its unit is the
-// time of one vector of kernel values, and its constants are each loop's measured overhead.
+// The cost model, which chooses between the loops and shares a call among threads. Costs are the
+// cycles of a forward and a backward pass together, as measured on Zen 4 for one vector.
 #pragma once
 
 #include <cstdlib>
 
-#include "simd.h"
+#include "short_log_kernel.h"
 
 namespace kstgp::KSTGP_TARGET {
 
 constexpr int kTaps = 8;  // So many nodes of a table shape one cell's cubic.
-constexpr int kRun = 8;   // A table's nodes are computed in runs of this length.
 constexpr Index kFewestTableRows = 16;
 constexpr Index kMostFusedRows = 1024;
 constexpr int kMostFusedPoints = 16;
 
+// This is for one row and one vector of curves, by the exact loops.
+inline double row_cost(int points, bool cauchy) {
+  if (cauchy) return 10.5 * (points + points % 2) + 4;
+  return (kHasShortLog ? 30.0 : 40.0) * points + 10;
+}
+
+// This is for one vector of neurons, wherever they come from.
+inline double vector_solve_cost(int points, bool cauchy) {
+  return 400 + (cauchy ? 20 : 45) * points * points * (1 + points / 100.0);
+}
+
+// A solve apart from the evaluation also gathers its parameters, and stores its curves.
 inline double solve_cost(const SolveArgs& args, Index neurons) {
   const int lanes = args.dtype == Dtype::kFloat32 ? kLanes<float> : kLanes<double>;
-  return (20 + args.points * args.points * (1 + args.points / 100.0)) * neurons / lanes;
+  return (vector_solve_cost(args.points, !args.alpha.data) + 250 * args.points) * neurons / lanes;
 }
 
 // The exact method with lanes along the outputs.
 template <class T>
-double across_cost(double rows, Index outputs, int points) {
-  return ceil_div(outputs, kLanes<T>) * (rows + 3) * (points + 0.4);
+double across_cost(const EvaluateArgs& args, double rows, Index outputs) {
+  return ceil_div(outputs, kLanes<T>) * (rows * (row_cost(args.points, args.cauchy) + 15) + 600);
 }
 
 // The exact method with lanes along the rows.
 template <class T>
-double column_cost(Index rows, Index outputs, int points) {
-  return outputs * (ceil_div(rows, kLanes<T>) + 5.0) * (points + 0.2 * kLanes<T>);
+double column_cost(const EvaluateArgs& args, Index rows, Index outputs) {
+  return outputs *
+         (ceil_div(rows, kLanes<T>) * (row_cost(args.points, args.cauchy) + 6 * kLanes<T>)+900);
 }
 
-// How many of the last outputs are better served along rows.
+// Says how many of the last outputs are better served along rows.
 template <class T>
 Index column_count(const EvaluateArgs& args, Index rows, Index outputs) {
   if (args.inner > 1) return outputs;
   const Index rest = outputs % kLanes<T>;
-  const bool cheaper =
-      column_cost<T>(rows, rest, args.points) < across_cost<T>(rows, rest, args.points);
-  return cheaper ? rest : 0;
+  return column_cost<T>(args, rows, rest) < across_cost<T>(args, rows, rest) ? rest : 0;
 }
 
 template <class T>
 double exact_cost(const EvaluateArgs& args, Index rows, Index outputs) {
   const Index columns = column_count<T>(args, rows, outputs);
-  return across_cost<T>(rows, outputs - columns, args.points) +
-         column_cost<T>(rows, columns, args.points);
+  return across_cost<T>(args, rows, outputs - columns) + column_cost<T>(args, rows, columns);
 }
 
-// The table method sorts and interpolates the rows, and computes the nodes and their cubics.
-inline double table_cost(Index rows, Index outputs, int points, int nodes) {
+// Pade steps need even nodes. They give no logarithm for alpha's gradient, and the Cauchy kernel is
+// cheaper than a step.
+inline bool pade_steps_serve(const EvaluateArgs& args, bool widening) {
+  return !widening && !args.cauchy && !args.kernel_grads;
+}
+
+// This is for one node of a table and one vector of curves, with its cell's cubics.
+inline double node_cost(const EvaluateArgs& args, bool widening) {
+  return 75 + (pade_steps_serve(args, widening) ? 25.0 * args.points
+                                                : row_cost(args.points, args.cauchy));
+}
+
+// The table method plans and sorts an input, and sweeps its rows for each vector of outputs.
+inline double table_cost(const EvaluateArgs& args, Index rows, Index outputs, int nodes,
+                         bool widening) {
   const double vectors = ceil_div(outputs, kLanes<float>);
-  return 140 + rows * (0.8 + 0.22 * vectors) +
-         vectors * (25 + ceil_div(nodes, kRun) * kRun * (0.6 * points + 1.4));
+  return 4000 + rows * (20 + 14 * vectors) + vectors * (900 + nodes * node_cost(args, widening));
 }
 
-// Points that span the rows, with lengthscales of their spacing, need a table of about this cost.
+// Rows that span the points, or reach a little beyond them, need a table of about this cost.
 inline double usual_table_cost(const EvaluateArgs& args, Index rows, Index outputs) {
-  return table_cost(rows, outputs, args.points, kTaps + 4 * args.points);
+  return table_cost(args, rows, outputs, kTaps + 5 * args.points, false);
 }
 
 // This is false where the shapes alone rule a table out, which saves looking at the data.
@@ -79,10 +100,12 @@ inline double input_cost(const EvaluateArgs& args, Index rows, Index outputs) {
 
 // The fused pass of few_rows.h, for so many inputs and outputs.
 inline double fused_cost(const LayerShape& shape, Index inputs, Index outputs) {
-  return outputs * ceil_div(inputs, kLanes<float>) * (shape.rows + 4) * (shape.points + 0.4);
+  const double per_vector = vector_solve_cost(shape.points, shape.cauchy) +
+                            shape.rows * row_cost(shape.points, shape.cauchy);
+  return outputs * (ceil_div(inputs, kLanes<float>) * per_vector + 8 * shape.rows);
 }
 
-// Whether the fused pass beats a solve followed by the method that would most likely serve.
+// Says whether the fused pass beats a solve followed by the method that would most likely serve.
 inline bool should_fuse(const LayerShape& shape) {
   if (shape.dtype != Dtype::kFloat32 || shape.layout != Layout::kSummed || !shape.rows ||
       !shape.inputs || shape.rows > kMostFusedRows || shape.points > kMostFusedPoints) {
@@ -92,8 +115,10 @@ inline bool should_fuse(const LayerShape& shape) {
   const EvaluateArgs args = evaluate_args(shape, 0, 0, 0);
   if (shape.method == Method::kTable && table_may_serve(args, shape.rows, shape.outputs))
     return false;
-  const double apart = shape.inputs * (input_cost(args, shape.rows, shape.outputs) +
-                                       40.0 * ceil_div(shape.outputs, kLanes<float>));
+  SolveArgs solve{};
+  solve.points = shape.points, solve.alpha.data = !shape.cauchy;
+  const double apart = solve_cost(solve, shape.inputs * shape.outputs) +
+                       shape.inputs * input_cost(args, shape.rows, shape.outputs);
   return fused_cost(shape, shape.inputs, shape.outputs) < apart;
 }
 

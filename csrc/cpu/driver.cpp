@@ -51,9 +51,24 @@ bool run_solve(const Kernels& kernels, const SolveArgs& args, bool backward, int
   return valid;
 }
 
+Tile whole(const EvaluateArgs& args) {
+  return {{0, args.rows}, {0, args.inputs}, {0, args.outputs}};
+}
+
+// The cut that is cheapest with the copies of both passes counted.
+Partition partition_both(const Kernels& kernels, EvaluateArgs args, int threads) {
+  args.grad_x = args.grad_curves = 1;
+  args.kernel_grads = false;
+  return partition_evaluate(kernels, args, false, threads);
+}
+
 void run_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backward, int threads) {
   const EvaluateKernel kernel = backward ? kernels.evaluate_backward : kernels.evaluate;
-  const Partition cut = partition_evaluate(kernels, args, backward, threads);
+  // Kept plans belong to their tiles, so both passes then take the same ones.
+  const Partition cut = args.plans_both_passes && kernels.plan_bytes(args, whole(args))
+                            ? partition_both(kernels, args, threads)
+                            : partition_evaluate(kernels, args, backward, threads);
+  const Index plan_bytes = args.plan_bytes / cut.tasks() / 64 * 64;
   const Copies copies(args, backward, cut);
   const Accumulator y(args.y, copies.y, args.dtype, args.rows, 1, args.outputs);
   const Accumulator grad_x(args.grad_x, copies.grad_x, args.dtype, args.rows, 1, args.inputs);
@@ -62,6 +77,7 @@ void run_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backwar
   run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
     const Tile tile = cut.tile(task, args.rows, args.inputs, args.outputs);
     EvaluateArgs own = args;
+    own.plans = plan_bytes ? args.plans + task * plan_bytes : 0, own.plan_bytes = plan_bytes;
     own.y = y.open(cut.input_part(task), tile.rows, tile.outputs);
     own.grad_x = grad_x.open(cut.output_part(task), tile.rows, tile.inputs);
     own.grad_curves = grad_curves.open(cut.row_part(task), tile.inputs, tile.outputs);
@@ -104,6 +120,18 @@ void evaluate(const EvaluateArgs& args, int instruction_set, int threads) {
 
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads) {
   run_evaluate(kernels(instruction_set), args, true, threads);
+}
+
+Index plan_bytes(const EvaluateArgs& args, int instruction_set, int threads) {
+  const Kernels& chosen = kernels(instruction_set);
+  if (!chosen.plan_bytes(args, whole(args))) return 0;
+  const Partition cut = partition_both(chosen, args, threads);
+  Index most = 0;
+  for (int task = 0; task < cut.tasks(); ++task) {
+    most = std::max(most,
+                    chosen.plan_bytes(args, cut.tile(task, args.rows, args.inputs, args.outputs)));
+  }
+  return most * cut.tasks();
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {

@@ -21,13 +21,22 @@ void solve_backward(const SolveArgs& args, int instruction_set, int threads);
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads);
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads);
 
-// The solve and the evaluation together. The forward returns as `solve` does. Unless the two
-// are fused, it fills `curves`. Without them, the backward solves again.
+// The size of the plans that a forward pass on so many threads can keep for its backward pass.
+Index plan_bytes(const EvaluateArgs& args, int instruction_set, int threads);
+
+// What a forward pass leaves for its backward pass, which computes again whatever is 0.
+struct Kept {
+  Address curves;  // A forward pass needs them unless it is fused.
+  Address plans;   // These take 128 bytes more than plan_bytes() says.
+  Index plan_bytes;
+};
+
+// A whole pass: the solve and the evaluation. The forward returns as `solve` does.
 bool fuses(const LayerShape& shape, int instruction_set);
-bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Address curves,
+bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Kept kept,
                    int instruction_set, int threads);
-void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
-                    Address curves, const LayerTensors& grads, int instruction_set, int threads);
+void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y, Kept kept,
+                    const LayerTensors& grads, int instruction_set, int threads);
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set);
 double multiply_add_loop(Index steps, int instruction_set, int threads);

@@ -10,14 +10,14 @@ namespace kstgp::KSTGP_TARGET {
 // Consecutive rows, or those of a list.
 struct Rows {
   Index first, count;
-  const std::int32_t* offsets = nullptr;
+  const std::uint16_t* offsets = nullptr;
 
   // Calls visit(r, element) with a column's element in each row of a block.
   template <class T, class Visit>
   KSTGP_INLINE void walk(Range block, T* column, Index stride, Visit visit) const {
     const int size = block.size();
     if (offsets) {
-      const std::int32_t* listed = offsets + block.begin;
+      const std::uint16_t* listed = offsets + block.begin;
       for (int r = 0; r < size; ++r) visit(r, column + (first + listed[r]) * stride);
       return;
     }

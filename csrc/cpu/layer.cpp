@@ -38,6 +38,18 @@ Memory allocate_curves(const LayerShape& shape) {
 
 Address address(const Memory& memory) { return reinterpret_cast<Address>(memory.get()); }
 
+// The plans begin with the circumstances of the forward pass, since its tiles depend on those.
+void use_plans(EvaluateArgs& args, Kept kept, int instruction_set, int threads, bool backward) {
+  if (kept.plan_bytes < 2 * 64 || args.kernel_grads) return;  // The kernel needs finer grids.
+  const int padding = -kept.plans % 64;
+  int* const header = reinterpret_cast<int*>(kept.plans);
+  const int circumstances[] = {instruction_set, threads, padding};
+  if (!backward) std::copy_n(circumstances, 3, header);
+  if (!std::equal(circumstances, circumstances + 3, header)) return;
+  args.plans = kept.plans + padding + 64;
+  args.plan_bytes = kept.plan_bytes - 2 * 64;
+}
+
 // Threads share the neurons. Those that share a row of y, or of x's gradient, get a copy each.
 Partition partition_fused(const Kernels& chosen, const LayerShape& shape, int threads) {
   return cheapest_partition(1, shape.inputs, shape.outputs, threads,
@@ -80,33 +92,36 @@ bool fuses(const LayerShape& shape, int instruction_set) {
   return kernels(instruction_set).should_fuse(shape);
 }
 
-bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Address curves,
+bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Kept kept,
                    int instruction_set, int threads) {
   if (fuses(shape, instruction_set)) {
     return fused_forward(kernels(instruction_set), shape, tensors, y, threads);
   }
-  if (!solve(solve_args(shape, tensors, curves), instruction_set, threads)) return false;
-  evaluate(evaluate_args(shape, tensors.x, curves, y), instruction_set, threads);
+  if (!solve(solve_args(shape, tensors, kept.curves), instruction_set, threads)) return false;
+  EvaluateArgs evaluation = evaluate_args(shape, tensors.x, kept.curves, y);
+  use_plans(evaluation, kept, instruction_set, threads, false);
+  evaluate(evaluation, instruction_set, threads);
   return true;
 }
 
-void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
-                    Address curves, const LayerTensors& grads, int instruction_set, int threads) {
+void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y, Kept kept,
+                    const LayerTensors& grads, int instruction_set, int threads) {
   if (fuses(shape, instruction_set)) {
     return fused_backward(kernels(instruction_set), shape, tensors, grad_y, grads, threads);
   }
   Memory solved_again, grad_curves;
-  if (!curves) {
-    curves = address(solved_again = allocate_curves(shape));
-    solve(solve_args(shape, tensors, curves), instruction_set, threads);
+  if (!kept.curves) {
+    kept.curves = address(solved_again = allocate_curves(shape));
+    solve(solve_args(shape, tensors, kept.curves), instruction_set, threads);
   }
   const bool of_neurons =
       grads.control_x || grads.control_y || grads.lengthscale || grads.alpha || grads.noise;
   if (of_neurons || grads.bias) grad_curves = allocate_curves(shape);
-  EvaluateArgs evaluation = evaluate_args(shape, tensors.x, curves, grad_y);
+  EvaluateArgs evaluation = evaluate_args(shape, tensors.x, kept.curves, grad_y);
   evaluation.grad_x = grads.x;
   evaluation.grad_curves = address(grad_curves);
   evaluation.kernel_grads = grads.lengthscale || grads.alpha;
+  use_plans(evaluation, kept, instruction_set, threads, true);
   evaluate_backward(evaluation, instruction_set, threads);
   if (grads.bias) {  // The first input's levels carry the bias.
     std::copy_n(grad_curves.get(), shape.outputs * element_bytes(shape),

@@ -31,7 +31,7 @@ struct Partition {
 };
 
 // Waking a team takes about this long, in the unit of cost.h.
-constexpr double kTeamCost = 2000;
+constexpr double kTeamCost = 70000;
 
 // Tries every way to cut, and keeps the one whose cost(partition, rows, inputs, outputs of the
 // largest tile) is lowest.
@@ -85,7 +85,7 @@ inline Index curves_size(const EvaluateArgs& args) {
 inline Partition partition_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backward,
                                     int threads) {
   constexpr double kMostCopiedElements = 8 << 20;
-  constexpr double kCopyCost = 0.2;  // of zeroing and adding up one element
+  constexpr double kCopyCost = 5;  // of zeroing and adding up one element
   const auto cost = [&](Partition cut, Index rows, Index inputs, Index outputs) {
     const Copies copies(args, backward, cut);
     const auto extra = [](int count) { return std::max(count - 1.0, 0.0); };

@@ -24,6 +24,12 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__) || defined(KSTGP_VECTOR_BYTES)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
+#endif
+
 template <class T>
 struct Native;
 
@@ -223,6 +229,18 @@ KSTGP_INLINE Vec<T, K> square(Vec<T, K> v) {
 template <class T, int K>
 KSTGP_INLINE Vec<T, K> magnitude(Vec<T, K> v) {
   return at_least(-v, v);
+}
+
+KSTGP_INLINE Vec<float> square_root(Vec<float> v) {
+#if defined(__AVX512F__)
+  v.part[0] = _mm512_maskz_sqrt_ps(0xffff, v.part[0]);
+#elif defined(__AVX2__) && !defined(KSTGP_VECTOR_BYTES)
+  v.part[0] = _mm256_sqrt_ps(v.part[0]);
+#else
+  for (int lane = 0; lane < kLanes<float>; ++lane)
+    v.part[0][lane] = __builtin_sqrtf(v.part[0][lane]);
+#endif
+  return v;
 }
 
 // Keeps the compiler from fusing a product into the sum that uses it.

@@ -83,6 +83,7 @@ class Kept(NamedTuple):
 
     curves: Tensor | None = None
     features: Tensor | None = None  # a tied layer's basis at x
+    plans: Tensor | None = None  # the bytes of the CPU table's grids and sorted rows
 
 
 class Patches(NamedTuple):
@@ -116,3 +117,4 @@ class Spec(NamedTuple):
     patches: Patches | None = None  # With these, x and y are (images, channels, height, width).
     kernel: str = "fitted"  # "cauchy" promises that every alpha is 1, which a backend may use.
     full_shapes: bool = False  # This promises that no parameter broadcasts, beyond a tied layer's.
+    keeps: bool = False  # A backward pass may follow, and will get what the forward keeps.

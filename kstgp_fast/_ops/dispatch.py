@@ -48,9 +48,10 @@ def call(operator: Operator, operands: Any, options: Any, known: Tensor | None =
     route = choose_route(operands)
     result: Tensor
     if route is Route.DIRECT:
-        plan, signature = remembered_plan(operator, operands, options)
+        keeps = torch.is_grad_enabled()
+        plan, signature = remembered_plan(operator, operands, options, keeps)
         backend = backend_for(operands[0].device)
-        if not torch.is_grad_enabled():
+        if not keeps:
             return operator.forward(backend, operands, plan)[0]
         details = operator, operands, options, plan, signature, backend, known
         result = _Direct.apply(*operands, details)
@@ -65,19 +66,20 @@ def call(operator: Operator, operands: Any, options: Any, known: Tensor | None =
 
 
 def remembered_plan(
-    operator: Operator, operands: Any, options: Any
+    operator: Operator, operands: Any, options: Any, keeps: bool = False
 ) -> tuple[Plan, saving.Signature]:
     """In a small layer the checks would cost more than the arithmetic, and a model repeats them."""
     try:
         signature = saving.signature(operands)
-        plan = _plans.get(key := (operator, signature, options))
+        plan = _plans.get(key := (operator, signature, options, keeps))
     except (RuntimeError, TypeError):  # A nested tensor has no shape, and a list has no hash.
         operator.check(operands, options)
         raise
     if plan is None:
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = _plans[key] = operator.check(operands, options)
+        plan = operator.check(operands, options)
+        plan = _plans[key] = plan._replace(spec=plan.spec._replace(keeps=keeps))
     return plan, signature
 
 

@@ -29,11 +29,17 @@ class _LayerCall(NamedTuple):
     shape: "native.LayerShape"
     y_shape: tuple[int, ...]
     curves_shape: tuple[int, ...] | None  # A fused pass stores no curves.
+    plan_bytes: int
 
 
 @functools.lru_cache(4096)
 def _layer_call(
-    spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype, target: int
+    spec: Spec,
+    x_shape: torch.Size,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    target: int,
+    threads: int,
 ) -> _LayerCall:
     outputs, inputs, points = shape
     inner = x_shape[2] if spec.layout == "channels" else 1
@@ -48,7 +54,8 @@ def _layer_call(
     )
     y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
     stored = None if native.cpu_fuses(layer, target) else curves_shape(shape, spec.layout)
-    return _LayerCall(layer, tuple(y_shape), stored)
+    plan_bytes = native.cpu_plan_bytes(layer, target, threads) if stored and spec.keeps else 0
+    return _LayerCall(layer, tuple(y_shape), stored, plan_bytes)
 
 
 def _dense_operands(
@@ -95,20 +102,16 @@ class CpuBackend(CompiledBackend):
         if spec.layout == "tied" or spec.patches is not None:
             return super().forward(x, parameters, bias, spec)
         like, operands = parameters[1], _dense_operands(x, parameters, bias, spec)
-        call = _layer_call(spec, x.shape, like.shape, like.dtype, self._target)
+        team = self._target, torch.get_num_threads()
+        call = _layer_call(spec, x.shape, like.shape, like.dtype, *team)
         y = like.new_empty(call.y_shape)
         curves = None if call.curves_shape is None else like.new_empty(call.curves_shape)
+        plans = like.new_empty(call.plan_bytes, dtype=torch.uint8) if call.plan_bytes else None
         addresses = [0 if t is None else t.data_ptr() for t in operands]
-        if not native.cpu_layer(
-            call.shape,
-            addresses,
-            y.data_ptr(),
-            address(curves),
-            self._target,
-            torch.get_num_threads(),
-        ):
+        kept = address(curves), address(plans), call.plan_bytes
+        if not native.cpu_layer(call.shape, addresses, y.data_ptr(), kept, *team):
             checks.kernel_values(*Neurons.of(parameters)[2:])
-        return y if x.dtype is like.dtype else y.to(x.dtype), Kept(curves)
+        return y if x.dtype is like.dtype else y.to(x.dtype), Kept(curves, None, plans)
 
     def backward(
         self,
@@ -127,16 +130,15 @@ class CpuBackend(CompiledBackend):
             for t, want in zip(operands[:6], wanted, strict=False)
         ]
         grads.append(like.new_empty(like.shape[0]) if wanted[6] else None)
-        grad, curves = dense(grad, like.dtype), kept.curves
-        curves = curves if curves is None else curves.contiguous()
+        grad, team = dense(grad, like.dtype), (self._target, torch.get_num_threads())
+        curves, _, plans = [t if t is None else t.contiguous() for t in kept]
         native.cpu_layer_backward(
-            _layer_call(spec, x.shape, like.shape, like.dtype, self._target).shape,
+            _layer_call(spec, x.shape, like.shape, like.dtype, *team).shape,
             [0 if t is None else t.data_ptr() for t in operands],
             grad.data_ptr(),
-            address(curves),
+            (address(curves), address(plans), 0 if plans is None else plans.numel()),
             [0 if t is None else t.data_ptr() for t in grads],
-            self._target,
-            torch.get_num_threads(),
+            *team,
         )
         if spec.full_shapes and x.dtype is like.dtype:
             return grads
@@ -156,7 +158,7 @@ class CpuBackend(CompiledBackend):
         if curves.dtype != torch.float32:
             return MethodChoice("exact", "a table cannot hold the tolerances of float64")
         x, shape = self.readable(x, curves.dtype), neurons.control_y.shape
-        if _layer_call(spec, x.shape, shape, x.dtype, self._target).curves_shape is None:
+        if _layer_call(spec, x.shape, shape, x.dtype, self._target, 1).curves_shape is None:
             cause = f"for these {len(x)} rows it is cheapest with the solve fused in"
             return MethodChoice("exact", cause)
         args = self._evaluate_args(spec, x, curves, None)

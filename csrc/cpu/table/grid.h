@@ -2,13 +2,12 @@
 #pragma once
 
 #include "../exact.h"
+#include "widening.h"
 
 namespace kstgp::KSTGP_TARGET {
 
-using Floats = Vec<float>;
-constexpr int kFloatLanes = kLanes<float>;
-
 constexpr int kMaxCells = 1024;
+constexpr int kPadeRun = 8;  // pade.h computes nodes in runs of this length.
 
 // The square of the shortest distance over which a curve changes: the lengthscale, or the distance
 // to the kernel's complex poles (small alpha), or the decay length of its tails (large alpha; they
@@ -20,16 +19,28 @@ KSTGP_INLINE Floats squared_scale(Floats lengthscale, Floats alpha) {
 }
 
 struct Grid {
-  float low, high;  // the rows it serves
-  float finest;     // the neurons it serves have at least this squared scale
-  float spacing;    // cell c spans [first_cell + c, first_cell + c + 1] * spacing
+  Widening widening;  // It gives the variable in which the cells are even, which is otherwise x.
+  float low, high;    // It serves the rows in this range of that variable.
+  float finest;       // The neurons that it serves have at least this squared scale.
+  float spacing;      // Cell c spans [first_cell + c, first_cell + c + 1] * spacing.
   int first_cell;
-  int cells;  // 0: the whole input stays exact
+  int cells;  // Without any, the whole input stays exact.
   Index outliers, sharp_neurons;
   double cost;
 
   int nodes() const { return cells + kTaps - 1; }
-  float node(int index) const { return float(first_cell + index - (kTaps / 2 - 1)) * spacing; }
+  int room() const { return ceil_div(nodes(), kPadeRun) * kPadeRun; }
+
+  // Gives the x of room() nodes, and of more up to a whole vector.
+  void place_nodes(float* positions) const {
+    for (int first = 0; first < room(); first += kFloatLanes) {
+      Floats even;
+      for (int lane = 0; lane < kFloatLanes; ++lane) {
+        even.lanes()[lane] = float(first_cell + first + lane - (kTaps / 2 - 1)) * spacing;
+      }
+      (widening ? widening.position(even) : even).store(positions + first);
+    }
+  }
 
   static constexpr bool kPassesAll = false;
 

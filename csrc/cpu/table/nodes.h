@@ -1,155 +1,96 @@
-// The table method's work per grid: exact values at the nodes, and each cell's cubic from them.
+// The table method's work for each grid: the curves' exact values at its nodes, and their gradient.
 #pragma once
 
-#include "rows.h"
+#include "pade.h"
+#include "sweeps.h"
 
 namespace kstgp::KSTGP_TARGET {
 
-// weight[p][k] is what node k of a cell's eight adds to the cubic's coefficient of t^p. The cubic
-// is the Lagrange polynomial through the nodes less its Chebyshev terms above the third, which
-// has a twentieth of the error of a cubic through four nodes.
-struct Stencil {
-  float weight[kCoefficients][kTaps];
-};
-
-constexpr Stencil make_stencil() {
-  double chebyshev[kTaps][kTaps] = {{1}, {0, 2}};  // T_m(2 t), by powers of t
-  for (int m = 2; m < kTaps; ++m) {
-    for (int p = 0; p <= m; ++p) {
-      chebyshev[m][p] = (p ? 4 * chebyshev[m - 1][p - 1] : 0) - chebyshev[m - 2][p];
-    }
-  }
-  Stencil stencil{};
-  for (int node = 0; node < kTaps; ++node) {
-    double powers[kTaps] = {1};
-    for (int other = 0; other < kTaps; ++other) {
-      if (other == node) continue;
-      const double root = other - (kTaps - 1) / 2.0;
-      for (int p = kTaps - 1; p >= 0; --p) {
-        powers[p] = ((p ? powers[p - 1] : 0) - root * powers[p]) / (node - other);
-      }
-    }
-    for (int m = kTaps - 1; m >= kCoefficients; --m) {
-      const double share = powers[m] / chebyshev[m][m];
-      for (int p = 0; p <= m; ++p) powers[p] -= share * chebyshev[m][p];
-    }
-    for (int p = 0; p < kCoefficients; ++p) stencil.weight[p][node] = float(powers[p]);
-  }
-  return stencil;
-}
-
-constexpr Stencil kStencil = make_stencil();
-
-// Even powers weigh mirrored nodes alike and odd powers oppositely, which halves the products.
-KSTGP_LOOP void nodes_to_cubics(const Floats* nodes, int cells, Cubic* table, int width) {
-  for (int cell = 0; cell < cells; ++cell, ++nodes, table += width) {
-    Cubic cubic;
-    KSTGP_UNROLL for (int k = 0; k < kTaps / 2; ++k) {
-      const Floats mirrored[2] = {nodes[k] + nodes[kTaps - 1 - k], nodes[k] - nodes[kTaps - 1 - k]};
-      KSTGP_UNROLL for (int p = 0; p < kCoefficients; ++p) {
-        const Floats term = mirrored[p % 2] * kStencil.weight[p][k];
-        cubic.coefficient[p] = k ? cubic.coefficient[p] + term : term;
-      }
-    }
-    *table = cubic;
-  }
-}
-
-// The adjoint of nodes_to_cubics.
-KSTGP_LOOP void moments_to_nodes(const Cubic* moments, int width, int cells, Floats* nodes) {
-  Floats window[kTaps];
-  KSTGP_UNROLL for (int k = 0; k < kTaps; ++k) window[k] = 0.0f;
-  for (int cell = 0; cell < cells; ++cell, moments += width) {
-    const Floats* m = moments->coefficient;
-    KSTGP_UNROLL for (int k = 0; k < kTaps / 2; ++k) {
-      const Floats even = m[0] * kStencil.weight[0][k] + m[2] * kStencil.weight[2][k];
-      const Floats odd = m[1] * kStencil.weight[1][k] + m[3] * kStencil.weight[3][k];
-      window[k] += even + odd;
-      window[kTaps - 1 - k] += even - odd;
-    }
-    nodes[cell] = window[0];
-    KSTGP_UNROLL for (int k = 1; k < kTaps; ++k) window[k - 1] = window[k];
-    window[kTaps - 1] = 0.0f;
-  }
-  KSTGP_UNROLL for (int k = 0; k < kTaps - 1; ++k) nodes[cells + k] = window[k];
-}
-
-// One input's table for a panel of outputs.
+// Evaluates one input's curves at its nodes, for a panel of outputs.
 class NodePass {
  public:
-  NodePass(const EvaluateArgs& args, Scratch& scratch)
-      : args_(args),
-        x_(scratch.take<Floats>(kRoom)),
-        values_(scratch.take<Floats>(kRoom)),
-        g_(scratch.take<Floats>(kRoom)) {}
+  static constexpr int kMostRoom = kMaxCells + kTaps + kPadeRun;
 
-  void fill_values(const Grid& grid, Index input, Range panel, Cubic* table) {
-    const int nodes = place_nodes(grid), width = ceil_div(panel.size(), kFloatLanes);
-    for_pieces(panel, kFloatLanes, [&](Range outputs) {
-      const auto curve = Curve<float>::across(args_, input, outputs);
-      if (takes_runs()) {
-        Runs(curve, grid.spacing).evaluate(x_, values_, nodes);
+  NodePass(const EvaluateArgs& args, Scratch& scratch)
+      : args_(args), x_(scratch.take<Floats>(kMostRoom)) {}
+
+  // Selects a grid, whose nodes lie at `positions`.
+  void place(const Grid& grid, const float* positions, Index input, Range panel) {
+    grid_ = &grid, input_ = input, panel_ = panel;
+    for (int k = 0; k < grid.room(); ++k) x_[k] = positions[k];
+    cpu::report_progress(grid.room() * args_.points * panel.size());
+    for (const Address array : {args_.curves, args_.grad_curves}) prefetch_next_input(array);
+  }
+
+  void fill_values(NodeValues values) const {
+    for_curves([&](int v, Range, const Curve<float>& curve) {
+      if (takes_pade_steps()) {
+        PadeRuns(curve, grid_->spacing).evaluate(x_, values.of(v), grid_->room());
       } else {
         const Loops<float> loops(curve);
-        for_pieces({0, grid.nodes()}, kBlock, [&](Range block) {
-          loops.values(x_ + block.begin, Output<float>::set(values_ + block.begin), block.size());
+        for_pieces({0, grid_->nodes()}, kBlock, [&](Range block) {
+          loops.values(x_ + block.begin, Output<float>::set(values.of(v) + block.begin),
+                       block.size());
         });
       }
-      drop_sharp(grid, curve, values_);
-      nodes_to_cubics(values_, grid.cells, table++, width);
+      drop_sharp(curve, values.of(v));
     });
   }
 
-  // Runs the exact backward on the nodes. That also gives the curves' slopes there, whose cubics
-  // replace the moments in `table`.
-  void moments_to_slopes(const Grid& grid, Index input, Range panel, Cubic* table) {
-    const int nodes = place_nodes(grid), width = ceil_div(panel.size(), kFloatLanes);
-    for_pieces(panel, kFloatLanes, [&](Range outputs) {
-      const auto curve = Curve<float>::across(args_, input, outputs);
+  // Runs the exact backward on the nodes' gradients, which also gives the curves' slopes there.
+  void backward(NodeValues grads, NodeValues slopes, bool stores_gradient = true) const {
+    for_curves([&](int v, Range outputs, const Curve<float>& curve) {
       GradientSum<float> sum(args_.points);
-      moments_to_nodes(table, width, grid.cells, g_);
-      for (int k = grid.nodes(); k < nodes; ++k) g_[k] = 0.0f;
-      drop_sharp(grid, curve, g_);
-      if (takes_runs()) {
-        Runs(curve, grid.spacing).add_gradient(sum, x_, g_, values_, nodes);
+      drop_sharp(curve, grads.of(v));
+      if (takes_pade_steps()) {
+        PadeRuns(curve, grid_->spacing)
+            .add_gradient(sum, x_, grads.of(v), slopes.of(v), grid_->room());
       } else {
         const Loops<float> loops(curve);
-        for_pieces({0, grid.nodes()}, kBlock, [&](Range block) {
+        for_pieces({0, grid_->nodes()}, kBlock, [&](Range block) {
           sum.add([&](Fields<float>& sums) {
-            loops.gradient<RowResult::kSlope>(x_ + block.begin, g_ + block.begin,
-                                              Output<float>::set(values_ + block.begin),
+            loops.gradient<RowResult::kSlope>(x_ + block.begin, grads.of(v) + block.begin,
+                                              Output<float>::set(slopes.of(v) + block.begin),
                                               block.size(), args_.kernel_grads, sums);
           });
         });
       }
-      sum.store_across(args_, input, outputs);
-      drop_sharp(grid, curve, values_);
-      if (args_.grad_x) nodes_to_cubics(values_, grid.cells, table, width);
-      ++table;
+      if (stores_gradient) sum.store_across(args_, input_, outputs);
+      drop_sharp(curve, slopes.of(v));
     });
   }
 
  private:
-  static constexpr int kRoom = kMaxCells + kTaps + kRun;
+  bool takes_pade_steps() const { return pade_steps_serve(args_, bool(grid_->widening)); }
 
-  // The Cauchy kernel is cheaper than a step of a run, and alpha's gradient needs every logarithm.
-  bool takes_runs() const { return !args_.cauchy && !args_.kernel_grads; }
-
-  int place_nodes(const Grid& grid) {
-    const int nodes = ceil_div(grid.nodes(), kRun) * kRun;
-    for (int k = 0; k < nodes; ++k) x_[k] = grid.node(k);
-    cpu::report_progress(Index(nodes) * args_.points * kWidestPanel * kFloatLanes);
-    return nodes;
+  template <class Visit>
+  KSTGP_INLINE void for_curves(Visit visit) const {
+    int vector = 0;
+    for_pieces(panel_, kFloatLanes, [&](Range outputs) {
+      visit(vector++, outputs, Curve<float>::across(args_, input_, outputs));
+    });
   }
 
-  static KSTGP_INLINE void drop_sharp(const Grid grid, const Curve<float>& curve, Floats* lanes) {
-    if (!grid.sharp_neurons) return;
-    const auto served = Floats(0) < grid(curve, 1.0f);
-    for (int k = 0; k < grid.nodes(); ++k) lanes[k] = select(served, lanes[k], 0.0f);
+  // A panel's fields lie too far apart for the hardware to foresee.
+  KSTGP_INLINE void prefetch_next_input(Address array) const {
+    if (!array || input_ + 1 == args_.inputs) return;
+    const float* field = fields_of<float>(args_, array, input_ + 1, panel_.begin);
+    for (int k = 0; k < field_count(args_.points); ++k, field += args_.outputs) {
+      for (Index o = 0; o < panel_.size(); o += 16) __builtin_prefetch(field + o, 0, 2);
+    }
+  }
+
+  KSTGP_INLINE void drop_sharp(const Curve<float>& curve, Floats* lanes) const {
+    if (!grid_->sharp_neurons) return;
+    const auto served = Floats(0) < (*grid_)(curve, 1.0f);
+    for (int k = 0; k < grid_->nodes(); ++k) lanes[k] = select(served, lanes[k], 0.0f);
   }
 
   const EvaluateArgs& args_;
-  Floats *x_, *values_, *g_;
+  Floats* x_;
+  const Grid* grid_ = nullptr;
+  Index input_ = 0;
+  Range panel_{};
 };
 
 }  // namespace kstgp::KSTGP_TARGET

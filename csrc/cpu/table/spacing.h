@@ -22,13 +22,18 @@ constexpr float kPointGradientCells = 4.6f, kKernelGradientCells = 6.0f;
 // curve are this much larger than their sum.
 constexpr float kMostCancellation = 80;
 
+// The passes that a grid must be fine enough for.
+struct Passes {
+  bool forward, backward;
+};
+
 class Spacing {
  public:
-  static constexpr Index kBytesPerOutput = 6 * sizeof(float);
+  static constexpr Index kBytesPerOutput = 7 * sizeof(float);
 
-  Spacing(const EvaluateArgs& args, bool backward, Index input, Range outputs, Scratch& scratch)
+  Spacing(const EvaluateArgs& args, Passes passes, Index input, Range outputs, Scratch& scratch)
       : args_(args),
-        backward_(backward),
+        passes_(passes),
         input_(input),
         outputs_(outputs),
         vectors_(ceil_div(outputs.size(), kFloatLanes)),
@@ -38,12 +43,12 @@ class Spacing {
     Floats(__builtin_nanf("")).store(scales_->lanes() + outputs.size());
   }
 
-  // Squared, and filled up with NaN.
+  // These are squared, and filled up with NaN.
   const float* scales() const { return scales_->lanes(); }
 
   // Weights that cancel make a small curve with a large error, so each curve's size is sampled at
   // rows of the window. Every lane takes other rows, and a narrow layer takes more of them.
-  KSTGP_LOOP void sample_sizes(const float* column, Index rows, Extent window) {
+  KSTGP_LOOP void sample_sizes(const float* column, Index rows, float low, float high) {
     const int samples = ceil_div(kFewestSamples, outputs_.size());
     const Index stride = larger((rows - kFloatLanes) / (samples * vectors_), 1);
     Index row = 0;
@@ -51,10 +56,10 @@ class Spacing {
       const Index first = outputs_.begin + v * kFloatLanes;
       const auto curve =
           Curve<float>::across(args_, input_, {first, smaller(first + kFloatLanes, outputs_.end)});
-      Sample sums{0.0f, 0.0f, 0.0f, backward_ ? crowding(curve) : 1.0f};
+      Sample sums{0.0f, 0.0f, 0.0f, 0.0f, passes_.backward ? crowding(curve) : 1.0f};
       for (int j = 0; j < curve.points; ++j) sums.weight += curve.weight[j] * curve.weight[j];
       for (int sample = 0; sample < samples; ++sample) {
-        const Floats x = at_least(at_most(Floats::load(column + row), window.high), window.low);
+        const Floats x = at_least(at_most(Floats::load(column + row), high), low);
         row = row + stride + kFloatLanes <= rows ? row + stride : 0;
         add_sample(curve, x, scales_[v], 1.0f / samples, sums);
       }
@@ -62,10 +67,11 @@ class Spacing {
     }
   }
 
-  // For the neurons whose squared scale is at least `finest`, which is one of theirs. It is 0
-  // where no grid will do.
-  float widest(float finest) const {
-    Floats cubic(0), stencil(0), unweighted(0), size(0), terms(0), count(0);
+  // The spacing for the neurons whose squared scale is at least `finest`, which is one of theirs.
+  // It is 0 where no grid will do. Curves so small that only the finest grid suits them rely on its
+  // even cells to follow their tails, so no widening grid will do for those.
+  float widest(float finest, bool widening) const {
+    Floats cubic(0), stencil(0), unweighted(0), value(0), slope(0), terms(0), count(0);
     for (Index v = 0; v < vectors_; ++v) {
       const auto served = Floats(finest) <= scales_[v];
       const auto only_served = [&](Floats term) { return select(served, term, 0.0f); };
@@ -75,21 +81,28 @@ class Spacing {
       cubic += only_served(sample.weight * eighth);
       stencil += only_served(sample.weight * eighth * eighth);
       unweighted += only_served(sample.crowding * eighth * eighth);
-      size += only_served(sample.size);
+      value += only_served(sample.value);
+      slope += only_served(sample.slope);
       terms += only_served(sample.terms);
       count += only_served(1.0f);
     }
-    // Errors of different neurons add as squares. All three bounds are on r^8, and a NaN from a
-    // broken neuron or from weights of zero gives the finest grid.
-    const float budget = backward_ ? kSlopeBudget : kValueBudget;
-    const float total = sum_lanes(size);
-    if (!backward_ && sum_lanes(terms) > power<2>(kMostCancellation) * total) return 0;
-    float bound = __builtin_sqrtf(total / sum_lanes(stencil)) * (budget / kStencilError);
-    bound = smaller(bound, total / sum_lanes(cubic) * power<2>(budget / kCubicError));
-    if (backward_) {
-      bound = smaller(
-          bound, __builtin_sqrtf(sum_lanes(count) / sum_lanes(unweighted)) /
-                     power<8>(args_.kernel_grads ? kKernelGradientCells : kPointGradientCells));
+    if (passes_.forward && sum_lanes(terms) > power<2>(kMostCancellation) * sum_lanes(value))
+      return 0;
+    // Errors of different neurons add as squares. Every bound is on r^8, and a NaN from a broken
+    // neuron or from weights of zero gives the finest grid.
+    const auto within = [&](float budget, float size) {
+      const float bound =
+          smaller(__builtin_sqrtf(size / sum_lanes(stencil)) * (budget / kStencilError),
+                  size / sum_lanes(cubic) * power<2>(budget / kCubicError));
+      return larger(0.0f, bound);
+    };
+    float bound = passes_.forward ? within(kValueBudget, sum_lanes(value)) : 1;
+    if (passes_.backward) bound = smaller(bound, within(kSlopeBudget, sum_lanes(slope)));
+    if (widening && bound < power<8>(1 / kMostCells)) return 0;
+    if (passes_.backward) {
+      const float cells = args_.kernel_grads ? kKernelGradientCells : kPointGradientCells;
+      bound = smaller(bound,
+                      __builtin_sqrtf(sum_lanes(count) / sum_lanes(unweighted)) / power<8>(cells));
     }
     const float r = __builtin_sqrtf(__builtin_sqrtf(__builtin_sqrtf(bound)));
     return __builtin_sqrtf(finest) * smaller(larger(1 / kMostCells, r), 1 / kFewestCells);
@@ -98,9 +111,10 @@ class Spacing {
  private:
   static constexpr int kFewestSamples = 12;
 
-  // One vector of neurons, all squared: their weights, and the mean size and terms of their curves.
+  // One vector of neurons, all squared: their weights, and their curves' mean value, slope and
+  // terms.
   struct Sample {
-    Floats weight, size, terms, crowding;
+    Floats weight, value, slope, terms, crowding;
   };
 
   template <int N, class Number>
@@ -126,25 +140,25 @@ class Spacing {
 
   KSTGP_INLINE void add_sample(const Curve<float>& curve, Floats x, Floats squared_scale,
                                float share, Sample& sums) const {
-    Floats d[kMaxPoints + kInterleave], k[kMaxPoints + kInterleave], sum(0);
+    Floats d[kMaxPoints + kInterleave], k[kMaxPoints + kInterleave], bumps(0), pulls(0);
     for (int j = 0; j < curve.points; ++j) d[j] = x - curve.centre[j];
     Vec<float, kInterleave>(0).store(d + curve.points);
     const Kernel<Floats> kernel = curve.kernel();
     kernel_values(kernel, d, k, curve.points);
     for (int j = 0; j < curve.points; ++j) {
       const Floats term = curve.weight[j] * k[j];
-      sum += backward_ ? term * kernel.pull(d[j]) : term;
+      bumps += term;
+      pulls += term * kernel.pull(d[j]);
       sums.terms += share * term * term;
     }
-    const Floats size = backward_ ? curve.slope - sum / (curve.lengthscale * curve.lengthscale)
-                                  : curve.line(x) + sum;
     // The cap keeps a few large curves, or a large offset, from hiding the others' errors.
-    sums.size +=
-        share * at_most(size * size * (backward_ ? squared_scale : 1.0f), 4.0f * sums.weight);
+    const Floats cap = 4.0f * sums.weight, slope = curve.slope - pulls / square(curve.lengthscale);
+    sums.value += share * at_most(square(curve.line(x) + bumps), cap);
+    sums.slope += share * at_most(square(slope) * squared_scale, cap);
   }
 
   const EvaluateArgs& args_;
-  bool backward_;
+  Passes passes_;
   Index input_;
   Range outputs_;
   Index vectors_;

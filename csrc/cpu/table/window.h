@@ -37,13 +37,13 @@ inline void histogram(const float* column, Index rows, float origin, float width
   }
 }
 
-// A cell costs about half as much as an exact row, so the window is the stretch in which the rows
-// outweigh the cells by the most. `spacing` is a guess at the grid's.
-KSTGP_LOOP Extent choose_window(const float* column, Index rows, float spacing) {
-  const Extent all = extent(column, rows, -__FLT_MAX__, __FLT_MAX__);
+// A cell costs about as much as an exact row, so the window is the stretch in which the rows
+// outweigh the cells by the most. `all` is the extent of the finite rows, and `spacing` is a guess
+// at the grid's.
+KSTGP_LOOP Extent choose_window(const float* column, Index rows, Extent all, float spacing) {
   const float cells = (all.high - all.low) / spacing;
   if (!all.inside || !(spacing > 1e-18f && spacing < 1e18f) ||
-      cells <= smaller(larger(rows / 16.0f, 4 * kTaps), kMaxCells / 2)) {
+      cells <= smaller(larger(rows / 256.0f, 4 * kTaps), kMaxCells / 2)) {
     return all;
   }
   constexpr int kCellsPerBin = 4, kBins = kMaxCells / 2 / kCellsPerBin;
@@ -52,10 +52,10 @@ KSTGP_LOOP Extent choose_window(const float* column, Index rows, float spacing) 
   const int bins = int(larger(1.0f, smaller((all.high - origin) / width + 1, kBins)));
   int counts[kBins + 2];
   histogram(column, rows, origin, width, bins, counts);
-  int best_gain = -kCellsPerBin, gain = 0, start = 0, first = 0, last = 0;
+  int best_gain = -kCellsPerBin - 1, gain = 0, start = 0, first = 0, last = 0;
   for (int bin = 0; bin < bins; ++bin) {
     if (gain <= 0) gain = 0, start = bin;
-    gain += counts[bin + 1] - kCellsPerBin / 2;
+    gain += counts[bin + 1] - kCellsPerBin;
     if (gain > best_gain) best_gain = gain, first = start, last = bin;
   }
   return extent(column, rows, origin + first * width, origin + (last + 1) * width);

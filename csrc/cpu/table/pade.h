@@ -7,18 +7,17 @@
 // the grid's spacing keeps t small wherever k is not.
 #pragma once
 
-#include "../cost.h"
-#include "../loops.h"
+#include "grid.h"
 
 namespace kstgp::KSTGP_TARGET {
 
 constexpr int kAnchor = 3;  // the node of a run that is computed directly
 
-class Runs {
+class PadeRuns {
  public:
   using V = Vec<float>;
 
-  Runs(const Curve<float>& curve, float spacing) : curve_(curve), kernel_(curve.kernel()) {
+  PadeRuns(const Curve<float>& curve, float spacing) : curve_(curve), kernel_(curve.kernel()) {
     const V step = spacing / curve.lengthscale;
     const V inverse_alpha = 1.0f / curve.alpha;
     per_distance_ = step / curve.lengthscale;
@@ -33,13 +32,13 @@ class Runs {
   // y[m] = curve(x[m]), for whole runs of nodes x.
   KSTGP_LOOP void evaluate(const V* x, V* y, int nodes) const {
     for_chunks(x, nodes, [&](Range chunk, const V* d, const V* k) {
-      for (Index first = chunk.begin; first < chunk.end; first += kRun) {
-        V sums[kRun];
-        KSTGP_UNROLL for (int m = 0; m < kRun; ++m) sums[m] = curve_.line(x[first + m]);
+      for (Index first = chunk.begin; first < chunk.end; first += kPadeRun) {
+        V sums[kPadeRun];
+        KSTGP_UNROLL for (int m = 0; m < kPadeRun; ++m) sums[m] = curve_.line(x[first + m]);
         for (int j = 0; j < curve_.points; ++j, ++d, ++k) {
           walk(*d, *k * curve_.weight[j], [&](int m, V term) { sums[m] += term; });
         }
-        KSTGP_UNROLL for (int m = 0; m < kRun; ++m) y[first + m] = sums[m];
+        KSTGP_UNROLL for (int m = 0; m < kPadeRun; ++m) y[first + m] = sums[m];
       }
     });
   }
@@ -57,7 +56,7 @@ class Runs {
         for (int j = 0; j < points; ++j) {
           const V steepness = curve_.weight[j] * inverse_square, centre = curve_.centre[j];
           V values[kBlock];
-          for (Index first = 0, r = j; first < chunk.size(); first += kRun, r += points) {
+          for (Index first = 0, r = j; first < chunk.size(); first += kPadeRun, r += points) {
             walk(d[r], k[r], [&](int m, V value) { values[first + m] = value; });
           }
           using P = Vec<float, kInterleave>;
@@ -81,11 +80,11 @@ class Runs {
   // Visits up to kBlock nodes with their anchors' distances and kernel values, [runs, points].
   template <class Visit>
   KSTGP_INLINE void for_chunks(const V* x, int nodes, Visit visit) const {
-    const int runs = smaller(kBlock / kRun, kAnchorRoom / curve_.points);
-    for_pieces({0, nodes}, runs * kRun, [&](Range chunk) {
+    const int runs = smaller(kBlock / kPadeRun, kAnchorRoom / curve_.points);
+    for_pieces({0, nodes}, runs * kPadeRun, [&](Range chunk) {
       V d[kAnchorRoom + kInterleave], k[kAnchorRoom + kInterleave];
       int count = 0;
-      for (Index first = chunk.begin; first < chunk.end; first += kRun) {
+      for (Index first = chunk.begin; first < chunk.end; first += kPadeRun) {
         for (int j = 0; j < curve_.points; ++j) d[count++] = x[first + kAnchor] - curve_.centre[j];
       }
       Vec<float, kInterleave>(0).store(d + count);
@@ -109,7 +108,7 @@ class Runs {
     visit(kAnchor, anchor);
     V ahead = at_anchor + 0.5f * per_node_, behind = at_anchor - 0.5f * per_node_;
     V right = anchor, left = anchor;
-    KSTGP_UNROLL for (int step = 1; step < kRun - kAnchor; ++step) {
+    KSTGP_UNROLL for (int step = 1; step < kPadeRun - kAnchor; ++step) {
       right -= right * change(ahead, 1);
       visit(kAnchor + step, right);
       ahead += per_node_;

@@ -1,0 +1,116 @@
+// The table method's work for each row. A sweep walks one input's sorted rows, with the cubics of
+// the present cell in registers for a panel of Width vectors of outputs.
+#pragma once
+
+#include "../interleave.h"
+#include "sort.h"
+#include "stencil.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// The cubics of this many vectors fill half of AVX-512's and NEON's registers, and of AVX2's.
+constexpr int kWidestPanel = kVectorRegisters / 8;
+
+// One input's values at the nodes, or their gradients, as [vectors of a panel, room].
+struct NodeValues {
+  Floats* data;
+  Index room;
+
+  KSTGP_INLINE Floats* of(int vector) const { return data + vector * room; }
+};
+
+// Turns a width of 1 to kWidestPanel vectors into a constant, so that the loops over it unroll.
+template <int Width = kWidestPanel, class Visit>
+KSTGP_INLINE void with_width(int width, Visit visit) {
+  if constexpr (Width > 1) {
+    if (width < Width) return with_width<Width - 1>(width, visit);
+  }
+  visit(Count<Width>{});
+}
+
+#define KSTGP_EACH_VECTOR(v) KSTGP_UNROLL for (int v = 0; v < Width; ++v)
+#define KSTGP_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
+
+// Calls visit_run(cell, for_rows) for each run. for_rows(visit) then calls visit(place among the
+// sorted rows, t, the row's vectors in the panel), where the panel is [rows, Width].
+template <int Width, class VisitRun>
+KSTGP_INLINE void for_runs(SortedRows& sorted, Floats* panel, VisitRun visit_run) {
+  const float* t = sorted.t();
+  const std::uint16_t* row = sorted.row();
+  const Run *run = sorted.runs(), *last = run + sorted.run_count;
+  for (Index place = 0; run < last; ++run) {
+    const Index end = place + run->rows;
+    visit_run(
+        run->cell, KSTGP_LAMBDA(auto visit) {
+          do {
+#ifndef NO_PREFETCH
+            const char* ahead =
+                reinterpret_cast<char*>(panel + Index(row[place + kLookAhead]) * Width);
+            KSTGP_UNROLL for (int byte = 0; byte < Width * kVectorBytes; byte += 64)
+                __builtin_prefetch(ahead + byte);
+#endif
+            visit(place, Floats(t[place]), panel + Index(row[place]) * Width);
+          } while (++place < end);
+        });
+  }
+}
+
+// y[row] += the cubic through the values, at the row
+template <int Width>
+KSTGP_LOOP void interpolate_values(SortedRows& sorted, Floats* y, NodeValues values) {
+  for_runs<Width>(
+      sorted, y, KSTGP_LAMBDA(int cell, auto for_rows) {
+        Cubic cubics[Width];
+        KSTGP_EACH_VECTOR(v) cubics[v] = Cubic::through(values.of(v) + cell);
+        for_rows(KSTGP_LAMBDA(Index, Floats t, Floats * own) {
+          Floats sums[Width];
+          KSTGP_EACH_VECTOR(v) sums[v] = own[v] + cubics[v].at(t);
+          KSTGP_EACH_VECTOR(v) own[v] = sums[v];
+        });
+      });
+}
+
+// The backward's sweep, which does either of these or both:
+//   Moments: the adjoint of interpolate_values. It sums g t^p over a run, and adds to `grads`.
+//   Slopes:  partial[place] = four numbers that add up to sum over outputs of g slopes(row).
+template <int Width, bool Moments, bool Slopes>
+KSTGP_LOOP void sweep_backward(SortedRows& sorted, Floats* g, NodeValues grads, NodeValues slopes,
+                               Float4* partial) {
+  for_runs<Width>(
+      sorted, g, KSTGP_LAMBDA(int cell, auto for_rows) {
+        Cubic moments[Width] = {}, cubics[Width];
+        if constexpr (Slopes) KSTGP_EACH_VECTOR(v) cubics[v] = Cubic::through(slopes.of(v) + cell);
+        for_rows(KSTGP_LAMBDA(Index place, Floats t, const Floats* own) {
+          Floats sum;
+          KSTGP_EACH_VECTOR(v) {
+            const Floats term = own[v];
+            if constexpr (Moments) {
+              Floats* m = moments[v].coefficient;
+              const Floats first = unfused(term * t), second = unfused(first * t);
+              m[0] += term, m[1] += first, m[2] += second, m[3] += second * t;
+            }
+            if constexpr (Slopes) sum = v ? sum + term * cubics[v].at(t) : term * cubics[v].at(t);
+          }
+          if constexpr (Slopes) partial[place] = fold_to_16_bytes(sum);
+        });
+        if constexpr (Moments) KSTGP_EACH_VECTOR(v) moments[v].spread_onto(grads.of(v) + cell);
+      });
+}
+
+// totals[place] += the sum of partial[place]. Both arrays have room for whole vectors of places.
+KSTGP_LOOP void add_partial_sums(Float4* partial, int count, float* totals) {
+  for (int place = count; place < count + kFloatLanes; ++place) partial[place] = Float4{};
+  const auto pair_sums = [](Floats a, Floats b) __attribute__((always_inline)) {
+    return shuffle<Woven<2, 0, false>>(a, b) + shuffle<Woven<2, 1, false>>(a, b);
+  };
+  for (int place = 0; place < count; place += kFloatLanes) {
+    const auto quarter = KSTGP_LAMBDA(int k) {
+      return Floats::load(partial + place + k * kFloatLanes / 4);
+    };
+    const Floats sums =
+        pair_sums(pair_sums(quarter(0), quarter(1)), pair_sums(quarter(2), quarter(3)));
+    sums.add_to(totals + place, kFloatLanes);
+  }
+}
+
+}  // namespace kstgp::KSTGP_TARGET
