@@ -22,7 +22,7 @@ def gp_linear(
     control_x: Tensor,
     control_y: Tensor,
     lengthscale: Tensor,
-    alpha: Tensor,
+    alpha: Tensor | float,
     noise: Tensor,
     *,
     mean: str = "zero",
@@ -38,7 +38,7 @@ def gp_linear(
         control_x: broadcasts to ``(O, I, n)``.
         control_y: ``(O, I, n)``, with n from 1 to 64.
         lengthscale: positive; broadcasts to ``(O, I)``.
-        alpha: positive; broadcasts to ``(O, I)``.
+        alpha: positive; broadcasts to ``(O, I)``. The number 1 selects the Cauchy kernel.
         noise: the noise variance over the signal variance; broadcasts to ``(O, I)``.
         mean: the prior mean, ``"zero"`` or ``"linear"`` (the control points' least-squares line).
         method: ``"exact"``, ``"table"`` or ``"auto"``. docs/numerics.md has their tolerances.
@@ -52,7 +52,7 @@ def gp_linear(
         >>> F.gp_linear(torch.rand(8, 5), control_x, control_y, *kernel).shape
         torch.Size([8, 3])
     """
-    parameters = (control_x, control_y, lengthscale, alpha, noise)
+    parameters = (control_x, control_y, lengthscale, checks.alpha_tensor(alpha), noise)
     return calls.layer(x, parameters, None, LayerOptions(mean, method, 1.0))
 
 
@@ -61,7 +61,7 @@ def choose_method(
     control_x: Tensor,
     control_y: Tensor,
     lengthscale: Tensor,
-    alpha: Tensor,
+    alpha: Tensor | float,
     noise: Tensor,
     *,
     mean: str = "zero",
@@ -79,7 +79,7 @@ def choose_method(
         >>> F.choose_method(torch.rand(8, 5), *kg.GPLinear(5, 3).curve_parameters()).method
         'exact'
     """
-    parameters = (control_x, control_y, lengthscale, alpha, noise)
+    parameters = (control_x, control_y, lengthscale, checks.alpha_tensor(alpha), noise)
     return calls.choose_method(x, parameters, LayerOptions(mean, method, 1.0))
 
 
@@ -88,7 +88,7 @@ def gp_activation(
     control_x: Tensor,
     control_y: Tensor,
     lengthscale: Tensor,
-    alpha: Tensor,
+    alpha: Tensor | float,
     noise: Tensor,
     *,
     mean: str = "zero",
@@ -114,4 +114,5 @@ def gp_activation(
         torch.Size([2, 4, 9])
     """
     options = LayerOptions(mean, "exact", 1.0, checks.integer("dim", dim, None))
-    return calls.layer(x, (control_x, control_y, lengthscale, alpha, noise), None, options)
+    parameters = (control_x, control_y, lengthscale, checks.alpha_tensor(alpha), noise)
+    return calls.layer(x, parameters, None, options)

@@ -67,6 +67,29 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF_DTYPES else dtype
 
 
+def alpha_tensor(alpha: object) -> Tensor | None:
+    """A function's alpha as operators take it. The number 1 is the Cauchy kernel, and so None."""
+    if isinstance(alpha, Tensor):
+        return alpha
+    is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
+    if is_number and alpha == 1:
+        return None
+    found = f"{type(alpha).__name__} {alpha}" if is_number else type(alpha).__name__
+    raise TypeError(
+        f"alpha must be a tensor; got {found}. The only number that it takes is 1, which selects "
+        "the Cauchy kernel."
+    )
+
+
+def cauchy_alpha(name: str, alpha: Tensor) -> None:
+    """Raises unless these values, which are meant for a Cauchy layer's alpha, are all 1."""
+    if not alpha.is_meta and (alpha != 1).any():
+        raise ValueError(
+            f"{name} must be 1 in a layer with kernel='cauchy'; got values from {alpha.min():.9g} "
+            f"to {alpha.max():.9g}. Other values need a layer with kernel='fitted'."
+        )
+
+
 def matching(names: Sequence[str], tensors: Sequence[Any]) -> None:
     """All tensors must be on the first one's device, and have its dtype or its compute dtype."""
     first = tensors[0]

@@ -28,6 +28,11 @@ Parameters = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
 Grads = list[Tensor | None]  # A gradient that nobody asked for is None.
 
 
+def stored_settings(kernel: str) -> tuple[str, ...]:
+    """The names of the kernel settings that a layer holds."""
+    return ("lengthscale", "noise") if kernel == "cauchy" else KERNEL_NAMES
+
+
 def field_count(points: int) -> int:
     return CENTRES + 2 * points
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .curves import KERNEL_NAMES
+from .curves import stored_settings
 
 _ALWAYS_FITS = 1 << 24  # Small models are built without reading any system file.
 _PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
@@ -19,7 +19,7 @@ _VERSION_2 = "memory.max", "memory.current", "(?:(?:in)?active_file|slab_reclaim
 
 
 def layer_elements(
-    batch: Sequence[int], points: int, tied: bool, bias: bool = True
+    batch: Sequence[int], points: int, tied: bool, kernel: str, bias: bool = True
 ) -> dict[str, int]:
     """Returns the number of elements in each tensor of a layer, by the tensor's name.
 
@@ -29,7 +29,7 @@ def layer_elements(
     curves = math.prod(batch)
     groups = curves // batch[0] if tied else curves
     sizes = {"control_x": groups * points, "control_y": curves * points, "spacing": batch[-1]}
-    sizes |= dict.fromkeys(KERNEL_NAMES, groups)
+    sizes |= dict.fromkeys(stored_settings(kernel), groups)
     return sizes | {"bias": batch[0]} if bias and len(batch) > 1 else sizes
 
 

@@ -23,6 +23,12 @@ def _points(name: str, tensor: Tensor) -> int:
     return points
 
 
+def _kernel(lengthscale: Tensor, alpha: Tensor | float, noise: Tensor) -> tuple[Tensor, ...]:
+    checks.float_tensor("lengthscale", lengthscale)
+    given = checks.alpha_tensor(alpha)
+    return lengthscale, lengthscale.new_ones(()) if given is None else given, noise
+
+
 def _flattened(tensor: Tensor, batch: torch.Size, *points: int) -> Tensor:
     wide = tensor.to(checks.compute_dtype(tensor.dtype))  # A broadcast's gradient is a sum.
     return wide.expand((*batch, *points)).reshape(batch.numel(), *points)
@@ -32,7 +38,7 @@ def log_marginal_likelihood(
     control_x: Tensor,
     control_y: Tensor,
     lengthscale: Tensor,
-    alpha: Tensor,
+    alpha: Tensor | float,
     noise: Tensor,
     *,
     mean: str = "zero",
@@ -43,6 +49,7 @@ def log_marginal_likelihood(
     Args:
         control_x, control_y: ``(..., n)``.
         lengthscale, alpha, noise: ``(...)``. The leading dimensions of all five broadcast.
+            As in `gp_linear`, alpha may be the number 1.
         mean: with ``"linear"``, the likelihood is that of the residuals about the line.
         profile: take each neuron's most likely signal variance, and not 1.
 
@@ -55,7 +62,7 @@ def log_marginal_likelihood(
     """
     checks.option("mean", mean, MEANS)
     names = ("control_y", "control_x", *KERNEL_NAMES)
-    kernel = (lengthscale, alpha, noise)
+    kernel = _kernel(lengthscale, alpha, noise)
     checks.matching(names, (control_y, control_x, *kernel))
     points = _points("control_y", control_y)
     if control_x.shape[-1:] != (points,):
@@ -78,7 +85,7 @@ def log_marginal_likelihood(
 
 
 def posterior_variance(
-    x: Tensor, control_x: Tensor, lengthscale: Tensor, alpha: Tensor, noise: Tensor
+    x: Tensor, control_x: Tensor, lengthscale: Tensor, alpha: Tensor | float, noise: Tensor
 ) -> Tensor:
     """Computes the curves' posterior variance at x, without the noise.
 
@@ -87,7 +94,7 @@ def posterior_variance(
     Args:
         x: broadcasts against the neurons' dimensions. For a layer's, pass ``x[:, None, :]``.
         control_x: ``(..., n)``.
-        lengthscale, alpha, noise: ``(...)``.
+        lengthscale, alpha, noise: ``(...)``. As in `gp_linear`, alpha may be the number 1.
 
     Returns:
         The variance as a share of the signal variance, in the broadcast shape.
@@ -98,7 +105,7 @@ def posterior_variance(
         torch.Size([8, 3, 5])
     """
     names = ("x", "control_x", *KERNEL_NAMES)
-    kernel = (lengthscale, alpha, noise)
+    kernel = _kernel(lengthscale, alpha, noise)
     checks.matching(names, (x, control_x, *kernel))
     points = _points("control_x", control_x)
     shapes = [x.shape, control_x.shape[:-1], *(t.shape for t in kernel)]

@@ -15,7 +15,8 @@ from .._ops.layer import LayerOptions
 from ..backends import cpu
 
 # "default" is a layer's usual call: it has a bias, a fixed kernel, and the method is left open.
-_KINDS = ("default", "exact", "table", "tied", "activation")
+# "cauchy" is the same call with that kernel.
+_KINDS = ("default", "cauchy", "exact", "table", "tied", "activation")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,11 +87,12 @@ def _results(kind: str, device: torch.device, dtype: torch.dtype) -> dict[str, T
         noise=uniform(0.02, 0.1, *own),
     )
     trained = {"x": x, **neurons._asdict()}
-    if kind == "default":
+    if kind in ("default", "cauchy"):
         trained = {"x": x, "control_x": neurons[0], "control_y": neurons[1], "bias": bias}
     leaves = [tensor.requires_grad_() for tensor in trained.values()]
     method = kind if kind in ("exact", "table") else "auto"
     options = LayerOptions("linear", method, 0.5, -1 if kind == "activation" else None)
-    y = calls.layer(x, neurons, trained.get("bias"), options)
+    parameters = (*neurons[:3], None, neurons.noise) if kind == "cauchy" else neurons
+    y = calls.layer(x, parameters, trained.get("bias"), options)
     grads = torch.autograd.grad(y, leaves, uniform(-1, 1, rows, width))
     return {"y": y, **dict(zip(trained, grads, strict=True))}

@@ -161,6 +161,7 @@ def load_checkpoint(
         optimizer.zero_grad()  # With gradients present, torch would not create state to load into.
     state = _state(model, optimizer, extra, manifest["optimizer_state"])
     with _ordinary_errors(ValueError, f"{path} does not fit this model and optimizer"):
+        _check_kernels(path, state["model"])
         dcp.load(state, checkpoint_id=path)
     states.set_model_state_dict(model, state["model"])
     if optimizer is not None:
@@ -225,6 +226,20 @@ def _check_architecture(path: Path, saved: dict[str, Any], live: dict[str, Any])
                         f"{path} has {layer}.{key} = {was!r}, but the model has {now!r}. Build it "
                         f"with KSTNetwork.from_config(saved_config(folder, {name!r}))."
                     )
+
+
+def _check_kernels(path: Path, live: Mapping[str, Any]) -> None:
+    """torch loads only the model's own keys, so a Cauchy layer would drop a saved alpha."""
+    layers = [key.removesuffix("control_y") for key in live if key.split(".")[-1] == "control_y"]
+    if not layers:
+        return
+    saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    for prefix in layers:
+        keys = (f"{prefix}alpha", f"{prefix}raw_alpha")
+        was = "fitted" if any(f"model.{key}" in saved for key in keys) else "cauchy"
+        now = "fitted" if any(key in live for key in keys) else "cauchy"
+        if was != now and f"model.{prefix}control_y" in saved:
+            raise ValueError(f"{path} has {prefix}kernel = {was!r}, but the model has {now!r}")
 
 
 def _state(

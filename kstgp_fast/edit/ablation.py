@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks
+from .._core.curves import Parameters
 from .._ops import calls
 from ..nn.linear import GPLinear
 from .progress import Advance
@@ -56,7 +57,7 @@ def _affordable_inputs(layers: Sequence[GPLinear], rows: int) -> int:
 def _effects(
     layers: Sequence[GPLinear], x: Tensor, inputs: Sequence[int], effect: Effect, advance: Advance
 ) -> tuple[Tensor, Tensor]:
-    parameters, squares, means = layers[0].curve_parameters(), [], []
+    parameters, squares, means = layers[0].call_parameters(), [], []
     widest = max(layer.out_features for layer in layers)
     size = max(1, min(_BATCH_ROWS, _BATCH_ELEMENTS // widest) // len(x))
     for start in range(0, len(inputs), size):
@@ -68,10 +69,11 @@ def _effects(
     return torch.tensor(squares, dtype=torch.float64, device="cpu").sqrt(), torch.cat(means)
 
 
-def _term(layer: GPLinear, parameters: Sequence[Tensor], x: Tensor, index: int) -> Tensor:
+def _term(layer: GPLinear, parameters: Parameters, x: Tensor, index: int) -> Tensor:
     """Returns what one input adds to the layer's outputs."""
-    own, column = tuple(t[:, index : index + 1] for t in parameters), x[:, index : index + 1]
-    return calls.layer(column, own, None, layer.call_options())
+    column = slice(index, index + 1)
+    own = [t if t is None else t[:, column] for t in parameters]
+    return calls.layer(x[:, column], own, None, layer.call_options())
 
 
 def _through(layers: Sequence[GPLinear], x: Tensor) -> Tensor:

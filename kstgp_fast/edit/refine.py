@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, formulas, memory
-from .._core.curves import KERNEL_NAMES, MAX_POINTS
+from .._core.curves import MAX_POINTS, stored_settings
 from ..nn.base import CurveModule
 from ..nn.kernel_fit import BOUNDS, PRIOR_MEDIANS
 from ..nn.projection import Basis, Samples, project
@@ -112,7 +112,7 @@ def _require_room(layers: dict[CurveModule, int]) -> None:
         values, old_points = layer.control_y, layer.num_points
         groups, curves = layer.control_x.numel() // old_points, values.numel() // old_points
         old, new = (
-            sum(memory.layer_elements(values.shape[:-1], n, layer.tied).values())
+            sum(memory.layer_elements(values.shape[:-1], n, layer.tied, layer.kernel).values())
             for n in (old_points, points)
         )
         chunk = (_QUANTILES + 4 * points) * (groups * points + curves)
@@ -174,6 +174,8 @@ def _refit(
         old_unit = layer.spacing[column].to(dtype)
         unit, candidates = plan(points, basis, old_unit, low[column], high[column])
         spacing[column] = unit
+        if layer.kernel == "cauchy":
+            candidates = [candidate for candidate in candidates if (candidate.alpha == 1).all()]
         if layer.learn_kernel:
             candidates = [_bounded(candidate, unit) for candidate in candidates]
         positions = candidates[0].control_x
@@ -191,7 +193,8 @@ def _refit(
     editing.replace_tensor(layer, "control_x", control_x.view(*own, points))
     editing.replace_tensor(layer, "control_y", control_y)
     editing.replace_tensor(layer, "spacing", spacing)
-    for name in KERNEL_NAMES:  # set_kernel writes in place, so it gets copies to write into.
+    # set_kernel writes in place, so it gets copies to write into.
+    for name in stored_settings(layer.kernel):
         stored = f"raw_{name}" if layer.learn_kernel else name
         editing.replace_tensor(layer, stored, getattr(layer, stored))
     layer.set_kernel(*(setting.view(own) for setting in kernel))

@@ -121,7 +121,8 @@ def swap(
             ``dim``. Without it, or where that number varies, an activation gets one shared curve.
         keep_function: whether a new layer starts as the old module's function. That is exact for
             weights, and a fit over ``domain`` for an activation. Otherwise the curves are random.
-        options: keywords for the new layers. Each layer gets those that it takes.
+        options: keywords for the new layers, such as ``kernel="cauchy"``. Each layer gets those
+            that it takes.
 
     Returns:
         The names of the replaced modules.

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class FrozenModule(VersionedModule):
     curves: Tensor
     mix: Tensor | None  # A tied layer's coefficients. State dicts have this name for them.
     bias: Tensor | None  # It is None where the curves' levels hold the bias.
+    _kernel = "fitted"  # Released pickles have no such attribute of their own.
 
     def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
         super().__init__()
@@ -32,11 +34,28 @@ class FrozenModule(VersionedModule):
         neurons = Neurons._make(tensor.detach().to(dtype).resolve_neg() for tensor in neurons)
         bias = None if bias is None else bias.detach().to(dtype, copy=True)
         solved = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
-        self.layout, self.method = spec.layout, spec.method
+        self.layout, self.method, self._kernel = spec.layout, spec.method, spec.kernel
         self.register_buffer("curves", solved.curves)
         self.register_buffer("mix", neurons.control_y.clone() if tied else None)
         self.register_buffer("bias", solved.bias)
         self.eval()
+
+    @property
+    def kernel(self) -> str:
+        return self._kernel
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        curves = state_dict.get(f"{prefix}curves")
+        # torch itself reports curves that are missing or have another shape.
+        if (
+            self.kernel == "cauchy"
+            and isinstance(curves, Tensor)
+            and curves.shape == self.curves.shape
+        ):
+            # A learned alpha, or an average of states, is 1 only up to rounding.
+            alpha = torch.where((curves[:, ALPHA] - 1).abs() <= 1e-6, 1, curves[:, ALPHA])
+            checks.cauchy_alpha(f"the alpha of the state's {prefix}curves", alpha)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
         # The weights cancel one another, so 16 bits would leave little of the curve.
@@ -72,15 +91,17 @@ class FrozenModule(VersionedModule):
         self, x: Tensor, dim: int | None = None, patches: tuple[int, ...] | None = None
     ) -> Tensor:
         operands = SolvedOperands(x, self.curves, self.mix, self.bias)
-        return calls.solved_layer(operands, SolvedOptions(self.method, dim, patches))
+        return calls.solved_layer(operands, SolvedOptions(self.method, dim, patches, self._kernel))
 
     def extra_repr(self) -> str:
-        return f"num_points={point_count(self.curves)}, layout={self.layout!r}"
+        kernel = ", kernel='cauchy'" * (self.kernel == "cauchy")
+        return f"num_points={point_count(self.curves)}, layout={self.layout!r}{kernel}"
 
 
 def _summed(layer: SummedModule) -> tuple[Neurons, Tensor | None, Spec]:
-    spec = Spec("tied" if layer.tied else "summed", layer.mean, layer.method, layer.gain)
-    return Neurons(*layer.curve_parameters()), layer.bias, spec
+    layout = "tied" if layer.tied else "summed"
+    spec = Spec(layout, layer.mean, layer.method, layer.gain, kernel=layer.kernel)
+    return Neurons.of(layer.call_parameters()), layer.bias, spec
 
 
 class FrozenLinear(FrozenModule):
@@ -107,8 +128,12 @@ class FrozenConv(FrozenModule):
 
 class FrozenActivation(FrozenModule):
     def __init__(self, layer: GPActivation) -> None:
-        neurons = Neurons._make(tensor[:, None] for tensor in layer.channel_parameters())
-        super().__init__(neurons, None, Spec("channels", layer.mean, "exact", 1.0))
+        neurons = Neurons._make(
+            tensor[:, None] for tensor in Neurons.of(layer.channel_parameters())
+        )
+        super().__init__(
+            neurons, None, Spec("channels", layer.mean, "exact", 1.0, kernel=layer.kernel)
+        )
         self.num_features, self.dim = layer.num_features, layer.dim
 
     def forward(self, x: Tensor) -> Tensor:

@@ -18,7 +18,10 @@ from ..nn.base import Device, check_whole
 from ..nn.network import KSTNetwork
 from .files import PathLike, replacing
 
-FILE_KIND, FILE_FORMAT = "kstgp_fast.KSTNetwork", 1
+FILE_KIND = "kstgp_fast.KSTNetwork"
+# A file names the oldest format that holds its kernels, so that older releases read what they can.
+_FORMATS = {"fitted": 1, "cauchy": 2}
+FILE_FORMAT = max(_FORMATS.values())
 _HEADER, _HEADER_LIMIT = "header.json", 1 << 24
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DTYPES}
 # numpy has no bfloat16, and float32 holds it exactly.
@@ -63,7 +66,7 @@ def save(network: KSTNetwork, path: PathLike) -> None:
     (dtype,) = dtypes
     header = {
         "kind": FILE_KIND,
-        "format": FILE_FORMAT,
+        "format": max(_FORMATS[layer.kernel] for layer in (network.inner, network.outer)),
         "dtype": dtype,
         "config": config,
         "input_columns": network.inner.input_columns,
@@ -129,7 +132,11 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> K
             min(count, size // stored.itemsize)
             for layer in (network.inner, network.outer)
             for count in memory.layer_elements(
-                layer.control_y.shape[:-1], layer.num_points, layer.tied, layer.bias is not None
+                layer.control_y.shape[:-1],
+                layer.num_points,
+                layer.tied,
+                layer.kernel,
+                layer.bias is not None,
             ).values()
         ]
         as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
+from .._core.curves import Parameters
 from .._core.formulas import Elementwise
 from .._ops import calls
 from .._ops.layer import LayerOptions
 from .base import CurveModule, Device
 from .initial import CurveInit, point_spacing
-from .kernel_fit import PRIOR_MEDIANS
+from .kernel_fit import prior_medians
 from .projection import Basis, Samples, project
 
 FUNCTIONS: dict[str, Elementwise] = {
@@ -42,18 +43,20 @@ def _sampled(function: Elementwise, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _fitted(function: Elementwise, domain: tuple[float, float], points: int, mean: str) -> _Start:
+def _fitted(function: Elementwise, layer: CurveModule) -> _Start:
+    domain, points, mean = layer.domain, layer.num_points, layer.mean
+
     def grid(count: int) -> Tensor:
         ends = domain if count > 1 else (sum(domain) / 2,) * 2
         return torch.linspace(*ends, count, dtype=torch.float32, device="cpu").double()
 
     x, control_x, spacing = grid(_SAMPLES), grid(points), point_spacing(domain, points)
     y, anchors = _sampled(function, x), _sampled(function, control_x)
-    ratio, alpha, noise = PRIOR_MEDIANS
+    ratio, alpha, noise = prior_medians(layer.kernel)
+    shapes = [(scale, shape) for scale in (ratio, 1.0, 2.5) for shape in (alpha, 0.3, 10.0)]
     candidates = (
         Basis(control_x[None], *x.new_tensor([[scale * spacing], [shape], [noise]]))
-        for scale in (ratio, 1.0, 2.5)
-        for shape in (alpha, 0.3, 10.0)
+        for scale, shape in (shapes[:1] if layer.kernel == "cauchy" else shapes)
     )
     samples = Samples(x[None], y[None, :, None], torch.full_like(x, 1 / _SAMPLES))
     basis, values = project(samples, candidates, anchors[None, :, None], mean)
@@ -85,7 +88,7 @@ class GPActivation(CurveModule):
         init: how the curves start. ``"identity"``, ``"gelu"``, ``"silu"``, ``"relu"``, ``"tanh"``
             or an elementwise callable is fitted over `domain`; a CurveInit draws random curves.
             The default is the identity plus a small random curve.
-        num_points, domain, mean, learn_kernel, device, dtype: as in GPLinear.
+        num_points, domain, mean, kernel, learn_kernel, device, dtype: as in GPLinear.
 
     Example:
         >>> kg.GPActivation(4, dim=1, init="gelu")(torch.randn(2, 4, 9)).shape
@@ -102,6 +105,7 @@ class GPActivation(CurveModule):
         init: str | Elementwise | CurveInit | None = None,
         domain: tuple[float, float] = (-3, 3),
         mean: str = "linear",
+        kernel: str = "fitted",
         learn_kernel: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -124,6 +128,7 @@ class GPActivation(CurveModule):
             domain=domain,
             mean=mean,
             tied=False,
+            kernel=kernel,
             learn_kernel=learn_kernel,
             init=init if isinstance(init, CurveInit) else None,
             device=device,
@@ -132,7 +137,7 @@ class GPActivation(CurveModule):
         self.num_features, self.groups = num_features, groups
         self.dim = checks.integer("dim", dim, None)
         self._near_identity = near_identity
-        self._start = _fitted(init, self.domain, self.num_points, mean) if callable(init) else None
+        self._start = _fitted(init, self) if callable(init) else None
         self.reset_parameters()
 
     @property
@@ -157,7 +162,7 @@ class GPActivation(CurveModule):
             def start(x: Tensor) -> Tensor:
                 return basis.at(x.double()[None], self.mean)[0] @ control_y
 
-            self._start = _fitted(start, self.domain, self.num_points, self.mean)
+            self._start = _fitted(start, self)
             self.reset_parameters()
             return
         self.spacing.fill_(point_spacing(self.domain, self.num_points))
@@ -170,14 +175,26 @@ class GPActivation(CurveModule):
             return x.reshape(-1, 1)
         return x.movedim(self.dim, 0).reshape(self.groups, -1).T
 
-    def channel_parameters(self) -> tuple[Tensor, ...]:
-        """`curve_parameters`, with a group's curve repeated for each of its channels."""
-        parameters, sharing = self.curve_parameters(), self.num_features // self.groups
+    def channel_parameters(self) -> Parameters:
+        """`call_parameters`, with a group's curve repeated for each of its channels."""
+        parameters, sharing = self.call_parameters(), self.num_features // self.groups
         if sharing == 1:
             return parameters
         # In 16 bits, each channel's gradient would be rounded before the group's are added up.
         dtype = checks.compute_dtype(self.control_y.dtype)
-        return tuple(tensor.to(dtype).repeat_interleave(sharing, 0) for tensor in parameters)
+
+        def repeated(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype).repeat_interleave(sharing, 0)
+
+        control_x, control_y, lengthscale, alpha, noise = parameters
+        alpha = None if alpha is None else repeated(alpha)
+        return (
+            repeated(control_x),
+            repeated(control_y),
+            repeated(lengthscale),
+            alpha,
+            repeated(noise),
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         def per_channel(x: Tensor, dim: int) -> Tensor:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, memory
-from .._core.curves import KERNEL_NAMES, MAX_POINTS, MEANS, METHODS
+from .._core.curves import (
+    KERNEL_NAMES,
+    KERNELS,
+    MAX_POINTS,
+    MEANS,
+    METHODS,
+    Parameters,
+    stored_settings,
+)
 from .._ops.layer import LayerOptions
 from . import kernel_fit
 from .initial import CurveInit, Initializer, initializer_bytes
@@ -71,6 +79,23 @@ def _check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
         )
 
 
+def _drop_alpha(state: dict[str, Any], prefix: str) -> None:
+    """Takes an alpha of ones out of torch's copy of a state that a Cauchy layer is to load.
+
+    Any other alpha raises here, since with ``strict=False`` torch would silently ignore it.
+    """
+    for key in (f"{prefix}alpha", f"{prefix}raw_alpha"):
+        if key not in state:
+            continue
+        checks.float_tensor(key, alpha := state.pop(key))
+        if key == f"{prefix}raw_alpha":
+            # No raw value need give exactly 1, so the nearest ones count as that.
+            one = kernel_fit.to_unbounded(torch.ones((), device="cpu"), 1).item()
+            is_one = (alpha - one).abs() <= max(torch.finfo(alpha.dtype).eps, 1e-6)
+            alpha = torch.where(is_one, 1, kernel_fit.from_unbounded(alpha, 1))
+        checks.cauchy_alpha(f"the state's {prefix}alpha", alpha)
+
+
 class VersionedModule(nn.Module):
     """Its state dict holds the format's version, as a tensor so that safetensors keeps it."""
 
@@ -92,11 +117,13 @@ class CurveModule(VersionedModule):
         control_x, control_y: the trained control points.
         lengthscale, alpha, noise: each neuron's kernel. They are buffers; with `learn_kernel` they
             are computed from the parameters ``raw_lengthscale``, ``raw_alpha`` and ``raw_noise``,
-            which keeps them inside their bounds, and have at least 32 bits.
+            which keeps them inside their bounds, and have at least 32 bits. A Cauchy layer stores
+            no alpha, and gives ones.
         spacing: the unit of the lengthscale's prior and bounds, along the last batch dimension.
     """
 
     spacing: Tensor
+    _kernel = "fitted"  # Released pickles have no such attribute of their own.
 
     def __init__(
         self,
@@ -106,6 +133,7 @@ class CurveModule(VersionedModule):
         domain: tuple[float, float],
         mean: str,
         tied: bool,
+        kernel: str,
         learn_kernel: bool,
         init: CurveInit | None,
         device: Device,
@@ -113,6 +141,7 @@ class CurveModule(VersionedModule):
     ) -> None:
         super().__init__()
         checks.option("mean", mean, MEANS)
+        checks.option("kernel", kernel, KERNELS)
         dtype = torch.get_default_dtype() if dtype is None else dtype
         checks.float_dtype("dtype", dtype)
         if init is not None and not isinstance(init, CurveInit):
@@ -120,7 +149,7 @@ class CurveModule(VersionedModule):
         self.num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)
         self.domain = _checked_domain(domain)
         self.mean, self.tied, self.learn_kernel = mean, bool(tied), bool(learn_kernel)
-        self.init = init or CurveInit()
+        self._kernel, self.init = kernel, init or CurveInit()
         own = (1, *batch[1:]) if tied else batch
         self._require_room(batch, checks.usable_device(device), dtype)
 
@@ -129,7 +158,7 @@ class CurveModule(VersionedModule):
 
         self.control_x = nn.Parameter(empty(*own, self.num_points))
         self.control_y = nn.Parameter(empty(*batch, self.num_points))
-        for name in KERNEL_NAMES:
+        for name in stored_settings(kernel):
             if learn_kernel:
                 self.register_parameter(f"raw_{name}", nn.Parameter(empty(*own)))
             else:
@@ -149,10 +178,15 @@ class CurveModule(VersionedModule):
         neurons, points = math.prod(batch), self.num_points
         if neurons > _MOST_NEURONS:
             raise ValueError(f"a layer of {neurons:,} neurons is beyond any memory")
-        held = sum(memory.layer_elements(batch, points, self.tied).values())
+        held = sum(memory.layer_elements(batch, points, self.tied, self.kernel).values())
         drawn = initializer_bytes(batch, points, self.tied, dtype)
         what = f"building a {type(self).__name__} of {neurons:,} neurons"
         memory.require_to_build(what, held * dtype.itemsize, drawn, device)
+
+    @property
+    def kernel(self) -> str:
+        """``"fitted"`` or ``"cauchy"``. It cannot change, since it decides what is stored."""
+        return self._kernel
 
     @property
     def lengthscale(self) -> Tensor:
@@ -161,7 +195,15 @@ class CurveModule(VersionedModule):
 
     @property
     def alpha(self) -> Tensor:
-        return self._kernel_setting(1)
+        return torch.ones_like(self.noise) if self._kernel == "cauchy" else self._kernel_setting(1)
+
+    @alpha.setter
+    def alpha(self, value: Tensor | float) -> None:
+        # nn.Module assigns a buffer itself, so only layers that have none get here.
+        if self._kernel != "cauchy":
+            raise AttributeError("a learned alpha cannot be assigned; use set_kernel")
+        if (given := checks.alpha_tensor(value)) is not None:
+            checks.cauchy_alpha("alpha", given)
 
     @property
     def noise(self) -> Tensor:
@@ -170,12 +212,28 @@ class CurveModule(VersionedModule):
     def _kernel_setting(self, index: int) -> Tensor:
         name = KERNEL_NAMES[index]
         if self.learn_kernel:
-            return kernel_fit.from_unbounded(getattr(self, f"raw_{name}"), index)
+            return kernel_fit.from_unbounded(self._parameter(f"raw_{name}"), index)
         return self._buffers[name]  # type: ignore[return-value]
+
+    def _parameter(self, name: str) -> Any:
+        """Reads a parameter without nn.Module's attribute fallback, which a small layer feels.
+
+        Parametrizations and FSDP take a parameter out of the dictionary and leave an attribute.
+        """
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
 
     def curve_parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Returns control_x, control_y, lengthscale, alpha and noise, for the functions."""
-        return self.control_x, self.control_y, self.lengthscale, self.alpha, self.noise
+        control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
+        return control_x, control_y, self.lengthscale, self.alpha, self.noise
+
+    def call_parameters(self) -> Parameters:
+        """`curve_parameters` as the operators take them: a Cauchy layer's alpha is None."""
+        if self._kernel != "cauchy":
+            return self.curve_parameters()
+        control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
+        return control_x, control_y, self.lengthscale, None, self.noise
 
     def curve_inputs(self, x: Tensor) -> Tensor:
         """What the curves see of the layer's input x, as ``(samples, columns)``.
@@ -185,22 +243,28 @@ class CurveModule(VersionedModule):
         return x.reshape(-1, self.control_y.shape[-2])
 
     @torch.no_grad()
-    def set_kernel(self, lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
+    def set_kernel(self, lengthscale: Tensor, alpha: Tensor | float, noise: Tensor) -> None:
         """Stores new kernel settings. With `learn_kernel` they are moved inside the bounds.
 
         Args:
             lengthscale, alpha, noise: each broadcasts to control_x's shape without its points.
+                A Cauchy layer's alpha must be ones, or the number 1.
 
         Example:
             >>> layer = kg.GPLinear(5, 3)
             >>> layer.set_kernel(2 * layer.lengthscale, layer.alpha, torch.tensor(0.05))
         """
-        settings = (lengthscale, alpha, noise)
+        if (given := checks.alpha_tensor(alpha)) is None:
+            given = torch.ones((), device="cpu")
+        settings = (lengthscale, given, noise)
         for name, value in zip(KERNEL_NAMES, settings, strict=True):
             checks.float_tensor(name, value)
             checks.broadcasts(name, value, self.control_x.shape[:-1])
         checks.kernel_values(*settings)
-        for index, (name, value) in enumerate(zip(KERNEL_NAMES, settings, strict=True)):
+        if self.kernel == "cauchy":
+            checks.cauchy_alpha("alpha", given)
+        for name in stored_settings(self.kernel):
+            value = settings[index := KERNEL_NAMES.index(name)]
             if self.learn_kernel:
                 wide = value.to(checks.compute_dtype(value.dtype))
                 # The move comes before the cast, since some devices have no float64.
@@ -211,7 +275,7 @@ class CurveModule(VersionedModule):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draws new control points and fits each neuron's kernel to them."""
+        """Draws new control points. Unless it is a Cauchy layer, its kernels are fitted to them."""
         if not self.control_y.is_meta:
             Initializer(self).fill(self)
 
@@ -225,13 +289,20 @@ class CurveModule(VersionedModule):
             self.control_y.reshape(-1, math.prod(own), points).transpose(0, 1),
             self.spacing.expand(own).flatten(),
             self.mean,
+            self.kernel,
         )
         self.set_kernel(*kernels.view(*own, 3).unbind(-1))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        if self.kernel == "cauchy":
+            _drop_alpha(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def extra_repr(self) -> str:
         flags = "".join(
             f", {name}=True" for name in ("tied", "learn_kernel") if getattr(self, name)
         )
+        flags += ", kernel='cauchy'" * (self.kernel == "cauchy")
         return f"num_points={self.num_points}, domain={self.domain}, mean={self.mean!r}{flags}"
 
 

@@ -96,6 +96,7 @@ class GPConv(SummedModule):
         domain: tuple[float, float] = (-1, 1),
         mean: str = "linear",
         tied: bool = False,
+        kernel: str = "fitted",
         learn_kernel: bool = False,
         method: str = "auto",
         gain: float | None = None,
@@ -131,6 +132,7 @@ class GPConv(SummedModule):
             domain=domain,
             mean=mean,
             tied=tied,
+            kernel=kernel,
             learn_kernel=learn_kernel,
             init=init,
             device=device,
@@ -177,7 +179,7 @@ class GPConv1d(GPConv):
     Args:
         in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
             padding_mode, device, dtype: as in nn.Conv1d.
-        num_points, domain, mean, tied, learn_kernel, method, gain, init: as in GPLinear.
+        num_points, domain, mean, tied, kernel, learn_kernel, method, gain, init: as in GPLinear.
 
     Example:
         >>> kg.GPConv1d(3, 8, 3)(torch.rand(2, 3, 10)).shape
@@ -195,7 +197,7 @@ class GPConv2d(GPConv):
     Args:
         in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
             padding_mode, device, dtype: as in nn.Conv2d.
-        num_points, domain, mean, tied, learn_kernel, method, gain, init: as in GPLinear.
+        num_points, domain, mean, tied, kernel, learn_kernel, method, gain, init: as in GPLinear.
 
     Example:
         >>> kg.GPConv2d(3, 8, 3)(torch.rand(2, 3, 10, 10)).shape

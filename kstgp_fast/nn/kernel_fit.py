@@ -13,13 +13,21 @@ from .._core import checks, formulas, torch_private
 
 PRIOR_MEDIANS = (1.5, 1.0, 1e-2)
 PRIOR_LOG_SDS = (0.5, 1.0, 1.0)
+# A Cauchy layer starts from these settings, and they are the medians of its priors.
+CAUCHY_START = (1.25, 1.0, 1e-2)
 # Float32 errors grow as 1 / noise, hence its floor.
 BOUNDS = ((0.5, 4.0), (0.1, 100.0), (1e-3, 0.1))
 STEPS = 25
 _CHUNK_ELEMENTS = 1 << 19
 
 
-def fit_kernel(control_x: Tensor, control_y: Tensor, spacing: Tensor, mean: str) -> Tensor:
+def prior_medians(kernel: str) -> tuple[float, float, float]:
+    return CAUCHY_START if kernel == "cauchy" else PRIOR_MEDIANS
+
+
+def fit_kernel(
+    control_x: Tensor, control_y: Tensor, spacing: Tensor, mean: str, kernel: str = "fitted"
+) -> Tensor:
     """Returns the most probable (lengthscale, alpha, noise) of each group, ``(groups, 3)``.
 
     control_x is ``(groups, n)``, control_y ``(groups, curves, n)`` and spacing ``(groups,)``.
@@ -32,15 +40,19 @@ def fit_kernel(control_x: Tensor, control_y: Tensor, spacing: Tensor, mean: str)
             for t in (control_x, control_y, spacing)
         )
         chunks = zip(*(tensor.split(size) for tensor in tensors), strict=True)
-        return torch.cat([_fit(*chunk, mean=mean) for chunk in chunks])
+        return torch.cat([_fit(*chunk, mean=mean, kernel=kernel) for chunk in chunks])
 
 
-def _fit(control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str) -> Tensor:
+def _fit(
+    control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str, kernel: str
+) -> Tensor:
     residuals = formulas.prior_mean(control_x[:, None], control_y, mean)[2]
     # A curve that is its own prior mean, up to rounding, says nothing about the kernel.
     informative = residuals.abs().amax(-1) > 1e-6 * control_y.abs().amax(-1)
-    medians, sds = spacing.new_tensor(PRIOR_MEDIANS).log(), spacing.new_tensor(PRIOR_LOG_SDS)
-    lowest, highest = spacing.new_tensor(BOUNDS).log().unbind(1)
+    medians = spacing.new_tensor(prior_medians(kernel)).log()
+    sds = spacing.new_tensor(PRIOR_LOG_SDS)
+    bounds = (BOUNDS[0], (1.0, 1.0), BOUNDS[2]) if kernel == "cauchy" else BOUNDS
+    lowest, highest = spacing.new_tensor(bounds).log().unbind(1)
     units = torch.stack([spacing, torch.ones_like(spacing), torch.ones_like(spacing)], dim=-1)
 
     def ascent(settings: Tensor) -> Tensor:

@@ -24,7 +24,10 @@ class GPLinear(SummedModule):
         domain: where the control points start. Inputs may leave it.
         mean: beyond its points a curve tends to their ``"linear"`` fit, or to ``"zero"``.
         tied: the curves of an input share their control_x and kernel, which halves the parameters.
-        learn_kernel: train lengthscale, alpha and noise too, inside their bounds.
+        kernel: ``"fitted"`` fits each curve's lengthscale, alpha and noise to its first points.
+            ``"cauchy"`` fixes alpha at 1, which needs no logarithm or exponential, and starts every
+            curve from a lengthscale of 1.25 spacings and a noise of 0.01.
+        learn_kernel: train the kernel's settings too, inside their bounds.
         method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`.
         gain: by default ``1 / sqrt(in_features)``, without which wide layers do not train.
         init: how the curves start.
@@ -48,6 +51,7 @@ class GPLinear(SummedModule):
         domain: tuple[float, float] = (-1, 1),
         mean: str = "linear",
         tied: bool = False,
+        kernel: str = "fitted",
         learn_kernel: bool = False,
         method: str = "auto",
         gain: float | None = None,
@@ -67,6 +71,7 @@ class GPLinear(SummedModule):
             domain=domain,
             mean=mean,
             tied=tied,
+            kernel=kernel,
             learn_kernel=learn_kernel,
             init=init,
             device=device,
@@ -77,7 +82,7 @@ class GPLinear(SummedModule):
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return calls.layer(x, self.curve_parameters(), self.bias, self.call_options())
+        return calls.layer(x, self.call_parameters(), self._parameter("bias"), self.call_options())
 
     def choose_method(self, x: Tensor) -> MethodChoice:
         """Says what `forward` does with x on the current backend, and why.
@@ -92,7 +97,7 @@ class GPLinear(SummedModule):
             >>> kg.GPLinear(5, 3, tied=True).choose_method(torch.rand(8, 5)).method
             'tied'
         """
-        return calls.choose_method(x, self.curve_parameters(), self.call_options())
+        return calls.choose_method(x, self.call_parameters(), self.call_options())
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"

@@ -46,12 +46,14 @@ class Table(NamedTuple):
 
 class KSTGPEstimator(BaseEstimator, ABC):
     _task: Task
+    kernel = "fitted"  # Released pickles have no such attribute of their own.
 
     def __init__(
         self,
         *,
         repetitions: int | str = "auto",
         num_points: int = 6,
+        kernel: str = "fitted",
         epochs: int = 60,
         batch_size: int | str = "auto",
         learning_rate: float = 0.1,
@@ -68,6 +70,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
     ) -> None:
         self.repetitions = repetitions
         self.num_points = num_points
+        self.kernel = kernel
         self.epochs = epochs
         self.batch_size = batch_size
         self.learning_rate = learning_rate
@@ -213,6 +216,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
                 outputs,
                 repetitions=2 * outputs + 1 if repetitions is None else repetitions,
                 num_points=points,
+                kernel=self.kernel,
                 device="cpu",
                 dtype=torch.float32,
             )

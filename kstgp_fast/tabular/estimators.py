@@ -20,6 +20,7 @@ _SHARED_DOC = """{summary}
     Args:
         repetitions: the paper's R, for R + 1 units. ``"auto"`` is twice the outputs, plus 1.
         num_points: the number of control points of each curve.
+        kernel: ``"fitted"`` or ``"cauchy"``, as in GPLinear.
         epochs, batch_size, learning_rate: the settings of Adam, whose rate has cosine decay.
         sparsity: the weight of the inner curves' summed standard deviation, which flattens the
             curves of useless features.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sklearn.base import clone
 
 import kstgp_fast as kg
 
@@ -54,6 +55,21 @@ def test_a_distributed_checkpoint_resumes():
     assert kg.distributed.load_checkpoint(FOLDER / "checkpoint", network, optimizer) == 1
     train_step(network, optimizer, want["x"])
     assert_all_close([network(want["x"])], [want["y after the next step"]], 2e-5)
+
+
+def test_pickles_from_before_the_kernel_argument_have_the_fitted_kernel():
+    frozen = MODELS["pickled frozen model"]()
+    assert repr(frozen) == repr(kg.freeze(every_layer()))
+    frozen.load_state_dict(frozen.state_dict())
+    modules = [*frozen.modules(), *MODELS["pickled layers"]().modules()]
+    assert {module.kernel for module in modules if hasattr(module, "kernel")} == {"fitted"}
+
+    regressor = pickle.loads((FOLDER / "analyses.pickle").read_bytes())["regressor"]
+    assert "kernel" not in vars(regressor)
+    assert "kernel" not in repr(regressor)
+    assert clone(regressor).get_params()["kernel"] == "fitted"
+    rows = EXPECTED["analyses"]["rows"].numpy()
+    assert regressor.set_params(epochs=1).fit(rows, rows[:, 0]).network_.kernel == "fitted"
 
 
 def test_estimators_explainers_and_their_results():

@@ -195,7 +195,7 @@ def enormous(members):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (in_header(lambda h: h.update(format=2, config=None)), "format 2.*upgrade"),
+        (in_header(lambda h: h.update(format=3, config=None)), "format 3.*upgrade"),
         (in_header(lambda h: h.update(kind="other")), "not a file that kstgp_fast.save wrote"),
         (in_header(lambda h: h.pop("dtype")), "lacks"),
         (in_header(lambda h: h.update(input_columns=[1])), "input_columns"),

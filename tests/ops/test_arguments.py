@@ -27,7 +27,10 @@ def linear(**changes):
         ({"x": torch.ones(7, 3, dtype=torch.cfloat)}, TypeError, "x must be float32.*complex64"),
         ({"x": torch.rand(7, 3).double()}, TypeError, "control_x is torch.float32, but x is .*64"),
         ({"x": torch.rand(7, 3).to_sparse()}, TypeError, "x must be a dense tensor.*sparse"),
-        ({"alpha": 1.0}, TypeError, "alpha must be a tensor; got float"),
+        ({"alpha": 2.0}, TypeError, "alpha must be a tensor; got float"),
+        ({"alpha": 0}, TypeError, "got int 0. The only number that it takes is 1"),
+        ({"alpha": True}, TypeError, "alpha must be a tensor; got bool"),
+        ({"alpha": None}, TypeError, "alpha must be a tensor; got NoneType"),
         (
             {"noise": torch.ones(4, 3, device="meta")},
             ValueError,
@@ -94,6 +97,7 @@ def test_gp_activation(shape, dim, error, message):
         ({"dtype": torch.int32}, TypeError, "dtype must be float32.*int32"),
         ({"dtype": "float32"}, TypeError, "dtype must be float32.*got 'float32'"),
         ({"device": "gpu"}, ValueError, "device 'gpu' cannot be used here: Expected one of"),
+        ({"kernel": "rbf"}, ValueError, "kernel must be one of 'fitted', 'cauchy'; got 'rbf'"),
         ({"method": "fast"}, ValueError, "method must be one of"),
     ],
 )

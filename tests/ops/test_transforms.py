@@ -19,6 +19,7 @@ from ..support.layers import ByFormula, assert_all_close, leaves, roughened, ste
 OPTIONS = {"num_points": 4, "learn_kernel": True, "dtype": torch.float64}
 LAYERS = {
     "linear": (lambda: kg.GPLinear(3, 2, **OPTIONS), (5, 3)),
+    "cauchy": (lambda: kg.GPLinear(3, 2, kernel="cauchy", **OPTIONS), (5, 3)),
     "tied": (lambda: kg.GPLinear(3, 2, tied=True, mean="zero", **OPTIONS), (5, 2, 3)),
     "activation": (lambda: kg.GPActivation(4, dim=1, groups=2, init="gelu", **OPTIONS), (5, 4, 2)),
     "conv2d": (lambda: kg.GPConv2d(2, 4, 2, 2, 1, groups=2, **OPTIONS), (5, 2, 3, 2)),

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
+from kstgp_fast._core.curves import Spec
+from kstgp_fast.backends import backend_for
 
 from . import oracle
 
@@ -80,6 +82,24 @@ def assert_all_close(got, want, limit):
         assert expected.any(), f"result {index} is all zero, so it shows nothing"
         error = oracle.error(found, expected)
         assert error <= limit, f"result {index}: error {error:.2e} is over {limit:.2e}"
+
+
+@contextlib.contextmanager
+def kernels_seen(device="cpu"):
+    """The set of `Spec.kernel` over every step that the device's current backend is asked for."""
+    backend, seen = backend_for(torch.device(device)), set()
+
+    def spy(step):
+        def call(*args):
+            seen.update(argument.kernel for argument in args if isinstance(argument, Spec))
+            return step(*args)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in ("forward", "backward", "apply", "apply_backward"):
+            stack.enter_context(mock.patch.object(backend, name, spy(getattr(backend, name))))
+        yield seen
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ VARIANTS = {
     "default": {},
     "learned kernel": {"learn_kernel": True, "mean": "zero"},
     "tied": {"tied": True, "learn_kernel": True, "init": kg.CurveInit(points="random")},
+    "cauchy": {"kernel": "cauchy"},
 }
 
 

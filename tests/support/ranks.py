@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kstgp_fast as kg
 from kstgp_fast import distributed as kd
 
+from .layers import kernels_seen
 from .networks import assert_all_close, network, oracle_output
 from .oracle import error
 
@@ -241,9 +242,13 @@ def two_ranks():
         layout = Layout(kind)
         matches_one_process(layout, "default")
         matches_one_process(layout, "tied", block_size=2)
+        with kernels_seen() as seen:
+            matches_one_process(layout, "cauchy", block_size=2)
+        assert seen == {"cauchy"}
         mixed_precision(layout)
     for check in (communicates_twice_at_most, second_derivatives, refusals, subclass_as_a_head):
         check(layout)
+    starts_from_meta(layout, "cauchy", 7)
     grows_under_ddp()
 
 

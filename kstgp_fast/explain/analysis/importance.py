@@ -24,11 +24,12 @@ def feature_effects(
     height, width = tile_shape(len(inputs), max(inner.out_features, outer.out_features))
     row_shares, units = (weights / weights.sum()).split(height), inner(inputs).split(height)
     scores = [outer(part) for part in units]
-    parameters = inner.curve_parameters()
+    parameters = inner.call_parameters()
     effects = inputs.new_zeros(inner.in_features)
     for start in range(0, inner.in_features, width):
         features = slice(start, start + width)
-        own, tiles = [t[:, features] for t in parameters], inputs[:, features].split(height)
+        own = [t if t is None else t[:, features] for t in parameters]
+        tiles = inputs[:, features].split(height)
         means = sum(
             torch.tensordot(share, curve_values(inner, own, tile), 1)
             for tile, share in zip(tiles, row_shares, strict=True)

@@ -1,6 +1,7 @@
 """Evaluates a layer's curves one by one, without adding them up."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,18 +14,24 @@ _CHUNK_ELEMENTS = 1 << 22
 
 def neuron_values(layer: GPLinear, x: Tensor) -> Tensor:
     """Returns ``(rows, outputs, inputs)``. The sum over inputs, plus the bias, is ``layer(x)``."""
-    return curve_values(layer, layer.curve_parameters(), x)
+    return curve_values(layer, layer.call_parameters(), x)
 
 
-def curve_values(layer: GPLinear, parameters: Sequence[Tensor], x: Tensor) -> Tensor:
-    """Does what `neuron_values` does, for the parameters of some of the layer's inputs."""
-    control_x, control_y, *kernel = parameters
+def curve_values(layer: GPLinear, parameters: Sequence[Any], x: Tensor) -> Tensor:
+    """Does what `neuron_values` does, for the `call_parameters` of some of the layer's inputs."""
+    control_x, control_y, lengthscale, alpha, noise = parameters
     outputs, inputs, points = control_y.shape
+
+    def flat(setting: Tensor) -> Tensor:
+        return setting.expand(outputs, inputs).reshape(-1)
+
     values = functional.gp_activation(
         x.repeat(1, outputs),
         control_x.expand_as(control_y).reshape(-1, points),
         control_y.reshape(-1, points),
-        *(setting.expand(outputs, inputs).reshape(-1) for setting in kernel),
+        flat(lengthscale),
+        1 if alpha is None else flat(alpha),
+        flat(noise),
         mean=layer.mean,
     )
     return layer.gain * values.view(len(x), outputs, inputs)

@@ -156,6 +156,9 @@ def _layer_sums(layer: GPLinear, inputs: list[Any]) -> list[Any]:
             for centre, weight in zip(centres, weights, strict=True):
                 with sympy.evaluate(False):
                     base = 1 + sharpness * (x + _float(-centre)) ** 2
-                    terms.append(_float(weight) * base ** _float(-alpha))
+                    if layer.kernel == "cauchy":
+                        terms.append(_float(weight) / base)
+                    else:
+                        terms.append(_float(weight) * base ** _float(-alpha))
         sums.append(sympy.Add(*([_float(constant)] if constant else []), *terms, evaluate=False))
     return sums

@@ -35,6 +35,8 @@ def layer_config(name: str, layer: object) -> dict[str, Any]:
             "slope_sd": float(layer.init.slope_sd),
             "points": layer.init.points,
         },
+        # The default is left out, so that releases without this argument read the config.
+        **({} if layer.kernel == "fitted" else {"kernel": layer.kernel}),
     }
 
 
@@ -43,18 +45,20 @@ def planned_layer(arguments: Mapping[str, Any], dtype: torch.dtype | None = None
     return GPLinear(**arguments, device="meta", dtype=dtype)
 
 
-def check_keys(name: str, config: object, keys: Collection[str]) -> None:
+def check_keys(
+    name: str, config: object, keys: Collection[str], optional: Collection[str] = ()
+) -> None:
     if not isinstance(config, Mapping):
         raise TypeError(f"{name} must be a dict; got {type(config).__name__}")
     if missing := [key for key in keys if key not in config]:
         raise ValueError(f"{name} lacks the keys {missing}")
-    if unknown := [key for key in config if key not in keys]:
+    if unknown := [key for key in config if key not in keys and key not in optional]:
         raise ValueError(f"{name} has the unknown keys {unknown}")
 
 
 def layer_arguments(name: str, config: Any) -> dict[str, Any]:
     """Checks a `layer_config`, and turns it back into GPLinear's arguments."""
-    check_keys(name, config, (*_KEYS, *_FLAGS))
+    check_keys(name, config, (*_KEYS, *_FLAGS), optional=("kernel",))
     check_keys(f"{name}['init']", config["init"], [field.name for field in fields(CurveInit)])
     try:
         for flag in _FLAGS:

@@ -102,7 +102,7 @@ def held_bytes(inner: GPLinear, outer: GPLinear, units: int) -> HeldBytes:
     """Returns the memory that the two layers would hold if they had this many units."""
     parameters = trained = buffers = 0
     for layer, batch in _resized(inner, outer, units):
-        elements = memory.layer_elements(batch, layer.num_points, layer.tied)
+        elements = memory.layer_elements(batch, layer.num_points, layer.tied, layer.kernel)
         for name, tensor in named_tensors(layer).items():
             size = elements.get(name.removeprefix("raw_"), tensor.numel()) * tensor.element_size()
             if isinstance(tensor, torch.nn.Parameter):

@@ -54,6 +54,7 @@ class KSTNetwork(nn.Module):
         outer_domain: where the outer curves' points start. By default it covers the inner sums.
         init: how the curves start.
         outer_init: how the outer curves start, if not by `init`.
+        kernel: ``"fitted"`` or ``"cauchy"``, for both layers, as in GPLinear.
         block_size: how many units to work on at a time, which bounds the memory for activations.
             None takes all at once, and ``"auto"`` uses blocks for large networks only.
         device, dtype: as for any torch layer.
@@ -84,6 +85,7 @@ class KSTNetwork(nn.Module):
         outer_domain: tuple[float, float] | None = None,
         init: CurveInit = _SHALLOW_INIT,
         outer_init: CurveInit | None = None,
+        kernel: str = "fitted",
         block_size: int | str | None = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -92,7 +94,8 @@ class KSTNetwork(nn.Module):
         super().__init__()
         self.block_size = block_size
         units = _unit_count(repetitions, in_features)
-        inner = dict(in_features=in_features, out_features=units, num_points=num_points, **options)
+        options.update(num_points=num_points, kernel=kernel)
+        inner = dict(in_features=in_features, out_features=units, **options)
         outer = {**inner, "in_features": units, "out_features": out_features}
         inner.update(bias=False, domain=domain, init=init)
         if outer_domain is None:
@@ -201,6 +204,10 @@ class KSTNetwork(nn.Module):
     @property
     def repetitions(self) -> int:
         return self.inner.out_features - 1
+
+    @property
+    def kernel(self) -> str:
+        return self.inner.kernel
 
     @property
     def block_size(self) -> int | str | None:

@@ -74,24 +74,35 @@ def sum_units(
     autocast = calls.autocast_dtype(x)
     inner_options, outer_options = inner.call_options(), outer.call_options()
 
-    def inner_sums(x: Tensor, *tensors: Tensor, known: Tensor | None = None) -> Tensor:
-        bias = tensors[10] if len(tensors) > 10 else None
-        with _autocast(x, autocast):  # A backward pass calls this outside the caller's autocast.
-            return calls.layer(x, tensors[:5], bias, inner_options, known)
+    # Blocks are cut from a flat list, which leaves out a missing bias and a Cauchy layer's alpha.
+    tensors: list[Tensor] = [place.operand(x, None)]
+    dims: list[int | None] = [None]
 
-    def outer_sum(sums: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
+    def listed(layer: GPLinear, side: int, name: str, tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        dims.append(unit_dim(layer, side, name))
+        tensors.append(place.operand(tensor, dims[-1]))
+        return len(tensors) - 1
+
+    def positions(layer: GPLinear, side: int) -> list[int | None]:
+        named = zip(Neurons._fields, layer.call_parameters(), strict=True)
+        return [listed(layer, side, name, tensor) for name, tensor in named]
+
+    of_inner, of_outer = positions(inner, INNER), positions(outer, OUTER)
+    of_bias = listed(inner, INNER, "bias", inner.bias)
+
+    def inner_sums(*block: Tensor, known: Tensor | None = None) -> Tensor:
+        *parameters, bias = (None if k is None else block[k] for k in (*of_inner, of_bias))
+        # A backward pass calls this outside the caller's autocast.
+        with _autocast(block[0], autocast):
+            return calls.layer(block[0], parameters, bias, inner_options, known)
+
+    def outer_sum(sums: Tensor, *block: Tensor) -> Tensor:
         dtype = checks.compute_dtype(sums.dtype)
-        with _autocast(x, None):
-            parameters = [tensor.to(dtype) for tensor in tensors[5:10]]
+        with _autocast(block[0], None):
+            parameters = [None if k is None else block[k].to(dtype) for k in of_outer]
             return calls.layer(sums.to(dtype), parameters, None, outer_options)
-
-    tensors = [x, *inner.curve_parameters(), *outer.curve_parameters()]
-    dims = [None, *[unit_dim(inner, INNER, name) for name in Neurons._fields]]
-    dims += [unit_dim(outer, OUTER, name) for name in Neurons._fields]
-    if inner.bias is not None:
-        tensors.append(inner.bias)
-        dims.append(unit_dim(inner, INNER, "bias"))
-    tensors = [place.operand(tensor, dim) for tensor, dim in zip(tensors, dims, strict=True)]
 
     if blocks is None:
         total = outer_sum(inner_sums(*tensors), *tensors)
