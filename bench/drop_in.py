@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import math
+import os
 import runpy
 import statistics
 from collections.abc import Callable
@@ -14,8 +16,10 @@ from torch import Tensor, nn
 import kstgp_fast as kg
 from kstgp_fast.benchmark.plain import plain_layer
 from kstgp_fast.benchmark.timing import interleaved, peak_bytes
+from kstgp_fast.cli import demo, tables
 
 CPU = torch.device("cpu")
+BANKNOTES = "KSTGP_FAST_BANKNOTE"
 
 
 def _example(name: str) -> dict[str, Any]:
@@ -132,7 +136,60 @@ def digits() -> None:
             )
 
 
-PARTS = {part.__name__: part for part in (layers, compiled, poisson, memory, digits)}
+def _banknote_accuracy(kernel: str, seed: int) -> float:
+    split = demo.split_with_noise(tables.read_banknotes(Path(os.environ[BANKNOTES])), seed)
+    model = kg.sklearn.KSTGPClassifier(repetitions=1, kernel=kernel, random_state=seed)
+    return 100 * model.fit(split.train_x, split.train_y).score(split.test_x, split.test_y)
+
+
+def _digits_accuracy(kernel: str, seed: int) -> float:
+    model = nn.Sequential(kg.GPLinear(64, 32, kernel=kernel), kg.GPLinear(32, 10, kernel=kernel))
+    optimizer = torch.optim.AdamW(kg.parameter_groups(model, 0.03, weight_decay=0.1))
+    return 100 * _example("swap_digits")["accuracy"](model, optimizer, 30, decay=True)
+
+
+def _function_error(kernel: str, seed: int, learn_kernel: bool = False) -> float:
+    """The test RMSE on exp(sin(pi a) + b^2), over [-1, 1]^2."""
+    x = 2 * torch.rand(2000, 2, generator=torch.Generator().manual_seed(seed)) - 1
+    y = torch.exp(torch.sin(math.pi * x[:, :1]) + x[:, 1:] ** 2)
+    model = kg.KSTNetwork(2, repetitions=4, kernel=kernel, learn_kernel=learn_kernel)
+    steps = 1000
+    optimizer = torch.optim.Adam(kg.parameter_groups(model, 0.03))
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x[:1000]), y[:1000]).backward()
+        optimizer.step()
+        schedule.step()
+    return nn.functional.mse_loss(model(x[1000:]), y[1000:]).sqrt().item()
+
+
+def kernels() -> None:
+    tasks: dict[str, Callable[[str, int], float]] = {
+        "banknotes, test accuracy in %": _banknote_accuracy,
+        "digits, test accuracy in %": _digits_accuracy,
+        "function, test RMSE": _function_error,
+        "function with learn_kernel, test RMSE": functools.partial(
+            _function_error, learn_kernel=True
+        ),
+    }
+    for title, task in tasks.items():
+        if task is _banknote_accuracy and not os.environ.get(BANKNOTES):
+            print(f"{title}: not run, because {BANKNOTES} does not name the data's file")
+            continue
+        for kernel in ("fitted", "cauchy"):
+            scores = []
+            for seed in range(5):
+                torch.manual_seed(seed)
+                scores.append(task(kernel, seed))
+            print(
+                f"{title}, {kernel}: mean {statistics.mean(scores):.4g}, "
+                f"from {min(scores):.4g} to {max(scores):.4g}",
+                flush=True,
+            )
+
+
+PARTS = {part.__name__: part for part in (layers, compiled, poisson, memory, digits, kernels)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -33,7 +33,8 @@ def loss(model: Callable[[Tensor], Tensor], rows: int = 256) -> Tensor:
 
 
 def network() -> nn.Module:
-    return nn.Sequential(kg.GPLinear(2, 5, 8), kg.GPLinear(5, 1, 8, domain=(-2, 2)))
+    inner = kg.GPLinear(2, 5, 8, kernel="cauchy")
+    return nn.Sequential(inner, kg.GPLinear(5, 1, 8, domain=(-2, 2), kernel="cauchy"))
 
 
 def main(steps: int = 1000) -> float:

@@ -23,7 +23,8 @@ def main(epochs: int = 15) -> float:
         *(nn.Conv2d(1, 8, 3), nn.GELU(), nn.Conv2d(8, 16, 3), nn.GELU()),
         *(nn.Flatten(), nn.Linear(256, 6), nn.Tanh()),  # Tanh keeps the features in the domain.
     )
-    head = kg.KSTNetwork(6, repetitions=1, num_points=4)  # Few points keep the curves plain.
+    # Few points keep the curves plain.
+    head = kg.KSTNetwork(6, repetitions=1, num_points=4, kernel="cauchy")
     groups = [{"params": trunk.parameters(), "lr": 0.003}, *kg.parameter_groups(head, lr=0.01)]
     optimizer = torch.optim.Adam(groups)
     for _ in range(epochs):
