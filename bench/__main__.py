@@ -1,65 +1,40 @@
-"""Prints a table, and saves it as results.json and chart.png."""
+"""Runs the suites or your own shapes, prints a table, and saves results.json and chart.png."""
 
 import argparse
-import contextlib
-import dataclasses
-import json
 import os
-import platform
-import re
 from pathlib import Path
 
 import torch
 
-import kstgp_fast as kg
-from kstgp_fast.backends import NAMES, backend_for, cpu
-from kstgp_fast.benchmark import timing
+from kstgp_fast.backends import cpu
+from kstgp_fast.benchmark.cases import Case
+from kstgp_fast.benchmark.report import Report
+from kstgp_fast.cli import bench as command
 
-from . import report
-from .cases import USUAL, Case, suites
-from .contenders import CONTENDERS
-from .measure import measure
+from . import chart
+from .suites import ON_REQUEST, suites
 
-
-def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){2}", text):
-        raise argparse.ArgumentTypeError(f"expected ROWSxINPUTSxOUTPUTS, as in 64x8x8; got {text}")
-    return tuple(map(int, text.split("x")))
+# A step of so many pairs is long enough to even out the noise, so it gets fewer rounds.
+_MANY_PAIRS, _FEW_ROUNDS = 2e8, 3
 
 
-def _arguments(suite_names: list[str]) -> argparse.Namespace:
+def _parser(suite_names: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=suite_names, help="default: all")
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--backend", choices=NAMES, help="default: the best there is")
-    parser.add_argument("--rounds", type=int, default=9)
+    usual = f"default: all but {', '.join(ON_REQUEST)}"
+    parser.add_argument("--suite", nargs="+", choices=suite_names, help=usual)
     parser.add_argument("--out", type=Path, default=Path("bench-output"))
-    own = parser.add_argument_group("your own shapes, in place of the suites")
-    own.add_argument("--shape", nargs="+", action="extend", type=_shape, metavar="ROWSxIxO")
-    own.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=USUAL)
-    own.add_argument("--points", type=int, default=6)
-    own.add_argument("--threads", type=int, default=1)
-    own.add_argument("--distribution", choices=["uniform", "normal"], default="uniform")
-    own.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    return parser.parse_args()
+    command.add_shared_arguments(parser)
+    return parser
 
 
-def _machine(device: torch.device) -> str:
-    name = platform.processor() or platform.machine()
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    elif (cpuinfo := Path("/proc/cpuinfo")).exists():
-        name = next(iter(re.findall(r"model name\s*: (.*)", cpuinfo.read_text())), name)
-    return f"{name}; {backend_for(device).describe()}; torch {torch.__version__}"
-
-
-def _chosen_cases(args: argparse.Namespace, known: dict[str, list[Case]]) -> list[tuple[str, Case]]:
+def _chosen_cases(
+    args: argparse.Namespace, device: torch.device, known: dict[str, list[Case]]
+) -> list[tuple[str, Case]]:
     if args.shape:
-        options = (tuple(args.contenders), args.points, args.distribution, args.threads)
-        return [("own", Case(*shape, *options, dtype=args.dtype)) for shape in args.shape]
+        return [("own", case) for case in command.own_cases(args, args.shape)]
     chosen = []
-    for name in args.suite or known:
-        if name in ("avx2", "threads") and args.device.type != "cpu":
+    for name in args.suite or [name for name in known if name not in ON_REQUEST]:
+        if name in ("avx2", "threads", "more-threads") and device.type != "cpu":
             continue
         if name == "avx2" and "avx2" not in cpu.instruction_sets()[1:]:
             print("avx2: not run, because this CPU has nothing wider")
@@ -68,36 +43,31 @@ def _chosen_cases(args: argparse.Namespace, known: dict[str, list[Case]]) -> lis
     return chosen
 
 
-def _four_digits(text: str) -> float:
-    return float(f"{float(text):.4g}")
-
-
 def main() -> None:
     known = suites(os.cpu_count() or 1)
-    args = _arguments(list(known))
+    parser = _parser(list(known))
+    args = parser.parse_args()
+    try:
+        device, usual_rounds = command.chosen_device(args), command.chosen_rounds(args)
+        cases = _chosen_cases(args, device, known)
+    except ValueError as error:
+        parser.error(str(error))
     args.out.mkdir(parents=True, exist_ok=True)
-    with kg.use_backend(args.backend) if args.backend else contextlib.nullcontext():
-        torch.set_num_threads(1)
-        machine, peak = _machine(args.device), timing.multiply_add_peak(args.device)
-        print(f"{machine}\npeak: {peak / 1e9:.0f} G multiply-adds a second (on a CPU, per thread)")
-        print("A step is forward + backward. vs peer: its speed over the fastest peer's.")
-        entries = []
-        for suite, case in _chosen_cases(args, known):
-            results = measure(case, args.device, args.rounds)
-            print(f"\n{suite}: {case.label}", report.HEADER, sep="\n")
-            print(*map(report.table_line, results), sep="\n", flush=True)
-            rows = [dataclasses.asdict(result) for result in results]
-            entries.append({"suite": suite, "label": case.label, "results": rows})
-            document = {"machine": machine, "multiply_adds_per_second": peak, "cases": entries}
-            rounded = json.loads(json.dumps(document), parse_float=_four_digits)
-            (args.out / "results.json").write_text(json.dumps(rounded, indent=1) + "\n")
-    if entries:
-        print(f"\nwrote {args.out / 'results.json'}")
-        try:
-            report.draw_chart(entries[:4], machine, args.out / "chart.png")
-            print(f"wrote {args.out / 'chart.png'}")
-        except ImportError:
-            print("no chart: matplotlib is not installed")
+    with command.chosen_backend(args):
+        report = Report(device)
+        for suite, case in cases:
+            few = args.rounds is None and case.pairs > _MANY_PAIRS
+            report.add(suite, case, _FEW_ROUNDS if few else usual_rounds)
+            (args.out / "results.json").write_text(report.as_json() + "\n")
+    if not cases:
+        return
+    print(f"\nwrote {args.out / 'results.json'}")
+    first_suite = [entry for entry in report.entries if entry["suite"] == cases[0][0]]
+    try:
+        chart.draw(first_suite, report.machine, args.out / "chart.png")
+        print(f"wrote {args.out / 'chart.png'}")
+    except ImportError:
+        print("no chart: matplotlib is not installed")
 
 
 if __name__ == "__main__":

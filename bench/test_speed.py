@@ -9,10 +9,13 @@ import torch
 import kstgp_fast as kg
 from kstgp_fast._core.curves import Kept
 from kstgp_fast.backends import cpu
+from kstgp_fast.benchmark.cases import Case
+from kstgp_fast.benchmark.contenders import CONTENDERS, CONVOLUTIONS
+from kstgp_fast.benchmark.measure import checked
 
 from . import __main__ as command
-from .cases import Case
-from .measure import checked
+from . import chart
+from .suites import suites
 
 CPU = torch.device("cpu")
 
@@ -22,10 +25,11 @@ def _one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.mark.parametrize("kernel", ["", "cauchy-"], ids=["fitted", "cauchy"])
 @pytest.mark.parametrize("name", ["exact", "table", "tied"])
 @pytest.mark.parametrize("case", [Case(960, 5, 2), Case(1024, 64, 64)], ids=lambda case: case.shape)
-def test_step(benchmark, case, name):
-    runner, result = checked(name, case, CPU)
+def test_step(benchmark, case, name, kernel):
+    runner, result = checked(kernel + name, case, CPU)
     assert result.method == name
     benchmark.group = case.shape
     benchmark(runner.step)
@@ -45,6 +49,23 @@ def test_a_wrong_result_gets_no_time(monkeypatch):
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * 1.0001, Kept()))
     with pytest.raises(AssertionError, match="the result is wrong"):
         checked("exact", Case(50, 3, 4, dtype="float64"), CPU)
+
+
+def test_every_suite_names_contenders_of_its_kind():
+    known = suites(threads=4)
+    released = "headline normal trained avx2 awkward threads rows neurons points activation"
+    assert set(released.split()) <= known.keys()
+    for cases in known.values():
+        assert cases
+        for case in cases:
+            assert set(case.contenders) <= CONTENDERS.keys()
+            assert {name in CONVOLUTIONS for name in case.contenders} == {bool(case.image)}
+
+
+def test_the_chart_shows_wins_and_losses_against_the_fastest_peer():
+    times = {"cauchy": 1, "auto": 4, "gaussian": 3, "inkan": 2, "pykan": None, "nn.Linear": 0.1}
+    entry = {"results": [{"contender": name, "step_ms": time} for name, time in times.items()]}
+    assert chart.leads(entry) == {"cauchy": 2, "auto": 0.5}
 
 
 def test_command_writes_its_table_json_and_chart(tmp_path, monkeypatch, capsys):

@@ -155,3 +155,13 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 def has_hooks(module: torch.nn.Module) -> bool:
     return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+@contextmanager
+def compiling_each_shape() -> Iterator[None]:
+    """Makes torch.compile specialise on every shape that it meets, and keep all of that code."""
+    from torch._dynamo import config
+
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1024)
+    with config.patch(automatic_dynamic_shapes=False, **limits):
+        yield

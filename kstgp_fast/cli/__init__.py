@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import demo, info
+from . import bench, demo, info
 
 _COMMANDS = {
+    "bench": (bench, "time the layers beside their peers, on your shapes and machine"),
     "demo": (demo, "train the paper's case study"),
     "info": (info, "show versions and backends, and check each backend"),
 }

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-import kstgp_fast as kg
-from kstgp_fast._core import formulas
-from kstgp_fast.benchmark.plain import plain_layer
+from .._core import formulas
+from ..nn.linear import GPLinear
+from .cases import KERNEL_SIZE
+from .plain import plain_layer
 
 
 class GaussianBasis(nn.Module):
     """FastKAN's method at its leanest: no layer norm and no second, linear branch."""
+
+    centres: Tensor
 
     def __init__(self, inputs: int, outputs: int, points: int) -> None:
         super().__init__()
@@ -22,10 +25,27 @@ class GaussianBasis(nn.Module):
         return self.linear(torch.exp(-(distances**2)).flatten(-2))
 
 
+class GaussianConvolution(nn.Module):
+    """The Gaussian basis of each pixel as further channels, and then an ordinary convolution."""
+
+    centres: Tensor
+
+    def __init__(self, inputs: int, outputs: int, points: int) -> None:
+        super().__init__()
+        self.sharpness = max(points - 1, 1) / 2
+        centres = torch.linspace(-1, 1, points) * self.sharpness
+        self.register_buffer("centres", centres[:, None, None])
+        self.conv = nn.Conv2d(inputs * points, outputs, KERNEL_SIZE, padding=KERNEL_SIZE // 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        distances = (x * self.sharpness)[:, :, None] - self.centres
+        return self.conv(torch.exp(-(distances**2)).flatten(1, 2))
+
+
 class PlainFormulas(nn.Module):
     """Our model, in ordinary torch."""
 
-    def __init__(self, layer: kg.GPLinear) -> None:
+    def __init__(self, layer: GPLinear) -> None:
         super().__init__()
         self.layer = layer
 
@@ -36,7 +56,7 @@ class PlainFormulas(nn.Module):
 class GPyTorchLayer(nn.Module):
     """Our model, as one batch of GPyTorch kernels and solves."""
 
-    def __init__(self, layer: kg.GPLinear) -> None:
+    def __init__(self, layer: GPLinear) -> None:
         import gpytorch
 
         super().__init__()
@@ -73,3 +93,14 @@ def inkan_layer(inputs: int, outputs: int, points: int) -> nn.Module:
     from inkan import KANLayer
 
     return KANLayer(inputs, outputs, grid_size=max(points - 3, 1))
+
+
+def kanditioned_layer(inputs: int, outputs: int, points: int) -> nn.Module:
+    """Its basis is the linear B-spline: a curve is straight between evenly spaced points.
+
+    So it reads two values for each pair, and its curves have kinks where the others are smooth.
+    Of its three implementations, the default raises in 1.0.4, and this is the faster of the rest.
+    """
+    from KANditioned import KANLayer
+
+    return KANLayer(inputs, outputs, "random_normal", max(points, 2), 2.0, impl="embedding_bag")

@@ -1,0 +1,147 @@
+"""The layers that the benchmark can run, by name."""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..nn.activation import GPActivation
+from ..nn.conv import GPConv2d
+from ..nn.linear import GPLinear
+from ..nn.optim import parameter_groups
+from . import peers
+from .cases import KERNEL_SIZE, Case
+
+# The formulas and pykan keep several tensors of rows x inputs x outputs x points.
+_MOST_STORED_ELEMENTS = {"cpu": 3e7, "cuda": 1e9}
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    role: str  # "ours", "peer" or "yardstick"
+    build: Callable[[Case], nn.Module]
+    kind: str = "linear"  # "linear", "activation" or "convolution"
+    package: str | None = None  # the module that must be installed
+    stores_every_term: bool = False
+    compiled: bool = False  # The benchmark wraps it in torch.compile.
+    step_only: bool = False  # It is compiled, and a forward pass alone would compile it again.
+
+    def too_large(self, case: Case, device: torch.device) -> bool:
+        most = _MOST_STORED_ELEMENTS.get(device.type, 3e7)
+        return self.stores_every_term and case.pairs * case.points > most
+
+    def is_installed(self) -> bool:
+        return self.package is None or importlib.util.find_spec(self.package) is not None
+
+
+@functools.cache
+def _trained_state(case: Case, kernel: str, tied: bool) -> dict[str, Any]:
+    """300 steps of the documented recipe, on a sum of waves with random frequencies."""
+    layer = GPLinear(case.inputs, case.outputs, case.points, kernel=kernel, tied=tied)
+    frequencies = 3 * torch.randn(case.inputs)
+    mixing = torch.randn(case.inputs, case.outputs) / case.inputs**0.5
+    steps = 300
+    optimizer = torch.optim.Adam(parameter_groups(layer, 0.03), fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        x = case.draw_inputs(torch.device("cpu"))
+        optimizer.zero_grad()
+        nn.functional.mse_loss(layer(x), torch.sin(frequencies * x) @ mixing).backward()
+        optimizer.step()
+        schedule.step()
+    return layer.state_dict()
+
+
+def _gp_linear(case: Case, **options: Any) -> GPLinear:
+    layer = GPLinear(case.inputs, case.outputs, case.points, **options)
+    if case.trained:  # Cases that differ only in their rows or methods share one training run.
+        batch = Case(64, case.inputs, case.outputs, (), case.points, case.distribution)
+        layer.load_state_dict(_trained_state(batch, layer.kernel, layer.tied))
+    return layer
+
+
+def _gp_activation(case: Case, **options: Any) -> nn.Module:
+    return GPActivation(case.inputs, case.points, **options)
+
+
+def _gp_conv(case: Case, **options: Any) -> nn.Module:
+    sizes = (case.inputs, case.outputs, KERNEL_SIZE)
+    return GPConv2d(*sizes, padding=KERNEL_SIZE // 2, num_points=case.points, **options)
+
+
+def _conv(case: Case) -> nn.Module:
+    return nn.Conv2d(case.inputs, case.outputs, KERNEL_SIZE, padding=KERNEL_SIZE // 2)
+
+
+def _formulas(case: Case) -> nn.Module:
+    return peers.PlainFormulas(_gp_linear(case))
+
+
+def _sized(build: Callable[[int, int, int], nn.Module]) -> Callable[[Case], nn.Module]:
+    return lambda case: build(case.inputs, case.outputs, case.points)
+
+
+def _ours() -> dict[str, Contender]:
+    """Each of our layers with both kernels. "cauchy" alone is the Cauchy kernel's "auto"."""
+    layers: list[tuple[str, str, str, Callable[..., nn.Module], dict[str, Any]]] = [
+        ("auto", "GPLinear", "linear", _gp_linear, {}),
+        ("exact", "GPLinear, exact", "linear", _gp_linear, {"method": "exact"}),
+        ("table", "GPLinear, table", "linear", _gp_linear, {"method": "table"}),
+        ("tied", "GPLinear, tied", "linear", _gp_linear, {"tied": True}),
+        ("activation", "GPActivation", "activation", _gp_activation, {}),
+        ("conv", "GPConv2d", "convolution", _gp_conv, {}),
+        ("conv-tied", "GPConv2d, tied", "convolution", _gp_conv, {"tied": True}),
+    ]
+    found = {}
+    for name, title, kind, layer, options in layers:
+        build = functools.partial(layer, **options)
+        found[name] = Contender(title, "ours", build, kind)
+        found[f"cauchy-{name}".removesuffix("-auto")] = Contender(
+            f"{title}, cauchy", "ours", functools.partial(build, kernel="cauchy"), kind
+        )
+    return found
+
+
+def _compiled(peer: Contender) -> Contender:
+    return replace(peer, title=f"{peer.title}, torch.compile", compiled=True, step_only=True)
+
+
+_GAUSSIAN = Contender("Gaussian basis", "peer", _sized(peers.GaussianBasis))
+_GAUSSIAN_CONV = Contender(
+    "Gaussian conv2d", "peer", _sized(peers.GaussianConvolution), "convolution"
+)
+CONTENDERS = {
+    **_ours(),
+    "gaussian": _GAUSSIAN,
+    "gaussian-compiled": _compiled(_GAUSSIAN),
+    "gaussian-conv": _GAUSSIAN_CONV,
+    "gaussian-conv-compiled": _compiled(_GAUSSIAN_CONV),
+    "inkan": Contender("inkan", "peer", _sized(peers.inkan_layer), package="inkan", step_only=True),
+    "kanditioned": Contender(
+        "KANditioned", "peer", _sized(peers.kanditioned_layer), package="KANditioned"
+    ),
+    "pykan": Contender("pykan", "peer", _sized(peers.PyKan), package="kan", stores_every_term=True),
+    "eager": Contender("formulas, eager", "peer", _formulas, stores_every_term=True),
+    "compile": Contender(
+        "formulas, torch.compile", "peer", _formulas, stores_every_term=True, compiled=True
+    ),
+    "gpytorch": Contender(
+        "GPyTorch",
+        "peer",
+        lambda case: peers.GPyTorchLayer(_gp_linear(case)),
+        package="gpytorch",
+        stores_every_term=True,
+    ),
+    "nn.Linear": Contender("nn.Linear", "yardstick", lambda c: nn.Linear(c.inputs, c.outputs)),
+    "nn.Conv2d": Contender("nn.Conv2d", "yardstick", _conv, "convolution"),
+    "gelu": Contender("nn.GELU", "yardstick", lambda _: nn.GELU(), "activation"),
+}
+GAUSSIANS = ("gaussian", "gaussian-compiled")
+FAST_PEERS = (*GAUSSIANS, "inkan", "kanditioned")
+USUAL = ("cauchy", "auto", "cauchy-tied", "tied", *FAST_PEERS, "nn.Linear")
+CONVOLUTIONS = tuple(name for name, entry in CONTENDERS.items() if entry.kind == "convolution")
