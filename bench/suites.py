@@ -45,7 +45,10 @@ def suites(threads: int) -> dict[str, list[Case]]:
         "activation": [Case(4096, 768, 768, ("cauchy-activation", "activation", "gelu"))],
         "convolution": [Case(32, 32, 32, CONVOLUTIONS, image=(16, 16))],
         "points": [
-            Case(1024, 64, 64, (*KERNELS, "cauchy-tied", "tied", "gaussian"), points)
+            # With 64 points, the float64 check of an untied layer is too slow.
+            Case(
+                1024, 64, 64, (*KERNELS * (points < 64), "cauchy-tied", "tied", "gaussian"), points
+            )
             for points in (6, 12, 32, 64)
         ],
         "slow-peers": [Case(*SHAPES[index], (*lean, *SLOW_PEERS)) for index in (0, 2)],

@@ -163,5 +163,5 @@ def compiling_each_shape() -> Iterator[None]:
     from torch._dynamo import config
 
     limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1024)
-    with config.patch(automatic_dynamic_shapes=False, **limits):
+    with config.patch({"automatic_dynamic_shapes": False, **limits}):
         yield

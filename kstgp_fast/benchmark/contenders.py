@@ -18,6 +18,8 @@ from .cases import KERNEL_SIZE, Case
 
 # The formulas and pykan keep several tensors of rows x inputs x outputs x points.
 _MOST_STORED_ELEMENTS = {"cpu": 3e7, "cuda": 1e9}
+# A wider trained layer repeats the curves of one of this width, since training it takes minutes.
+_MOST_TRAINED_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Contender:
 
 
 @functools.cache
-def _trained_state(case: Case, kernel: str, tied: bool) -> dict[str, Any]:
+def _trained_layer(case: Case, kernel: str, tied: bool) -> GPLinear:
     """300 steps of the documented recipe, on a sum of waves with random frequencies."""
     layer = GPLinear(case.inputs, case.outputs, case.points, kernel=kernel, tied=tied)
     frequencies = 3 * torch.randn(case.inputs)
@@ -54,14 +56,20 @@ def _trained_state(case: Case, kernel: str, tied: bool) -> dict[str, Any]:
         nn.functional.mse_loss(layer(x), torch.sin(frequencies * x) @ mixing).backward()
         optimizer.step()
         schedule.step()
-    return layer.state_dict()
+    return layer
 
 
 def _gp_linear(case: Case, **options: Any) -> GPLinear:
     layer = GPLinear(case.inputs, case.outputs, case.points, **options)
-    if case.trained:  # Cases that differ only in their rows or methods share one training run.
-        batch = Case(64, case.inputs, case.outputs, (), case.points, case.distribution)
-        layer.load_state_dict(_trained_state(batch, layer.kernel, layer.tied))
+    if case.trained:
+        inputs, outputs = (min(width, _MOST_TRAINED_WIDTH) for width in (case.inputs, case.outputs))
+        batch = Case(64, inputs, outputs, points=case.points, distribution=case.distribution)
+        trained = _trained_layer(batch, layer.kernel, layer.tied).state_dict()
+        for name, tensor in layer.state_dict().items():
+            values = trained[name]
+            for dim, size in enumerate(tensor.shape):
+                values = values.index_select(dim, torch.arange(size) % values.shape[dim])
+            tensor.copy_(values)
     return layer
 
 

@@ -104,6 +104,13 @@ def test_a_cauchy_contender_runs_that_kernel(name):
     assert seen == {"cauchy"}
 
 
+def test_a_wide_trained_layer_repeats_trained_curves(monkeypatch):
+    monkeypatch.setattr(contenders, "_MOST_TRAINED_WIDTH", 2)
+    layer = CONTENDERS["cauchy"].build(Case(9, 5, 3, trained=True))
+    assert (layer.control_x - torch.linspace(-1, 1, 6)).abs().amax(-1).min() > 1e-3
+    assert torch.equal(layer.control_y[2, 2:4], layer.control_y[0, :2])
+
+
 def test_a_wrong_result_is_an_error(monkeypatch, capsys):
     forward = cpu.CpuBackend.forward
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * 1.001, Kept()))
