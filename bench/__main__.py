@@ -1,7 +1,6 @@
 """Runs the suites or your own shapes, prints a table, and saves results.json and chart.png."""
 
 import argparse
-import gc
 import os
 from pathlib import Path
 
@@ -60,9 +59,6 @@ def main() -> None:
             few = args.rounds is None and case.pairs > _MANY_PAIRS
             report.add(suite, case, _FEW_ROUNDS if few else usual_rounds)
             (args.out / "results.json").write_text(report.as_json() + "\n")
-            # Each memory measurement collects garbage, and need not walk the compiler's objects.
-            gc.collect()
-            gc.freeze()
     if not cases:
         return
     print(f"\nwrote {args.out / 'results.json'}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 from dataclasses import dataclass
 
@@ -137,6 +138,16 @@ def _multiply_adds(result: Result, case: Case) -> float | None:
     return count and count * case.pairs
 
 
+def _peak_bytes(runners: dict[str, Runner], device: torch.device) -> dict[str, int | None]:
+    # Each measurement collects garbage, and need not walk all of the compiler's objects again.
+    gc.collect()
+    gc.freeze()
+    try:
+        return {name: timing.peak_bytes(runner.step, device) for name, runner in runners.items()}
+    finally:
+        gc.unfreeze()
+
+
 def measure(case: Case, device: torch.device, rounds: int) -> list[Result]:
     # Each contender holds its own input and incoming gradient, and a step makes as much again.
     batch = 4 * case.rows * (case.inputs + case.outputs) * math.prod(case.image)
@@ -156,11 +167,12 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Result]:
         peak = timing.multiply_add_peak(device)
         counted = backend_for(device).name == "cpu"
         peers = [time for name, time in steps.items() if CONTENDERS[name].role == "peer"]
-        for name, runner in runners.items():
+        peak_bytes = _peak_bytes(runners, device)
+        for name in runners:
             result = prepared[name][1]
             result.step_ms = 1e3 * steps[name]
             result.forward_ms = 1e3 * forward_times[name] if name in forwards else None
-            used = timing.peak_bytes(runner.step, device)
+            used = peak_bytes[name]
             result.peak_mb = None if used is None else used / 2**20
             if counted and (work := _multiply_adds(result, case)):
                 result.share_of_peak = work / steps[name] / peak
