@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import sys
 import traceback
@@ -12,10 +13,9 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast.backends import backend_for
-
-from . import report, timing
-from .cases import Case
-from .measure import Runner, measure
+from kstgp_fast.benchmark import table, timing
+from kstgp_fast.benchmark.cases import Case
+from kstgp_fast.benchmark.measure import Runner, measure
 
 # A route starts with its backend's name. Those that do not end in "-gpu" take CPU tensors, and
 # bench.gpu_check --rehearse sets up the stand-ins that they need.
@@ -34,30 +34,31 @@ _SWEEP = [
 
 
 def cases(part: str, on_gpu: bool) -> dict[str, Case]:
+    uniform = functools.partial(Case, distribution="uniform")
     rows, width, tokens, channels = (8192, 512, 25216, 3072) if on_gpu else (64, 4, 16, 8)
     # The compiled formulas store every kernel value, so they meet ours on a 16th of the rows.
     fewer_rows = rows // 16, width, width
     if part == "compile":
-        return {"fewer rows": Case(*fewer_rows, ("compile",))}
+        return {"fewer rows": uniform(*fewer_rows, ("compile",))}
     methods = ("exact", "table") if part == "triton" else ("exact",)
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
     activations = ("activation", "gelu")
     found = {
-        "layer": Case(rows, width, width, everyone),
+        "layer": uniform(rows, width, width, everyone),
         "activation": Case(
             tokens, channels, channels, activations, distribution="normal", dtype="bfloat16"
         ),
-        "fewer rows": Case(*fewer_rows, methods),
-        "few rows": Case(max(rows // 128, 1), width, width, everyone),
-        "narrow": Case(rows, 5, 2, everyone),
+        "fewer rows": uniform(*fewer_rows, methods),
+        "few rows": uniform(max(rows // 128, 1), width, width, everyone),
+        "narrow": uniform(rows, 5, 2, everyone),
     }
     if part == "triton" and on_gpu:
         tensor_cores = ("table", "tied", "gaussian", "nn.Linear")
         found["normal"] = Case(rows, width, width, ("table", "gaussian"), distribution="normal")
-        found["tf32"] = Case(rows, width, width, tensor_cores, tf32=True)
-        found["32 points"] = Case(rows, width, width, (*methods, "gaussian"), points=32)
+        found["tf32"] = uniform(rows, width, width, tensor_cores, tf32=True)
+        found["32 points"] = uniform(rows, width, width, (*methods, "gaussian"), points=32)
         for shape in _SWEEP:
-            found[" x ".join(map(str, shape))] = Case(*shape, (*methods, "gaussian"))
+            found[" x ".join(map(str, shape))] = uniform(*shape, (*methods, "gaussian"))
     return found
 
 
@@ -74,7 +75,7 @@ def special_function_peak(device: torch.device) -> float:
 
 def measured(case: Case, device: torch.device) -> dict[str, dict[str, Any]]:
     results = measure(case, device, rounds=5 if device.type == "cuda" else 1)
-    print(f"\n{case.label}", report.HEADER, *map(report.table_line, results), sep="\n")
+    print(f"\n{case.label}", table.HEADER, *map(table.table_line, results), sep="\n")
     found = {result.contender: dataclasses.asdict(result) for result in results}
     if exact := found.get("exact"):
         count = 2 * case.points * case.rows * case.inputs * case.outputs

@@ -23,7 +23,7 @@ class FusedNeurons {
   }
 
   // Spare lanes get a valid kernel and control values of zero, and so add nothing to the output.
-  KSTGP_LOOP Curve<float> solve(Index output, Range inputs) {
+  KSTGP_LOOP Curve<float> solve(Index output, Range inputs, bool for_kernel_grads) {
     first_ = output * shape_.inputs + inputs.begin;
     count_ = inputs.size();
     read_points(tensors_.control_x, neuron_.curve.centre);
@@ -31,7 +31,7 @@ class FusedNeurons {
     neuron_.curve.lengthscale = read(tensors_.lengthscale);
     neuron_.curve.alpha = kCauchy ? V(1) : read(tensors_.alpha);
     neuron_.noise = read(tensors_.noise);
-    neuron_.solve(shape_.linear_mean, shape_.gain);
+    neuron_.solve(shape_.linear_mean, shape_.gain, for_kernel_grads);
     poison_ += neuron_.poison();
     return Curve<float>(neuron_.curve, neuron_.points(), kCauchy);
   }
@@ -150,7 +150,7 @@ bool few_rows_forward(const LayerShape& shape, const LayerTensors& tensors, Addr
   for_packed_chunks(shape, tensors.x, tile.inputs, scratch, [&](Range chunk, auto& x, Scratch) {
     for (Index output = tile.outputs.begin; output < tile.outputs.end; ++output) {
       for_pieces(chunk, V::kSize, [&](Range inputs) {
-        const Curve<float> curve = neurons.solve(output, inputs);
+        const Curve<float> curve = neurons.solve(output, inputs, false);
         const Loops<float> loops(curve);
         for_pieces({0, shape.rows}, kBlock, [&](Range block) {
           const Lines<float> own(sums + block.begin);
@@ -185,7 +185,7 @@ void few_rows_backward(const LayerShape& shape, const LayerTensors& tensors, Add
           const float* column = pointer<float>(grad_y) + output;
           for (Index r = 0; r < shape.rows; ++r) g[r] = column[r * shape.outputs];
           for_pieces(chunk, V::kSize, [&](Range inputs) {
-            const Curve<float> curve = neurons.solve(output, inputs);
+            const Curve<float> curve = neurons.solve(output, inputs, kernel_grads || grads.noise);
             const Loops<float> loops(curve);
             GradientSum<float> sum(shape.points);
             for_pieces({0, shape.rows}, kBlock, [&](Range block) {

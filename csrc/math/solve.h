@@ -36,10 +36,11 @@ struct Neuron {
 
   KSTGP_INLINE int points() const { return Fixed ? Capacity : runtime_points; }
 
-  // Fills the curve's level, slope and weights. `value` becomes the residual about the line.
-  KSTGP_INLINE void solve(bool linear_mean, T gain) {
+  // Fills the curve's level, slope and weights. `value` becomes the residual about the line. A
+  // caller that knows that no gradient of the kernel will follow saves a little time by saying so.
+  KSTGP_INLINE void solve(bool linear_mean, T gain, bool for_kernel_grads = true) {
     curve.level = curve.slope = V(T(0));
-    if (linear_mean) subtract_line();
+    if (linear_mean) subtract_line(for_kernel_grads);
     curve.level *= gain;
     curve.slope *= gain;
     for (int i = 0; i < points(); ++i) value[i] *= gain;
@@ -120,7 +121,7 @@ struct Neuron {
     return {mean, slope};
   }
 
-  KSTGP_INLINE void subtract_line() {
+  KSTGP_INLINE void subtract_line(bool for_kernel_grads) {
     V offsets(T(0)), spread(T(0));
     for (int i = 0; i < points(); ++i) offsets += offset(i);
     mean_offset_ = offsets / T(points());
@@ -133,7 +134,8 @@ struct Neuron {
     curve.slope = line.slope;
     curve.level = line.mean - line.slope * mean_offset_;
     if constexpr (sizeof(T) == 4) {
-      refine_residuals(line.slope * line.slope * spread + line.mean * line.mean * T(points()));
+      if (for_kernel_grads)
+        refine_residuals(line.slope * line.slope * spread + line.mean * line.mean * T(points()));
     }
   }
 

@@ -162,7 +162,9 @@ class GPConv(SummedModule):
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.geometry()
         options = self.call_options(geometry.patches())
-        y = calls.layer(geometry.images(x), self.curve_parameters(), self.bias, options)
+        y = calls.layer(
+            geometry.images(x), self.call_parameters(), self._parameter("bias"), options
+        )
         return geometry.result(y, x)
 
     def extra_repr(self) -> str:

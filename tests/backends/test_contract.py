@@ -13,6 +13,14 @@ from ..support.contract import assert_activation, assert_linear, inputs, neurons
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 each_mean = pytest.mark.parametrize("mean", ["zero", "linear"])
 each_method = pytest.mark.parametrize("method", ["exact", "table"])
+CAUCHY_CASES = [
+    ("exact", (5, 37, 3)),
+    ("exact", (70, 2, 19)),
+    ("table", (257, 3, 35)),
+    ("tied", (70, 5, 9)),
+    ("channels", (67, 35, 1)),
+    ("channels", (3, 2, 70)),
+]
 
 
 @each_dtype
@@ -50,6 +58,20 @@ def test_tied(route, shape, mean, dtype):
 )
 def test_activation(route, shape, dim, mean, dtype):
     assert_activation(route, [inputs(*shape), *neurons((shape[dim],))], dtype, mean=mean, dim=dim)
+
+
+@each_dtype
+@pytest.mark.parametrize(("layout", "shape"), CAUCHY_CASES, ids=str)
+def test_cauchy_kernel(route, layout, shape, dtype):
+    rows, width, outputs = shape
+    if layout == "channels":
+        assert_activation(
+            route, [inputs(*shape), *neurons((width,))], dtype, dim=1, kernel="cauchy"
+        )
+    else:
+        tensors = [inputs(rows, width), *neurons((outputs, width), tied=layout == "tied")]
+        method = "table" if layout == "table" else "exact"
+        assert_linear(route, tensors, dtype, method=method, kernel="cauchy")
 
 
 @each_dtype

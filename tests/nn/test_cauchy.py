@@ -65,14 +65,7 @@ def test_outputs_and_gradients(name, learn_kernel):
     assert "kernel='cauchy'" in repr(model)
 
 
-_SPELLS_OUT_ALPHA = pytest.mark.xfail(
-    strict=True, reason="GPConv.forward passes curve_parameters(), and not call_parameters()"
-)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[_SPELLS_OUT_ALPHA] * ("conv" in n)) for n in LAYERS]
-)
+@pytest.mark.parametrize("name", LAYERS)
 def test_the_backend_is_told_the_kernel_also_after_pickling(name):
     model, x = problem(name)
     assert_is_cauchy(pickle.loads(pickle.dumps(model)), x)

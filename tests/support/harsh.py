@@ -11,6 +11,7 @@ INPUTS = {
     "normal": lambda x: torch.randn_like(x),
     "wide": lambda x: 3 * torch.randn_like(x),
     "heavy tails": lambda x: x.clone().cauchy_(),
+    "pixels": lambda x: torch.randint_like(x, 256) * (x > 0),
     "narrow": lambda x: 0.3 + 0.01 * x,
     "constant": lambda x: torch.full_like(x, 0.4),
     "zero": torch.zeros_like,
@@ -56,13 +57,17 @@ def problems(points):
     )
 
 
-def assert_table_holds(route, shape, points, lengthscale, alpha, noise, kinds, mean, wanted, seed):
+def assert_table_holds(
+    route, shape, points, lengthscale, alpha, noise, kinds, mean, wanted, seed, kernel="fitted"
+):
     """Many of these are harder systems: of little noise, or with terms that cancel."""
     rows, width, outputs = shape
     torch.manual_seed(seed)
     settings = {"lengthscale": lengthscale, "alpha": alpha, "noise": noise}
-    control_x, control_y, *kernel = neurons((outputs, width), points, seed=seed, **settings)
+    control_x, control_y, *rest = neurons((outputs, width), points, seed=seed, **settings)
     control_x = POINTS[kinds[1]](control_x)
     x = INPUTS[kinds[0]](inputs(rows, width, seed=seed))
-    tensors = [x, control_x, VALUES[kinds[2]](control_x, control_y), *kernel]
-    assert_linear(route, tensors, mean=mean, method="table", wanted=wanted, hard=True)
+    tensors = [x, control_x, VALUES[kinds[2]](control_x, control_y), *rest]
+    assert_linear(
+        route, tensors, mean=mean, method="table", wanted=wanted, hard=True, kernel=kernel
+    )

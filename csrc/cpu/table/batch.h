@@ -9,6 +9,7 @@
 namespace kstgp::KSTGP_TARGET {
 
 constexpr int kChunkInputs = 64;
+constexpr int kPrefetchedRows = 16;
 
 // A slab of rows, cut into even blocks.
 struct Blocks {
@@ -144,7 +145,7 @@ class TableBatch {
     float* y = pointer<float>(args_.y) + (rows_.begin + rows.begin) * stride + panel.begin;
     for (Floats *packed = panel_, *end = packed + rows.size() * Width; packed < end; y += stride) {
       KSTGP_EACH_VECTOR(v) {
-        __builtin_prefetch(y + 2 * kLookAhead * stride + v * kFloatLanes);
+        __builtin_prefetch(y + kPrefetchedRows * stride + v * kFloatLanes);
         visit(*packed++, y + v * kFloatLanes, v < Width - 1 ? kFloatLanes : last);
       }
     }
@@ -186,7 +187,7 @@ class TableBatch {
     const Index size = grads.room * Width;
     clear(grads.data, size);
     if (!args_.grad_curves) return grads;
-    sweep_backward<Width, true, false>(input.plan->sorted(blocks_, b), panel_, grads, {}, nullptr);
+    gather_moments<Width>(input.plan->sorted(blocks_, b), panel_, grads);
     for (Index k = 0; b > 0 && k < size; ++k) grads.data[k] += input.values.data[k];
     for (Index k = 0; b < blocks_.count - 1 && k < size; ++k) input.values.data[k] = grads.data[k];
     return grads;
@@ -195,30 +196,16 @@ class TableBatch {
   template <int Width>
   void add_input_gradient(const Input& input, Index b) {
     SortedRows& sorted = input.plan->sorted(blocks_, b);
-    sweep_backward<Width, false, true>(sorted, panel_, {}, input.values, partial_);
+    interpolate_slopes<Width>(sorted, panel_, input.values, partial_);
     add_partial_sums(partial_, sorted.served, input.column + blocks_[b].begin);
     cpu::report_progress(blocks_.size * Width * kFloatLanes);
   }
 
   // The slopes come with the nodes' backward, after every block's gradients are in. So all blocks
-  // but the last are loaded twice.
+  // but the last are loaded twice. One sweep for both would need the slopes first, and is no
+  // faster, since the multiply-adds bound each.
   template <int Width>
   void backward(Range panel) {
-    if constexpr (Width <= 2)
-      if (getenv("KSTGP_FUSED") && blocks_.count == 1) {
-        load_gradients<Width>(0, panel);
-        for (Input* input = inputs_; input < inputs_ + count_; ++input) {
-          const NodeValues grads{shared_grads_, input->values.room};
-          clear(grads.data, grads.room * Width);
-          place_nodes(*input, panel);
-          nodes_.fill_values(input->values);
-          SortedRows& sorted = input->plan->sorted(blocks_, 0);
-          sweep_backward<Width, true, true>(sorted, panel_, grads, input->values, partial_);
-          add_partial_sums(partial_, sorted.served, input->column);
-          nodes_.backward(grads, input->values);
-        }
-        return;
-      }
     for (Index b = 0; b < blocks_.count; ++b) {
       load_gradients<Width>(b, panel);
       for (Input* input = inputs_; input < inputs_ + count_; ++input) {

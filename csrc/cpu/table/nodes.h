@@ -38,7 +38,7 @@ class NodePass {
   }
 
   // Runs the exact backward on the nodes' gradients, which also gives the curves' slopes there.
-  void backward(NodeValues grads, NodeValues slopes, bool stores_gradient = true) const {
+  void backward(NodeValues grads, NodeValues slopes) const {
     for_curves([&](int v, Range outputs, const Curve<float>& curve) {
       GradientSum<float> sum(args_.points);
       drop_sharp(curve, grads.of(v));
@@ -55,7 +55,7 @@ class NodePass {
           });
         });
       }
-      if (stores_gradient) sum.store_across(args_, input_, outputs);
+      sum.store_across(args_, input_, outputs);
       drop_sharp(curve, slopes.of(v));
     });
   }

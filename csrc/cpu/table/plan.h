@@ -7,23 +7,21 @@
 namespace kstgp::KSTGP_TARGET {
 
 // The variable for cells that widen beyond all of an input's control points, where that is safe.
-// The tails of a large alpha fall too steeply for it, and float32 must be able to place its nodes.
+// They begin to widen at about the distance of the farthest poles, so the steep tails of a large
+// alpha have died away by then. Float32 must be able to place the nodes.
 inline Widening widening_for(const EvaluateArgs& args, Index input, Range outputs) {
-  constexpr float kLargestAlpha = 3;
   const float infinity = __builtin_inff();
-  Floats first(infinity), last(-infinity), alpha(0), width(0);
+  Floats first(infinity), last(-infinity), width(0);
   for_pieces(outputs, kFloatLanes, [&](Range vector) {
     const auto curve = Curve<float>::across(args, input, vector);
     for (int j = 0; j < curve.points; ++j) {
       first = at_most(curve.centre[j], first), last = at_least(curve.centre[j], last);
     }
-    alpha = at_least(curve.alpha, alpha);
     width = at_least(square(curve.lengthscale) * at_least(curve.alpha, 1.0f), width);
   });
   const float low = least_lane(first), half = (-least_lane(-last) - low) / 2;
   const float reach = 1.2f * half + 2.2f * __builtin_sqrtf(-least_lane(-width));
-  const bool safe = -least_lane(-alpha) <= kLargestAlpha && reach > 1e-15f && reach < 1e16f &&
-                    __builtin_fabsf(low + half) <= 2 * reach;
+  const bool safe = reach > 1e-15f && reach < 1e16f && __builtin_fabsf(low + half) <= 2 * reach;
   return safe ? Widening{low + half, reach, half / reach} : Widening{};
 }
 

@@ -9,7 +9,6 @@ constexpr Index kBlockRows = 4096;
 // A float32 sum of equal terms errs by about 1e-8 of its size for each term, so a cell with many
 // rows, as in a one-hot column, is cut into runs of at most this many.
 constexpr int kLongestRun = 256;
-constexpr int kLookAhead = 8;  // The sweeps prefetch the row that comes so many places later.
 
 // Consecutive sorted rows that lie in one cell.
 struct Run {
@@ -32,7 +31,7 @@ struct alignas(64) SortedRows {
   KSTGP_INLINE Run* runs() { return reinterpret_cast<Run*>(row() + padded(rows)); }
 
  private:
-  static constexpr Index padded(Index rows) { return (rows + kLookAhead + 1) / 2 * 2; }
+  static constexpr Index padded(Index rows) { return (rows + 1) / 2 * 2; }
 };
 
 // `values` holds the block's rows in the grid's variable, and may be read to a whole vector.
@@ -84,7 +83,6 @@ KSTGP_LOOP void sort_rows(const Grid& grid, const float* values, int rows, Sorte
   std::uint16_t* __restrict row = sorted.row();
   for (int r = 0; r < rows; ++r) rank[r] += next[cell[r]];
   KSTGP_UNROLL for (int r = 0; r < rows; ++r) t[rank[r]] = position[r], row[rank[r]] = r;
-  for (int r = rows; r < rows + kLookAhead; ++r) row[r] = 0;
 }
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -43,12 +43,6 @@ KSTGP_INLINE void for_runs(SortedRows& sorted, Floats* panel, VisitRun visit_run
     visit_run(
         run->cell, KSTGP_LAMBDA(auto visit) {
           do {
-#ifndef NO_PREFETCH
-            const char* ahead =
-                reinterpret_cast<char*>(panel + Index(row[place + kLookAhead]) * Width);
-            KSTGP_UNROLL for (int byte = 0; byte < Width * kVectorBytes; byte += 64)
-                __builtin_prefetch(ahead + byte);
-#endif
             visit(place, Floats(t[place]), panel + Index(row[place]) * Width);
           } while (++place < end);
         });
@@ -70,30 +64,37 @@ KSTGP_LOOP void interpolate_values(SortedRows& sorted, Floats* y, NodeValues val
       });
 }
 
-// The backward's sweep, which does either of these or both:
-//   Moments: the adjoint of interpolate_values. It sums g t^p over a run, and adds to `grads`.
-//   Slopes:  partial[place] = four numbers that add up to sum over outputs of g slopes(row).
-template <int Width, bool Moments, bool Slopes>
-KSTGP_LOOP void sweep_backward(SortedRows& sorted, Floats* g, NodeValues grads, NodeValues slopes,
-                               Float4* partial) {
+// The adjoint of interpolate_values. It sums g t^p over each run, and adds to the nodes' gradients.
+template <int Width>
+KSTGP_LOOP void gather_moments(SortedRows& sorted, Floats* g, NodeValues grads) {
   for_runs<Width>(
       sorted, g, KSTGP_LAMBDA(int cell, auto for_rows) {
-        Cubic moments[Width] = {}, cubics[Width];
-        if constexpr (Slopes) KSTGP_EACH_VECTOR(v) cubics[v] = Cubic::through(slopes.of(v) + cell);
+        Cubic moments[Width] = {};
+        for_rows(KSTGP_LAMBDA(Index, Floats t, const Floats* own) {
+          const Floats squared = t * t, cubed = squared * t;
+          KSTGP_EACH_VECTOR(v) {
+            Floats* m = moments[v].coefficient;
+            const Floats term = own[v];
+            m[0] += term, m[1] += term * t, m[2] += term * squared, m[3] += term * cubed;
+          }
+        });
+        KSTGP_EACH_VECTOR(v) moments[v].spread_onto(grads.of(v) + cell);
+      });
+}
+
+// partial[place] = four numbers that add up to the sum over the outputs of g times the slope
+template <int Width>
+KSTGP_LOOP void interpolate_slopes(SortedRows& sorted, Floats* g, NodeValues slopes,
+                                   Float4* partial) {
+  for_runs<Width>(
+      sorted, g, KSTGP_LAMBDA(int cell, auto for_rows) {
+        Cubic cubics[Width];
+        KSTGP_EACH_VECTOR(v) cubics[v] = Cubic::through(slopes.of(v) + cell);
         for_rows(KSTGP_LAMBDA(Index place, Floats t, const Floats* own) {
           Floats sum;
-          KSTGP_EACH_VECTOR(v) {
-            const Floats term = own[v];
-            if constexpr (Moments) {
-              Floats* m = moments[v].coefficient;
-              const Floats first = unfused(term * t), second = unfused(first * t);
-              m[0] += term, m[1] += first, m[2] += second, m[3] += second * t;
-            }
-            if constexpr (Slopes) sum = v ? sum + term * cubics[v].at(t) : term * cubics[v].at(t);
-          }
-          if constexpr (Slopes) partial[place] = fold_to_16_bytes(sum);
+          KSTGP_EACH_VECTOR(v) sum = v ? sum + own[v] * cubics[v].at(t) : own[v] * cubics[v].at(t);
+          partial[place] = fold_to_16_bytes(sum);
         });
-        if constexpr (Moments) KSTGP_EACH_VECTOR(v) moments[v].spread_onto(grads.of(v) + cell);
       });
 }
 

@@ -1,5 +1,6 @@
 """The CPU's table method: its accuracy, what it leaves to the exact kernel, and "auto"."""
 
+import copy
 import math
 
 import pytest
@@ -13,15 +14,79 @@ from kstgp_fast import functional as F
 from ...support import oracle
 from ...support.contract import assert_linear, inputs, neurons
 from ...support.harsh import INPUTS, TRAINED, assert_table_holds, problems
+from ...support.layers import ByFormula, assert_all_close, formula, step
 
 
 def choice(tensors, method="table"):
     return F.choose_method(*tensors, mean="linear", method=method)
 
 
+each_kernel = pytest.mark.parametrize("kernel", ["fitted", "cauchy"])
+
+
+@each_kernel
 @given(problem=problems(points=st.integers(3, 8)))
-def test_table_holds_the_tolerances_wherever_float32_can(cpu_route, problem):
-    assert_table_holds(cpu_route, **problem)
+def test_table_holds_the_tolerances_wherever_float32_can(cpu_route, kernel, problem):
+    assert_table_holds(cpu_route, **problem, kernel=kernel)
+
+
+@each_kernel
+@pytest.mark.parametrize("kind", ["normal", "wide", "pixels"])
+def test_cells_widen_away_from_the_points(cpu_route, kind, kernel):
+    """Even cells would take 290 nodes for the wide rows, and 2,300 for the pixels."""
+    layer = kg.GPLinear(3, 40, kernel=kernel, method="table")
+    x = INPUTS[kind](inputs(4000, 3))
+    found = layer.choose_method(x)
+    assert found.grid_nodes < 80
+    assert found.table_share > 0.99
+    got, want = step(layer, x), step(ByFormula(layer.double()), x.double())
+    assert max(map(oracle.error, got[0], want[0])) < 2e-5  # Large rows hide no small one.
+    assert_all_close(got[1:], want[1:], 2e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("change", ["none", "threads", "another address", "learned kernel"])
+def test_the_backward_takes_the_forwards_plan_where_it_still_fits(cpu_route, threads, change):
+    """Overwriting x unnoticed shows whether the backward looked at it again."""
+    layer = kg.GPLinear(70, 20, method="table", learn_kernel=change == "learned kernel")
+    x, grad = inputs(300, 70) * 0.8, torch.randn(300, 20)
+    precise = copy.deepcopy(layer).double()
+    wants = [
+        torch.autograd.grad(formula(precise, rows.double()), precise.control_y, grad.double())[0]
+        for rows in (x, -x)
+    ]
+
+    def shifted(tensor):
+        if change != "another address" or tensor.dtype != torch.uint8:
+            return tensor
+        return torch.cat([tensor[:16], tensor])[16:]
+
+    torch.set_num_threads(threads)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, shifted):
+        y = layer(x)
+    torch.set_num_threads(threads + (change == "threads"))
+    x.data.neg_()
+    (got,) = torch.autograd.grad(y, layer.control_y, grad)
+    if change == "none":  # A few rows at the ends of the range go to the exact kernel.
+        assert oracle.error(got, wants[0]) < 0.2 * oracle.error(got, wants[1])
+    else:
+        assert oracle.error(got, wants[1]) < 2e-4
+
+
+def test_plans_that_outgrow_their_room_are_made_again(cpu_route):
+    tensors = [inputs(3000, 5), *neurons((9, 5), lengthscale=(0.1, 0.1), alpha=(1, 1))]
+    assert choice(tensors).grid_nodes > 300
+    assert_linear(cpu_route, tensors, method="table", wanted=TRAINED)
+
+
+@pytest.mark.parametrize("points", [1, 2])
+def test_rows_that_crowd_around_points_in_one_place(cpu_route, points):
+    """The kernel's derivatives vanish there, so the gradients are small beside the curve."""
+    x = 0.01 * inputs(2000, 1)
+    x[0] = 3
+    tensors = [x, *neurons((4, 1), points, lengthscale=(1, 1))]
+    tensors[1].zero_()
+    assert_linear(cpu_route, tensors, method="table", mean="zero", grad=torch.ones(2000, 4))
 
 
 @pytest.mark.parametrize("wanted", [TRAINED, oracle.NAMES], ids=["points", "all"])
@@ -82,7 +147,7 @@ def test_point_counts(cpu_route, points):
     assert_linear(cpu_route, tensors, mean="zero", method="table", wanted=TRAINED, hard=points > 8)
 
 
-@pytest.mark.parametrize("shape", [(1700, 2, 150), (40, 70, 9), (800, 67, 1)])
+@pytest.mark.parametrize("shape", [(1700, 2, 150), (9001, 2, 35), (40, 70, 9), (800, 67, 1)])
 def test_several_blocks_panels_and_chunks(cpu_route, shape):
     rows, width, outputs = shape
     tensors = [inputs(rows, width), *neurons((outputs, width), 4)]
