@@ -43,8 +43,8 @@ cpu::Kept kept_from(const KeptTuple& fields) {
   return std::apply([](auto... field) { return cpu::Kept{field...}; }, fields);
 }
 
-Index plan_bytes(const LayerShape& shape, int instruction_set, int threads) {
-  const Index bytes = cpu::plan_bytes(evaluate_args(shape, 0, 0, 0), instruction_set, threads);
+Index plan_bytes(const LayerShape& shape, int instruction_set) {
+  const Index bytes = cpu::plan_bytes(evaluate_args(shape, 0, 0, 0), instruction_set);
   return bytes ? bytes + 128 : 0;
 }
 

@@ -1,5 +1,5 @@
 // The exact loops for the Cauchy kernel, k = a / q with q = a + d^2 and a = 2 lengthscale^2. They
-// hold a group of control points in registers, and let several points share one division.
+// hold a group of control points in registers, and in the forward three points share one division.
 #pragma once
 
 #include "curve.h"
@@ -32,7 +32,8 @@ struct CauchyScale {
     fits = !any(V(1) < excess) && !any(per_unit < T(1e-30));
   }
 
-  KSTGP_INLINE V scaled(V x) const { return at_least(at_most(x * per_unit, highest), lowest); }
+  // In this order of the operands a NaN comes through.
+  KSTGP_INLINE V scaled(V x) const { return at_least(lowest, at_most(highest, x * per_unit)); }
 };
 
 // N of a curve's points from `first` on. Those beyond its last have no weight.
@@ -99,7 +100,7 @@ KSTGP_INLINE void cauchy_values(const Curve<T>& curve, const CauchyScale<T>& sca
 // steepness_j = 2 a weight[j] per_unit, the sums over the rows are
 //   weight[j]~ = a sum g / q_j     centre[j]~ = steepness_j sum p_j
 //   lengthscale~ = sum steepness_j p_j d_j / (lengthscale per_unit)
-// and a row's gradient is g slope - sum_j steepness_j p_j. Two points share one division.
+// and a row's gradient is g slope - sum_j steepness_j p_j.
 template <int N, RowResult Result, bool KernelGrads, class T>
 KSTGP_LOOP void cauchy_group_gradient(const Curve<T>& curve, const CauchyScale<T>& shared,
                                       int first, Lines<T> x, Lines<T> incoming, Output<T> out,
@@ -111,27 +112,29 @@ KSTGP_LOOP void cauchy_group_gradient(const Curve<T>& curve, const CauchyScale<T
   const V slope = first ? V(0) : curve.slope, origin = curve.centre[0];
   V by_level(0), by_slope(0), by_lengthscale(0), by_weight[N], by_centre[N];
   KSTGP_UNROLL for (int j = 0; j < N; ++j) by_weight[j] = by_centre[j] = V(0);
+  // The divisions of a row begin one iteration early, since the rest has to wait for them.
+  V bump[N], reach[N];
+  const auto divide = [&](V scaled, int j) __attribute__((always_inline)) {
+    const V d = scaled - group.centre[j], q = scale.a + square(d);
+    bump[j] = j % 2 ? reciprocal_without_divider(q) : T(1) / q;
+    reach[j] = bump[j] * d;
+  };
+  KSTGP_UNROLL for (int j = 0; j < N; ++j) divide(scale.scaled(x.load(0)), j);
   for (int r = 0; r < count; ++r) {
     x.prefetch_next_column(r), incoming.prefetch_next_column(r), out.target.prefetch_next_column(r);
-    const V at = x.load(r), g = incoming.load(r), scaled = scale.scaled(at);
+    const V g = incoming.load(r), next = scale.scaled(x.load(smaller(r + 1, count - 1)));
     by_level += g;
-    by_slope += g * (at - origin);
+    by_slope += g * (x.load(r) - origin);
     V row = out.base.load(r) + (kWeighted ? g * slope : slope);
-    KSTGP_UNROLL for (int pair = 0; pair < N; pair += 2) {
-      const V d[2] = {scaled - group.centre[pair], scaled - group.centre[pair + 1]};
-      const V q[2] = {scale.a + square(d[0]), scale.a + square(d[1])};
-      const V inverse = T(1) / (q[0] * q[1]);
-      KSTGP_UNROLL for (int k = 0; k < 2; ++k) {
-        const int j = pair + k;
-        const V bump = inverse * q[1 - k];
-        // The barriers keep sums off the multiply-add units, which are the bottleneck.
-        const V weighted = kWeighted ? unfused(g * bump) : g * bump;
-        const V pull = kWeighted ? unfused(weighted * (bump * d[k])) : bump * (bump * d[k]);
-        by_weight[j] += weighted;
-        by_centre[j] += kWeighted ? pull : g * pull;
-        row -= group.weight[j] * pull;
-        if (KernelGrads) by_lengthscale += group.weight[j] * d[k] * (kWeighted ? pull : g * pull);
-      }
+    KSTGP_UNROLL for (int j = 0; j < N; ++j) {
+      // The barriers keep sums off the multiply-add units, which are the bottleneck.
+      const V weighted = kWeighted ? unfused(g * bump[j]) : g * bump[j];
+      const V pull = kWeighted ? unfused(weighted * reach[j]) : bump[j] * reach[j];
+      by_weight[j] += weighted;
+      by_centre[j] += kWeighted ? pull : g * pull;
+      row -= group.weight[j] * pull;
+      if (KernelGrads) by_lengthscale += group.weight[j] * g * square(reach[j]);
+      divide(next, j);
     }
     out.target.store(r, row);
   }
@@ -139,7 +142,8 @@ KSTGP_LOOP void cauchy_group_gradient(const Curve<T>& curve, const CauchyScale<T
   if (KernelGrads) sums.lengthscale += by_lengthscale / (curve.lengthscale * scale.per_unit);
   KSTGP_UNROLL for (int j = 0; j < N; ++j) {
     if (first + j >= curve.points) break;
-    sums.weight[first + j] = by_weight[j] * scale.a;
+    // An infinite row was moved within reach, and only by_slope tells of it.
+    sums.weight[first + j] = by_weight[j] * scale.a + T(0) * by_slope;
     sums.centre[first + j] = by_centre[j] * group.weight[j];
   }
 }

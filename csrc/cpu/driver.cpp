@@ -122,16 +122,8 @@ void evaluate_backward(const EvaluateArgs& args, int instruction_set, int thread
   run_evaluate(kernels(instruction_set), args, true, threads);
 }
 
-Index plan_bytes(const EvaluateArgs& args, int instruction_set, int threads) {
-  const Kernels& chosen = kernels(instruction_set);
-  if (!chosen.plan_bytes(args, whole(args))) return 0;
-  const Partition cut = partition_both(chosen, args, threads);
-  Index most = 0;
-  for (int task = 0; task < cut.tasks(); ++task) {
-    most = std::max(most,
-                    chosen.plan_bytes(args, cut.tile(task, args.rows, args.inputs, args.outputs)));
-  }
-  return most * cut.tasks();
+Index plan_bytes(const EvaluateArgs& args, int instruction_set) {
+  return kernels(instruction_set).plan_bytes(args, whole(args));
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {

@@ -21,8 +21,9 @@ void solve_backward(const SolveArgs& args, int instruction_set, int threads);
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads);
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads);
 
-// The size of the plans that a forward pass on so many threads can keep for its backward pass.
-Index plan_bytes(const EvaluateArgs& args, int instruction_set, int threads);
+// The room for the plans that a forward pass keeps for its backward pass. Any number of threads
+// share the same room, so those that split the outputs keep only some of their plans.
+Index plan_bytes(const EvaluateArgs& args, int instruction_set);
 
 // What a forward pass leaves for its backward pass, which computes again whatever is 0.
 struct Kept {

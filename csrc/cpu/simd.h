@@ -231,6 +231,20 @@ KSTGP_INLINE Vec<T, K> magnitude(Vec<T, K> v) {
   return at_least(-v, v);
 }
 
+// Returns 1 / v within 2 ulp, for a v whose reciprocal is normal. Intel's divider takes over ten
+// cycles for a 512-bit vector, so a loop of many divisions gives it only some of them.
+template <class T>
+KSTGP_INLINE Vec<T> reciprocal_without_divider(Vec<T> v) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    Vec<T> rough;
+    rough.part[0] = _mm512_maskz_rcp14_ps(0xffff, v.part[0]);
+    return rough + rough * (1.0f - v * rough);
+  }
+#endif
+  return T(1) / v;
+}
+
 KSTGP_INLINE Vec<float> square_root(Vec<float> v) {
 #if defined(__AVX512F__)
   v.part[0] = _mm512_maskz_sqrt_ps(0xffff, v.part[0]);

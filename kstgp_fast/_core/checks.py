@@ -139,9 +139,11 @@ def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
     """Reads the values, so it is for CPU tensors: on a GPU it would stall the stream."""
     for name, tensor in zip(KERNEL_NAMES, (lengthscale, alpha, noise), strict=True):
         values = tensor.detach()
-        valid = values.isfinite() & (values >= 0 if name == "noise" else values > 0)
+        # The kernels flush denormal numbers, so to them those are zero.
+        least = 0 if name == "noise" else torch.finfo(torch.result_type(values, 1.0)).tiny
+        valid = values.isfinite() & (values >= least)
         if not valid.all():
-            expected = "zero or more" if name == "noise" else "positive"
+            expected = "zero or more" if name == "noise" else f"positive, from {least:.2g}"
             raise ValueError(f"{name} must be finite and {expected}; got {values[~valid][0]:g}")
 
 

@@ -39,7 +39,6 @@ def _layer_call(
     shape: torch.Size,
     dtype: torch.dtype,
     target: int,
-    threads: int,
 ) -> _LayerCall:
     outputs, inputs, points = shape
     inner = x_shape[2] if spec.layout == "channels" else 1
@@ -54,7 +53,7 @@ def _layer_call(
     )
     y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
     stored = None if native.cpu_fuses(layer, target) else curves_shape(shape, spec.layout)
-    plan_bytes = native.cpu_plan_bytes(layer, target, threads) if stored and spec.keeps else 0
+    plan_bytes = native.cpu_plan_bytes(layer, target) if stored and spec.keeps else 0
     return _LayerCall(layer, tuple(y_shape), stored, plan_bytes)
 
 
@@ -103,7 +102,7 @@ class CpuBackend(CompiledBackend):
             return super().forward(x, parameters, bias, spec)
         like, operands = parameters[1], _dense_operands(x, parameters, bias, spec)
         team = self._target, torch.get_num_threads()
-        call = _layer_call(spec, x.shape, like.shape, like.dtype, *team)
+        call = _layer_call(spec, x.shape, like.shape, like.dtype, self._target)
         y = like.new_empty(call.y_shape)
         curves = None if call.curves_shape is None else like.new_empty(call.curves_shape)
         plans = like.new_empty(call.plan_bytes, dtype=torch.uint8) if call.plan_bytes else None
@@ -133,7 +132,7 @@ class CpuBackend(CompiledBackend):
         grad, team = dense(grad, like.dtype), (self._target, torch.get_num_threads())
         curves, _, plans = [t if t is None else t.contiguous() for t in kept]
         native.cpu_layer_backward(
-            _layer_call(spec, x.shape, like.shape, like.dtype, *team).shape,
+            _layer_call(spec, x.shape, like.shape, like.dtype, self._target).shape,
             [0 if t is None else t.data_ptr() for t in operands],
             grad.data_ptr(),
             (address(curves), address(plans), 0 if plans is None else plans.numel()),
@@ -158,7 +157,7 @@ class CpuBackend(CompiledBackend):
         if curves.dtype != torch.float32:
             return MethodChoice("exact", "a table cannot hold the tolerances of float64")
         x, shape = self.readable(x, curves.dtype), neurons.control_y.shape
-        if _layer_call(spec, x.shape, shape, x.dtype, self._target, 1).curves_shape is None:
+        if _layer_call(spec, x.shape, shape, x.dtype, self._target).curves_shape is None:
             cause = f"for these {len(x)} rows it is cheapest with the solve fused in"
             return MethodChoice("exact", cause)
         args = self._evaluate_args(spec, x, curves, None)

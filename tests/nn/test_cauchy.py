@@ -65,6 +65,17 @@ def test_outputs_and_gradients(name, learn_kernel):
     assert "kernel='cauchy'" in repr(model)
 
 
+@pytest.mark.parametrize("name", ["linear", "tied", "activation", "conv2d"])
+@pytest.mark.parametrize("bad", ["nan", "inf"])
+def test_a_row_that_is_not_finite_shows_in_the_gradients(cpu_route, name, bad):
+    build, shape = LAYERS[name]
+    layer, x = build(kernel="cauchy", mean="zero"), torch.rand(shape)
+    x.view(-1)[0] = float(bad)
+    layer(x.requires_grad_()).sum().backward()
+    assert not layer.control_y.grad.isfinite().all()
+    assert bad == "inf" or x.grad.view(-1)[0].isnan()
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_backend_is_told_the_kernel_also_after_pickling(name):
     model, x = problem(name)

@@ -59,12 +59,12 @@ def test_gp_linear(changes, error, message):
 @pytest.mark.parametrize(
     ("name", "value"),
     [(n, v) for n in oracle.NAMES[3:] for v in (-1, math.nan, math.inf)]
-    + [("lengthscale", 0), ("alpha", 0)],
+    + [(n, v) for n in ("lengthscale", "alpha") for v in (0, 2.0**-130)],
 )
 def test_kernel_values(backend, tied, name, value):
     tensors = [inputs(7, 3), *neurons((40, 3), tied=tied)]
     tensors[oracle.NAMES.index(name)][-1, 1] = value
-    with kg.use_backend(backend), pytest.raises(ValueError, match=f"{name} must be .*got {value}"):
+    with kg.use_backend(backend), pytest.raises(ValueError, match=f"{name} must .*got {value:g}"):
         F.gp_linear(*tensors)
 
 

@@ -8,8 +8,8 @@
 
 namespace kstgp::KSTGP_TARGET {
 
-// The cubics of this many vectors fill half of AVX-512's and NEON's registers, and of AVX2's.
-constexpr int kWidestPanel = kVectorRegisters / 8;
+// The cubics of this many vectors fill half of AVX-512's and NEON's registers.
+constexpr int kWidestPanel = 4;
 
 // One input's values at the nodes, or their gradients, as [vectors of a panel, room].
 struct NodeValues {
@@ -39,12 +39,14 @@ KSTGP_INLINE void for_runs(SortedRows& sorted, Floats* panel, VisitRun visit_run
   const std::uint16_t* row = sorted.row();
   const Run *run = sorted.runs(), *last = run + sorted.run_count;
   for (Index place = 0; run < last; ++run) {
-    const Index end = place + run->rows;
+    const Index first = place;
+    place += run->rows;
     visit_run(
         run->cell, KSTGP_LAMBDA(auto visit) {
+          Index k = first;
           do {
-            visit(place, Floats(t[place]), panel + Index(row[place]) * Width);
-          } while (++place < end);
+            visit(k, Floats(t[k]), panel + Index(row[k]) * Width);
+          } while (++k < place);
         });
   }
 }
@@ -67,18 +69,23 @@ KSTGP_LOOP void interpolate_values(SortedRows& sorted, Floats* y, NodeValues val
 // The adjoint of interpolate_values. It sums g t^p over each run, and adds to the nodes' gradients.
 template <int Width>
 KSTGP_LOOP void gather_moments(SortedRows& sorted, Floats* g, NodeValues grads) {
+  // With few registers a run is swept twice, since a sum that spills is slow.
+  constexpr int kAtOnce = kVectorRegisters < 32 && Width == 4 ? 2 : Width;
   for_runs<Width>(
       sorted, g, KSTGP_LAMBDA(int cell, auto for_rows) {
-        Cubic moments[Width] = {};
-        for_rows(KSTGP_LAMBDA(Index, Floats t, const Floats* own) {
-          const Floats squared = t * t, cubed = squared * t;
-          KSTGP_EACH_VECTOR(v) {
-            Floats* m = moments[v].coefficient;
-            const Floats term = own[v];
-            m[0] += term, m[1] += term * t, m[2] += term * squared, m[3] += term * cubed;
-          }
-        });
-        KSTGP_EACH_VECTOR(v) moments[v].spread_onto(grads.of(v) + cell);
+        KSTGP_UNROLL for (int first = 0; first < Width; first += kAtOnce) {
+          Cubic moments[kAtOnce] = {};
+          for_rows(KSTGP_LAMBDA(Index, Floats t, const Floats* own) {
+            KSTGP_UNROLL for (int v = 0; v < kAtOnce; ++v) {
+              Floats* m = moments[v].coefficient;
+              const Floats term = own[first + v], once = unfused(term * t),
+                           twice = unfused(once * t);
+              m[0] += term, m[1] += once, m[2] += twice, m[3] += twice * t;
+            }
+          });
+          KSTGP_UNROLL for (int v = 0; v < kAtOnce; ++v) moments[v].spread_onto(
+              grads.of(first + v) + cell);
+        }
       });
 }
 

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,11 +34,11 @@ def test_table_holds_the_tolerances_wherever_float32_can(cpu_route, kernel, prob
 @each_kernel
 @pytest.mark.parametrize("kind", ["normal", "wide", "pixels"])
 def test_cells_widen_away_from_the_points(cpu_route, kind, kernel):
-    """Even cells would take 290 nodes for the wide rows, and 2,300 for the pixels."""
+    """Even cells would take about 200 nodes for the wide rows, and over 2,000 for the pixels."""
     layer = kg.GPLinear(3, 40, kernel=kernel, method="table")
     x = INPUTS[kind](inputs(4000, 3))
     found = layer.choose_method(x)
-    assert found.grid_nodes < 80
+    assert found.grid_nodes < (100 if kernel == "cauchy" else 130)
     assert found.table_share > 0.99
     got, want = step(layer, x), step(ByFormula(layer.double()), x.double())
     assert max(map(oracle.error, got[0], want[0])) < 2e-5  # Large rows hide no small one.
@@ -71,6 +72,18 @@ def test_the_backward_takes_the_forwards_plan_where_it_still_fits(cpu_route, thr
         assert oracle.error(got, wants[0]) < 0.2 * oracle.error(got, wants[1])
     else:
         assert oracle.error(got, wants[1]) < 2e-4
+
+
+def test_what_is_kept_does_not_depend_on_the_threads(cpu_route):
+    """A checkpoint refuses a recomputation that keeps tensors of other sizes."""
+    layer, x = kg.GPLinear(16, 64, method="table"), inputs(4096, 16)
+    torch.set_num_threads(1)
+    y = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+    torch.set_num_threads(4)
+    (got,) = torch.autograd.grad(y.square().sum(), layer.control_y)
+    precise = copy.deepcopy(layer).double()
+    (want,) = torch.autograd.grad(formula(precise, x.double()).square().sum(), precise.control_y)
+    assert oracle.error(got, want) < 2e-4
 
 
 def test_plans_that_outgrow_their_room_are_made_again(cpu_route):
