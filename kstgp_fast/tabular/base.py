@@ -3,7 +3,8 @@
 import math
 import threading
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -44,46 +45,27 @@ class Table(NamedTuple):
         return self.take(first)._replace(weights=weights)
 
 
+# scikit-learn supplies the repr, and needs estimators that compare and hash by identity.
+@dataclass(kw_only=True, repr=False, eq=False)
 class KSTGPEstimator(BaseEstimator, ABC):
-    _task: Task
-    kernel = "fitted"  # Released pickles have no such attribute of their own.
+    _task: ClassVar[Task]
 
-    def __init__(
-        self,
-        *,
-        repetitions: int | str = "auto",
-        num_points: int = 6,
-        kernel: str = "fitted",
-        epochs: int = 60,
-        batch_size: int | str = "auto",
-        learning_rate: float = 0.1,
-        sparsity: float = 1e-3,
-        smoothness: float = 600.0,
-        weight_decay: float = 3.0,
-        early_stopping: bool = False,
-        validation_fraction: float = 0.1,
-        n_iter_no_change: int = 20,
-        network: str = "default",
-        device: torch.device | str = "cpu",
-        verbose: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.repetitions = repetitions
-        self.num_points = num_points
-        self.kernel = kernel
-        self.epochs = epochs
-        self.batch_size = batch_size
-        self.learning_rate = learning_rate
-        self.sparsity = sparsity
-        self.smoothness = smoothness
-        self.weight_decay = weight_decay
-        self.early_stopping = early_stopping
-        self.validation_fraction = validation_fraction
-        self.n_iter_no_change = n_iter_no_change
-        self.network = network
-        self.device = device
-        self.verbose = verbose
-        self.random_state = random_state
+    repetitions: int | str = "auto"
+    num_points: int = 6
+    kernel: str = "fitted"  # Released pickles have no such attribute, and so read this default.
+    epochs: int = 60
+    batch_size: int | str = "auto"
+    learning_rate: float = 0.1
+    sparsity: float = 1e-3
+    smoothness: float = 600.0
+    weight_decay: float = 3.0
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    n_iter_no_change: int = 20
+    network: str = "default"
+    device: torch.device | str = "cpu"
+    verbose: bool = False
+    random_state: Any = None
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
