@@ -11,33 +11,25 @@ from .._core import checks
 from ..nn.network.units import Placement
 
 
-class _Sum(torch.autograd.Function):
-    """Adds up the ranks' parts. All ranks must then use the total in the same way."""
+class _Exchange(torch.autograd.Function):
+    """With `add`, adds up the ranks' parts. All ranks must then use the total in the same way.
+
+    Without it, passes on a tensor that all ranks hold, and adds up their gradients for it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        dtype = checks.compute_dtype(part.dtype)
-        total = part.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, add: bool) -> Tensor:
+        ctx.group, ctx.add = group, add
+        if not add:
+            return tensor.view_as(tensor)
+        dtype = checks.compute_dtype(tensor.dtype)
+        total = tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total, group=group)
-        return total if dtype == part.dtype else total.to(part.dtype)
+        return total if dtype == tensor.dtype else total.to(tensor.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Share.apply(grad, ctx.group), None
-
-
-class _Share(torch.autograd.Function):
-    """Passes on a tensor that all ranks hold, and adds up their gradients for it."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Exchange.apply(grad, ctx.group, not ctx.add), None, None
 
 
 class MeshPlacement(Placement):
@@ -52,9 +44,9 @@ class MeshPlacement(Placement):
     def operand(self, tensor: Tensor, dim: int | None) -> Tensor:
         local = self.whole(tensor)
         if dim is None and local.requires_grad:
-            local = _Share.apply(local, self.mesh.get_group())
+            local = _Exchange.apply(local, self.mesh.get_group(), False)
         return local
 
     def add_up(self, partial: Tensor) -> Tensor:
-        total: Tensor = _Sum.apply(partial, self.mesh.get_group())
+        total: Tensor = _Exchange.apply(partial, self.mesh.get_group(), True)
         return total
