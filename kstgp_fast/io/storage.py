@@ -104,14 +104,13 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
     target = checks.usable_device("cpu" if device is None else device)
     with open(os.fspath(path), "rb") as file:
         try:
-            network = _read(file, target, dtype)
+            return _read(file, target, dtype)
         except (zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
             raise ValueError(
                 f"cannot load {path}: it is truncated, damaged or not a saved KSTNetwork ({error})"
             ) from None
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             raise ValueError(f"cannot load {path}: {error}") from None
-    return network
 
 
 def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> KSTNetwork:
@@ -128,17 +127,7 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> K
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
         stored = np.dtype(_STORED[header["dtype"]])
         # Arrays are converted one at a time. The file's size bounds what a false header claims.
-        counts = [
-            min(count, size // stored.itemsize)
-            for layer in (network.inner, network.outer)
-            for count in memory.layer_elements(
-                layer.control_y.shape[:-1],
-                layer.num_points,
-                layer.tied,
-                layer.kernel,
-                layer.bias is not None,
-            ).values()
-        ]
+        counts = [min(shape.numel(), size // stored.itemsize) for shape in shapes.values()]
         as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize
         read = 0 if as_stored else max(counts) * stored.itemsize
         if device.type != "cpu" and dtype.itemsize != stored.itemsize:
