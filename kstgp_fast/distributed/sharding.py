@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
 from .._core import memory
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork, footprint
-from ..nn.network.units import INNER, OUTER, named_tensors, sum_units, unit_dim
+from ..nn.network.units import INNER, OUTER, held_like, named_tensors, sum_units, unit_dim
 from .collectives import MeshPlacement
 from .initial import draw_units
 
@@ -87,9 +87,7 @@ def shard_units(network: KSTNetwork, mesh: DeviceMesh, **fully_shard_options: An
 
     for side, layer in layers.items():
         for name, old in named_tensors(layer).items():
-            new = sharded[side][name]
-            is_parameter = isinstance(old, nn.Parameter)
-            setattr(layer, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
+            setattr(layer, name, held_like(old, sharded[side][name]))
     kind: type = type(network)
     network.__class__ = _sharded_class(kind)
     network.placement = MeshPlacement(units_mesh)  # type: ignore[assignment]
@@ -125,9 +123,7 @@ def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KST
         for name, tensor in named_tensors(source).items():
             full = tensor.detach()
             full = (full.full_tensor() if isinstance(full, DTensor) else full).to(device, copy=True)
-            if isinstance(tensor, nn.Parameter):
-                full = nn.Parameter(full, tensor.requires_grad)
-            setattr(target, name, full)
+            setattr(target, name, held_like(tensor, full))
     whole.inner.input_columns = network.inner.input_columns
     return whole.train(network.training)
 

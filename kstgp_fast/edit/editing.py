@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._core import checks
 from ..nn.base import CurveModule, check_model, check_whole
 from ..nn.network import KSTNetwork
-from ..nn.network.units import named_tensors
+from ..nn.network.units import held_like, named_tensors
 
 Inputs = Tensor | tuple[Any, ...]
 
@@ -109,8 +109,7 @@ def replace_tensor(layer: nn.Module, name: str, value: Tensor) -> None:
     """Gives a layer a new parameter or buffer, in the old one's dtype and of any shape."""
     old = getattr(layer, name)
     value = value.to(old).clone(memory_format=torch.contiguous_format)
-    trained = isinstance(old, nn.Parameter)
-    setattr(layer, name, nn.Parameter(value, old.requires_grad) if trained else value)
+    setattr(layer, name, held_like(old, value))
 
 
 @contextmanager

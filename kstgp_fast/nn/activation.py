@@ -1,7 +1,7 @@
 """The layer that goes where nn.PReLU or nn.GELU would."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -182,19 +182,10 @@ class GPActivation(CurveModule):
             return parameters
         # In 16 bits, each channel's gradient would be rounded before the group's are added up.
         dtype = checks.compute_dtype(self.control_y.dtype)
-
-        def repeated(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype).repeat_interleave(sharing, 0)
-
-        control_x, control_y, lengthscale, alpha, noise = parameters
-        alpha = None if alpha is None else repeated(alpha)
-        return (
-            repeated(control_x),
-            repeated(control_y),
-            repeated(lengthscale),
-            alpha,
-            repeated(noise),
+        repeated = (
+            t if t is None else t.to(dtype).repeat_interleave(sharing, 0) for t in parameters
         )
+        return cast(Parameters, tuple(repeated))
 
     def forward(self, x: Tensor) -> Tensor:
         def per_channel(x: Tensor, dim: int) -> Tensor:

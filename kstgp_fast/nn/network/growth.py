@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 from ..initial import point_spacing
 from ..linear import GPLinear
 from .footprint import require_room
-from .units import INNER, OUTER, named_tensors, resized_arguments, unit_dim
+from .units import INNER, OUTER, held_like, named_tensors, resized_arguments, unit_dim
 
 # Optimizer state that scales a step. The step count is shared with the old units, so it corrects
 # no bias: from zero, Adam's first steps would be up to six times the learning rate.
@@ -91,14 +91,11 @@ def _follow_moved_points(new: GPLinear, old: GPLinear) -> None:
 
 
 def _joined(old: Tensor, addition: Tensor, dim: int) -> Tensor:
-    joined = torch.cat([old, addition], dim)
-    if not isinstance(old, nn.Parameter):
-        return joined
-    # A new Parameter, since a graph that is still alive remembers the old one's shape.
-    parameter = nn.Parameter(joined, old.requires_grad)
-    if old.grad is not None:
-        parameter.grad = torch.cat([old.grad, torch.zeros_like(addition)], dim)
-    return parameter
+    # A parameter is a new object, since a graph that is still alive remembers the old one's shape.
+    joined = held_like(old, torch.cat([old, addition], dim))
+    if isinstance(old, nn.Parameter) and old.grad is not None:
+        joined.grad = torch.cat([old.grad, torch.zeros_like(addition)], dim)
+    return joined
 
 
 def _grown_state(key: str, value: Any, old: Tensor, new: Tensor, dim: int) -> Any:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core import checks
 from ..._core.curves import Neurons
@@ -21,8 +21,13 @@ from .config import layer_arguments, layer_config
 INNER, OUTER = 0, 1
 
 
-def named_tensors(layer: torch.nn.Module) -> dict[str, Tensor]:
+def named_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+
+
+def held_like(old: Tensor, value: Tensor) -> Tensor:
+    """Makes the value a parameter if `old` is one. A buffer's stays a plain tensor."""
+    return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
 
 
 def resized_arguments(layer: GPLinear, side: int, units: int) -> dict[str, Any]:
