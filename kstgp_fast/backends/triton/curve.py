@@ -133,12 +133,12 @@ def add_rows(
     grad: tl.tensor,
     group: tl.tuple,
     sums: tl.tuple,
-    GROUP: tl.constexpr,
     CURVE_GRADS: tl.constexpr,
     KERNEL_GRADS: tl.constexpr,
 ) -> tl.tuple:
     """Returns the group's part of x's gradient, and the sums with these rows added."""
     slope, origin, _, inverse_square, alpha, scale, centres, weights = group
+    GROUP: tl.constexpr = len(weights)
     pulled = tl.zeros_like(x)
     by_lengthscale = tl.zeros_like(sums[0])
     by_alpha = by_lengthscale
@@ -175,11 +175,11 @@ def store_sums(
     sums: tl.tuple,
     first: tl.tensor,
     POINTS: tl.constexpr,
-    GROUP: tl.constexpr,
     KERNEL_GRADS: tl.constexpr,
 ) -> None:
     """Writes the fields' gradients, summed over the dimensions where `target` has size 1."""
     slope, _, lengthscale, inverse_square, _, _, _, weights = group
+    GROUP: tl.constexpr = len(weights)
     totals = ()
     for index in tl.static_range(CENTRES + 2 * GROUP):
         total = tl.sum(sums[2 * index], 0, keep_dims=True)

@@ -131,9 +131,7 @@ def channels_backward_kernel(
             )
             x_tile = load_widened(x + offsets, mask)
             g = load_widened(grad + offsets, mask)
-            by_x, sums = add_rows(
-                x_tile, g, group, sums, GROUP, grad_curves is not None, KERNEL_GRADS
-            )
+            by_x, sums = add_rows(x_tile, g, group, sums, grad_curves is not None, KERNEL_GRADS)
             if grad_x is not None:
                 if POINTS > GROUP:
                     by_x += load_widened(grad_x + offsets, mask & (first_point > 0))
@@ -141,15 +139,7 @@ def channels_backward_kernel(
         if grad_curves is not None:
             target = grad_curves + program(1) * (CENTRES + 2 * POINTS) * channels + own_c
             store_sums(
-                target,
-                channels,
-                c < channels,
-                group,
-                sums,
-                first_point,
-                POINTS,
-                GROUP,
-                KERNEL_GRADS,
+                target, channels, c < channels, group, sums, first_point, POINTS, KERNEL_GRADS
             )
         tl.debug_barrier()  # The next pass reads what other threads stored in this one.
 

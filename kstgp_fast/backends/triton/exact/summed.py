@@ -159,7 +159,7 @@ def summed_backward_kernel(
                         target = target + row_lanes * inputs + i
                         so_far = load_widened(target, inside & adds & input_exists)
                     by_x, sums = add_rows(
-                        x_tile, g, group, sums, GROUP, grad_curves is not None, KERNEL_GRADS
+                        x_tile, g, group, sums, grad_curves is not None, KERNEL_GRADS
                     )
                     if grad_x is not None:
                         by_x = so_far + tl.sum(by_x, 3, keep_dims=True)
@@ -167,15 +167,7 @@ def summed_backward_kernel(
             if grad_curves is not None:
                 split = grad_curves + program(1) * inputs * (CENTRES + 2 * POINTS) * outputs
                 store_sums(
-                    split + offsets,
-                    outputs,
-                    exists,
-                    group,
-                    sums,
-                    first_point,
-                    POINTS,
-                    GROUP,
-                    KERNEL_GRADS,
+                    split + offsets, outputs, exists, group, sums, first_point, POINTS, KERNEL_GRADS
                 )
             tl.debug_barrier()  # The next pass reads what other threads stored in this one.
 
