@@ -86,9 +86,7 @@ class TritonBackend(Backend):
         operands = grad.contiguous(), x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
             return channels.backward(*operands, wanted)
-        if _why_exact(x, curves, spec):
-            return summed.backward(*operands, wanted)
-        return series.backward(*operands, wanted)
+        return (summed if _why_exact(x, curves, spec) else series).backward(*operands, wanted)
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None

@@ -126,8 +126,3 @@ def float32_precision() -> str:
 def dot_precision(dtype: torch.dtype) -> str:
     precision = "ieee" if dtype == torch.float64 else float32_precision()
     return "tf32" if precision == "tf32x3" and tf32_allowed() else precision
-
-
-def dot_options(*tile: int) -> dict[str, int]:
-    """Two stages keep the shared memory within the 64 KB of AMD's and the 99 KB of small GPUs."""
-    return {"num_warps": 8 if max(tile) >= 128 else 4, "num_stages": 2}

@@ -11,15 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.curves import Grads, Neurons, Spec, field_count
-from .curve import (
-    ALPHA,
-    CENTRES,
-    LENGTHSCALE,
-    LEVEL,
-    SLOPE,
-    kernel_scale,
-    kernel_terms,
-)
+from .curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, kernel_scale, kernel_terms
 from .device_math import any_of, careful_exp2, lanes, log2_1p, program, reciprocal, threads_last
 from .launch import THREADS, UNROLLED_POINTS, ceil_div, kernel, launch, machine_of, power_of_two
 

@@ -1,1 +1,1 @@
-"""The series method, which users select as method="coefficients", expands curves in polynomials."""
+"""The series method, which users select as method="table", expands curves in polynomials."""

@@ -79,7 +79,7 @@ def _joined(panels: list[Tensor]) -> Tensor:
     return panels[0] if len(panels) == 1 else torch.cat(panels, -1)
 
 
-def _batches(curves: Tensor, plan: Plan) -> Iterator[tuple[slice, Plan]]:
+def _batches(curves: Tensor, plan: Plan) -> Iterator[tuple[slice, Tensor, Plan]]:
     """Cuts the inputs into batches of whole groups, whose coefficients fit the workspace."""
     group_bytes = (
         INPUT_GROUP.value * order_capacity(curves) * pitch(curves.shape[2]) * curves.itemsize
@@ -90,7 +90,7 @@ def _batches(curves: Tensor, plan: Plan) -> Iterator[tuple[slice, Plan]]:
     )
     for first in range(0, len(curves), size):
         batch = slice(first, first + size)
-        yield batch, Plan._make(tensor[batch] for tensor in plan)
+        yield batch, curves[batch], Plan._make(tensor[batch] for tensor in plan)
 
 
 def _forward_panel(x: Tensor, curves: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def _forward_panel(x: Tensor, curves: Tensor) -> Tensor:
     )
     y, largest = summed.forward_partials(x, curves, plan, splits), plan.bounds.amax(0)
     variables, _ = variables_of(x, plan, True, False)
-    for batch, batch_plan in _batches(curves, plan):
+    for batch, own, batch_plan in _batches(curves, plan):
         launch(
             series_forward_kernel,
             (programs, splits),
@@ -110,9 +110,9 @@ def _forward_panel(x: Tensor, curves: Tensor) -> Tensor:
                 variables[:, batch],
                 batch_plan.counts,
                 largest,
-                coefficients_of(curves[batch], batch_plan, largest),
+                coefficients_of(own, batch_plan, largest),
             ),
-            *(y, len(batch_plan.counts), rows, inputs, outputs),
+            *(y, len(own), rows, inputs, outputs),
             CAPACITY=order_capacity(curves),
             **tile,
         )
@@ -151,15 +151,12 @@ def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradi
     (rows, inputs), outputs = x.shape, curves.shape[2]
     plan = make_plan(x, curves, _BACKWARD_DECAY[tf32_allowed()])
     grad_x, grad_curves = summed.backward(grad, x, curves, wanted, plan)
-    (variables, angles), grad_high_low = (
-        variables_of(x, plan, wanted.x, wanted.curves),
-        high_low_of(grad),
-    )
+    variables, angles = variables_of(x, plan, wanted.x, wanted.curves)
+    grad_high_low = high_low_of(grad)
     shared = {"SPLIT_GRAD": grad.dtype != torch.bfloat16, "CAPACITY": order_capacity(curves)}
     if grad_x is not None:
         tile = {**_tile("input", x, outputs), **shared}
-        for batch, batch_plan in _batches(curves, plan):
-            own = curves[batch]
+        for batch, own, batch_plan in _batches(curves, plan):
             launch(
                 series_input_kernel,
                 (ceil_div(len(own), tile["INPUTS"]) * ceil_div(rows, tile["ROWS"]),),
@@ -175,8 +172,7 @@ def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradi
     del variables
     if grad_curves is not None:
         tile = {**_tile("coefficient", x, outputs), **shared}
-        for batch, batch_plan in _batches(curves, plan):
-            own = curves[batch]
+        for batch, own, batch_plan in _batches(curves, plan):
             nodes = gradient_at_nodes(
                 _series_gradient(angles[batch], grad_high_low, own, batch_plan, tile),
                 own,

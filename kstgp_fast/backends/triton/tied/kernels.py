@@ -34,9 +34,7 @@ from ..device_math import (
     store_rounded,
     threads_last,
 )
-from ..launch import (
-    kernel,
-)
+from ..launch import kernel
 
 
 @triton.jit

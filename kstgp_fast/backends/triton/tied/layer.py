@@ -1,6 +1,6 @@
 """Chooses the tiles of the tied layer's kernels, and launches them."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from ..launch import (
     DOT_WEIGHT,
     LONGEST_SUM,
     ceil_div,
-    dot_options,
     dot_precision,
     launch,
     machine_of,
@@ -22,15 +21,8 @@ from ..launch import (
 from .kernels import tied_coefficient_kernel, tied_feature_kernel, tied_forward_kernel
 
 
-class _Tile(NamedTuple):
-    rows: int
-    inputs: int
-    outputs: int
-    constants: dict[str, int | str]
-
-
-def _tile(x: Tensor, control_y: Tensor, rows: int, features: int, outputs: int) -> _Tile:
-    """Returns a tile of at most these sizes. Registers hold half as much in float64."""
+def _tile(x: Tensor, control_y: Tensor, rows: int, features: int, outputs: int) -> dict[str, Any]:
+    """Returns the constants for a tile of at most these sizes. Registers hold half in float64."""
     machine, (all_outputs, inputs, points) = machine_of(x.device), control_y.shape
     padded = power_of_two(points)
     if control_y.dtype == torch.float64:
@@ -38,16 +30,17 @@ def _tile(x: Tensor, control_y: Tensor, rows: int, features: int, outputs: int) 
     input_block = machine.tile(max(features // padded, 1), inputs, max(256 // padded, 1))
     row_block = machine.tile(rows, len(x), 256)
     output_block = machine.tile(min(max(power_of_two(all_outputs), 16), outputs), all_outputs, 256)
-    constants: dict[str, int | str] = {
+    return {
         "PRECISION": dot_precision(control_y.dtype),
         "POINTS": points,
         "PADDED": padded,
         "ROWS": row_block,
         "INPUTS": input_block,
         "OUTPUTS": output_block,
-        **dot_options(row_block, output_block),
+        "num_warps": 8 if max(row_block, output_block) >= 128 else 4,
+        # Two stages keep the shared memory within the 64 KB of AMD's and the 99 KB of small GPUs.
+        "num_stages": 2,
     }
-    return _Tile(row_block, input_block, output_block, constants)
 
 
 def _in_blocks(control_y: Tensor, input_block: int) -> Tensor:
@@ -62,17 +55,17 @@ def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) ->
     (rows, inputs), (outputs, _, points) = x.shape, control_y.shape
     sizes = (128, 32, machine_of(x.device).product_columns) if points <= 32 else (64, 64, 64)
     tile = _tile(x, control_y, *sizes)
-    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
+    programs = ceil_div(rows, tile["ROWS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(
-        DOT_WEIGHT * programs, ceil_div(inputs, tile.inputs), 4, rows * outputs * basis.itemsize
+        DOT_WEIGHT * programs, ceil_div(inputs, tile["INPUTS"]), 4, rows * outputs * basis.itemsize
     )
     y = x.new_empty((splits, rows, outputs), dtype=x.dtype if splits == 1 else basis.dtype)
-    coefficients = _in_blocks(control_y, tile.inputs).contiguous()
+    coefficients = _in_blocks(control_y, tile["INPUTS"]).contiguous()
     launch(
         tied_forward_kernel,
         (programs, splits),
         *(x, basis, coefficients, bias, y, rows, inputs, outputs),
-        **tile.constants,
+        **tile,
     )
     return sum_partials(y, x.dtype)
 
@@ -80,9 +73,9 @@ def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) ->
 def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor) -> Tensor:
     (rows, inputs), outputs = x.shape, len(control_y)
     tile = _tile(x, control_y, 32, machine_of(x.device).product_columns // 2, 128)
-    programs = ceil_div(inputs, tile.inputs) * ceil_div(outputs, tile.outputs)
+    programs = ceil_div(inputs, tile["INPUTS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(
-        DOT_WEIGHT * programs, ceil_div(rows, tile.rows), 4, control_y.nbytes
+        DOT_WEIGHT * programs, ceil_div(rows, tile["ROWS"]), 4, control_y.nbytes
     )
     partials = control_y.new_empty((splits, *control_y.shape))
     at_once = splits * LONGEST_SUM
@@ -92,7 +85,7 @@ def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tens
             tied_coefficient_kernel,
             (programs, splits),
             *(x[part], grad[part], basis, partials, first, len(x[part]), inputs, outputs),
-            **tile.constants,
+            **tile,
         )
     return sum_partials(partials, basis.dtype)
 
@@ -103,14 +96,14 @@ def feature_gradients(
     """Returns the gradients of x and the basis."""
     (rows, inputs), outputs = x.shape, len(control_y)
     tile = _tile(x, control_y, 64, 64, 32)
-    row_blocks, input_blocks = ceil_div(rows, tile.rows), ceil_div(inputs, tile.inputs)
+    row_blocks, input_blocks = ceil_div(rows, tile["ROWS"]), ceil_div(inputs, tile["INPUTS"])
     splits = machine_of(x.device).splits(
         DOT_WEIGHT * row_blocks * input_blocks,
-        ceil_div(outputs, tile.outputs),
+        ceil_div(outputs, tile["OUTPUTS"]),
         8,
         x.numel() * basis.itemsize + row_blocks * basis.nbytes,
     )
-    coefficients = _in_blocks(control_y, tile.inputs).movedim(0, -1).contiguous()
+    coefficients = _in_blocks(control_y, tile["INPUTS"]).movedim(0, -1).contiguous()
     grad_x = grad_basis = None
     if wanted.x:
         grad_x = x.new_empty((splits, rows, inputs), dtype=x.dtype if splits == 1 else basis.dtype)
@@ -123,9 +116,9 @@ def feature_gradients(
             tied_feature_kernel,
             (blocks * input_blocks, splits),
             *(x, grad, basis, coefficients, grad_x, partials),
-            *(first * tile.rows, blocks, rows, inputs, outputs),
+            *(first * tile["ROWS"], blocks, rows, inputs, outputs),
             KERNEL_GRADS=wanted.kernel,
-            **tile.constants,
+            **tile,
         )
         if partials is not None:
             found = partials.sum(0)
