@@ -96,10 +96,8 @@ def run(args: argparse.Namespace) -> int:
         ("KST network, R = 1", model, split.train_x, split.test_x),
         ("SVM, RBF kernel", svm, train_x, test_x),
     ):
-        train_score, test_score = (
-            fitted.score(train, split.train_y),
-            fitted.score(test, split.test_y),
-        )
+        train_score = fitted.score(train, split.train_y)
+        test_score = fitted.score(test, split.test_y)
         print(f"{name:<20}{train_score:>8.1%}{test_score:>8.1%}")
     print(f"\nnoise feature: {model.feature_importances_[-1]:.1%} of the importance")
     print(f"backend: {backend_for(torch.device('cpu')).describe()}")

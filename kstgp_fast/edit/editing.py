@@ -40,10 +40,6 @@ def spread(predicted: Tensor) -> float:
     return float(scale.sqrt()) or 1.0
 
 
-def relative_change(before: Tensor, after: Tensor) -> float:
-    return float((after - before).square().mean().sqrt()) / spread(before)
-
-
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
@@ -145,7 +141,10 @@ def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
 
 def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditReport:
     """Reports how far the predictions moved, and raises if that is too far."""
-    report = EditReport(relative_change(before, after), float((after - before).abs().max()))
+    move = after - before
+    report = EditReport(
+        float(move.square().mean().sqrt()) / spread(before), float(move.abs().max())
+    )
     if not after.isfinite().all():
         raise ValueError("the edit would make predictions non-finite; the model is unchanged")
     if max_change is not None and report.change > max_change:

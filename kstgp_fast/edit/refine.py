@@ -147,11 +147,8 @@ def _refit(
     layer: CurveModule, values: Tensor, points: int, tail: float, plan: Plan, advance: Advance
 ) -> None:
     """Gives the layer the positions that `plan` chooses, and the curves nearest its old ones."""
-    dtype, own, inputs = (
-        formulas.solve_dtype(values),
-        layer.control_x.shape[:-1],
-        len(layer.spacing),
-    )
+    dtype = formulas.solve_dtype(values)
+    own, inputs = layer.control_x.shape[:-1], len(layer.spacing)
     groups, last = math.prod(own), values.shape[1] - 1
     ranks = torch.linspace(0, last, min(last + 1, _QUANTILES), dtype=torch.float64, device="cpu")
     ranks = torch.cat(

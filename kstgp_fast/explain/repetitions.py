@@ -26,21 +26,11 @@ class Tradeoff:
     test_scores: Array  # (repetitions, folds)
 
     def cells(self) -> Cells:
+        train, test = self.train_scores, self.test_scores
+        figures = np.column_stack([train.mean(1), test.mean(1), test.std(1)])
         lines = [
-            [
-                str(level),
-                str(count),
-                f"{train.mean():.4f}",
-                f"{test.mean():.4f}",
-                f"{test.std():.4f}",
-            ]
-            for level, count, train, test in zip(
-                self.repetitions,
-                self.curve_counts,
-                self.train_scores,
-                self.test_scores,
-                strict=True,
-            )
+            [str(level), str(count), *(f"{value:.4f}" for value in row)]
+            for level, count, row in zip(self.repetitions, self.curve_counts, figures, strict=True)
         ]
         return [["R", "curves", f"train {self.metric}", f"test {self.metric}", "sd"], *lines]
 

@@ -101,10 +101,8 @@ def allowed_box(
         index, name = model.feature_index(feature), f"bounds[{feature!r}]"
         try:
             least, most = pair
-            least, most = (
-                float(-np.inf if least is None else least),
-                float(np.inf if most is None else most),
-            )
+            least = float(-np.inf if least is None else least)
+            most = float(np.inf if most is None else most)
         except (TypeError, ValueError):
             raise TypeError(f"{name} must be a pair (low, high); got {pair!r}") from None
         if not least <= most or least == np.inf or most == -np.inf:

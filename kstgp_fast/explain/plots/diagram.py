@@ -219,11 +219,8 @@ def _set_ticks(axis: Any, count: int) -> None:
         value = 0 if abs(value) < 1e-9 * (high - low) else value
         return number(value, high - low).replace("e+0", "e").replace("-", "\N{MINUS SIGN}")
 
-    ticks = [
-        t
-        for t in MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(low, high)
-        if low <= t <= high
-    ]
+    locator = MaxNLocator(count, steps=[1, 2, 5, 10])
+    ticks = [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
     horizontal, kept, free_from = axis.axis_name == "x", [], -_PLUS / 2
     length = _WIDTH if horizontal else _HEIGHT
     if horizontal or max(len(label(tick)) for tick in ticks) > 7:
