@@ -111,6 +111,15 @@ def memory() -> None:
         print(f"{type(layer).__name__} on {shape}, with the input and all gradients: {found}")
 
 
+def _over_seeds(title: str, task: Callable[[int], float], form: str) -> None:
+    scores = []
+    for seed in range(5):
+        torch.manual_seed(seed)
+        scores.append(task(seed))
+    mean, low, high = statistics.mean(scores), min(scores), max(scores)
+    print(f"{title}: mean {mean:{form}}, from {low:{form}} to {high:{form}}", flush=True)
+
+
 def digits() -> None:
     accuracy = _example("swap_digits")["accuracy"]
     settings = {
@@ -123,17 +132,14 @@ def digits() -> None:
         "GPLinear": lambda: nn.Sequential(kg.GPLinear(64, 32), kg.GPLinear(32, 10)),
         "ReLU MLP": lambda: nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)),
     }
-    for kind, build in models.items():
-        for name, optimizer in settings.items():
-            scores = []
-            for seed in range(5):
-                torch.manual_seed(seed)
-                model = build()
-                scores.append(accuracy(model, optimizer(model), 30, decay="cosine" in name))
-            print(
-                f"{kind}, {name}: mean {statistics.mean(scores):.1%}, "
-                f"from {min(scores):.1%} to {max(scores):.1%}"
-            )
+
+    def score(kind: str, name: str, seed: int) -> float:
+        model = models[kind]()
+        return accuracy(model, settings[name](model), 30, decay="cosine" in name)
+
+    for kind in models:
+        for name in settings:
+            _over_seeds(f"{kind}, {name}", functools.partial(score, kind, name), ".1%")
 
 
 def _banknote_accuracy(kernel: str, seed: int) -> float:
@@ -178,15 +184,7 @@ def kernels() -> None:
             print(f"{title}: not run, because {BANKNOTES} does not name the data's file")
             continue
         for kernel in ("fitted", "cauchy"):
-            scores = []
-            for seed in range(5):
-                torch.manual_seed(seed)
-                scores.append(task(kernel, seed))
-            print(
-                f"{title}, {kernel}: mean {statistics.mean(scores):.4g}, "
-                f"from {min(scores):.4g} to {max(scores):.4g}",
-                flush=True,
-            )
+            _over_seeds(f"{title}, {kernel}", functools.partial(task, kernel), ".4g")
 
 
 PARTS = {part.__name__: part for part in (layers, compiled, poisson, memory, digits, kernels)}

@@ -42,19 +42,16 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
         return {"fewer rows": uniform(*fewer_rows, ("compile",))}
     methods = ("exact", "table") if part == "triton" else ("exact",)
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
-    activations = ("activation", "gelu")
     found = {
         "layer": uniform(rows, width, width, everyone),
-        "activation": Case(
-            tokens, channels, channels, activations, distribution="normal", dtype="bfloat16"
-        ),
+        "activation": Case(tokens, channels, channels, ("activation", "gelu"), dtype="bfloat16"),
         "fewer rows": uniform(*fewer_rows, methods),
         "few rows": uniform(max(rows // 128, 1), width, width, everyone),
         "narrow": uniform(rows, 5, 2, everyone),
     }
     if part == "triton" and on_gpu:
         tensor_cores = ("table", "tied", "gaussian", "nn.Linear")
-        found["normal"] = Case(rows, width, width, ("table", "gaussian"), distribution="normal")
+        found["normal"] = Case(rows, width, width, ("table", "gaussian"))
         found["tf32"] = uniform(rows, width, width, tensor_cores, tf32=True)
         found["32 points"] = uniform(rows, width, width, (*methods, "gaussian"), points=32)
         for shape in _SWEEP:
@@ -78,7 +75,7 @@ def measured(case: Case, device: torch.device) -> dict[str, dict[str, Any]]:
     print(f"\n{case.label}", table.HEADER, *map(table.table_line, results), sep="\n")
     found = {result.contender: dataclasses.asdict(result) for result in results}
     if exact := found.get("exact"):
-        count = 2 * case.points * case.rows * case.inputs * case.outputs
+        count = 2 * case.points * case.pairs
         exact["special_functions_per_second"] = 1e3 * count / exact["forward_ms"]
     return found
 
@@ -103,13 +100,11 @@ def main() -> None:
         backend = "reference"  # The formulas need no backend, only the device.
 
     planned = cases(args.part, device.type == "cuda")
-    if args.compile_only:
-        with kg.use_backend(backend):
-            return compile_only(planned[args.compile_only], device)
-
     found: dict[str, Any] = {}
     failed = []
     with kg.use_backend(backend):
+        if args.compile_only:
+            return compile_only(planned[args.compile_only], device)
         if args.part == "cuda":
             found["special_functions_per_second"] = peak = special_function_peak(device)
             print(f"peak: {peak / 1e9:.4g} G special functions a second")

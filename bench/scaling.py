@@ -7,7 +7,6 @@ A step is a forward pass, a backward pass and an Adam update, in float32 with si
 
 import argparse
 import os
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,11 +19,6 @@ from kstgp_fast.benchmark import timing
 
 SIZES = [(256, 512), (512, 1024), (1024, 2048), (2048, 64), (2048, 409), (2048, 4096), (205, 4096)]
 LARGEST = (2048, 4096)
-
-
-def resident_bytes(field: str) -> int:
-    """VmRSS is the process's memory now, and VmHWM its peak."""
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def trainer(network: kg.KSTNetwork, rows: int, *, fused: bool = True) -> Callable[[], float]:
@@ -55,7 +49,7 @@ def peak_memory(
     torch.set_num_threads(1)
     torch.manual_seed(0)
     trainer(kg.KSTNetwork(2), 1)()  # Loads the code that any step needs.
-    idle = resident_bytes("VmRSS")
+    idle = timing.resident_bytes("VmRSS")
     options = {"block_size": "auto" if blocks else None, "device": "meta" if store else "cpu"}
     network = kg.KSTNetwork(size[0], repetitions=size[1], **options)
     estimate = network.estimate(rows, ranks=ranks)
@@ -65,7 +59,7 @@ def peak_memory(
         kg.distributed.shard_units(network, dist.init_device_mesh("cpu", (ranks,)))
     step = trainer(network, rows, fused=fused)
     losses = [step() for _ in range(3)]
-    peak = torch.tensor(resident_bytes("VmHWM"))
+    peak = torch.tensor(timing.resident_bytes("VmHWM"))
     if store:
         dist.all_reduce(peak, dist.ReduceOp.MAX)
         dist.destroy_process_group()

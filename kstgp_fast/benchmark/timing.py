@@ -50,10 +50,9 @@ def interleaved(calls: Mapping[Key, Call], device: torch.device, rounds: int) ->
     return {key: statistics.median(times) for key, times in samples.items()}
 
 
-def _status_bytes(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return 1024 * int(found[1])
+def resident_bytes(field: str) -> int:
+    """VmRSS is the process's memory now, and VmHWM its peak."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def peak_bytes(call: Call, device: torch.device) -> int | None:
@@ -69,11 +68,11 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     except (OSError, AttributeError, TypeError):
         return None
-    before, threads = _status_bytes("VmRSS"), torch.get_num_threads()
+    before, threads = resident_bytes("VmRSS"), torch.get_num_threads()
     # A new thread has no scratch memory yet, so the kernels' own is counted.
     with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,)) as pool:
         pool.submit(contextvars.copy_context().run, call).result()
-        return _status_bytes("VmHWM") - before
+        return resident_bytes("VmHWM") - before
 
 
 def multiply_add_peak(device: torch.device) -> float:
