@@ -18,19 +18,17 @@ _VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?act
 _VERSION_2 = "memory.max", "memory.current", "(?:(?:in)?active_file|slab_reclaimable)"
 
 
-def layer_elements(
-    batch: Sequence[int], points: int, tied: bool, kernel: str, bias: bool = True
-) -> dict[str, int]:
+def layer_elements(batch: Sequence[int], points: int, tied: bool, kernel: str) -> dict[str, int]:
     """Returns the number of elements in each tensor of a layer, by the tensor's name.
 
-    Every memory check starts from this count. `batch` is control_y's shape without the points:
-    ``(outputs, inputs)``, or ``(curves,)`` for an activation, which never has a bias.
+    `batch` is control_y's shape without the points. ``(outputs, inputs)`` is counted with a bias,
+    and ``(curves,)`` is an activation, which never has one.
     """
     curves = math.prod(batch)
     groups = curves // batch[0] if tied else curves
     sizes = {"control_x": groups * points, "control_y": curves * points, "spacing": batch[-1]}
     sizes |= dict.fromkeys(stored_settings(kernel), groups)
-    return sizes | {"bias": batch[0]} if bias and len(batch) > 1 else sizes
+    return sizes | {"bias": batch[0]} if len(batch) > 1 else sizes
 
 
 def in_words(size: float) -> str:

@@ -175,5 +175,7 @@ def test_a_containers_usage_counts_but_not_its_cache(
 def test_the_memory_count_has_every_tensor_of_a_layer(options):
     layer = kg.GPLinear(5, 3, 4, **options)
     tensors = [*layer.named_parameters(), *layer.named_buffers()]
-    found = memory.layer_elements((3, 5), 4, layer.tied, layer.kernel, layer.bias is not None)
+    found = memory.layer_elements((3, 5), 4, layer.tied, layer.kernel)
+    if layer.bias is None:
+        assert found.pop("bias") == 3
     assert found == {name.removeprefix("raw_"): tensor.numel() for name, tensor in tensors}
