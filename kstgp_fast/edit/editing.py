@@ -142,9 +142,8 @@ def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
 def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditReport:
     """Reports how far the predictions moved, and raises if that is too far."""
     move = after - before
-    report = EditReport(
-        float(move.square().mean().sqrt()) / spread(before), float(move.abs().max())
-    )
+    change = float(move.square().mean().sqrt()) / spread(before)
+    report = EditReport(change, float(move.abs().max()))
     if not after.isfinite().all():
         raise ValueError("the edit would make predictions non-finite; the model is unchanged")
     if max_change is not None and report.change > max_change:
