@@ -43,7 +43,7 @@ struct SolveArgs {
 enum class Layout {
   kSummed,    // x [rows, inputs] -> y [rows, outputs]
   kChannels,  // x and y [rows / inner, outputs, inner]; inputs = 1
-  kFeatures,  // x [rows, inputs] -> y [inputs, outputs, rows]; an input's curves share one kernel
+  kFeatures,  // x [rows, inputs] -> y [inputs, outputs, rows]; a tied layer's basis, for CUDA only
 };
 
 enum class Method { kExact, kTable, kAuto };

@@ -7,6 +7,7 @@
 #include "args.h"
 #include "cpu/driver.h"
 #include "cpu/interruption.h"
+#include "cpu/tied/bindings.h"
 
 namespace py = pybind11;
 using namespace kstgp;
@@ -114,6 +115,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_fuses", &cpu::fuses);
   module.def("cpu_layer", &layer_forward, without_gil);
   module.def("cpu_layer_backward", &layer_backward, without_gil);
+  cpu::bind_tied(module);
   module.def("cpu_report_table", &cpu::report_table, without_gil);
   module.def("cpu_multiply_add_loop", &cpu::multiply_add_loop, without_gil);
 }

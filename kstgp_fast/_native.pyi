@@ -69,6 +69,42 @@ class LayerShape:
         /,
     ) -> None: ...
 
+class TiedShape:
+    def __init__(
+        self,
+        dtype: Dtype,
+        cauchy: bool,
+        cardinal: bool,
+        images: int,
+        outputs: int,
+        points: int,
+        channels: int,
+        down: Sequence[int],
+        across: Sequence[int],
+        /,
+    ) -> None: ...
+
+def cpu_tied(
+    shape: TiedShape,
+    tensors: Sequence[int],
+    source: tuple[int, int, int, int, bool, float],
+    y: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> bool: ...
+def cpu_tied_backward(
+    shape: TiedShape,
+    tensors: Sequence[int],
+    source: tuple[int, int, int, int, bool, float],
+    grad_y: int,
+    grads: Sequence[int],
+    kernel_grads: bool,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+
 class TableReport:
     tabled_pairs: float
     tabled_inputs: float

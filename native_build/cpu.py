@@ -27,10 +27,12 @@ def module() -> Module:
     tuning = KERNEL + (GCC_SCHEDULING if compiler_accepts(GCC_SCHEDULING) else [])
     built = [f"-DKSTGP_HAS_{name.upper()}" for name in sets]
     units = [
-        cxx_unit(name, SOURCES / "cpu/kernels.cpp", [f"-DKSTGP_TARGET={name}", *tuning, *flags])
+        cxx_unit(prefix + name, SOURCES / source, [f"-DKSTGP_TARGET={name}", *tuning, *flags])
+        for prefix, source in (("", "cpu/kernels.cpp"), ("tied_", "cpu/tied/kernels.cpp"))
         for name, flags in sets.items()
     ]
     units.append(cxx_unit("driver", SOURCES / "cpu/driver.cpp", [*openmp, *built]))
     units.append(cxx_unit("layer", SOURCES / "cpu/layer.cpp", openmp))
+    units.append(cxx_unit("tied_driver", SOURCES / "cpu/tied/driver.cpp", openmp))
     units.append(cxx_unit("bindings", SOURCES / "bindings.cpp", binding_flags()))
     return Module(units, openmp)

@@ -1,6 +1,7 @@
 #include "driver.h"
 
 #include "accumulator.h"
+#include "tied/kernels.h"
 
 // The build defines KSTGP_HAS_<SET> for each object that it links.
 namespace kstgp {
@@ -41,7 +42,8 @@ const std::vector<const Kernels*>& usable_kernels() {
 }
 
 bool run_solve(const Kernels& kernels, const SolveArgs& args, bool backward, int threads) {
-  const SolveKernel kernel = backward ? kernels.solve_backward : kernels.solve;
+  SolveKernel kernel = backward ? kernels.solve_backward : kernels.solve;
+  if (!args.control_y.data) kernel = backward ? kernels.tied->solve_backward : kernels.tied->solve;
   if (!args.inputs || !args.outputs) return true;
   const Partition cut = partition_solve(kernels, args, threads);
   std::atomic<bool> valid{true};

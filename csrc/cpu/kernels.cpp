@@ -2,7 +2,6 @@
 #include "few_rows.h"
 #include "solve.h"
 #include "table/table.h"
-#include "tied.h"
 
 #define KSTGP_QUOTE(name) #name
 #define KSTGP_NAME(name) KSTGP_QUOTE(name)
@@ -12,7 +11,6 @@ namespace {
 
 template <class T, bool Backward>
 void evaluate_as(const EvaluateArgs& args, Tile tile, Scratch scratch) {
-  if (args.layout == Layout::kFeatures) return features<T, Backward>(args, tile, scratch);
   if (table_may_serve(args, tile.rows.size(), tile.outputs.size())) {
     return table<Backward>(args, tile, scratch);
   }
@@ -45,7 +43,9 @@ double multiply_add_loop(Index steps) {
 
 }  // namespace
 
+extern const cpu::TiedKernels kTiedKernels;
 extern const cpu::Kernels kKernels = {KSTGP_NAME(KSTGP_TARGET),
+                                      &kTiedKernels,
                                       solve<false>,
                                       solve<true>,
                                       evaluate<false>,

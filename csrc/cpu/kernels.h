@@ -32,8 +32,11 @@ using SolveKernel = bool (*)(const SolveArgs&, Tile, ScratchBlock);
 // Summed outputs, their input gradients and every grad_curves are added to; the driver zeroes them.
 using EvaluateKernel = void (*)(const EvaluateArgs&, Tile, ScratchBlock);
 
+struct TiedKernels;
+
 struct Kernels {
   const char* name;
+  const TiedKernels* tied;  // They have an object of their own.
   SolveKernel solve, solve_backward;
   EvaluateKernel evaluate, evaluate_backward;
   // A whole pass for few rows. It adds to y or to x's gradient, and sets the other gradients.

@@ -93,7 +93,6 @@ inline Partition partition_evaluate(const Kernels& kernels, const EvaluateArgs& 
                           extra(copies.grad_x) * args.rows * args.inputs +
                           extra(copies.grad_curves) * curves_size(args);
     if (copied > kMostCopiedElements) return HUGE_VAL;
-    if (args.layout == Layout::kFeatures && cut.outputs > 1) return HUGE_VAL;
     return inputs * kernels.input_cost(args, rows, outputs) + kCopyCost * copied / cut.tasks();
   };
   return cheapest_partition(args.rows, args.inputs, args.outputs, threads, cost);

@@ -73,11 +73,6 @@ class NeuronLanes {
     }
   }
 
-  void fill_identity(V* target, int points) const {
-    for (int j = 0; j < points; ++j) target[j] = V(0);
-    for (int lane = 0; lane < V::kSize; ++lane) target[output_[lane]].lanes()[lane] = 1;
-  }
-
   KSTGP_INLINE void add_bias(V& level) const {
     if (!args_.bias || input_[0] != 0) return;
     for (int lane = 0; lane < count_ && input_[lane] == 0; ++lane) {
@@ -165,8 +160,7 @@ bool solve_tile(const SolveArgs& args, Tile tile, Scratch scratch, bool backward
     for (Index first = 0; first < tile.inputs.size() * panel.size(); first += V::kSize) {
       const NeuronLanes<V> lanes(args, tile.inputs, panel, first);
       lanes.gather(args.control_x, neuron.curve.centre, neuron.points());
-      if (args.control_y.data) lanes.gather(args.control_y, neuron.value, neuron.points());
-      if (!args.control_y.data) lanes.fill_identity(neuron.value, neuron.points());
+      lanes.gather(args.control_y, neuron.value, neuron.points());
       lanes.gather(args.lengthscale, &neuron.curve.lengthscale, 1);
       if (args.alpha.data) lanes.gather(args.alpha, &neuron.curve.alpha, 1);
       if (!args.alpha.data) neuron.curve.alpha = V(1);

@@ -38,19 +38,23 @@ struct Neuron {
 
   // Fills the curve's level, slope and weights. `value` becomes the residual about the line. A
   // caller that knows that no gradient of the kernel will follow saves a little time by saying so.
-  KSTGP_INLINE void solve(bool linear_mean, T gain, bool for_kernel_grads = true) {
+  // `is_factored` says that nothing but `value` has changed since the last call.
+  KSTGP_INLINE void solve(bool linear_mean, T gain, bool for_kernel_grads = true,
+                          bool is_factored = false) {
     curve.level = curve.slope = V(T(0));
     if (linear_mean) subtract_line(for_kernel_grads);
     curve.level *= gain;
     curve.slope *= gain;
     for (int i = 0; i < points(); ++i) value[i] *= gain;
-    const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
-    KSTGP_GPU_UNROLL for (int i = 1; i < points(); ++i) {
-      KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
-        at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
+    if (!is_factored) {
+      const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
+      KSTGP_GPU_UNROLL for (int i = 1; i < points(); ++i) {
+        KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
+          at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
+        }
       }
+      factor_with_jitter();
     }
-    factor_with_jitter();
     for (int i = 0; i < points(); ++i) curve.weight[i] = value[i];
     substitute(curve.weight);
     curve.level += poison();

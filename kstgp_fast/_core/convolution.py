@@ -1,10 +1,11 @@
-"""A convolution as a summed or tied layer over patches, one block of patches at a time.
+"""A convolution as a summed or tied layer over rows, one block of the images at a time.
 
-Patches are many times the size of the image, so the backward pass cuts them out again. In here
-images have their channels last, and a patch runs over positions and then channels. Cutting it out
-then copies whole runs of memory.
+The rows are either patches or pixels; see `Method`. Both make arrays of many times the size of the
+image, so the backward pass makes them again. In here images have their channels last, and a row
+runs over taps and then channels or outputs. Each tap then moves whole runs of memory.
 """
 
+import enum
 from collections.abc import Callable, Iterator
 
 import torch
@@ -17,6 +18,12 @@ from .curves import Grads, Patches, Solved
 BLOCK_ELEMENTS = 1 << 22
 
 Index = tuple[slice, ...]
+
+
+class Method(enum.Enum):
+    PATCHES = "Each patch is cut out as a row of the layer."
+    PIXELS = "Each pixel is a row of a layer with an output for each tap; a shifted sum follows."
+    IMAGES = "The backend's own step reads the images where they lie."
 
 
 def _taps(images: Tensor, patches: Patches) -> list[Index]:
@@ -45,10 +52,30 @@ def _fold(rows: Tensor, images: Tensor, patches: Patches) -> Tensor:
     return total
 
 
-def _blocks(images: Tensor, patches: Patches) -> Iterator[tuple[Index, Index]]:
-    """Where each block lies in the input and in the output. It is whole images, or a strip."""
+def _sum_taps(rows: Tensor, images: Tensor, patches: Patches) -> Tensor:
+    """From one row of (taps, outputs) for each pixel to the result: each tap's share, shifted."""
+    taps = _taps(images, patches)
+    shares = rows.view(*images.shape[:3], len(taps), -1).unbind(3)
+    total = shares[0][taps[0]].clone(memory_format=torch.contiguous_format)
+    for tap, share in zip(taps[1:], shares[1:], strict=True):
+        total += share[tap]
+    return total
+
+
+def _spread_taps(grad: Tensor, patches: Patches) -> Tensor:
+    """The adjoint of `_sum_taps`. With a stride of 1 it is a cut of patches, in reverse order."""
+    down, across = patches.span(0) - 1, patches.span(1) - 1
+    padded = torch.nn.functional.pad(grad, (0, 0, across, across, down, down)).contiguous()
+    return torch.cat([padded[tap] for tap in reversed(_taps(padded, patches))], 3).flatten(0, 2)
+
+
+def _blocks(images: Tensor, patches: Patches, depth: int) -> Iterator[tuple[Index, Index]]:
+    """Where each block lies in the input and in the output. It is whole images, or a strip.
+
+    A row has `depth` elements for each tap.
+    """
     down, across = patches.positions(*images.shape[1:3])
-    line = across * images.shape[3] * patches.height * patches.width
+    line = across * depth * patches.height * patches.width
     if not torch_private.is_untraced(images) or len(images) * down * line <= BLOCK_ELEMENTS:
         yield (), ()
         return
@@ -83,9 +110,16 @@ def _interleaved(tensor: Tensor, dim: int, run: int) -> Tensor:
     return split.transpose(dim, dim + 1).reshape(shape).contiguous()
 
 
-def _groups(x: Tensor, solved: Solved, patches: Patches) -> list[tuple[Tensor, Solved]]:
+def _groups(
+    x: Tensor, solved: Solved, patches: Patches, method: Method
+) -> list[tuple[Tensor, Solved]]:
     """Each group's images and its part of the layer, with the inputs in this module's order."""
     taps, groups = patches.height * patches.width, patches.groups
+    images = x.permute(0, 2, 3, 1).chunk(groups, 3)
+    if method is Method.PIXELS:
+        by_tap = solved.curves.unflatten(0, (-1, taps)).transpose(1, 2).chunk(groups, 3)
+        wide = [Solved(part.flatten(2).contiguous()) for part in by_tap]
+        return list(zip(images, wide, strict=True))
     curves = _interleaved(solved.curves, 0, taps)
 
     def by_outputs(tensor: Tensor | None) -> list[Tensor | None]:
@@ -96,8 +130,13 @@ def _groups(x: Tensor, solved: Solved, patches: Patches) -> list[tuple[Tensor, S
     # The groups of a tied layer share its basis.
     own_curves = curves.chunk(groups, 2) if solved.coefficients is None else [curves] * groups
     parts = zip(own_curves, *[by_outputs(tensor) for tensor in solved[1:]], strict=True)
-    images = x.permute(0, 2, 3, 1).chunk(groups, 3)
     return [(own, Solved(*part)) for own, part in zip(images, parts, strict=True)]
+
+
+def _depth(images: Tensor, own: Solved, patches: Patches, method: Method) -> int:
+    if method is Method.PIXELS:
+        return own.curves.shape[2] // (patches.height * patches.width)
+    return images.shape[3]
 
 
 def _channels_first(parts: list[Tensor]) -> Tensor:
@@ -106,20 +145,29 @@ def _channels_first(parts: list[Tensor]) -> Tensor:
 
 
 def convolve(
-    on_rows: Callable[[Tensor, Solved], Tensor], x: Tensor, solved: Solved, patches: Patches
+    on_rows: Callable[[Tensor, Solved], Tensor],
+    x: Tensor,
+    solved: Solved,
+    patches: Patches,
+    method: Method,
 ) -> Tensor:
     """Convolves x of ``(images, channels, height, width)``. The inputs are in nn.Conv's order.
 
-    `on_rows` applies one group's part of the layer to a matrix of patches.
+    `on_rows` applies one group's part of the layer to a matrix of patches or pixels.
     """
     results, grid = [], patches.positions(*x.shape[2:])
-    for images, own in _groups(x, solved, patches):
+    for images, own in _groups(x, solved, patches, method):
         y = None
-        for source, target in _blocks(images, patches):
+        for source, target in _blocks(images, patches, _depth(images, own, patches, method)):
             block = _at(images, source).to(own.curves.dtype).contiguous()
-            rows = on_rows(_unfold(block, patches), own).to(x.dtype)
-            part = rows.view(block.shape[0], *patches.positions(*block.shape[1:3]), rows.shape[1])
-            y = _added(y, part, target, (x.shape[0], *grid, rows.shape[1]))
+            if method is Method.PIXELS:
+                part = _sum_taps(on_rows(block.flatten(0, 2), own), block, patches)
+            else:
+                rows = on_rows(_unfold(block, patches), own)
+                part = rows.view(
+                    block.shape[0], *patches.positions(*block.shape[1:3]), rows.shape[1]
+                )
+            y = _added(y, part.to(x.dtype), target, (x.shape[0], *grid, part.shape[3]))
         assert y is not None
         results.append(y)
     return _channels_first(results)
@@ -131,18 +179,28 @@ def convolve_backward(
     x: Tensor,
     solved: Solved,
     patches: Patches,
+    method: Method,
 ) -> Grads:
-    """The gradients of x, the curves and the coefficients, which `on_rows` gives for patches."""
+    """The gradients of x, the curves and the coefficients, which `on_rows` gives for rows."""
     by_group, dtype = [], solved.curves.dtype
-    parts = zip(grad.chunk(patches.groups, 1), _groups(x, solved, patches), strict=True)
+    parts = zip(grad.chunk(patches.groups, 1), _groups(x, solved, patches, method), strict=True)
     for own_grad, (images, own) in parts:
         grads: Grads = [None] * 3
-        for source, target in _blocks(images, patches):
+        for source, target in _blocks(images, patches, _depth(images, own, patches, method)):
             block = _at(images, source).to(dtype).contiguous()
-            rows = _at(own_grad.permute(0, 2, 3, 1), target).reshape(-1, own_grad.shape[1])
-            found = on_rows(rows.to(dtype), _unfold(block, patches), own)
+            incoming = _at(own_grad.permute(0, 2, 3, 1), target).to(dtype)
+            if method is Method.PIXELS:
+                found = on_rows(_spread_taps(incoming, patches), block.flatten(0, 2), own)
+            else:
+                found = on_rows(
+                    incoming.reshape(-1, incoming.shape[3]), _unfold(block, patches), own
+                )
             if found[0] is not None:
-                grads[0] = _added(grads[0], _fold(found[0], block, patches), source, images.shape)
+                is_whole = method is Method.PIXELS
+                found[0] = (
+                    found[0].view(block.shape) if is_whole else _fold(found[0], block, patches)
+                )
+                grads[0] = _added(grads[0], found[0], source, images.shape)
             for index in (1, 2):
                 total, part = grads[index], found[index]
                 grads[index] = part if total is None or part is None else total + part
@@ -155,6 +213,11 @@ def convolve_backward(
     if solved.coefficients is not None and of_curves:
         of_curves = [sum(of_curves[1:], of_curves[0])]
     channels = x.shape[1] // patches.groups
+    if method is Method.PIXELS:  # This gives the curves the shape that they have over patches.
+        taps = patches.height * patches.width
+        of_curves = [
+            t.unflatten(2, (taps, -1)).permute(2, 0, 1, 3).flatten(0, 1) for t in of_curves
+        ]
     return [
         _channels_first(of_x).to(x.dtype) if of_x else None,
         _interleaved(torch.cat(of_curves, 2), 0, channels) if of_curves else None,

@@ -87,7 +87,6 @@ class Kept(NamedTuple):
     """What a forward pass hands to its backward pass, which recomputes whatever is None."""
 
     curves: Tensor | None = None
-    features: Tensor | None = None  # a tied layer's basis at x
     plans: Tensor | None = None  # the bytes of the CPU table's grids and sorted rows
 
 

@@ -82,7 +82,7 @@ class SolvedLayer(Operator):
         self, backend: Backend, operands: SolvedOperands, plan: Plan
     ) -> tuple[Tensor, Kept]:
         x = operands.x
-        y, _ = backend.apply(shapes.arranged(x, x, plan), Solved(*operands[1:]), plan.spec)
+        y = backend.apply(shapes.arranged(x, x, plan), Solved(*operands[1:]), plan.spec)
         return shapes.restored(y, x, plan), Kept()
 
     def backward(

@@ -86,9 +86,9 @@ class Backend(ABC):
 
     @abstractmethod
     def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """``bias[o] + sum_ij control_y[o, i, j] basis_ij(x[:, i])``, and any features to keep.
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
+        """``bias[o] + sum_ij control_y[o, i, j] basis_ij(x[:, i])``.
 
         The curves of one input in `basis` share their centres and kernel.
         """
@@ -100,7 +100,7 @@ class Backend(ABC):
         x: Tensor,
         basis: Tensor,
         control_y: Tensor,
-        features: Tensor | None,
+        spec: Spec,
         wanted: WantedGradients,
     ) -> Grads:
         """The gradients of x, basis and control_y. A shared field's may lie in any curve."""
@@ -108,6 +108,10 @@ class Backend(ABC):
     def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
         """What `forward` does with a summed layer."""
         return MethodChoice("exact", f"the {self.name} backend has only the exact method")
+
+    def convolution_method(self, x: Tensor, solved: Solved, spec: Spec) -> convolution.Method:
+        """How a convolution runs. Its two passes need not agree."""
+        return convolution.Method.PATCHES
 
     def solve_layer(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> Solved:
         if spec.layout == "tied":
@@ -126,41 +130,44 @@ class Backend(ABC):
             for grad, own in zip(grads, neurons, strict=True)
         ]
 
-    def apply(self, x: Tensor, solved: Solved, spec: Spec) -> tuple[Tensor, Tensor | None]:
-        """A solved layer's output, and any features to keep."""
-        if spec.patches is not None:
+    def _method_over_rows(self, x: Tensor, solved: Solved, spec: Spec) -> convolution.Method | None:
+        """How a convolution becomes rows, or None if the steps take x as it is."""
+        if spec.patches is None:
+            return None
+        method = self.convolution_method(x, solved, spec)
+        return None if method is convolution.Method.IMAGES else method
+
+    def apply(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
+        """A solved layer's output."""
+        if (method := self._method_over_rows(x, solved, spec)) is not None:
 
             def on_rows(rows: Tensor, part: Solved) -> Tensor:
-                return self.apply(rows, part, spec._replace(patches=None))[0]
+                return self.apply(rows, part, spec._replace(patches=None))
 
-            return convolution.convolve(on_rows, x, solved, spec.patches), None
+            assert spec.patches is not None
+            return convolution.convolve(on_rows, x, solved, spec.patches, method)
         if solved.coefficients is None:
-            return self.evaluate(x, solved.curves, spec), None
-        return self.tied(x, solved.curves, solved.coefficients, solved.bias)
+            return self.evaluate(x, solved.curves, spec)
+        return self.tied(x, solved.curves, solved.coefficients, solved.bias, spec)
 
     def apply_backward(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        solved: Solved,
-        spec: Spec,
-        wanted: WantedGradients,
-        features: Tensor | None = None,
+        self, grad: Tensor, x: Tensor, solved: Solved, spec: Spec, wanted: WantedGradients
     ) -> Grads:
         """The gradients of x, the curves and the coefficients."""
-        if spec.patches is not None:
+        if (method := self._method_over_rows(x, solved, spec)) is not None:
 
             def on_rows(grad: Tensor, rows: Tensor, part: Solved) -> Grads:
                 return self.apply_backward(grad, rows, part, spec._replace(patches=None), wanted)
 
-            return convolution.convolve_backward(on_rows, grad, x, solved, spec.patches)
+            assert spec.patches is not None
+            return convolution.convolve_backward(on_rows, grad, x, solved, spec.patches, method)
         curves, coefficients, _, slopes = solved
         if coefficients is None:
             return [*self.evaluate_backward(grad, x, curves, spec, wanted), None]
         if slopes is None or not wanted.x:
-            return self.tied_backward(grad, x, curves, coefficients, features, wanted)
+            return self.tied_backward(grad, x, curves, coefficients, spec, wanted)
         grad, wide_x = grad.to(slopes.dtype), x.to(slopes.dtype)  # The sum is then rounded once.
-        grad_x, *others = self.tied_backward(grad, wide_x, curves, coefficients, features, wanted)
+        grad_x, *others = self.tied_backward(grad, wide_x, curves, coefficients, spec, wanted)
         assert grad_x is not None
         return [
             grad_x.addmm_(grad, slopes).to(x.dtype),
@@ -172,8 +179,7 @@ class Backend(ABC):
     ) -> tuple[Tensor, Kept]:
         """A layer's output, and what is worth keeping for `backward`."""
         solved = self.solve_layer(Neurons.of(parameters), bias, spec)
-        y, features = self.apply(x, solved, spec)
-        return y, Kept(solved.curves, features)
+        return self.apply(x, solved, spec), Kept(solved.curves)
 
     def backward(
         self,
@@ -223,9 +229,7 @@ class Backend(ABC):
         asked = WantedGradients(
             want_x, any(of_basis), any(want_kernel[:2]), want_values or moves_line
         )
-        grad_x, grad_basis, grad_y = self.apply_backward(
-            grad, x, solved, spec, asked, kept.features
-        )
+        grad_x, grad_basis, grad_y = self.apply_backward(grad, x, solved, spec, asked)
         grads = self.solve_layer_backward(grad_basis, neurons, spec, of_basis)
         if slopes is not None and grads[0] is not None and grad_y is not None:
             grads[0] = grads[0] - (slopes[..., None] * grad_y).sum_to_size(grads[0].shape)

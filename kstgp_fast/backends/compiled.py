@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +9,6 @@ from torch import Tensor
 from .._core.curves import Grads, Neurons, Spec, curves_shape, point_count
 from .base import Backend, WantedGradients
 from .extension import native
-
-_FEATURES = Spec("features", "zero", "exact", 1.0)
 
 
 def address(tensor: Tensor | None) -> int:
@@ -32,24 +29,7 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
-def _row_chunks(size: int, first: Tensor, *others: Tensor | None) -> list[tuple[Any, ...]]:
-    """The tensors in pieces of at most `size` rows."""
-    if first.shape[0] <= size:
-        return [(first, *others)]
-    return [
-        tuple(t if t is None else t[start : start + size] for t in (first, *others))
-        for start in range(0, first.shape[0], size)
-    ]
-
-
 class CompiledBackend(Backend):
-    # A tied layer keeps up to this many features for its backward pass.
-    most_kept_features = 0
-    # The elements in one chunk of a tied layer's features.
-    feature_chunk = 1 << 19
-    # Its fewest and most rows. They make one float32 sum, whose error grows with equal terms.
-    feature_chunk_rows = (256, 4096)
-
     def __init__(self) -> None:
         self._dtypes = {torch.float32: native.Dtype.float32, torch.float64: native.Dtype.float64}
         self._layouts = dict(native.Layout.__members__)
@@ -101,68 +81,6 @@ class CompiledBackend(Backend):
         if grad_x is not None and grad_x.dtype != x.dtype:
             grad_x = grad_x.to(x.dtype)
         return [grad_x, grad_curves]
-
-    # The products below use out= or work in place, which also keeps autocast away from them.
-    def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        dense_x, matrix = dense(x, basis.dtype), control_y.flatten(1).T
-        y = dense_x.new_empty((x.shape[0], control_y.shape[0]))
-        size = self._chunk_rows(x.shape[0], matrix.shape[0])
-        for own_x, own_y in _row_chunks(size, dense_x, y):
-            features = self._features(own_x, basis)
-            if bias is None:
-                torch.mm(features.T, matrix, out=own_y)
-            else:
-                torch.addmm(bias, features.T, matrix, out=own_y)
-        is_kept = x.shape[0] <= size and features.numel() <= self.most_kept_features
-        return dense(y, x.dtype), features if is_kept else None
-
-    def tied_backward(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        basis: Tensor,
-        control_y: Tensor,
-        features: Tensor | None,
-        wanted: WantedGradients,
-    ) -> Grads:
-        grad, dense_x = dense(grad, basis.dtype), dense(x, basis.dtype)
-        matrix = control_y.flatten(1).T
-        grad_x = torch.empty_like(dense_x) if wanted.x else None
-        grad_y = control_y.new_empty(control_y.shape) if wanted.control_y else None
-        grad_basis = None
-        chunks = _row_chunks(self._chunk_rows(x.shape[0], matrix.shape[0]), dense_x, grad, grad_x)
-        for index, (own_x, own_grad, own_grad_x) in enumerate(chunks):
-            buffer = None
-            if grad_y is not None:
-                buffer = self._features(own_x, basis) if features is None else features
-                grad_y.flatten(1).addmm_(own_grad.T, buffer.T, beta=min(index, 1))
-            if not (wanted.x or wanted.curves):
-                continue
-            if buffer is None or buffer is features:  # Kept features may serve a second backward.
-                buffer = own_x.new_empty((matrix.shape[0], own_x.shape[0]))
-            torch.mm(matrix, own_grad.T, out=buffer)
-            found = self._backward(_FEATURES, buffer, own_x, basis, own_grad_x, wanted)
-            if found is not None:
-                grad_basis = found if grad_basis is None else grad_basis.double() + found
-        return [
-            None if grad_x is None else dense(grad_x, x.dtype),
-            None if grad_basis is None else dense(grad_basis, basis.dtype),
-            grad_y,
-        ]
-
-    def _chunk_rows(self, rows: int, features: int) -> int:
-        fewest, most = self.feature_chunk_rows
-        if rows <= most and rows * features <= self.most_kept_features:
-            return rows
-        size = min(max(self.feature_chunk // max(features, 1), fewest), most)
-        # 16 rows more than a power of two keep the features' rows apart in the cache.
-        return size // 32 * 32 + 16
-
-    def _features(self, x: Tensor, basis: Tensor) -> Tensor:
-        shape = (basis.shape[0] * basis.shape[2], x.shape[0])
-        return self._forward(_FEATURES, x, basis, shape)
 
     def _forward(self, spec: Spec, x: Tensor, curves: Tensor, shape: Sequence[int]) -> Tensor:
         y, curves = x.new_empty(shape), curves.contiguous()

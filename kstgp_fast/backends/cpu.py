@@ -8,14 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import checks
-from .._core.curves import Grads, Kept, Neurons, Parameters, Spec, curves_shape
+from .._core import checks, convolution
+from .._core.curves import Grads, Kept, Neurons, Parameters, Patches, Solved, Spec, curves_shape
 from . import extension
 from .base import MethodChoice
-from .compiled import CompiledBackend, address, dense
+from .compiled import address, dense
+from .cpu_tied import TiedCpuBackend
 from .extension import native
 
 INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
+
+# These are in units of a table's work for one row and neuron: for cutting out one element of a
+# patch and finding its cell, and for shifting one tap's share of an output.
+_CELL_COST, _SHIFT_COST = 36, 6
+_FEWEST_PIXEL_ROWS = 256  # Fewer rows seldom pay for a table.
 
 
 def instruction_sets() -> list[str]:
@@ -69,11 +75,29 @@ def _dense_operands(
     return [t if t is None else t.contiguous() for t in tensors]
 
 
-class CpuBackend(CompiledBackend):
+def _pixels_are_cheaper(x_shape: torch.Size, all_outputs: int, patches: Patches) -> bool:
+    """Whether a table gains by finding each pixel's cell once, for all the taps.
+
+    It pays for that with the pixels near the edge, whose other taps lie outside the result.
+    """
+    images, all_channels, *size = x_shape
+    (down, across), taps = patches.positions(*size), patches.height * patches.width
+    # A pixel that no patch holds must not reach the gradients, since it may be NaN.
+    holds_all = down >= patches.dilation_down and across >= patches.dilation_across
+    if not holds_all or patches.stride_down > 1 or patches.stride_across > 1:
+        return False
+    if taps == 1 or images * down * across < _FEWEST_PIXEL_ROWS:
+        return False
+    channels, outputs = all_channels // patches.groups, all_outputs // patches.groups
+    per_patch = channels * (outputs + _CELL_COST)
+    per_pixel = channels * (outputs + _CELL_COST / taps) + _SHIFT_COST * outputs
+    return size[0] * size[1] * per_pixel < down * across * per_patch
+
+
+class CpuBackend(TiedCpuBackend):
     """It makes one native call for each pass, since in a small layer Python is the main cost."""
 
     name = "cpu"
-    most_kept_features = 1 << 20
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__()
@@ -110,7 +134,7 @@ class CpuBackend(CompiledBackend):
         kept = address(curves), address(plans), call.plan_bytes
         if not native.cpu_layer(call.shape, addresses, y.data_ptr(), kept, *team):
             checks.kernel_values(*Neurons.of(parameters)[2:])
-        return y if x.dtype is like.dtype else y.to(x.dtype), Kept(curves, None, plans)
+        return y if x.dtype is like.dtype else y.to(x.dtype), Kept(curves, plans)
 
     def backward(
         self,
@@ -130,7 +154,7 @@ class CpuBackend(CompiledBackend):
         ]
         grads.append(like.new_empty(like.shape[0]) if wanted[6] else None)
         grad, team = dense(grad, like.dtype), (self._target, torch.get_num_threads())
-        curves, _, plans = [t if t is None else t.contiguous() for t in kept]
+        curves, plans = [t if t is None else t.contiguous() for t in kept]
         native.cpu_layer_backward(
             _layer_call(spec, x.shape, like.shape, like.dtype, self._target).shape,
             [0 if t is None else t.data_ptr() for t in operands],
@@ -145,6 +169,18 @@ class CpuBackend(CompiledBackend):
             found if found is None or own is None else found.sum_to_size(own.shape).to(own.dtype)
             for found, own in zip(grads, (x, *parameters, None), strict=True)
         ]
+
+    def convolution_method(self, x: Tensor, solved: Solved, spec: Spec) -> convolution.Method:
+        patches = spec.patches
+        assert patches is not None
+        if solved.coefficients is not None:
+            # The tied kernels know neither groups nor the lines that the coefficients leave out.
+            is_plain = patches.groups == 1 and solved.slopes is None and x.numel() > 0
+            return convolution.Method.IMAGES if is_plain else convolution.Method.PATCHES
+        may_table = spec.method != "exact" and solved.curves.dtype == torch.float32
+        if may_table and _pixels_are_cheaper(x.shape, solved.curves.shape[2], patches):
+            return convolution.Method.PIXELS
+        return convolution.Method.PATCHES
 
     def multiply_add_loop(self, steps: int) -> float:
         """Runs nothing but float32 multiply-adds on torch's threads, and returns their number."""

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import Neurons, Spec
+from .._core.curves import Grads, Neurons, Spec
 from . import extension
-from .compiled import CompiledBackend
+from .base import WantedGradients
+from .compiled import CompiledBackend, dense
 from .extension import native
 
 failure: str | None = None
@@ -24,6 +25,17 @@ else:
 
 # These are the values of Storage in csrc/cuda/driver.h.
 _STORAGE = {torch.float32: 0, torch.float64: 0, torch.float16: 1, torch.bfloat16: 2}
+_FEATURES = Spec("features", "zero", "exact", 1.0)
+
+
+def _row_chunks(size: int, first: Tensor, *others: Tensor | None) -> list[tuple[Any, ...]]:
+    """The tensors in pieces of at most `size` rows."""
+    if first.shape[0] <= size:
+        return [(first, *others)]
+    return [
+        tuple(t if t is None else t[start : start + size] for t in (first, *others))
+        for start in range(0, first.shape[0], size)
+    ]
 
 
 class CudaBackend(CompiledBackend):
@@ -31,8 +43,9 @@ class CudaBackend(CompiledBackend):
 
     # One call may take so many bytes for partial sums, or for matrices too large for registers.
     workspace_limit = 128 << 20
-    # Two chunks of features can be alive at once, which take another 128 MB in float64.
+    # Two chunks of a tied layer's features can be alive at once, which is 128 MB in float64.
     feature_chunk = 1 << 23
+    # A chunk's fewest and most rows. They make one float32 sum, whose error grows with equal terms.
     feature_chunk_rows = (32, 4096)
 
     def __init__(self, module: ModuleType) -> None:
@@ -57,6 +70,65 @@ class CudaBackend(CompiledBackend):
             )
             self._warned_of_table = True
         return super().evaluate(x, curves, spec)
+
+    # The products below use out= or work in place, which also keeps autocast away from them.
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
+        dense_x, matrix = dense(x, basis.dtype), control_y.flatten(1).T
+        y = dense_x.new_empty((x.shape[0], control_y.shape[0]))
+        size = self._chunk_rows(matrix.shape[0])
+        for own_x, own_y in _row_chunks(size, dense_x, y):
+            features = self._features(own_x, basis)
+            if bias is None:
+                torch.mm(features.T, matrix, out=own_y)
+            else:
+                torch.addmm(bias, features.T, matrix, out=own_y)
+        return dense(y, x.dtype)
+
+    def tied_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+    ) -> Grads:
+        grad, dense_x = dense(grad, basis.dtype), dense(x, basis.dtype)
+        matrix = control_y.flatten(1).T
+        grad_x = torch.empty_like(dense_x) if wanted.x else None
+        grad_y = control_y.new_empty(control_y.shape) if wanted.control_y else None
+        grad_basis = None
+        chunks = _row_chunks(self._chunk_rows(matrix.shape[0]), dense_x, grad, grad_x)
+        for index, (own_x, own_grad, own_grad_x) in enumerate(chunks):
+            buffer = None
+            if grad_y is not None:
+                buffer = self._features(own_x, basis)
+                grad_y.flatten(1).addmm_(own_grad.T, buffer.T, beta=min(index, 1))
+            if not (wanted.x or wanted.curves):
+                continue
+            if buffer is None:
+                buffer = own_x.new_empty((matrix.shape[0], own_x.shape[0]))
+            torch.mm(matrix, own_grad.T, out=buffer)
+            found = self._backward(_FEATURES, buffer, own_x, basis, own_grad_x, wanted)
+            if found is not None:
+                grad_basis = found if grad_basis is None else grad_basis.double() + found
+        return [
+            None if grad_x is None else dense(grad_x, x.dtype),
+            None if grad_basis is None else dense(grad_basis, basis.dtype),
+            grad_y,
+        ]
+
+    def _chunk_rows(self, features: int) -> int:
+        fewest, most = self.feature_chunk_rows
+        size = min(max(self.feature_chunk // max(features, 1), fewest), most)
+        # 16 rows more than a power of two keep the features' rows apart in the cache.
+        return size // 32 * 32 + 16
+
+    def _features(self, x: Tensor, basis: Tensor) -> Tensor:
+        shape = (basis.shape[0] * basis.shape[2], x.shape[0])
+        return self._forward(_FEATURES, x, basis, shape)
 
     def launch_solve(self, args: "native.SolveArgs", neurons: Neurons, backward: bool) -> None:
         self.run(neurons.control_y.device, self._kernels.solve, args, backward)

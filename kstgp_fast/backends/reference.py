@@ -105,10 +105,10 @@ class ReferenceBackend(Backend):
         return _backward(spec.layout, grad, (x, curves), (wanted.x, wanted.curves))
 
     def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, None]:
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
         y = _forward("tied", x, basis, control_y)
-        return (y if bias is None else y + bias).to(x.dtype).contiguous(), None
+        return (y if bias is None else y + bias).to(x.dtype).contiguous()
 
     def tied_backward(
         self,
@@ -116,7 +116,7 @@ class ReferenceBackend(Backend):
         x: Tensor,
         basis: Tensor,
         control_y: Tensor,
-        features: Tensor | None,
+        spec: Spec,
         wanted: WantedGradients,
     ) -> Grads:
         flags = (wanted.x, wanted.curves, wanted.control_y)
@@ -156,11 +156,11 @@ class StandardOperators(ReferenceBackend):
         return y.to(x.dtype)
 
     def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, None]:
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
         features = formulas.evaluate("tied", x.to(basis.dtype), basis, formulas.log1p_from_log)
         y = features.flatten(1) @ control_y.flatten(1).T
-        return (y if bias is None else y + bias).to(x.dtype), None
+        return (y if bias is None else y + bias).to(x.dtype)
 
 
 REFERENCE, STANDARD_OPERATORS = ReferenceBackend(), StandardOperators()

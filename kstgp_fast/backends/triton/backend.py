@@ -89,10 +89,10 @@ class TritonBackend(Backend):
         return (summed if _why_exact(x, curves, spec) else series).backward(*operands, wanted)
 
     def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None
-    ) -> tuple[Tensor, None]:
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
         bias = None if bias is None else bias.contiguous()
-        return tied.forward(x.contiguous(), basis.contiguous(), control_y, bias), None
+        return tied.forward(x.contiguous(), basis.contiguous(), control_y, bias)
 
     def tied_backward(
         self,
@@ -100,7 +100,7 @@ class TritonBackend(Backend):
         x: Tensor,
         basis: Tensor,
         control_y: Tensor,
-        features: Tensor | None,
+        spec: Spec,
         wanted: WantedGradients,
     ) -> Grads:
         if not (x.numel() and grad.numel()):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import math
 import mmap
 import subprocess
 import tempfile
@@ -12,7 +13,7 @@ from unittest import mock
 
 from kstgp_fast import backends
 from kstgp_fast._core.curves import field_count
-from kstgp_fast.backends import compiled, cpu
+from kstgp_fast.backends import compiled, cpu, cpu_tied
 from kstgp_fast.backends.base import Backend
 from kstgp_fast.backends.extension import native
 from native_build import cpu as cpu_rules
@@ -35,7 +36,11 @@ class RemoteKernels:
     def __init__(self):
         self.folder = tempfile.TemporaryDirectory()
         program, arena = Path(self.folder.name, "runner"), Path(self.folder.name, "arena")
-        sources = [steps.SOURCES / "cpu/kernels.cpp", steps.SOURCES / "cpu/driver.cpp"]
+        sources = [
+            *steps.SOURCES.glob("cpu/tied/*.cpp"),
+            steps.SOURCES / "cpu/kernels.cpp",
+            steps.SOURCES / "cpu/driver.cpp",
+        ]
         flags = [
             *steps.COMMON,
             *cpu_rules.KERNEL,
@@ -79,12 +84,38 @@ class RemoteKernels:
 
     def EvaluateArgs(self, dtype, layout, method, rows, inputs, outputs, inner, points, *rest):
         x = rows * (outputs if layout == native.Layout.channels else inputs)
-        y = rows * outputs * (inputs if layout == native.Layout.features else 1)
+        y = rows * outputs
         curves = inputs * field_count(points) * outputs
         arrays = zip(rest[:5], (x, curves, y, x, curves), strict=True)
         regions = [Region(address, count * element_bytes(dtype)) for address, count in arrays]
         sizes = (rows, inputs, outputs, inner, points)
         return [int(dtype), int(layout), int(method), *sizes, *regions, *map(int, rest[5:])]
+
+    def TiedShape(self, dtype, cauchy, cardinal, images, outputs, points, channels, *axes):
+        """The shape's fields, and the bytes of x, the basis, the coefficients, the bias and y."""
+        pixels, taps = (axes[0][k] * axes[1][k] for k in range(2))
+        positions = math.prod((n - (size - 1) * gap - 1) // step + 1 for n, size, step, gap in axes)
+        counts = (
+            images * channels * pixels,
+            channels * taps * field_count(points) * points,
+            outputs * channels * taps * (points if cardinal else points + 2),
+            outputs,
+            images * outputs * positions,
+        )
+        fields = [int(dtype), int(cauchy), int(cardinal), images, outputs, points, channels]
+        return [*fields, *axes[0], *axes[1]], [count * element_bytes(dtype) for count in counts]
+
+    def cpu_tied(self, shape, tensors, source, y, *team):
+        fields, sizes = shape
+        assert not source[0]
+        self.call("tied", [*fields, *map(Region, (*tensors, y), sizes)], *team)
+        return True
+
+    def cpu_tied_backward(self, shape, tensors, source, grad_y, grads, kernel_grads, *team):
+        fields, sizes = shape
+        assert not source[0]
+        regions = [*map(Region, (*tensors, grad_y), sizes), *map(Region, grads, sizes)]
+        self.call("tied_backward", [*fields, *regions, int(kernel_grads)], *team)
 
     def call(self, name, fields, _, threads):
         base = ctypes.addressof(ctypes.c_char.from_buffer(self.arena))
@@ -115,6 +146,9 @@ def activate():
     with (
         mock.patch.object(cpu, "native", remote_kernels()),
         mock.patch.object(compiled, "native", remote_kernels()),
+        mock.patch.object(cpu_tied, "native", remote_kernels()),
+        # The cached calls hold the extension's own shapes.
+        mock.patch.object(cpu_tied, "_call", cpu_tied._call.__wrapped__),
         mock.patch.object(cpu, "load", return_value=backend),
         # The runner knows the separate steps alone.
         mock.patch.multiple(cpu.CpuBackend, forward=Backend.forward, backward=Backend.backward),

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "../../../csrc/cpu/driver.h"
+#include "../../../csrc/cpu/tied/driver.h"
 
 using namespace kstgp;
 
@@ -42,6 +43,27 @@ EvaluateArgs evaluate_args() {
           address(),     address(),      address(),      next<bool>(), next<bool>()};
 }
 
+cpu::PatchAxis patch_axis() { return {next(), next(), next(), next()}; }
+cpu::TiedTensors tied_tensors() { return {address(), address(), address(), address()}; }
+
+void tied(bool backward, int threads) {
+  const cpu::TiedShape shape{next<Dtype>(),
+                             next<bool>(),
+                             next<bool>(),
+                             next(),
+                             next(),
+                             next<int>(),
+                             {next(), patch_axis(), patch_axis()}};
+  const cpu::TiedTensors tensors = tied_tensors();
+  const Address y = address();
+  if (!backward) {
+    cpu::tied_forward(shape, tensors, {}, y, 0, threads);
+    return;
+  }
+  const cpu::TiedTensors grads = tied_tensors();
+  cpu::tied_backward(shape, tensors, {}, y, grads, next<bool>(), 0, threads);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -55,6 +77,7 @@ int main(int, char** arguments) {
     if (call == "solve_backward") cpu::solve_backward(solve_args(), 0, threads);
     if (call == "evaluate") cpu::evaluate(evaluate_args(), 0, threads);
     if (call == "evaluate_backward") cpu::evaluate_backward(evaluate_args(), 0, threads);
+    if (call == "tied" || call == "tied_backward") tied(call != "tied", threads);
     if (call == "report_table") {
       const TableReport r = cpu::report_table(evaluate_args(), 0);
       for (const double field : {r.tabled_pairs, r.tabled_inputs, r.grid_nodes, r.outliers,

@@ -1,0 +1,250 @@
+// A tied layer's two passes. A thread makes the features of a chunk of inputs and a panel of rows
+// in its cache, and multiplies them at once. None is kept, so the backward makes them again.
+#pragma once
+
+#include "columns.h"
+#include "features.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// With at most this many outputs at a time, a pass fits in the smallest scratch block.
+constexpr Index kMostPassOutputs = 512;
+constexpr Index kChunkFeatures = 96;
+
+// What both passes need for one tile.
+template <class T>
+class TiedPass {
+ protected:
+  using V = Vec<T>;
+
+  TiedPass(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors, Tile tile,
+           Scratch& scratch)
+      : shape_(shape),
+        tensors_(tensors),
+        tile_(tile),
+        outputs_(tile.outputs.size()),
+        per_input_(shape.features()),
+        chunk_inputs_(smaller(larger(kChunkFeatures / per_input_, 1), tile.inputs.size())),
+        panel_rows_(smaller(kMostPanelRows / (outputs_ > 128 ? 2 : 1), tile.rows.size())),
+        y_grid_{shape.outputs, {1, 1, 1, 1}, {shape.x.positions(), 1, 1, 1}},
+        maker_(shape, tensors.basis, panel_rows_, scratch),
+        x_(Panel<T>::take(scratch, chunk_inputs_, panel_rows_)),
+        features_(Panel<T>::take(scratch, chunk_inputs_ * per_input_, panel_rows_)),
+        y_(Panel<T>::take(scratch, outputs_, panel_rows_)) {}
+
+  Index coefficient_stride() const { return shape_.inputs() * per_input_; }
+
+  T* first_coefficient(Address array, Index input) const {
+    return pointer<T>(array) + tile_.outputs.begin * coefficient_stride() + input * per_input_;
+  }
+
+  // The hardware does not follow one short run for each output. So while the features of a chunk's
+  // input number i are made, a share of those runs is fetched, for this chunk or a later one.
+  KSTGP_INLINE void prefetch_share(Address array, Range chunk, Index i, Index chunks_ahead) const {
+    const Index input = chunk.begin + chunks_ahead * chunk_inputs_;
+    if (!array || input >= tile_.inputs.end) return;
+    const T* first = first_coefficient(array, input);
+    const Index stride = coefficient_stride(), run = chunk.size() * per_input_;
+    for (Index o = i; o < outputs_; o += chunk.size()) {
+      for (Index k = 0; k < run; k += 64 / sizeof(T))
+        __builtin_prefetch(first + o * stride + k, 0, 2);
+    }
+  }
+
+  void report(Range rows, Range chunk) const {
+    cpu::report_progress(rows.size() * chunk.size() * per_input_ * (1 + outputs_ / 16));
+  }
+
+  const cpu::TiedShape& shape_;
+  const cpu::TiedTensors& tensors_;
+  const Tile tile_;
+  const Index outputs_, per_input_, chunk_inputs_, panel_rows_;
+  const cpu::PatchGrid y_grid_;
+  Features<T> maker_;
+  const Panel<T> x_, features_, y_;  // Their lanes run along the rows.
+};
+
+// y[r, o] += bias[o] + sum over the tile's i and j of coefficients[o, i, j] feature_ij(x[r, i])
+template <class T>
+struct TiedForward : TiedPass<T> {
+  TiedForward(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors, Tile tile,
+              Scratch scratch)
+      : TiedPass<T>(shape, tensors, tile, scratch) {}
+
+  void run(Address y) {
+    for_pieces(this->tile_.rows, this->panel_rows_, [&](Range rows) {
+      const PatchRows<T> x_rows(this->shape_.x, rows);
+      const int vectors = ceil_div(rows.size(), kLanes<T>);
+      start_from_bias(vectors);
+      for_pieces(this->tile_.inputs, this->chunk_inputs_, [&](Range chunk) {
+        x_rows.read(this->tensors_.x, chunk, this->x_);
+        for (Index i = 0; i < chunk.size(); ++i) {
+          this->prefetch_share(this->tensors_.coefficients, chunk, i, 0);
+          this->maker_.evaluate(chunk.begin + i, this->x_[i], vectors,
+                                this->features_.from(i * this->per_input_));
+        }
+        const Factors<T> coefficients{
+            this->first_coefficient(this->tensors_.coefficients, chunk.begin),
+            this->coefficient_stride(), 1};
+        multiply(coefficients, this->features_, this->y_, this->outputs_, vectors,
+                 chunk.size() * this->per_input_, true);
+        this->report(rows, chunk);
+      });
+      PatchRows<T>(this->y_grid_, rows).add(this->y_, y, this->tile_.outputs);
+    });
+  }
+
+ private:
+  void start_from_bias(int vectors) const {
+    const T* bias = this->tile_.inputs.begin ? nullptr : pointer<T>(this->tensors_.bias);
+    for (Index o = 0; o < this->outputs_; ++o) {
+      const Vec<T> start(bias ? bias[this->tile_.outputs.begin + o] : 0);
+      for (int v = 0; v < vectors; ++v) this->y_[o][v] = start;
+    }
+  }
+};
+
+// With g the gradient of y,
+//   feature_ij~[r] = sum over o of coefficients[o, i, j] g[r, o]
+//   coefficients~[o, i, j] = sum over r of g[r, o] feature_ij(x[r, i])
+// and Features takes the first on to x and the basis. A thread finishes all rows for a slab of
+// inputs whose sums fit in its scratch block, and then goes on to the next slab.
+template <class T>
+class TiedBackward : TiedPass<T> {
+ public:
+  using V = Vec<T>;
+
+  TiedBackward(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors,
+               const cpu::TiedTensors& grads, bool kernel_grads, Tile tile, Scratch scratch)
+      : TiedPass<T>(shape, tensors, tile, scratch),
+        grads_(grads),
+        kernel_grads_(kernel_grads),
+        longest_sum_(shape.cardinal ? this->panel_rows_ : kLongestSumOfTerms),
+        slab_inputs_(inputs_per_slab()),
+        grad_x_(Panel<T>::take(scratch, this->chunk_inputs_, this->panel_rows_)),
+        grad_features_(
+            Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, this->panel_rows_)),
+        g_by_rows_(Panel<T>::take(scratch, this->panel_rows_, this->outputs_)),
+        part_(Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, this->outputs_)),
+        totals_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, this->outputs_)),
+        lost_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, this->outputs_)),
+        coefficients_(
+            Panel<T>::take(scratch, this->outputs_, this->chunk_inputs_ * this->per_input_)),
+        basis_sums_(scratch.take<double>(slab_inputs_ * this->maker_.sum_count())),
+        bias_sums_(scratch.take<double>(this->outputs_)) {}
+
+  void run(Address grad_y) {
+    const Tile& tile = this->tile_;
+    const Index sum_count = this->maker_.sum_count();
+    for (Index o = 0; o < this->outputs_; ++o) bias_sums_[o] = 0;
+    for_pieces(tile.inputs, slab_inputs_, [&](Range slab) {
+      for (Index k = 0; k < slab.size() * sum_count; ++k) basis_sums_[k] = 0;
+      for_pieces(tile.rows, this->panel_rows_, [&](Range rows) {
+        if (!has_one_panel() || slab.begin == tile.inputs.begin) read_gradient(grad_y, rows);
+        if (grads_.bias && !slab.begin) add_to_bias_sums(rows);
+        const PatchRows<T> x_rows(this->shape_.x, rows);
+        for_pieces(slab, this->chunk_inputs_,
+                   [&](Range chunk) { run_chunk(x_rows, rows, chunk, chunk.begin - slab.begin); });
+      });
+      for (Index i = 0; grads_.basis && i < slab.size(); ++i) {
+        this->maker_.store(basis_sums_ + i * sum_count, grads_.basis, slab.begin + i);
+      }
+      if (!grads_.coefficients) return;
+      transpose<false>(totals_.elements(), totals_.element_stride(),
+                       this->first_coefficient(grads_.coefficients, slab.begin),
+                       this->coefficient_stride(), slab.size() * this->per_input_, this->outputs_);
+    });
+    for (Index o = 0; grads_.bias && !tile.inputs.begin && o < this->outputs_; ++o) {
+      pointer<T>(grads_.bias)[tile.outputs.begin + o] += T(bias_sums_[o]);
+    }
+  }
+
+ private:
+  // The rounding in a sum of terms is later multiplied by up to 1 / noise, so those sums are short.
+  static constexpr Index kLongestSumOfTerms = 32;
+  static constexpr Index kSlabBytes = 2 << 20;
+
+  bool has_one_panel() const { return this->tile_.rows.size() == this->panel_rows_; }
+
+  // One panel's gradient stays in the cache, so small slabs then cost nothing.
+  Index inputs_per_slab() const {
+    const Index line = (ceil_div(this->outputs_, V::kSize) | 1) * sizeof(V);
+    const Index bytes = 2 * this->per_input_ * line + this->maker_.sum_count() * sizeof(double);
+    const Index chunks = has_one_panel() ? 1 : larger(kSlabBytes / bytes / this->chunk_inputs_, 1);
+    return smaller(chunks * this->chunk_inputs_, this->tile_.inputs.size());
+  }
+
+  void read_gradient(Address grad_y, Range rows) const {
+    PatchRows<T>(this->y_grid_, rows).read(grad_y, this->tile_.outputs, this->y_);
+    if (!grads_.coefficients) return;
+    for (Index r = 0; r < rows.size(); ++r) g_by_rows_[r][(this->outputs_ - 1) / V::kSize] = V(0);
+    transpose<false>(this->y_.elements(), this->y_.element_stride(), g_by_rows_.elements(),
+                     g_by_rows_.element_stride(), this->outputs_, rows.size());
+  }
+
+  void add_to_bias_sums(Range rows) const {
+    for (Index o = 0; o < this->outputs_; ++o) {
+      V sum(0);
+      for (Index v = 0; v * V::kSize < rows.size(); ++v) sum += this->y_[o][v];
+      bias_sums_[o] += sum_lanes(sum);
+    }
+  }
+
+  // The chunk's first input is number `place` of its slab.
+  void run_chunk(const PatchRows<T>& x_rows, Range rows, Range chunk, Index place) {
+    const int vectors = ceil_div(rows.size(), V::kSize);
+    const Index per_input = this->per_input_, lines = chunk.size() * per_input;
+    const bool goes_on = grads_.x || grads_.basis;
+    if (goes_on) {
+      // In place, the outputs' lines could all fall in a few sets of the cache.
+      pack(this->first_coefficient(this->tensors_.coefficients, chunk.begin),
+           this->coefficient_stride(), coefficients_, this->outputs_, lines);
+      multiply(Factors<T>::of(coefficients_).transposed(), this->y_, grad_features_, lines, vectors,
+               this->outputs_);
+    }
+    x_rows.read(this->tensors_.x, chunk, this->x_);
+    for (Index i = 0; i < chunk.size(); ++i) {
+      const Panel<T> own = grads_.coefficients ? this->features_.from(i * per_input) : Panel<T>{};
+      if (has_one_panel()) this->prefetch_share(grads_.coefficients, chunk, i, 0);
+      this->maker_.evaluate(chunk.begin + i, this->x_[i], vectors, own);
+      if (!goes_on) continue;
+      this->prefetch_share(this->tensors_.coefficients, chunk, i, 1);
+      double* sums = grads_.basis ? basis_sums_ + (place + i) * this->maker_.sum_count() : nullptr;
+      this->maker_.backward(grad_features_.from(i * per_input), grad_x_[i], sums, kernel_grads_);
+    }
+    if (grads_.x) x_rows.add(grad_x_, grads_.x, chunk);
+    if (grads_.coefficients) add_to_coefficient_sums(rows, place * per_input, lines);
+    this->report(rows, chunk);
+  }
+
+  // Short sums over rows are added up by Kahan's method, since equal rows all round the same way.
+  void add_to_coefficient_sums(Range rows, Index first_line, Index lines) const {
+    const Index vectors = ceil_div(this->outputs_, V::kSize);
+    const Panel<T> totals = totals_.from(first_line), lost = lost_.from(first_line);
+    for_pieces({0, rows.size()}, longest_sum_, [&](Range some) {
+      const Index earlier = rows.begin + some.begin - this->tile_.rows.begin;
+      multiply(Factors<T>::of(this->features_).from(0, some.begin), g_by_rows_.from(some.begin),
+               earlier ? part_ : totals, lines, vectors, some.size());
+      if (!earlier) return;
+      const bool is_second = earlier == longest_sum_;
+      for (Index line = 0; line < lines; ++line) {
+        V *total = totals[line], *error = lost[line], *part = part_[line];
+        for (Index v = 0; v < vectors; ++v) {
+          const V corrected = is_second ? part[v] : part[v] - error[v], next = total[v] + corrected;
+          error[v] = (next - total[v]) - corrected;
+          total[v] = next;
+        }
+      }
+    });
+  }
+
+  const cpu::TiedTensors& grads_;
+  const bool kernel_grads_;
+  const Index longest_sum_, slab_inputs_;
+  const Panel<T> grad_x_, grad_features_;            // Their lanes run along the rows.
+  const Panel<T> g_by_rows_, part_, totals_, lost_;  // Their lanes run along the outputs.
+  const Panel<T> coefficients_;
+  double *const basis_sums_, *const bias_sums_;
+};
+
+}  // namespace kstgp::KSTGP_TARGET

@@ -1,0 +1,98 @@
+// Transposes blocks of matrices, through squares of registers where they fit.
+#pragma once
+
+#include "../interleave.h"
+#include "../scratch.h"
+
+namespace kstgp::KSTGP_TARGET {
+
+// One of the two results of trading blocks of lanes between two vectors: the first gets the even
+// blocks of both, and the second the odd ones.
+template <int Block, bool Second>
+struct TradedBlocks {
+  static constexpr int of(int lane) {
+    const int first = lane & Block ? kLanes<float> + lane - Block : lane;
+    return Second ? first + Block : first;
+  }
+};
+
+template <int Block = 1>
+KSTGP_INLINE void transpose_square(Vec<float>* lines) {
+  _Pragma("GCC unroll 16") for (int k = 0; k < kLanes<float>; ++k) {
+    if (k & Block) continue;
+    const Vec<float> a = lines[k], b = lines[k + Block];
+    lines[k] = shuffle<TradedBlocks<Block, false>>(a, b);
+    lines[k + Block] = shuffle<TradedBlocks<Block, true>>(a, b);
+  }
+  if constexpr (2 * Block < kLanes<float>) transpose_square<2 * Block>(lines);
+}
+
+// Lane k of the result is the sum of the lanes of lines[k]. It overwrites the lines.
+template <int Block = 1>
+KSTGP_INLINE Vec<float> sum_square(Vec<float>* lines) {
+  _Pragma("GCC unroll 16") for (int k = 0; k < kLanes<float>; k += 2 * Block) {
+    const Vec<float> a = lines[k], b = lines[k + Block];
+    lines[k] = shuffle<TradedBlocks<Block, false>>(a, b) + shuffle<TradedBlocks<Block, true>>(a, b);
+  }
+  if constexpr (2 * Block < kLanes<float>) return sum_square<2 * Block>(lines);
+  return lines[0];
+}
+
+// totals[k] += the sum of the lanes of lines[k]
+template <class T>
+KSTGP_INLINE void add_lane_sums(const Vec<T>* lines, int count, double* totals) {
+  int first = 0;
+  if constexpr (sizeof(T) == 4) {
+    for (; first + kLanes<T> <= count; first += kLanes<T>) {
+      Vec<T> square[kLanes<T>];
+      _Pragma("GCC unroll 16") for (int k = 0; k < kLanes<T>; ++k) square[k] = lines[first + k];
+      const Vec<T> sums = sum_square(square);
+      for (int k = 0; k < kLanes<T>; ++k) totals[first + k] += sums.lanes()[k];
+    }
+  }
+  for (; first < count; ++first) totals[first] += sum_lanes(lines[first]);
+}
+
+// target[column, line] = source[line, column], or += with Add.
+template <bool Add, class T>
+KSTGP_LOOP void transpose(const T* source, Index source_stride, T* target, Index target_stride,
+                          Index lines, Index columns) {
+  using V = Vec<T>;
+  Index whole_lines = 0, whole_columns = 0;
+  if constexpr (sizeof(T) == 4) {
+    whole_lines = lines / V::kSize * V::kSize, whole_columns = columns / V::kSize * V::kSize;
+    for (Index column = 0; column < whole_columns; column += V::kSize) {
+      for (Index line = 0; line < whole_lines; line += V::kSize) {
+        V square[V::kSize];
+        const T* from = source + line * source_stride + column;
+        _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, from += source_stride) {
+          square[k] = V::load(from);
+        }
+        transpose_square(square);
+        T* to = target + column * target_stride + line;
+        _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, to += target_stride) {
+          (Add ? V::load(to) + square[k] : square[k]).store(to);
+        }
+      }
+    }
+  }
+  const auto move = [&](Index line, Index column) {
+    T& element = target[column * target_stride + line];
+    const T value = source[line * source_stride + column];
+    element = Add ? element + value : value;
+  };
+  for (Index line = whole_lines; line < lines; ++line) {
+    for (Index column = 0; column < whole_columns; ++column) move(line, column);
+  }
+  if (lines < columns - whole_columns) {  // The longer loop goes inside.
+    for (Index line = 0; line < lines; ++line) {
+      for (Index column = whole_columns; column < columns; ++column) move(line, column);
+    }
+    return;
+  }
+  for (Index column = whole_columns; column < columns; ++column) {
+    for (Index line = 0; line < lines; ++line) move(line, column);
+  }
+}
+
+}  // namespace kstgp::KSTGP_TARGET
