@@ -2,8 +2,6 @@
 // cycles of a forward and a backward pass together, as measured on Zen 4 for one vector.
 #pragma once
 
-#include <cstdlib>
-
 #include "short_log_kernel.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -111,13 +109,17 @@ inline bool should_fuse(const LayerShape& shape) {
       !shape.inputs || shape.rows > kMostFusedRows || shape.points > kMostFusedPoints) {
     return false;
   }
-  if (const char* forced = getenv("KSTGP_FUSE")) return forced[0] == '1';
   const EvaluateArgs args = evaluate_args(shape, 0, 0, 0);
   if (shape.method == Method::kTable && table_may_serve(args, shape.rows, shape.outputs))
     return false;
   SolveArgs solve{};
   solve.points = shape.points, solve.alpha.data = !shape.cauchy;
-  const double apart = solve_cost(solve, shape.inputs * shape.outputs) +
+  // Stored curves and their gradients travel through memory, and farther once they outgrow the
+  // cache.
+  const Index neurons = shape.inputs * shape.outputs;
+  const bool are_cached = neurons * field_count(shape.points) * sizeof(float) < 1 << 20;
+  const double traffic = (are_cached ? 2500.0 : 5000.0) * neurons / 16;
+  const double apart = solve_cost(solve, neurons) + traffic +
                        shape.inputs * input_cost(args, shape.rows, shape.outputs);
   return fused_cost(shape, shape.inputs, shape.outputs) < apart;
 }

@@ -152,7 +152,7 @@ def test_operators_refuse_operands_that_do_not_fit_or_match_the_reference():
 
 
 SAVERS = {
-    "float32": lambda: kg.GPLinear(4, 3),
+    "float32": lambda: kg.GPLinear(4, 3, method="table"),  # A fused pass would keep no curves.
     "float64": lambda: kg.GPLinear(4, 3).double(),
     "tied": lambda: kg.GPLinear(4, 3, tied=True),
     "convolution": lambda: kg.GPConv1d(20, 3, 2),
@@ -161,7 +161,9 @@ SAVERS = {
 each_saver = pytest.mark.parametrize("build", SAVERS.values(), ids=SAVERS)
 
 
-@each_saver
+@pytest.mark.parametrize(
+    "build", [*SAVERS.values(), lambda: kg.GPLinear(4, 3)], ids=[*SAVERS, "fused"]
+)
 @pytest.mark.parametrize("change", [torch.Tensor.half, lambda values: values[:1].clone()])
 def test_parameters_replaced_before_the_backward_are_refused(build, change):
     model = build()
@@ -278,6 +280,7 @@ def test_a_signal_handler_may_call_a_layer_in_the_middle_of_a_kernel():
     assert seen[1] > 0  # The kernels flush denormals, and the handler does not.
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_flat_over_ten_thousand_steps():
     growth = run_python("""
@@ -300,6 +303,7 @@ def test_memory_is_flat_over_ten_thousand_steps():
     assert int(growth) < 256  # 1 MB of small pages, or 100 bytes a step
 
 
+@pytest.mark.slow
 def test_four_processes_with_loader_workers_agree_and_write_nothing(tmp_path):
     code = """
         import torch, kstgp_fast as kg

@@ -111,7 +111,6 @@ class TableBatch {
 
   // A panel takes half of a usual level-2 cache, and the panels are as even as they can be.
   static int panel_width(Index rows, Index vectors) {
-    if (const char* forced = getenv("KSTGP_W")) return smaller(vectors, atoi(forced));
     const Index widest = smaller(larger(2 * kBlockRows / rows, 2), kWidestPanel);
     return ceil_div(vectors, ceil_div(vectors, widest));
   }

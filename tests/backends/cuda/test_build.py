@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from kstgp_fast._core.curves import Spec
 from kstgp_fast.backends import cuda
 from native_build import cuda as rules
 from native_build import steps
@@ -99,6 +100,8 @@ def test_without_a_gpu_a_real_launch_raises():
     if not cuda.kernels.why_unusable(0):
         pytest.skip("there is a GPU")
     x, curves = torch.zeros(4, 2), torch.zeros(2, 16, 3)
-    args = cuda.load()._evaluate_args("summed", "exact", x, curves, torch.zeros(4, 3))
+    args = cuda.load()._evaluate_args(
+        Spec("summed", "linear", "exact", 1.0), x, curves, torch.zeros(4, 3)
+    )
     with pytest.raises(RuntimeError, match="CUDA error in"):
         cuda.kernels.evaluate(args, 0, False, (0, 0, 1, 1 << 20, lambda size: 0))

@@ -40,15 +40,14 @@ def test_cpu_tensors_go_to_the_cpu_kernels_beside_a_gpu(gpu_backends):
     assert kg.available_backends(GPU) == ["triton", "cuda", "reference"]
     backend = cpu.load()
     with (
-        mock.patch.object(backend, "launch_evaluate", wraps=backend.launch_evaluate) as launch,
+        mock.patch.object(backend, "forward", wraps=backend.forward) as forward,
+        mock.patch.object(backend, "backward", wraps=backend.backward) as backward,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("error")
         for layer in (kg.GPLinear(3, 2), kg.GPLinear(3, 2, tied=True), kg.GPActivation(3)):
-            launch.reset_mock()
-            # Three dimensions take the general route, which is the one that picks a backend.
             layer(torch.rand(2, 4, 3, requires_grad=True)).sum().backward()
-            assert {call.args[2] for call in launch.call_args_list} == {False, True}
+    assert forward.call_count == backward.call_count == 3
 
 
 def test_a_gpu_without_the_cuda_extension_gets_triton(gpu_backends):
