@@ -1,6 +1,6 @@
 """Every private torch call of the project, so that an upgrade has one file to check."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,13 +73,22 @@ def is_readable(tensors: Sequence[Tensor | None]) -> bool:
     """Whether they are untraced, and their memory holds their values.
 
     That of a lazily negated view, such as the imaginary part of a conjugate, has the wrong sign.
+    A tensor that has outlived a torch.func transform keeps its wrapper, which has no memory.
     """
     if _is_tracing():
         return False
+    is_wrapped = _functorch.is_functorch_wrapped_tensor
     for t in tensors:
-        if t is not None and (type(t) not in _ORDINARY_TYPES or t.is_meta or t.is_neg()):
+        if t is not None and (
+            type(t) not in _ORDINARY_TYPES or t.is_meta or t.is_neg() or is_wrapped(t)
+        ):
             return False
     return True
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """A Function's `apply` for readable tensors, without its costly preparations for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

@@ -46,7 +46,6 @@ def call(operator: Operator, operands: Any, options: Any, known: Tensor | None =
     A caller that has the result already passes it as `known`, and only gains its gradient.
     """
     route = choose_route(operands)
-    result: Tensor
     if route is Route.DIRECT:
         keeps = torch.is_grad_enabled()
         plan, signature = remembered_plan(operator, operands, options, keeps)
@@ -54,14 +53,13 @@ def call(operator: Operator, operands: Any, options: Any, known: Tensor | None =
         if not keeps:
             return operator.forward(backend, operands, plan)[0]
         details = operator, operands, options, plan, signature, backend, known
-        result = _Direct.apply(*operands, details)
-        return result
+        return _apply_direct(*operands, details)
     plan = operator.check(operands, options)
     if route is Route.FORMULAS:
         return operator.forward(REFERENCE, operands, plan)[0]
     if operator.exports_standard_operators and torch_private.is_exporting_or_jit_tracing():
         return operator.forward(STANDARD_OPERATORS, operands, plan)[0]
-    result = operator.traced(*operands, *options)
+    result: Tensor = operator.traced(*operands, *options)
     return result
 
 
@@ -109,12 +107,15 @@ class _Direct(torch.autograd.Function):
         return *gradients(ctx, grad), None
 
 
+_apply_direct = torch_private.bare_apply(_Direct)
+
+
 def gradients(ctx: Any, grad: Tensor) -> Grads:
     """The backward pass of the direct and the traced route. A traced forward has no backend."""
     operator, options, plan, backend = ctx.call
     saved = saving.saved(ctx)
     count = len(saved) - len(Kept._fields)
-    operands, kept = operator.Operands._make(saved[:count]), Kept._make(saved[count:])
+    operands, kept = operator.Operands(*saved[:count]), Kept(*saved[count:])
     route, wanted = choose_route(saved, grad), ctx.needs_input_grad[:count]
     grads: Grads
     if route is Route.DIRECT and backend is not None:

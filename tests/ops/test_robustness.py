@@ -189,6 +189,17 @@ def test_saved_results_that_come_back_in_another_dtype_are_refused(build):
 
 
 @pytest.mark.parametrize("trained", [False, True])
+def test_a_tensor_that_outlived_its_transform_is_an_ordinary_input(trained):
+    layer, x, leaked = kg.GPLinear(4, 3), inputs(20, 4), []
+    torch.func.grad(lambda x: leaked.append(x + 0) or x.sum())(x)
+    with torch.set_grad_enabled(trained):
+        got, want = layer(leaked[0]), layer(x)
+    if trained:
+        got, want = (torch.autograd.grad(y.square().sum(), layer.control_y) for y in (got, want))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("trained", [False, True])
 def test_a_convolution_keeps_the_sign_of_negated_views(trained):
     layer, x = kg.GPConv1d(2, 3, 2), inputs(4, 2, 5)
 
