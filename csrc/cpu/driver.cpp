@@ -125,7 +125,8 @@ void evaluate_backward(const EvaluateArgs& args, int instruction_set, int thread
 }
 
 Index plan_bytes(const EvaluateArgs& args, int instruction_set) {
-  return kernels(instruction_set).plan_bytes(args, whole(args));
+  constexpr Index kMostBytes = 64 << 20;  // Beyond this, memory is worth more than a second sort.
+  return std::min(kernels(instruction_set).plan_bytes(args, whole(args)), kMostBytes);
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {
