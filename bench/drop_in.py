@@ -43,24 +43,11 @@ def _compare(title: str, calls: dict[str, Callable[[], object]], rounds: int = 9
 
 def layers() -> None:
     x, layer = 2 * torch.rand(1024, 64) - 1, kg.GPLinear(64, 64)
-    models = {
-        "nn.Linear": nn.Linear(64, 64),
+    models: dict[str, nn.Module] = {
         "GPLinear": layer,
-        "GPLinear, exact": kg.GPLinear(64, 64, method="exact"),
-        "GPLinear, tied": kg.GPLinear(64, 64, tied=True),
         "GPLinear, learn_kernel": kg.GPLinear(64, 64, learn_kernel=True),
-        "GPLinear, 12 points": kg.GPLinear(64, 64, 12),
-        "nn.GELU": nn.GELU(),
-        "GPActivation": kg.GPActivation(64),
     }
     _compare("1024 x 64 x 64, forward + backward", {n: _step(m, x) for n, m in models.items()})
-    images = 2 * torch.rand(32, 32, 16, 16) - 1
-    models = {
-        "nn.Conv2d": nn.Conv2d(32, 32, 3, padding=1),
-        "GPConv2d": kg.GPConv2d(32, 32, 3, padding=1),
-        "GPConv2d, tied": kg.GPConv2d(32, 32, 3, padding=1, tied=True),
-    }
-    _compare("32 x 32 x 16 x 16, 3 x 3", {n: _step(m, images) for n, m in models.items()}, 5)
     with torch.no_grad():
         models = {"GPLinear": layer, "frozen": kg.freeze(layer)}
         for rows in (1, 1024):

@@ -88,7 +88,7 @@ def is_readable(tensors: Sequence[Tensor | None]) -> bool:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """A Function's `apply` for readable tensors, without its costly preparations for torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
