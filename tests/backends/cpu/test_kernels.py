@@ -28,6 +28,15 @@ def test_kernel_value_is_within_a_few_roundings(cpu_route, dtype, alpha):
     assert (got[~normal] < 1e-34).all()
 
 
+@pytest.mark.parametrize("alpha", [2, 3, 3.5])
+def test_kernel_value_around_the_short_logarithms_limit(cpu_route, alpha):
+    """That logarithm rounds 1 + z first, and alpha multiplies the rounding."""
+    x, one = torch.logspace(-3, 2, 16000).view(-1, 16), torch.ones(16, 1)
+    got = F.gp_activation(x, 0 * one, one, one[:, 0], alpha * one[:, 0], 0 * one[:, 0])
+    want = torch.exp(-alpha * torch.log1p(x.double() ** 2 / (2 * alpha)))
+    assert (got - want).abs().max() < 4e-7
+
+
 @pytest.mark.parametrize("threads", [2, 5])
 @pytest.mark.parametrize("method", ["exact", "table"])
 @pytest.mark.parametrize("shape", [(9000, 1, 2), (40, 90, 7), (40, 1, 700), (700, 2, 33)])
