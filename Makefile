@@ -26,7 +26,7 @@ test-sanitize test-clang test-no-openmp: $(VENV)/requirements-dev.stamp
 	PYTHON=$(abspath $(BIN)/python) tools/variant.sh $(@:test-%=%) $(ARGS)
 
 test-neon: build
-	KSTGP_FAST_NEON=1 $(BIN)/python -m pytest -k cpu-neon $(ARGS)
+	KSTGP_FAST_NEON=1 $(BIN)/python -m pytest --slow -k cpu-neon $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)

@@ -28,5 +28,5 @@ git ls-files -z --cached --others --exclude-standard | xargs -0 cp -p --parents 
 cd "build/$name"
 "$python" setup.py --quiet build_ext --inplace
 export PYTHONPATH=$PWD
-"${run[@]}" "$python" -m pytest -q --capture=sys -k "$routes" "$@" \
+"${run[@]}" "$python" -m pytest -q --slow --capture=sys -k "$routes" "$@" \
   tests/backends/test_{contract,hard_inputs}.py tests/backends/cpu tests/ops/test_robustness.py

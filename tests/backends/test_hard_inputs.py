@@ -62,6 +62,7 @@ DEGENERATE_POINTS = {
 }
 
 
+@pytest.mark.slow
 @each_method
 @pytest.mark.parametrize("mean", ["zero", "linear"])
 @pytest.mark.parametrize("noise", [1e-6, 0])
@@ -154,6 +155,7 @@ def test_domain_far_from_zero(route, layout):
     assert oracle.error(got["control_x"], want["control_x"]) < 2e-4
 
 
+@pytest.mark.slow
 @each_layout
 @settings(max_examples=settings().max_examples // 4)
 @given(unit=st.floats(-9, 12).map(lambda e: 10**e), origin=st.sampled_from([0, 1, 50]))

@@ -13,6 +13,7 @@ from ..support.groups import LOOPBACK, PATIENCE, run_group, start_group
 from ..support.networks import network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "checks"), [(2, ranks.two_ranks), (3, ranks.three_ranks), (4, ranks.two_by_two)]
 )
@@ -43,6 +44,7 @@ def losses(text):
     return {int(step): loss for step, loss in re.findall(r"step (\d+)/\d+  loss (\S+)", text)}
 
 
+@pytest.mark.slow
 def test_a_killed_torchrun_job_fails_and_resumes_with_the_same_losses(tmp_path):
     settings = ["--steps=100000", "--log-every=1", "--save-every=4", "--rows=16", "--bf16"]
     saving = [*settings, f"--checkpoints={tmp_path / 'run'}"]

@@ -118,6 +118,7 @@ def test_a_trained_network_agrees_with_onnx_and_a_plain_formula(tmp_path):
     assert oracle.error(run(1e25 * x), model(1e25 * x)) < 1e-5
 
 
+@pytest.mark.slow
 def test_convolutions_and_activations_go_to_onnx(tmp_path):
     model = nn.Sequential(
         kg.GPConv2d(2, 4, 2, stride=2, padding=1, groups=2),

@@ -32,6 +32,7 @@ def uniform(rows=200, columns=3, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, (rows, columns))
 
 
+@pytest.mark.slow
 @parametrize_with_checks([KSTGPClassifier(epochs=6), KSTGPRegressor(epochs=9)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

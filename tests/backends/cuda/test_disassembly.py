@@ -46,6 +46,7 @@ def special_functions(code):
     return [code.count(opcode) for opcode in ("MUFU", "MUFU.LG2", "MUFU.EX2", "MUFU.RCP")]
 
 
+@pytest.mark.slow
 def test_machine_code(arch):
     """One test for each architecture, because disassembling takes seconds in each worker."""
     values = POINTS * ROWS
