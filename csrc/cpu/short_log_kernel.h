@@ -1,6 +1,6 @@
 // The rational quadratic kernel for a small alpha, on AVX-512. It takes the logarithm of 1 + z
 // after rounding it, which alpha magnifies, and reads both functions from tables that fit in
-// registers. A value is within 4e-7 for alpha up to kLargestShortLogAlpha.
+// registers. A value is within 5e-7 for alpha up to kLargestShortLogAlpha.
 #pragma once
 
 #include "vector_math.h"

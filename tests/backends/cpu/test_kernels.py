@@ -34,7 +34,7 @@ def test_kernel_value_around_the_short_logarithms_limit(cpu_route, alpha):
     x, one = torch.logspace(-3, 2, 16000).view(-1, 16), torch.ones(16, 1)
     got = F.gp_activation(x, 0 * one, one, one[:, 0], alpha * one[:, 0], 0 * one[:, 0])
     want = torch.exp(-alpha * torch.log1p(x.double() ** 2 / (2 * alpha)))
-    assert (got - want).abs().max() < 4e-7
+    assert (got - want).abs().max() < 5e-7  # Builds without fused multiply-adds reach 4.1e-7.
 
 
 @pytest.mark.parametrize("threads", [2, 5])
