@@ -45,6 +45,8 @@ def test_point_counts(cpu_route, points, kernel):
 @each_kernel
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_layer_has_its_gain_and_bias_and_saves_only_its_operands(cpu_route, kernel, threads):
+    if cpu_route.name == "cpu-neon":
+        pytest.skip("the emulator runs a pass as separate steps")
     torch.set_num_threads(threads)
     layer, x, saved = (
         roughened(kg.GPLinear(600, 3, kernel=kernel, method="exact")),

@@ -49,6 +49,8 @@ def test_cells_widen_away_from_the_points(cpu_route, kind, kernel):
 @pytest.mark.parametrize("change", ["none", "threads", "another address", "learned kernel"])
 def test_the_backward_takes_the_forwards_plan_where_it_still_fits(cpu_route, threads, change):
     """Overwriting x unnoticed shows whether the backward looked at it again."""
+    if cpu_route.name == "cpu-neon":
+        pytest.skip("the emulator runs a pass as separate steps")
     layer = kg.GPLinear(70, 20, method="table", learn_kernel=change == "learned kernel")
     x, grad = inputs(300, 70) * 0.8, torch.randn(300, 20)
     precise = copy.deepcopy(layer).double()
