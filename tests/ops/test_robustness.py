@@ -82,9 +82,8 @@ def test_extreme_values_give_a_result_or_an_error(cpu_route, shape, points, edit
         edited = tensor * value if multiply else torch.full_like(tensor, value)
         tensors[index] = torch.where(torch.rand_like(tensor) < share, edited, tensor)
     lengthscale, alpha, noise = tensors[3:]
-    valid = (
-        torch.stack(tensors[3:]).isfinite() & (lengthscale > 0) & (alpha > 0) & (noise >= 0)
-    ).all()
+    is_normal = torch.minimum(lengthscale, alpha) >= torch.finfo(torch.float32).tiny
+    valid = (torch.stack(tensors[3:]).isfinite() & is_normal & (noise >= 0)).all()
     leaves = [tensor.requires_grad_() for tensor in tensors[:trained]]
     with contextlib.nullcontext() if valid else pytest.raises(ValueError, match="must be finite"):
         y = F.gp_linear(*tensors, mean="linear", method="table")
