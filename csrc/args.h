@@ -11,6 +11,7 @@ using Address = std::uintptr_t;  // Tensor.data_ptr(); 0 marks a result that nob
 constexpr int kMaxPoints = 64;
 
 enum class Dtype { kFloat32, kFloat64 };
+static constexpr Index element_bytes(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 8; }
 
 // A solved layer is one "curves" array [inputs, field_count(points), outputs]. Its fields are
 // these four, then the centres, then the weights:

@@ -44,11 +44,6 @@ cpu::Kept kept_from(const KeptTuple& fields) {
   return std::apply([](auto... field) { return cpu::Kept{field...}; }, fields);
 }
 
-Index plan_bytes(const LayerShape& shape, int instruction_set) {
-  const Index bytes = cpu::plan_bytes(evaluate_args(shape, 0, 0, 0), instruction_set);
-  return bytes ? bytes + 128 : 0;
-}
-
 bool layer_forward(const LayerShape& shape, const Addresses& operands, Address y,
                    const KeptTuple& kept, int instruction_set, int threads) {
   return cpu::layer_forward(shape, tensors(operands), y, kept_from(kept), instruction_set, threads);
@@ -111,7 +106,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
-  module.def("cpu_plan_bytes", &plan_bytes);
+  module.def("cpu_may_table", &cpu::may_table);
   module.def("cpu_fuses", &cpu::fuses);
   module.def("cpu_layer", &layer_forward, without_gil);
   module.def("cpu_layer_backward", &layer_backward, without_gil);

@@ -15,7 +15,7 @@ class Accumulator {
   Accumulator(Address array, int copies, Dtype dtype, Index outer, Index middle, Index inner)
       : array_(array),
         copies_(copies),
-        element_bytes_(dtype == Dtype::kFloat32 ? 4 : 8),
+        element_bytes_(element_bytes(dtype)),
         middle_(middle),
         inner_(inner),
         size_(outer * middle * inner) {

@@ -53,10 +53,6 @@ bool run_solve(const Kernels& kernels, const SolveArgs& args, bool backward, int
   return valid;
 }
 
-Tile whole(const EvaluateArgs& args) {
-  return {{0, args.rows}, {0, args.inputs}, {0, args.outputs}};
-}
-
 // The cut that is cheapest with the copies of both passes counted.
 Partition partition_both(const Kernels& kernels, EvaluateArgs args, int threads) {
   args.grad_x = args.grad_curves = 1;
@@ -67,9 +63,10 @@ Partition partition_both(const Kernels& kernels, EvaluateArgs args, int threads)
 void run_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backward, int threads) {
   const EvaluateKernel kernel = backward ? kernels.evaluate_backward : kernels.evaluate;
   // Kept plans belong to their tiles, so both passes then take the same ones.
-  const Partition cut = args.plans_both_passes && kernels.plan_bytes(args, whole(args))
-                            ? partition_both(kernels, args, threads)
-                            : partition_evaluate(kernels, args, backward, threads);
+  const Partition cut =
+      args.plans_both_passes && kernels.table_may_serve(args, args.rows, args.outputs)
+          ? partition_both(kernels, args, threads)
+          : partition_evaluate(kernels, args, backward, threads);
   const Index plan_bytes = args.plan_bytes / cut.tasks() / 64 * 64;
   const Copies copies(args, backward, cut);
   const Accumulator y(args.y, copies.y, args.dtype, args.rows, 1, args.outputs);
@@ -122,11 +119,6 @@ void evaluate(const EvaluateArgs& args, int instruction_set, int threads) {
 
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads) {
   run_evaluate(kernels(instruction_set), args, true, threads);
-}
-
-Index plan_bytes(const EvaluateArgs& args, int instruction_set) {
-  constexpr Index kMostBytes = 64 << 20;  // Beyond this, memory is worth more than a second sort.
-  return std::min(kernels(instruction_set).plan_bytes(args, whole(args)), kMostBytes);
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {

@@ -21,19 +21,18 @@ void solve_backward(const SolveArgs& args, int instruction_set, int threads);
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads);
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads);
 
-// The room for the plans that a forward pass keeps for its backward pass. Any number of threads
-// share the same room, so those that split the outputs keep only some of their plans.
-Index plan_bytes(const EvaluateArgs& args, int instruction_set);
-
 // What a forward pass leaves for its backward pass, which computes again whatever is 0.
 struct Kept {
   Address curves;  // A forward pass needs them unless it is fused.
-  Address plans;   // These take 128 bytes more than plan_bytes() says.
+  Address plans;   // The threads share this room, and keep the table's plans that fit in it.
   Index plan_bytes;
 };
 
-// A whole pass: the solve and the evaluation. The forward returns as `solve` does.
+// These say, from the shapes alone, whether a pass is fused and whether a table may serve it.
 bool fuses(const LayerShape& shape, int instruction_set);
+bool may_table(const LayerShape& shape, int instruction_set);
+
+// A whole pass: the solve and the evaluation. The forward returns as `solve` does.
 bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Kept kept,
                    int instruction_set, int threads);
 void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y, Kept kept,

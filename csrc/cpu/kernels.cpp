@@ -56,7 +56,7 @@ extern const cpu::Kernels kKernels = {KSTGP_NAME(KSTGP_TARGET),
                                       fused_cost,
                                       solve_cost,
                                       input_cost,
-                                      plan_bytes,
+                                      table_may_serve,
                                       report_table,
                                       multiply_add_loop};
 

@@ -48,7 +48,7 @@ struct Kernels {
   // The estimates of cost.h: for solving so many neurons, and for one input of a tile.
   double (*solve_cost)(const SolveArgs&, Index neurons);
   double (*input_cost)(const EvaluateArgs&, Index rows, Index outputs);
-  Index (*plan_bytes)(const EvaluateArgs&, Tile);  // It is 0 where no table will serve the tile.
+  bool (*table_may_serve)(const EvaluateArgs&, Index rows, Index outputs);
   TableReport (*report_table)(const EvaluateArgs&, ScratchBlock);
   double (*multiply_add_loop)(Index steps);  // Returns how many float32 multiply-adds it did.
 };

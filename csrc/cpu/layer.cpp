@@ -27,11 +27,9 @@ SolveArgs solve_args(const LayerShape& shape, const LayerTensors& tensors, Addre
   return args;
 }
 
-Index element_bytes(const LayerShape& shape) { return shape.dtype == Dtype::kFloat32 ? 4 : 8; }
-
 Memory allocate_curves(const LayerShape& shape) {
   const Index count = shape.inputs * field_count(shape.points) * shape.outputs;
-  Memory curves = allocate(count * element_bytes(shape) + 1);
+  Memory curves = allocate(count * element_bytes(shape.dtype) + 1);
   if (!curves) throw std::bad_alloc();
   return curves;
 }
@@ -92,6 +90,11 @@ bool fuses(const LayerShape& shape, int instruction_set) {
   return kernels(instruction_set).should_fuse(shape);
 }
 
+bool may_table(const LayerShape& shape, int instruction_set) {
+  return kernels(instruction_set)
+      .table_may_serve(evaluate_args(shape, 0, 0, 0), shape.rows, shape.outputs);
+}
+
 bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address y, Kept kept,
                    int instruction_set, int threads) {
   if (fuses(shape, instruction_set)) {
@@ -124,7 +127,7 @@ void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Addres
   use_plans(evaluation, kept, instruction_set, threads, true);
   evaluate_backward(evaluation, instruction_set, threads);
   if (grads.bias) {  // The first input's levels carry the bias.
-    std::copy_n(grad_curves.get(), shape.outputs * element_bytes(shape),
+    std::copy_n(grad_curves.get(), shape.outputs * element_bytes(shape.dtype),
                 reinterpret_cast<char*>(grads.bias));
   }
   if (!of_neurons) return;

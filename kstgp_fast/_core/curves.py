@@ -9,6 +9,7 @@ four below, then the centres, then the weights (csrc/args.h has the same table):
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 LEVEL, SLOPE, LENGTHSCALE, ALPHA, CENTRES = range(5)
@@ -44,6 +45,17 @@ def point_count(curves: Tensor) -> int:
 def curves_shape(control_y_shape: Sequence[int], layout: str) -> tuple[int, int, int]:
     outputs, inputs, points = control_y_shape
     return inputs, field_count(points), points if layout == "tied" else outputs
+
+
+def plan_bytes(rows: int, inputs: int, points: int) -> int:
+    """The room for the CPU table's sorted rows and its grids, where those have an ordinary size.
+
+    Plans that do not fit are made again. Beyond 64 MB, memory is worth more than a second sort.
+    """
+    each_input = 6 * rows + (rows // 4096 + 2) * (64 * points + 512)
+    room = 256 + inputs * each_input
+    smaller = min if isinstance(room, int) else torch.sym_min  # The latter adds no guard.
+    return smaller(room, 64 << 20)
 
 
 class Neurons(NamedTuple):

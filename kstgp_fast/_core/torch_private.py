@@ -49,10 +49,6 @@ def is_batched_gradient(grad: Tensor) -> bool:
     return not torch.compiler.is_compiling() and _functorch.is_legacy_batchedtensor(grad)
 
 
-def is_exporting_or_jit_tracing() -> bool:
-    return is_exporting() or torch.jit.is_tracing()
-
-
 def _is_tracing() -> bool:
     return bool(
         torch.compiler.is_compiling()

@@ -57,9 +57,16 @@ def call(operator: Operator, operands: Any, options: Any, known: Tensor | None =
     plan = operator.check(operands, options)
     if route is Route.FORMULAS:
         return operator.forward(REFERENCE, operands, plan)[0]
-    if operator.exports_standard_operators and torch_private.is_exporting_or_jit_tracing():
+    is_stored = torch_private.is_exporting() or torch.jit.is_tracing()
+    if is_stored and operator.exports_standard_operators:
         return operator.forward(STANDARD_OPERATORS, operands, plan)[0]
-    result: Tensor = operator.traced(*operands, *options)
+    # A stored graph must not depend on what this release's backends keep.
+    may_keep = torch.compiler.is_compiling() and torch.is_grad_enabled() and not is_stored
+    result: Tensor
+    if may_keep and operator.keeps_when_compiled and operands[0].device.type == "cpu":
+        result = operator.traced_keeping(*operands, *options)[0]
+    else:
+        result = operator.traced(*operands, *options)
     return result
 
 
@@ -114,12 +121,12 @@ def gradients(ctx: Any, grad: Tensor) -> Grads:
     """The backward pass of the direct and the traced route. A traced forward has no backend."""
     operator, options, plan, backend = ctx.call
     saved = saving.saved(ctx)
-    count = len(saved) - len(Kept._fields)
-    operands, kept = operator.Operands(*saved[:count]), Kept(*saved[count:])
+    count = len(operator.Operands._fields)
+    operands, extras = operator.Operands(*saved[:count]), saved[count:]
     route, wanted = choose_route(saved, grad), ctx.needs_input_grad[:count]
     grads: Grads
     if route is Route.DIRECT and backend is not None:
-        grads = operator.backward(backend, grad, operands, kept, plan, wanted)
+        grads = operator.backward(backend, grad, operands, Kept(*extras), plan, wanted)
     elif route is Route.FORMULAS:
         kept = Kept()
         if backend is not None and choose_route((grad,)) is Route.DIRECT:
@@ -129,6 +136,8 @@ def gradients(ctx: Any, grad: Tensor) -> Grads:
                 kept = operator.recompute_kept(operands, plan)
         grads = operator.backward(REFERENCE, grad, operands, kept, plan, wanted)
     else:
-        found = operator.traced_backward(grad, wanted, *operands, *options)
+        # Only a traced forward leaves its extras in the form that the operator takes.
+        buffers = extras if backend is None else ()
+        found = operator.traced_backward(grad, wanted, buffers, *operands, *options)
         grads = saving.with_gaps(found, wanted)
     return grads

@@ -1,5 +1,6 @@
 """The operator of every trainable layer: summed, tied, per channel, or over patches."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,17 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import MEANS, METHODS, Grads, Kept, Neurons, Parameters, Spec
+from .._core.curves import (
+    MEANS,
+    METHODS,
+    Grads,
+    Kept,
+    Neurons,
+    Parameters,
+    Spec,
+    curves_shape,
+    plan_bytes,
+)
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
 from . import dispatch, shapes
@@ -64,6 +75,7 @@ class Layer(Operator):
 
     name = "curve_layer"
     Operands, Options = LayerOperands, LayerOptions
+    keeps_when_compiled = True
 
     def check(self, operands: LayerOperands, options: LayerOptions) -> Plan:
         checks.option("mean", options.mean, MEANS)
@@ -131,6 +143,16 @@ class Layer(Operator):
                 if found is not None and operand is not None:
                     grads[index] = found.reshape(operand.shape).to(operand.dtype)
         return grads
+
+    def kept_types(
+        self, operands: LayerOperands, plan: Plan
+    ) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        x, spec, shape = operands.x, plan.spec, operands.control_y.shape
+        outputs, inputs, points = shape if plan.channel_dim is None else (shape[0], 1, shape[1])
+        has_plans = spec.layout == "summed" and spec.patches is None and spec.method != "exact"
+        room = plan_bytes(math.prod(x.shape[:-1]), inputs, points) if has_plans else 0
+        stored = curves_shape((outputs, inputs, points), spec.layout)
+        return [(stored, checks.compute_dtype(x.dtype)), ((room,), torch.uint8)]
 
     def recompute_kept(self, operands: LayerOperands, plan: Plan) -> Kept:
         options = SolveOptions(plan.spec.layout, plan.spec.mean, plan.spec.gain)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._core.curves import Grads, Kept, Spec
@@ -32,9 +33,12 @@ class Operator(ABC):
     Options: ClassVar[Any]
     # Whether an exported graph holds torch's standard operators in place of this one.
     exports_standard_operators: ClassVar[bool] = False
+    # Whether it has `kept_types`, with which a compiled graph keeps what the direct route does.
+    keeps_when_compiled: ClassVar[bool] = False
 
     # The registered operators, which registration.py sets.
     traced: Any
+    traced_keeping: Any
     traced_backward: Any
 
     @abstractmethod
@@ -56,6 +60,10 @@ class Operator(ABC):
         wanted: Sequence[bool],
     ) -> Grads:
         """One entry for each operand: its gradient if that is wanted, and otherwise None."""
+
+    def kept_types(self, operands: Any, plan: Plan) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype that any backend would give each field of Kept."""
+        return []
 
     def recompute_kept(self, operands: Any, plan: Plan) -> Kept:
         """What `forward` keeps, but with a graph, for a backward pass that is differentiated."""

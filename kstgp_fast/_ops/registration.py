@@ -1,5 +1,6 @@
 """Registers an operator with torch.library, for whatever traces, compiles or exports it."""
 
+import itertools
 import typing
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -30,8 +31,12 @@ _SCHEMA_TYPES: dict[object, str] = {
 class _Registration:
     """The functions that torch.library needs, all made from one operator's description.
 
-    Anyone can call a registered operator, so each checks its arguments again. Nothing is kept for
-    the backward pass but the operands, since a graph fixes its shapes before it knows the backend.
+    Anyone can call a registered operator, so each checks its arguments again.
+
+    A graph fixes its shapes before it knows the backend. The keeping forward therefore returns
+    *buffers* after its result: one for each field of Kept, and how many of the first the backend
+    wrote. It serves the CPU alone, since reading that count would stall a GPU. torch.compile's cache
+    on disk outlives an upgrade of this package, so other buffers would need another name.
     """
 
     def __init__(self, operator: Operator) -> None:
@@ -54,15 +59,44 @@ class _Registration:
         plan = self.operator.check(operands, options)
         return shapes.empty_like_restored(operands[0], plan.result_shape, plan)
 
-    def backward(self, grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    def keeping_forward(self, *arguments: Any) -> list[Tensor]:
+        operands, options = self.split(arguments)
+        plan, backend = self.plan_and_backend(operands, options, keeps=True)
+        with torch.no_grad():
+            result, kept = dispatch.run_forward(self.operator, backend, operands, plan)
+        written = [*itertools.takewhile(lambda tensor: tensor is not None, kept)]
+        return [result, *self.buffers(operands, plan, written)]
+
+    def fake_keeping_forward(self, *arguments: Any) -> list[Tensor]:
+        operands, options = self.split(arguments)
+        plan = self.operator.check(operands, options)
+        return [self.fake_forward(*arguments), *self.buffers(operands, plan, [])]
+
+    def buffers(self, operands: Any, plan: Plan, written: list[Any]) -> list[Tensor]:
+        x, others = operands[0], self.operator.kept_types(operands, plan)[len(written) :]
+        unwritten = [x.new_empty(shape, dtype=dtype) for shape, dtype in others]
+        return [*written, *unwritten, x.new_full((), len(written), dtype=torch.int8)]
+
+    def backward(
+        self, grad: Tensor, wanted: list[bool], buffers: list[Tensor], *arguments: Any
+    ) -> list[Tensor]:
         operands, options = self.split(arguments)
         plan, backend = self.plan_and_backend(operands, options)
         _check_backward(grad, wanted, operands, plan)
+        kept = Kept()
+        if buffers:
+            *tensors, written = buffers
+            found = [(t.shape, t.dtype) for t in tensors if t.is_cpu]
+            if found != self.operator.kept_types(operands, plan):
+                raise ValueError("buffers must be those of this call's keeping forward")
+            kept = Kept(*tensors[: int(written)])
         with torch.no_grad():
-            grads = self.operator.backward(backend, grad, operands, Kept(), plan, wanted)
-        return [found for found in grads if found is not None]
+            grads = self.operator.backward(backend, grad, operands, kept, plan, wanted)
+        return [each for each in grads if each is not None]
 
-    def fake_backward(self, grad: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    def fake_backward(
+        self, grad: Tensor, wanted: list[bool], buffers: list[Tensor], *arguments: Any
+    ) -> list[Tensor]:
         operands, options = self.split(arguments)
         plan = self.operator.check(operands, options)
         _check_backward(grad, wanted, operands, plan)
@@ -80,14 +114,22 @@ class _Registration:
         else:
             plan, backend = self.operator.check(operands, options), None
         ctx.call = self.operator, options, plan, backend
-        saving.save(ctx, operands + Kept())
+        saving.save(ctx, operands)
+
+    def setup_keeping_context(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+        operands, options = self.split(inputs)
+        ctx.call = self.operator, options, self.operator.check(operands, options), None
+        ctx.mark_non_differentiable(*output[1:])
+        saving.save(ctx, (*operands, *output[1:]))
 
     def gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = dispatch.gradients(ctx, grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
-    def plan_and_backend(self, operands: Any, options: Any) -> tuple[Plan, Backend]:
-        plan = dispatch.remembered_plan(self.operator, operands, options)[0]
+    def plan_and_backend(
+        self, operands: Any, options: Any, keeps: bool = False
+    ) -> tuple[Plan, Backend]:
+        plan = dispatch.remembered_plan(self.operator, operands, options, keeps)[0]
         return plan, backend_for(operands[0].device)
 
 
@@ -125,9 +167,21 @@ def register(operator: AnOperator) -> AnOperator:
     )
     operator.traced_backward = _define(
         f"{operator.name}_backward",
-        f"(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]",
+        f"(Tensor grad, bool[] wanted, Tensor[] buffers, {arguments}) -> Tensor[]",
         own.backward,
         own.fake_backward,
     )
     torch.library.register_autograd(operator.traced, own.gradients, setup_context=own.setup_context)
+    if operator.keeps_when_compiled:
+        operator.traced_keeping = _define(
+            f"_{operator.name}_keeping",
+            f"({arguments}) -> Tensor[]",
+            own.keeping_forward,
+            own.fake_keeping_forward,
+        )
+        torch.library.register_autograd(
+            operator.traced_keeping,
+            lambda ctx, grads: own.gradients(ctx, grads[0]),
+            setup_context=own.setup_keeping_context,
+        )
     return operator

@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 
 from .._core import checks, convolution
-from .._core.curves import Grads, Kept, Neurons, Parameters, Patches, Solved, Spec, curves_shape
+from .._core.curves import (
+    Grads,
+    Kept,
+    Neurons,
+    Parameters,
+    Patches,
+    Solved,
+    Spec,
+    curves_shape,
+    plan_bytes,
+)
 from . import extension
 from .base import MethodChoice
 from .compiled import address, dense
@@ -59,8 +69,9 @@ def _layer_call(
     )
     y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
     stored = None if native.cpu_fuses(layer, target) else curves_shape(shape, spec.layout)
-    plan_bytes = native.cpu_plan_bytes(layer, target) if stored and spec.keeps else 0
-    return _LayerCall(layer, tuple(y_shape), stored, plan_bytes)
+    keeps_plans = stored and spec.keeps and native.cpu_may_table(layer, target)
+    room = plan_bytes(x_shape[0], inputs, points) if keeps_plans else 0
+    return _LayerCall(layer, tuple(y_shape), stored, room)
 
 
 def _dense_operands(

@@ -8,6 +8,9 @@ from kstgp_fast._ops.layer import LAYER
 from kstgp_fast._ops.solve import SOLVE
 from kstgp_fast._ops.solved_layer import SOLVED_LAYER
 
+from ..support import oracle
+from ..support.layers import formula
+
 
 def summed():
     layer, x = kg.GPLinear(2, 3), torch.randn(5, 2, requires_grad=True)
@@ -66,3 +69,41 @@ def test_the_released_backward_operators_still_give_gradients():
     torch.testing.assert_close(
         [grad_x, *old.solve_backward(grad_curves, flags[1:6], *solved)], list(want)
     )
+
+
+@pytest.mark.parametrize("call", [summed, channels_last])
+def test_opcheck_of_the_keeping_forward(call):
+    """The check of compiled outputs is left out, since it would compare unwritten buffers."""
+    utils = ("test_schema", "test_autograd_registration", "test_faketensor")
+    found = torch.library.opcheck(LAYER.traced_keeping, call()[1:], test_utils=utils)
+    assert set(found.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("rows", "written"), [(2, False), (2000, True)])
+@pytest.mark.parametrize("backward_backend", ["cpu", "reference"])
+def test_a_compiled_backward_gets_what_the_forward_wrote(
+    monkeypatch, rows, written, backward_backend
+):
+    torch.compiler.reset()
+    layer, x = kg.GPLinear(16, 16), torch.randn(rows, 16, requires_grad=True)
+    variables = [x, *layer.parameters()]
+    want = torch.autograd.grad(formula(layer, x).square().sum(), variables)
+    y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    seen, backward = [], LAYER.backward
+
+    def spy(backend, grad, operands, kept, *others):
+        seen.append([tensor is not None for tensor in kept])
+        return backward(backend, grad, operands, kept, *others)
+
+    monkeypatch.setattr(LAYER, "backward", spy)
+    with kg.use_backend(backward_backend):
+        got = torch.autograd.grad(y.square().sum(), variables)
+    assert seen == [[written, written]]
+    assert max(map(oracle.error, got, want)) < 2e-4
+
+
+def test_a_backward_refuses_the_buffers_of_another_call():
+    _, x, *others = summed()
+    y, *buffers = LAYER.traced_keeping(x, *others)
+    with pytest.raises(ValueError, match="buffers must be those of this call"):
+        LAYER.traced_backward(y[:2], [True] + [False] * 6, buffers, x[:2], *others)

@@ -61,14 +61,6 @@ class KeptPlans {
   Index left_, unread_;
 };
 
-// The room that KeptPlans needs for a tile whose grids are of an ordinary size.
-inline Index plan_bytes(const EvaluateArgs& args, Tile tile) {
-  if (!table_may_serve(args, tile.rows.size(), tile.outputs.size())) return 0;
-  Grid ordinary{};
-  ordinary.cells = 16 * args.points + 32;
-  return 64 + tile.inputs.size() * InputPlan::bytes(ordinary, Blocks(tile.rows.size()));
-}
-
 template <bool Backward>
 void table(const EvaluateArgs& args, Tile tile, Scratch all_scratch) {
   const Passes passes{!Backward, Backward || args.plans_both_passes};

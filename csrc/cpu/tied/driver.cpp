@@ -7,7 +7,6 @@
 namespace kstgp::cpu {
 namespace {
 
-Index element_bytes(const TiedShape& shape) { return shape.dtype == Dtype::kFloat32 ? 4 : 8; }
 Index basis_per_input(const TiedShape& shape) { return field_count(shape.points) * shape.points; }
 Index weight_count(const TiedShape& shape) {
   return shape.outputs * shape.inputs() * shape.features();
@@ -22,7 +21,7 @@ Partition partition_tied(const TiedKernels& chosen, const TiedShape& shape, bool
   // These are in the unit of cost.h: for a vector of multiply-adds, and for moving one element.
   constexpr double kProductCost = 0.08, kMoveCost = 0.1;
   const PatchGrid& x = shape.x;
-  const double lanes = chosen.vector_bytes / element_bytes(shape), passes = backward ? 2 : 1;
+  const double lanes = chosen.vector_bytes / element_bytes(shape.dtype), passes = backward ? 2 : 1;
   const auto cost = [&](Partition cut, Index images, Index channels, Index outputs) {
     const double copied =
         backward ? (cut.rows - 1.0) * weight_count(shape) +
@@ -140,7 +139,7 @@ void tied_backward(const TiedShape& shape, const TiedTensors& tensors, const Bas
     return run_backward(chosen, shape, tensors, grad_y, grads, kernel_grads, threads);
   }
   const Memory grad_basis =
-      allocate(shape.inputs() * basis_per_input(shape) * element_bytes(shape));
+      allocate(shape.inputs() * basis_per_input(shape) * element_bytes(shape.dtype));
   if (!grad_basis) throw std::bad_alloc();
   TiedTensors own = grads;
   own.basis = reinterpret_cast<Address>(grad_basis.get());
