@@ -64,6 +64,11 @@ struct EvaluateArgs {
   Address grad_curves;  // like curves
   bool kernel_grads;    // false leaves the gradients of kLengthscale and kAlpha at zero
   bool cauchy;          // Every alpha is 1, which a backend may use or ignore.
+  // With an order above 0 the curves' derivatives of that order stand in for the curves, and
+  // kernel_grads is false. A summed layer's may be multiplied by row_factors, which are like x.
+  // grad_x then leaves those factors out.
+  int order = 0;
+  Address row_factors = 0;
   // These are for the CPU's table. A grid that serves both passes can be kept from one to the
   // other, in `plans`. The driver gives each thread its own part of that memory.
   bool plans_both_passes = false;
@@ -100,6 +105,8 @@ static constexpr EvaluateArgs evaluate_args(const LayerShape& shape, Address x, 
           0,
           false,
           shape.cauchy,
+          0,
+          0,
           true};
 }
 

@@ -87,7 +87,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<SolveArgs>(module, "SolveArgs").def(py::init(&solve_args));
   py::class_<EvaluateArgs>(module, "EvaluateArgs")
       .def(py::init<Dtype, Layout, Method, Index, Index, Index, Index, int, Address, Address,
-                    Address, Address, Address, bool, bool>());
+                    Address, Address, Address, bool, bool, int, Address>());
   py::class_<LayerShape>(module, "LayerShape")
       .def(py::init<Dtype, Layout, Method, bool, Index, Index, Index, Index, int, bool, double>());
   py::class_<TableReport>(module, "TableReport")

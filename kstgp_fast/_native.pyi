@@ -49,6 +49,8 @@ class EvaluateArgs:
         grad_curves: int,
         kernel_grads: bool,
         cauchy: bool,
+        order: int,
+        row_factors: int,
         /,
     ) -> None: ...
 

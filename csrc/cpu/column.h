@@ -58,14 +58,21 @@ class Column {
 template <class T>
 struct NeuronColumns {
   bool summed;
-  Column<T> x, y, grad_x;
+  Column<T> x, y, grad_x, factors;
 
   NeuronColumns(const EvaluateArgs& args, Index input, Index output)
       : summed(args.layout == Layout::kSummed),
         x(args.x, summed ? args.inputs : args.outputs, summed ? input : output, args.inner),
         y(args.y, args.outputs, output, args.inner),
         grad_x(args.grad_x, summed ? args.inputs : args.outputs, summed ? input : output,
-               args.inner) {}
+               args.inner),
+        factors(args.row_factors, args.inputs, input) {}
+
+  Lines<T> factor_lines(Range block, Vec<T>* spare) const {
+    if (!factors.wanted()) return Loops<T>::ones();
+    factors.read(block, spare, 0);
+    return spare;
+  }
 };
 
 template <class T>
@@ -73,9 +80,9 @@ void column_forward(const EvaluateArgs& args, Range rows, Index input, Index out
   const auto curve = Curve<T>::single(args, input, output);
   const NeuronColumns<T> columns(args, input, output);
   const Loops<T> loops(curve);
-  Vec<T> x[kBlock], y[kBlock];
+  Vec<T> x[kBlock], y[kBlock], v[kBlock];
   for_pieces(rows, kBlock * kLanes<T>, [&](Range block) {
-    loops.values(x, Output<T>::set(y), columns.x.read(block, x, 0));
+    loops.values(x, Output<T>::set(y), columns.x.read(block, x, 0), columns.factor_lines(block, v));
     columns.y.write(block, y, columns.summed);
   });
 }
@@ -86,13 +93,14 @@ void column_backward(const EvaluateArgs& args, Range rows, Index input, Index ou
   const NeuronColumns<T> columns(args, input, output);
   const Loops<T> loops(curve);
   GradientSum<T> sum(args.points);
-  Vec<T> x[kBlock], g[kBlock], grad_x[kBlock];
+  Vec<T> x[kBlock], g[kBlock], grad_x[kBlock], v[kBlock];
   for_pieces(rows, kBlock * kLanes<T>, [&](Range block) {
     const int count = columns.x.read(block, x, 0);
     columns.y.read(block, g, 0);
     sum.add([&](Fields<T>& sums) {
       loops.template gradient<RowResult::kGradient>(x, g, Output<T>::set(grad_x), count,
-                                                    args.kernel_grads, sums);
+                                                    args.kernel_grads, sums,
+                                                    columns.factor_lines(block, v));
     });
     if (columns.grad_x.wanted()) columns.grad_x.write(block, grad_x, columns.summed);
   });

@@ -82,7 +82,7 @@ inline double usual_table_cost(const EvaluateArgs& args, Index rows, Index outpu
 // This is false where the shapes alone rule a table out, which saves looking at the data.
 inline bool table_may_serve(const EvaluateArgs& args, Index rows, Index outputs) {
   if (args.layout != Layout::kSummed || args.method == Method::kExact ||
-      args.dtype != Dtype::kFloat32 || rows < kFewestTableRows) {
+      args.dtype != Dtype::kFloat32 || rows < kFewestTableRows || args.order) {
     return false;
   }
   return args.method == Method::kTable ||

@@ -21,9 +21,11 @@ struct Lines {
   Lines(T* first, Index apart) : data(first), stride(apart) {}
   Lines(const Vec<T>* packed) : Lines(const_cast<T*>(packed->lanes()), kLanes<T>) {}
 
-  static KSTGP_INLINE Lines zeros() {
-    alignas(64) static T zero[kLanes<T>] = {};
-    return {zero, 0};
+  // Every line holds this number in all its lanes.
+  template <int Number>
+  static KSTGP_INLINE Lines constant() {
+    static typename Native<T>::Real lanes = T(Number) + typename Native<T>::Real{};
+    return {reinterpret_cast<T*>(&lanes), 0};
   }
 
   KSTGP_INLINE Vec<T> load(int r) const { return Vec<T>::load(data + r * stride); }
@@ -39,7 +41,9 @@ template <class T>
 struct Output {
   Lines<T> base, target;
 
-  static KSTGP_INLINE Output set(Lines<T> lines) { return {Lines<T>::zeros(), lines}; }
+  static KSTGP_INLINE Output set(Lines<T> lines) {
+    return {Lines<T>::template constant<0>(), lines};
+  }
   static KSTGP_INLINE Output add(Lines<T> lines) { return {lines, lines}; }
 };
 
@@ -69,17 +73,19 @@ struct Curve : Fields<T> {
   using V = Vec<T>;
   int points;
   bool cauchy;
+  int order = 0;  // The loops evaluate its derivative of this order.
 
   // load(field) gives each field of args.h.
   template <class Load>
-  KSTGP_INLINE Curve(int count, bool is_cauchy, Load load) : points(count), cauchy(is_cauchy) {
+  KSTGP_INLINE Curve(const EvaluateArgs& args, Load load)
+      : points(args.points), cauchy(args.cauchy), order(args.order) {
     this->level = load(kLevel);
     this->slope = load(kSlope);
     this->lengthscale = load(kLengthscale);
     this->alpha = load(kAlpha);
-    for (int j = 0; j < count; ++j) {
+    for (int j = 0; j < points; ++j) {
       this->centre[j] = load(kCentres + j);
-      this->weight[j] = load(kCentres + count + j);
+      this->weight[j] = load(kCentres + points + j);
     }
   }
 
@@ -92,7 +98,7 @@ struct Curve : Fields<T> {
   // Lane l holds the curve of outputs.begin + l. Spare lanes repeat the first.
   static Curve across(const EvaluateArgs& args, Index input, Range outputs) {
     const T* fields = fields_of<T>(args, args.curves, input, outputs.begin);
-    return Curve(args.points, args.cauchy, [&](int field) {
+    return Curve(args, [&](int field) {
       const T* source = fields + field * args.outputs;
       return V::load(source, outputs.size(), *source);
     });
@@ -101,8 +107,7 @@ struct Curve : Fields<T> {
   // Every lane holds the same curve.
   static Curve single(const EvaluateArgs& args, Index input, Index output) {
     const T* fields = fields_of<T>(args, args.curves, input, output);
-    return Curve(args.points, args.cauchy,
-                 [&](int field) { return V(fields[field * args.outputs]); });
+    return Curve(args, [&](int field) { return V(fields[field * args.outputs]); });
   }
 
   KSTGP_INLINE Kernel<V> kernel() const { return Kernel<V>::from(this->lengthscale, this->alpha); }

@@ -77,12 +77,18 @@ struct Strip {
   // The block's values of x, which are copied to `spare` unless they can be used in place.
   Lines<T> x_lines(Range block, Vec<T>* spare) const {
     if (!summed() && is_whole()) return lines(args.x, block);
-    if (!summed()) {
-      read(args.x, block, spare);
-    } else {
-      rows.walk(block, pointer<T>(args.x) + input, args.inputs,
-                [=](int r, T* at) { spare[r] = *at; });
-    }
+    if (summed()) return input_lines(args.x, block, spare);
+    read(args.x, block, spare);
+    return spare;
+  }
+
+  Lines<T> factor_lines(Range block, Vec<T>* spare) const {
+    return args.row_factors ? input_lines(args.row_factors, block, spare) : Loops<T>::ones();
+  }
+
+  // Fills every lane with this input's element of an array [rows, inputs].
+  KSTGP_INLINE Lines<T> input_lines(Address array, Range block, Vec<T>* spare) const {
+    rows.walk(block, pointer<T>(array) + input, args.inputs, [=](int r, T* at) { spare[r] = *at; });
     return spare;
   }
 };
@@ -93,15 +99,15 @@ void across_forward(const Strip<T> strip, Filter filter) {
   const auto curve = Curve<T>::across(args, strip.input, strip.outputs);
   const Loops<T> loops(curve);
   const bool in_place = Filter::kPassesAll && strip.is_whole();
-  Vec<T> x[kBlock], y[kBlock];
+  Vec<T> x[kBlock], y[kBlock], v[kBlock];
   for_pieces({0, strip.rows.count}, kBlock, [&](Range block) {
-    const Lines<T> rows = strip.x_lines(block, x);
+    const Lines<T> rows = strip.x_lines(block, x), factors = strip.factor_lines(block, v);
     if (in_place) {
       const Lines<T> own = strip.lines(args.y, block);
       return loops.values(rows, strip.summed() ? Output<T>::add(own) : Output<T>::set(own),
-                          block.size());
+                          block.size(), factors);
     }
-    loops.values(rows, Output<T>::set(y), block.size());
+    loops.values(rows, Output<T>::set(y), block.size(), factors);
     if (!strip.summed()) return strip.write(args.y, block, y);
     strip.walk(args.y, block,
                [&](int r, T* at, int lanes) { filter(curve, y[r]).add_to(at, lanes); });
@@ -116,7 +122,7 @@ void across_backward(const Strip<T> strip, Filter filter) {
   const bool in_place = Filter::kPassesAll && strip.is_whole();
   const bool writes_in_place = in_place && !strip.summed() && args.grad_x;
   GradientSum<T> sum(args.points);
-  Vec<T> x[kBlock], g[kBlock], grad_x[kBlock];
+  Vec<T> x[kBlock], g[kBlock], grad_x[kBlock], v[kBlock];
   for_pieces({0, strip.rows.count}, kBlock, [&](Range block) {
     const int count = block.size();
     if (!in_place) {
@@ -127,7 +133,7 @@ void across_backward(const Strip<T> strip, Filter filter) {
       loops.template gradient<RowResult::kGradient>(
           strip.x_lines(block, x), in_place ? strip.lines(args.y, block) : g,
           Output<T>::set(writes_in_place ? strip.lines(args.grad_x, block) : grad_x), count,
-          args.kernel_grads, sums);
+          args.kernel_grads, sums, strip.factor_lines(block, v));
     });
     if (!args.grad_x || writes_in_place) return;
     if (!strip.summed()) return strip.write(args.grad_x, block, grad_x);

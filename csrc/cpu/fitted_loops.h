@@ -8,15 +8,16 @@ namespace kstgp::KSTGP_TARGET {
 
 constexpr int kInterleave = 4;  // So many dependency chains are in flight.
 
-// Calls visit(first, Count<K>) over [0, count), kInterleave vectors at a time where it can.
-template <class Visit>
+// Calls visit(first, Count<K>) over [0, count), Most vectors at a time where it can.
+template <int Most = kInterleave, class Visit>
 KSTGP_INLINE void for_packs(int count, Visit visit) {
   int first = 0;
-  for (; first + kInterleave <= count; first += kInterleave) visit(first, Count<kInterleave>{});
+  for (; first + Most <= count; first += Most) visit(first, Count<Most>{});
   for (; first < count; ++first) visit(first, Count<1>{});
 }
 
-#define KSTGP_PACK_LAMBDA(first, parts) [&](int first, auto parts) __attribute__((always_inline))
+#define KSTGP_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
+#define KSTGP_PACK_LAMBDA(first, parts) KSTGP_LAMBDA(int first, auto parts)
 
 // log[r] = log2(1 + z) between x[r] and a centre.
 template <class Policy, class T>

@@ -4,21 +4,25 @@
 #include <new>
 
 #include "cauchy_loops.h"
-#include "fitted_loops.h"
+#include "derivative_loops.h"
 
 namespace kstgp::KSTGP_TARGET {
 
-// Applies a curve to blocks of at most kBlock vectors of rows.
+// Applies a curve to blocks of at most kBlock vectors of rows. Only a derivative takes factors.
 template <class T>
 class Loops {
  public:
   explicit KSTGP_INLINE Loops(const Curve<T>& curve) : curve_(curve) {
-    if (curve.cauchy) new (&scale_) CauchyScale<T>(curve);
-    cauchy_ = curve.cauchy && scale_.fits;
+    cauchy_ = curve.cauchy && !curve.order;
+    if (cauchy_) cauchy_ = (new (&scale_) CauchyScale<T>(curve))->fits;
   }
 
-  void values(Lines<T> x, Output<T> y, int count) const {
+  void values(Lines<T> x, Output<T> y, int count, Lines<T> factors = ones()) const {
     if (cauchy_) return cauchy_values(curve_, scale_, x, y, count);
+    if (curve_.order) {
+      return with_policy(
+          [&](const auto& policy) { derivative_values(policy, curve_, x, factors, y, count); });
+    }
     with_fitted_policy(curve_.kernel(),
                        [&](const auto& policy) { fitted_values(policy, curve_, x, y, count); });
   }
@@ -26,8 +30,12 @@ class Loops {
   // Sets `sums` to the gradient of the curve's fields, for the rows x and incoming gradients g.
   template <RowResult Result>
   void gradient(Lines<T> x, Lines<T> g, Output<T> out, int count, bool kernel_grads,
-                Fields<T>& sums) const {
-    if (cauchy_ && kernel_grads) {
+                Fields<T>& sums, Lines<T> factors = ones()) const {
+    if (curve_.order) {
+      with_policy([&](const auto& policy) {
+        derivative_gradient(policy, curve_, x, factors, g, Result, out, count, sums);
+      });
+    } else if (cauchy_ && kernel_grads) {
       cauchy_gradient<Result, true>(curve_, scale_, x, g, out, count, sums);
     } else if (cauchy_) {
       cauchy_gradient<Result, false>(curve_, scale_, x, g, out, count, sums);
@@ -41,7 +49,15 @@ class Loops {
     sums.centre[0] -= curve_.slope * sums.level;  // The first centre is also the line's origin.
   }
 
+  static KSTGP_INLINE Lines<T> ones() { return Lines<T>::template constant<1>(); }
+
  private:
+  template <class Visit>
+  KSTGP_INLINE void with_policy(Visit visit) const {
+    if (curve_.cauchy) return visit(CauchyKernel<Vec<T>>::from(curve_.lengthscale, curve_.alpha));
+    with_fitted_policy(curve_.kernel(), visit);
+  }
+
   const Curve<T>& curve_;
   union {
     CauchyScale<T> scale_;  // It is set for the Cauchy kernel alone.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 LEVEL, SLOPE, LENGTHSCALE, ALPHA, CENTRES = range(5)
 MAX_POINTS = 64
+MAX_ORDER = 16  # of a curve's derivative. At usual lengthscales, higher ones overflow float32.
 
 KERNEL_NAMES = ("lengthscale", "alpha", "noise")
 # The Cauchy kernel is the rational quadratic kernel at alpha = 1.
@@ -134,3 +135,4 @@ class Spec(NamedTuple):
     kernel: str = "fitted"  # "cauchy" promises that every alpha is 1, which a backend may use.
     full_shapes: bool = False  # This promises that no parameter broadcasts, beyond a tied layer's.
     keeps: bool = False  # A backward pass may follow, and will get what the forward keeps.
+    order: int = 0  # The curves' derivatives of this order stand in for the curves.

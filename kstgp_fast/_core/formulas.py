@@ -99,18 +99,29 @@ def evaluate(layout: str, x: Tensor, curves: Tensor, log1p: Elementwise = torch.
     return values if layout == "tied" else values.sum(1)
 
 
-def curve_slopes(x: Tensor, curves: Tensor) -> Tensor:
-    """Every curve's derivative at x ``(rows, inputs)``, as ``(inputs, outputs, rows)``.
+def curve_derivatives(x: Tensor, curves: Tensor, order: int) -> Tensor:
+    """Every curve's derivative of order 1 or above, as ``(inputs, outputs, rows)``.
 
-    With the rows last, torch's loops stay long in a narrow layer.
+    x broadcasts against that shape. With the rows last, torch's loops stay long in a narrow layer.
+    csrc/math/derivatives.h has the recurrence.
     """
     points = point_count(curves)
     head, centres, weights = curves[..., None].split([CENTRES, points, points], dim=1)
-    _, slope, lengthscale, alpha = head.split(1, dim=1)
+    level, slope, lengthscale, alpha = head.split(1, dim=1)
     scale = torch.rsqrt(2 * alpha) / lengthscale
-    scaled = (x.t().contiguous()[:, None, None] - centres) * scale
-    falloff = torch.exp(-(alpha + 1) * torch.log1p(scaled * scaled).clamp(max=1e30))
-    return slope[:, 0] + (scaled * falloff * (-2 * alpha * scale * weights)).sum(1)
+    scaled = (x[:, None] - centres) * scale
+    log = torch.log1p(scaled * scaled).clamp(max=1e30)
+    lower, upper = torch.zeros_like(level), torch.exp(-alpha * log)
+    damping = -scale * torch.exp(-log)
+    pull = damping * scaled
+    for m in range(order):
+        following = 2 * (alpha + m) * pull * upper
+        if m:
+            following = following + m * (2 * alpha + m - 1) * scale * damping * lower
+        lower, upper = upper, following
+    # A broken neuron is marked by a level of NaN, which its derivatives must show too.
+    line = 0 * level + slope if order == 1 else 0 * level
+    return line[:, 0] + (weights * upper).sum(1)
 
 
 def log_likelihood(factor: Tensor, residuals: Tensor, *, profile: bool) -> Tensor:

@@ -35,8 +35,8 @@ class _Registration:
 
     A graph fixes its shapes before it knows the backend. The keeping forward therefore returns
     *buffers* after its result: one for each field of Kept, and how many of the first the backend
-    wrote. It serves the CPU alone, since reading that count would stall a GPU. torch.compile's cache
-    on disk outlives an upgrade of this package, so other buffers would need another name.
+    wrote. It serves the CPU alone, since reading that count would stall a GPU. Other buffers would
+    need another name, since torch.compile's cache on disk outlives an upgrade of this package.
     """
 
     def __init__(self, operator: Operator) -> None:

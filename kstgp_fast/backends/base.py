@@ -75,14 +75,30 @@ class Backend(ABC):
         """The wanted parameters' gradients, one for each solved curve even where they broadcast."""
 
     @abstractmethod
-    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
-        """The output for the layouts "summed" and "channels"."""
+    def evaluate(
+        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
+        """The output for the layouts "summed" and "channels".
+
+        With ``m = spec.order``, a summed one is ``sum_i factors[r, i] curve_io^(m)(x[r, i])``.
+        Factors are like x, and come only with that layout and an order above 0. At such an order
+        x has the curves' dtype.
+        """
 
     @abstractmethod
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
+        self,
+        grad: Tensor,
+        x: Tensor,
+        curves: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
     ) -> Grads:
-        """The gradients of x and the curves."""
+        """The gradients of x and the curves. That of x leaves the factors out.
+
+        At an order above 0, the kernel's gradients are never wanted.
+        """
 
     @abstractmethod
     def tied(

@@ -67,24 +67,40 @@ class CompiledBackend(Backend):
         self.launch_solve(args, neurons, True)
         return grads
 
-    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+    def evaluate(
+        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
         shape = x.shape if spec.layout == "channels" else (x.shape[0], curves.shape[2])
-        y = self._forward(spec, self.readable(x, curves.dtype), curves, shape)
+        y = self._forward(spec, self.readable(x, curves.dtype), curves, shape, factors)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
+        self,
+        grad: Tensor,
+        x: Tensor,
+        curves: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
     ) -> Grads:
         grad, dense_x = self.readable(grad, curves.dtype), self.readable(x, curves.dtype)
         grad_x = torch.empty_like(dense_x) if wanted.x else None
-        grad_curves = self._backward(spec, grad, dense_x, curves, grad_x, wanted)
+        grad_curves = self._backward(spec, grad, dense_x, curves, grad_x, wanted, factors)
         if grad_x is not None and grad_x.dtype != x.dtype:
             grad_x = grad_x.to(x.dtype)
         return [grad_x, grad_curves]
 
-    def _forward(self, spec: Spec, x: Tensor, curves: Tensor, shape: Sequence[int]) -> Tensor:
+    def _forward(
+        self,
+        spec: Spec,
+        x: Tensor,
+        curves: Tensor,
+        shape: Sequence[int],
+        factors: Tensor | None = None,
+    ) -> Tensor:
         y, curves = x.new_empty(shape), curves.contiguous()
-        self.launch_evaluate(self._evaluate_args(spec, x, curves, y), x, False)
+        factors = None if factors is None else factors.contiguous()
+        self.launch_evaluate(self._evaluate_args(spec, x, curves, y, factors=factors), x, False)
         return y
 
     def _backward(
@@ -95,11 +111,15 @@ class CompiledBackend(Backend):
         curves: Tensor,
         grad_x: Tensor | None,
         wanted: WantedGradients,
+        factors: Tensor | None = None,
     ) -> Tensor | None:
         """Fills grad_x, and returns the gradient of the curves."""
         curves = curves.contiguous()
         grad_curves = torch.empty_like(curves) if wanted.curves else None
-        args = self._evaluate_args(spec, x, curves, grad, grad_x, grad_curves, wanted.kernel)
+        factors = None if factors is None else factors.contiguous()
+        args = self._evaluate_args(
+            spec, x, curves, grad, grad_x, grad_curves, wanted.kernel, factors
+        )
         self.launch_evaluate(args, x, True)
         return grad_curves
 
@@ -134,6 +154,7 @@ class CompiledBackend(Backend):
         grad_x: Tensor | None = None,
         grad_curves: Tensor | None = None,
         kernel_grads: bool = False,
+        factors: Tensor | None = None,
     ) -> "native.EvaluateArgs":
         inputs, _, outputs = curves.shape
         inner = x.shape[2] if spec.layout == "channels" else 1
@@ -153,4 +174,6 @@ class CompiledBackend(Backend):
             address(grad_curves),
             kernel_grads,
             spec.kernel == "cauchy",
+            spec.order,
+            address(factors),
         )

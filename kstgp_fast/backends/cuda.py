@@ -60,7 +60,9 @@ class CudaBackend(CompiledBackend):
     def readable(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.contiguous()
 
-    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+    def evaluate(
+        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
         if spec.method == "table" and not self._warned_of_table:
             warnings.warn(
                 'the cuda backend has no table method, so method="table" runs its exact kernel. '
@@ -69,7 +71,7 @@ class CudaBackend(CompiledBackend):
                 stacklevel=2,
             )
             self._warned_of_table = True
-        return super().evaluate(x, curves, spec)
+        return super().evaluate(x, curves, spec, factors)
 
     # The products below use out= or work in place, which also keeps autocast away from them.
     def tied(

@@ -21,8 +21,35 @@ def _solve_formula(neurons: Neurons, spec: Spec) -> Formula:
     return Formula(solve, ("oi.", "oi.", "oi", "oi", "oi"), ("i.o",), 2 * points * points)
 
 
-def _summed_x_gradient(grad: Tensor, x: Tensor, curves: Tensor) -> Tensors:
-    return ((formulas.curve_slopes(x, curves) * grad.t()).sum(1).t(),)
+def _derivative_formula(layout: str, curves: Tensor, order: int) -> Formula:
+    """It takes x, the curves and factors like x."""
+
+    def channels(x: Tensor, curves: Tensor, factors: Tensor) -> Tensors:
+        rows = x.transpose(0, 1).flatten(1)[None]
+        found = formulas.curve_derivatives(rows, curves, order)[0]
+        return (factors * found.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1),)
+
+    def summed(x: Tensor, curves: Tensor, factors: Tensor) -> Tensors:
+        found = formulas.curve_derivatives(x.t().contiguous()[:, None], curves, order)
+        return ((found * factors.t()[:, None]).sum(0).t(),)
+
+    if layout == "channels":
+        return Formula(channels, ("aob", "..o", "aob"), ("aob",), point_count(curves))
+    return Formula(summed, ("ri", "i.o", "ri"), ("ro",), point_count(curves))
+
+
+def _x_gradient(grad: Tensor, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+    """Written out, this gradient is far cheaper to differentiate again than autograd's."""
+
+    def summed(x: Tensor, curves: Tensor, grad: Tensor) -> Tensors:
+        found = formulas.curve_derivatives(x.t().contiguous()[:, None], curves, spec.order + 1)
+        return ((found * grad.t()).sum(1).t(),)
+
+    formula = Formula(summed, ("ri", "i.o", "ro"), ("ri",), point_count(curves))
+    if spec.layout == "channels":
+        formula = _derivative_formula(spec.layout, curves, spec.order + 1)
+    (found,) = formula(x.to(curves.dtype), curves, grad.to(curves.dtype))
+    return found.to(x.dtype).contiguous()
 
 
 def _tied(x: Tensor, basis: Tensor, control_y: Tensor) -> Tensors:
@@ -91,18 +118,35 @@ class ReferenceBackend(Backend):
         grads = _solve_formula(neurons, spec).gradients(neurons.expanded(), (grad_curves,), wanted)
         return [None if grad is None else grad.contiguous() for grad in grads]
 
-    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
-        return _forward(spec.layout, x, curves).to(x.dtype).contiguous()
+    def evaluate(
+        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
+        if not spec.order:
+            return _forward(spec.layout, x, curves).to(x.dtype).contiguous()
+        formula = _derivative_formula(spec.layout, curves, spec.order)
+        return formula(x, curves, torch.ones_like(x) if factors is None else factors)[
+            0
+        ].contiguous()
 
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
+        self,
+        grad: Tensor,
+        x: Tensor,
+        curves: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
     ) -> Grads:
-        if spec.layout == "summed" and wanted.x and not wanted.curves:
-            # Written out, this gradient is far cheaper to differentiate again than autograd's.
-            formula = Formula(_summed_x_gradient, ("ro", "ri", "i.o"), ("ri",), point_count(curves))
-            (found,) = formula(grad.to(curves.dtype), x.to(curves.dtype), curves)
-            return [found.to(x.dtype).contiguous(), None]
-        return _backward(spec.layout, grad, (x, curves), (wanted.x, wanted.curves))
+        if wanted.curves and not spec.order:
+            return _backward(spec.layout, grad, (x, curves), (wanted.x, True))
+        grad_x = _x_gradient(grad, x, curves, spec) if wanted.x else None
+        if not wanted.curves:
+            return [grad_x, None]
+        formula = _derivative_formula(spec.layout, curves, spec.order)
+        operands = x, curves, torch.ones_like(x) if factors is None else factors
+        grad_curves = formula.gradients(operands, (grad,), (False, True, False))[1]
+        assert grad_curves is not None
+        return [grad_x, grad_curves.contiguous()]
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
@@ -151,7 +195,9 @@ class ReferenceBackend(Backend):
 class StandardOperators(ReferenceBackend):
     """Evaluates solved layers for a graph that must run without this package, such as ONNX's."""
 
-    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+    def evaluate(
+        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
         y = formulas.evaluate(spec.layout, x.to(curves.dtype), curves, formulas.log1p_from_log)
         return y.to(x.dtype)
 

@@ -29,7 +29,6 @@ KSTGP_INLINE void with_width(int width, Visit visit) {
 }
 
 #define KSTGP_EACH_VECTOR(v) KSTGP_UNROLL for (int v = 0; v < Width; ++v)
-#define KSTGP_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
 // Calls visit_run(cell, for_rows) for each run. for_rows(visit) then calls visit(place among the
 // sorted rows, t, the row's vectors in the panel), where the panel is [rows, Width].

@@ -72,14 +72,22 @@ class TritonBackend(Backend):
             grad_curves.contiguous(), cardinal_neurons(neurons, spec), spec, wanted
         )
 
-    def evaluate(self, x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+    def evaluate(
+        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
         x, curves = x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
             return channels.forward(x, curves)
         return (summed if _why_exact(x, curves, spec) else series).forward(x, curves)
 
     def evaluate_backward(
-        self, grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
+        self,
+        grad: Tensor,
+        x: Tensor,
+        curves: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
     ) -> Grads:
         if not (x.numel() and grad.numel()):
             return _zeros((x, curves), wanted[:2])

@@ -88,8 +88,16 @@ class RemoteKernels:
         curves = inputs * field_count(points) * outputs
         arrays = zip(rest[:5], (x, curves, y, x, curves), strict=True)
         regions = [Region(address, count * element_bytes(dtype)) for address, count in arrays]
-        sizes = (rows, inputs, outputs, inner, points)
-        return [int(dtype), int(layout), int(method), *sizes, *regions, *map(int, rest[5:])]
+        sizes, factors = (rows, inputs, outputs, inner, points), Region(rest[8], regions[0].size)
+        return [
+            int(dtype),
+            int(layout),
+            int(method),
+            *sizes,
+            *regions,
+            *map(int, rest[5:8]),
+            factors,
+        ]
 
     def TiedShape(self, dtype, cauchy, cardinal, images, outputs, points, channels, *axes):
         """The shape's fields, and the bytes of x, the basis, the coefficients, the bias and y."""
