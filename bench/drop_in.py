@@ -1,6 +1,5 @@
 """The figures of docs/choosing.md: ``python -m bench.drop_in [PART ...]``, on the CPU."""
 
-import argparse
 import functools
 import math
 import os
@@ -14,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 import kstgp_fast as kg
-from kstgp_fast.benchmark.plain import plain_layer
-from kstgp_fast.benchmark.timing import interleaved, peak_bytes
+from kstgp_fast.benchmark.timing import peak_bytes
 from kstgp_fast.cli import demo, tables
 
-CPU = torch.device("cpu")
+from .parts import CPU, compare, run_parts
+
 BANKNOTES = "KSTGP_FAST_BANKNOTE"
 
 
@@ -32,27 +31,18 @@ def _step(model: nn.Module, x: Tensor) -> Callable[[], object]:
     return lambda: torch.autograd.grad(model(x), variables, grad)
 
 
-def _compare(title: str, calls: dict[str, Callable[[], object]], rounds: int = 9) -> None:
-    for call in calls.values():
-        call()
-    times = interleaved(calls, CPU, rounds)
-    print(title)
-    for name, time in times.items():
-        print(f"  {name:<28} {1e3 * time:8.3f} ms {time / next(iter(times.values())):7.2f} x")
-
-
 def layers() -> None:
     x, layer = 2 * torch.rand(1024, 64) - 1, kg.GPLinear(64, 64)
     models: dict[str, nn.Module] = {
         "GPLinear": layer,
         "GPLinear, learn_kernel": kg.GPLinear(64, 64, learn_kernel=True),
     }
-    _compare("1024 x 64 x 64, forward + backward", {n: _step(m, x) for n, m in models.items()})
+    compare("1024 x 64 x 64, forward + backward", {n: _step(m, x) for n, m in models.items()})
     with torch.no_grad():
         models = {"GPLinear": layer, "frozen": kg.freeze(layer)}
         for rows in (1, 1024):
             calls = {name: functools.partial(model, x[:rows]) for name, model in models.items()}
-            _compare(f"{rows} x 64 x 64, inference", calls)
+            compare(f"{rows} x 64 x 64, inference", calls)
 
 
 def compiled() -> None:
@@ -62,25 +52,7 @@ def compiled() -> None:
     linear = nn.Linear(64, 64)
     calls["nn.Linear"] = _step(linear, x)
     calls["nn.Linear, compiled"] = _step(torch.compile(nn.Sequential(linear), fullgraph=True), x)
-    _compare("1024 x 64 x 64, forward + backward", calls, 41)
-
-
-def poisson() -> None:
-    example = _example("poisson")
-    model = example["network"]()
-
-    def plain(x: Tensor) -> Tensor:
-        for layer in model:
-            x = plain_layer(layer, x)
-        return x
-
-    def step(function: Callable[[Tensor], Tensor], rows: int) -> None:
-        torch.autograd.grad(example["loss"](function, rows), list(model.parameters()))
-
-    for rows in (256, 4096):
-        functions = {"plain torch": plain, "kstgp_fast": model}
-        calls = {name: functools.partial(step, f, rows) for name, f in functions.items()}
-        _compare(f"a Poisson step on {rows} + {rows} points", calls, 15)
+    compare("1024 x 64 x 64, forward + backward", calls, 41)
 
 
 def memory() -> None:
@@ -174,16 +146,7 @@ def kernels() -> None:
             _over_seeds(f"{title}, {kernel}", functools.partial(task, kernel), ".4g")
 
 
-PARTS = {part.__name__: part for part in (layers, compiled, poisson, memory, digits, kernels)}
+PARTS = {part.__name__: part for part in (layers, compiled, memory, digits, kernels)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--threads", type=int, default=1)
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.parts if name not in PARTS]:
-        parser.error(f"unknown parts {unknown}; choose from {', '.join(PARTS)}")
-    torch.set_num_threads(arguments.threads)
-    for name in arguments.parts or PARTS:
-        torch.manual_seed(0)
-        PARTS[name]()
+    run_parts(PARTS, __doc__)

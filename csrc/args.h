@@ -86,6 +86,8 @@ struct LayerShape {
   int points;
   bool linear_mean;
   double gain;
+  // The rows are so many equal runs, and a fused backward gives each its own parameter gradients.
+  Index samples = 1;
 };
 
 static constexpr EvaluateArgs evaluate_args(const LayerShape& shape, Address x, Address curves,

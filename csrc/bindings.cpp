@@ -56,6 +56,13 @@ void layer_backward(const LayerShape& shape, const Addresses& operands, Address 
                       instruction_set, threads);
 }
 
+void layer_sample_backward(const LayerShape& shape, Index samples, const Addresses& operands,
+                           Address grad_y, const Addresses& grads, int instruction_set,
+                           int threads) {
+  cpu::layer_sample_backward(shape, samples, tensors(operands), grad_y, tensors(grads),
+                             instruction_set, threads);
+}
+
 unsigned long main_thread;
 
 // Python runs signal handlers in its main thread alone, so other threads need not take the GIL.
@@ -110,6 +117,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_fuses", &cpu::fuses);
   module.def("cpu_layer", &layer_forward, without_gil);
   module.def("cpu_layer_backward", &layer_backward, without_gil);
+  module.def("cpu_layer_sample_backward", &layer_sample_backward, without_gil);
   cpu::bind_tied(module);
   module.def("cpu_report_table", &cpu::report_table, without_gil);
   module.def("cpu_multiply_add_loop", &cpu::multiply_add_loop, without_gil);

@@ -143,5 +143,15 @@ def cpu_layer_backward(
     threads: int,
     /,
 ) -> None: ...
+def cpu_layer_sample_backward(
+    shape: LayerShape,
+    samples: int,
+    operands: Sequence[int],
+    grad_y: int,
+    grads: Sequence[int],
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
 def cpu_fuses(shape: LayerShape, instruction_set: int, /) -> bool: ...
 def cpu_may_table(shape: LayerShape, instruction_set: int, /) -> bool: ...

@@ -8,13 +8,18 @@ namespace kstgp::KSTGP_TARGET {
 
 constexpr int kTaps = 8;  // So many nodes of a table shape one cell's cubic.
 constexpr Index kFewestTableRows = 16;
+constexpr int kMostTableOrder = 4;  // The spacing rule is tested up to this derivative.
 constexpr Index kMostFusedRows = 1024;
 constexpr int kMostFusedPoints = 16;
 
 // This is for one row and one vector of curves, by the exact loops.
-inline double row_cost(int points, bool cauchy) {
-  if (cauchy) return 10.5 * (points + points % 2) + 4;
-  return (kHasShortLog ? 30.0 : 40.0) * points + 10;
+inline double row_cost(int points, bool cauchy, int order = 0) {
+  if (cauchy && !order) return 10.5 * (points + points % 2) + 4;
+  return ((cauchy ? 11.0 : kHasShortLog ? 30.0 : 40.0) + 5 * order) * points + 10;
+}
+
+inline double row_cost(const EvaluateArgs& args) {
+  return row_cost(args.points, args.cauchy, args.order);
 }
 
 // This is for one vector of neurons, wherever they come from.
@@ -31,14 +36,13 @@ inline double solve_cost(const SolveArgs& args, Index neurons) {
 // The exact method with lanes along the outputs.
 template <class T>
 double across_cost(const EvaluateArgs& args, double rows, Index outputs) {
-  return ceil_div(outputs, kLanes<T>) * (rows * (row_cost(args.points, args.cauchy) + 15) + 600);
+  return ceil_div(outputs, kLanes<T>) * (rows * (row_cost(args) + 15) + 600);
 }
 
 // The exact method with lanes along the rows.
 template <class T>
 double column_cost(const EvaluateArgs& args, Index rows, Index outputs) {
-  return outputs *
-         (ceil_div(rows, kLanes<T>) * (row_cost(args.points, args.cauchy) + 6 * kLanes<T>)+900);
+  return outputs * (ceil_div(rows, kLanes<T>) * (row_cost(args) + 6 * kLanes<T>)+900);
 }
 
 // Says how many of the last outputs are better served along rows.
@@ -55,34 +59,35 @@ double exact_cost(const EvaluateArgs& args, Index rows, Index outputs) {
   return across_cost<T>(args, rows, outputs - columns) + column_cost<T>(args, rows, columns);
 }
 
-// Pade steps need even nodes. They give no logarithm for alpha's gradient, and the Cauchy kernel is
-// cheaper than a step.
+// Pade steps need even nodes. They give no logarithm for alpha's gradient and no higher derivative,
+// and the Cauchy kernel is cheaper than a step.
 inline bool pade_steps_serve(const EvaluateArgs& args, bool widening) {
-  return !widening && !args.cauchy && !args.kernel_grads;
+  return !widening && !args.cauchy && !args.kernel_grads && !args.order;
 }
 
 // This is for one node of a table and one vector of curves, with its cell's cubics.
 inline double node_cost(const EvaluateArgs& args, bool widening) {
-  return 75 + (pade_steps_serve(args, widening) ? 25.0 * args.points
-                                                : row_cost(args.points, args.cauchy));
+  return 75 + (pade_steps_serve(args, widening) ? 25.0 * args.points : row_cost(args));
 }
 
 // The table method plans and sorts an input, and sweeps its rows for each vector of outputs.
 inline double table_cost(const EvaluateArgs& args, Index rows, Index outputs, int nodes,
                          bool widening) {
   const double vectors = ceil_div(outputs, kLanes<float>);
-  return 4000 + rows * (20 + 14 * vectors) + vectors * (900 + nodes * node_cost(args, widening));
+  const int plans = args.order ? 2 : 1;  // A derivative's two passes share none.
+  return plans * (4000 + rows * 20) + rows * 14 * vectors +
+         vectors * (900 + nodes * node_cost(args, widening));
 }
 
 // Rows that span the points, or reach a little beyond them, need a table of about this cost.
 inline double usual_table_cost(const EvaluateArgs& args, Index rows, Index outputs) {
-  return table_cost(args, rows, outputs, kTaps + 5 * args.points, false);
+  return table_cost(args, rows, outputs, kTaps + (5 + 3 * args.order) * args.points, false);
 }
 
 // This is false where the shapes alone rule a table out, which saves looking at the data.
 inline bool table_may_serve(const EvaluateArgs& args, Index rows, Index outputs) {
   if (args.layout != Layout::kSummed || args.method == Method::kExact ||
-      args.dtype != Dtype::kFloat32 || rows < kFewestTableRows || args.order) {
+      args.dtype != Dtype::kFloat32 || rows < kFewestTableRows || args.order > kMostTableOrder) {
     return false;
   }
   return args.method == Method::kTable ||

@@ -92,4 +92,34 @@ KSTGP_LOOP void derivative_gradient(const Policy kernel, const Curve<T>& curve, 
   }
 }
 
+// Calls visit(r, sums) with the gradient of the curve's fields but the kernel's, for each row on
+// its own, and adds to the rows' gradients. The kernel's values are found for all the rows at once,
+// since a single row's would wait on one another.
+template <int MostPoints, class Policy, class T, class Visit>
+KSTGP_INLINE void for_row_gradients(const Policy kernel, const Curve<T>& curve, const Vec<T>* x,
+                                    const Vec<T>* g, Vec<T>* grad_x, int count, Visit visit) {
+  using V = Vec<T>;
+  V values[MostPoints][kBlock + 1], slopes[MostPoints][kBlock + 1];
+  for (int j = 0; j < curve.points; ++j) {
+    for_kernel_derivatives(
+        kernel, curve.centre[j], x, count, 1, KSTGP_LAMBDA(int r, auto, auto k) {
+          k.lower.store(values[j] + r), k.upper.store(slopes[j] + r);
+        });
+  }
+  for (int r = 0; r < count; ++r) {
+    CurveFields<V, MostPoints> sums;
+    sums.level = g[r], sums.slope = g[r] * (x[r] - curve.centre[0]);
+    sums.lengthscale = sums.alpha = V(0);
+    V row = g[r] * curve.slope;
+    for (int j = 0; j < smaller(curve.points, MostPoints); ++j) {
+      sums.weight[j] = g[r] * values[j][r];
+      sums.centre[j] = -g[r] * curve.weight[j] * slopes[j][r];
+      row -= sums.centre[j];
+    }
+    sums.centre[0] -= curve.slope * g[r];
+    grad_x[r] += row;
+    visit(r, sums);
+  }
+}
+
 }  // namespace kstgp::KSTGP_TARGET

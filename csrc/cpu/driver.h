@@ -38,6 +38,12 @@ bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address
 void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y, Kept kept,
                     const LayerTensors& grads, int instruction_set, int threads);
 
+// The fused backward pass of so many samples, each of a shape that `fuses`. x, grad_y and all the
+// gradients have the samples as their first dimension.
+void layer_sample_backward(const LayerShape& shape, Index samples, const LayerTensors& tensors,
+                           Address grad_y, const LayerTensors& grads, int instruction_set,
+                           int threads);
+
 TableReport report_table(const EvaluateArgs& args, int instruction_set);
 double multiply_add_loop(Index steps, int instruction_set, int threads);
 

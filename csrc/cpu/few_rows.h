@@ -16,6 +16,7 @@ class FusedNeurons {
  public:
   using V = Vec<float>;
   static constexpr bool kCauchy = Policy<V>::kIsCauchy;
+  static constexpr int kCapacity = Capacity;
 
   FusedNeurons(const LayerShape& shape, const LayerTensors& tensors)
       : shape_(shape), tensors_(tensors) {
@@ -37,16 +38,18 @@ class FusedNeurons {
   }
 
   // Writes the gradients of the neurons that were solved last, given that of their curves.
-  KSTGP_LOOP void backward(const Fields<float>& sums, const LayerTensors& grads) {
+  template <class Sums>
+  KSTGP_LOOP void backward(const Sums& sums, const LayerTensors& grads, Index sample) {
+    const Index first = sample * shape_.outputs * shape_.inputs + first_;
     CurveFields<V, Capacity> grad;
     copy_fields(sums, grad, neuron_.points());
     const V grad_noise =
         neuron_.backward(grad, shape_.linear_mean, shape_.gain, grads.lengthscale || grads.alpha);
-    write_points(grads.control_x, grad.centre);
-    write_points(grads.control_y, grad.weight);
-    write(grads.lengthscale, grad.lengthscale);
-    write(grads.alpha, grad.alpha);
-    write(grads.noise, grad_noise);
+    write_points(grads.control_x, first, grad.centre);
+    write_points(grads.control_y, first, grad.weight);
+    write(grads.lengthscale, first, grad.lengthscale);
+    write(grads.alpha, first, grad.alpha);
+    write(grads.noise, first, grad_noise);
   }
 
   bool all_were_valid() const { return sum_lanes(poison_) == 0; }
@@ -56,8 +59,8 @@ class FusedNeurons {
     return V::load(pointer<float>(array) + first_, count_, 1);
   }
 
-  KSTGP_INLINE void write(Address array, V value) const {
-    if (array) value.store(pointer<float>(array) + first_, count_);
+  KSTGP_INLINE void write(Address array, Index first, V value) const {
+    if (array) value.store(pointer<float>(array) + first, count_);
   }
 
   KSTGP_INLINE void read_points(Address array, V* target) const {
@@ -72,10 +75,10 @@ class FusedNeurons {
     }
   }
 
-  KSTGP_INLINE void write_points(Address array, const V* source) const {
+  KSTGP_INLINE void write_points(Address array, Index first, const V* source) const {
     if (!array) return;
     const int points = neuron_.points();
-    float* target = pointer<float>(array) + first_ * points;
+    float* target = pointer<float>(array) + first * points;
     if constexpr (Fixed) {
       if (count_ == V::kSize) return interleave6(source, target);
     }
@@ -169,6 +172,31 @@ bool few_rows_forward(const LayerShape& shape, const LayerTensors& tensors, Addr
   return neurons.all_were_valid();
 }
 
+// For a vector of curves, calls visit(sample, the gradient of their fields), and adds to grad_x.
+template <int MostPoints, class Visit>
+KSTGP_INLINE void for_sample_gradients(const LayerShape& shape, const Curve<float>& curve,
+                                       const Vec<float>* x, const Vec<float>* g, Vec<float>* grad_x,
+                                       bool kernel_grads, Visit visit) {
+  const Loops<float> loops(curve);
+  const Index rows = shape.rows / shape.samples;
+  if (rows == 1 && shape.samples > 1 && shape.samples <= kBlock && !kernel_grads) {
+    return loops.with_policy([&](const auto& policy) {
+      for_row_gradients<MostPoints>(policy, curve, x, g, grad_x, shape.samples, visit);
+    });
+  }
+  for (Index sample = 0; sample < shape.samples; ++sample) {
+    GradientSum<float> sum(shape.points);
+    for_pieces({sample * rows, (sample + 1) * rows}, kBlock, [&](Range block) {
+      sum.add([&](Fields<float>& sums) {
+        loops.gradient<RowResult::kGradient>(x + block.begin, g + block.begin,
+                                             Output<float>::add(grad_x + block.begin), block.size(),
+                                             kernel_grads, sums);
+      });
+    });
+    visit(sample, sum.total);
+  }
+}
+
 // Sets the gradients of the tile's neurons, and adds to that of x.
 template <class Neurons>
 void few_rows_backward(const LayerShape& shape, const LayerTensors& tensors, Address grad_y,
@@ -186,19 +214,15 @@ void few_rows_backward(const LayerShape& shape, const LayerTensors& tensors, Add
           for (Index r = 0; r < shape.rows; ++r) g[r] = column[r * shape.outputs];
           for_pieces(chunk, V::kSize, [&](Range inputs) {
             const Curve<float> curve = neurons.solve(output, inputs, kernel_grads || grads.noise);
-            const Loops<float> loops(curve);
-            GradientSum<float> sum(shape.points);
-            for_pieces({0, shape.rows}, kBlock, [&](Range block) {
-              sum.add([&](Fields<float>& sums) {
-                loops.gradient<RowResult::kGradient>(
-                    x.rows_of(inputs) + block.begin, g + block.begin,
-                    Output<float>::add(grad_x.rows_of(inputs) + block.begin), block.size(),
-                    kernel_grads, sums);
-              });
-            });
-            if (grads.bias && !inputs.begin)
-              pointer<float>(grads.bias)[output] = sum.total.level.lanes()[0];
-            neurons.backward(sum.total, grads);
+            for_sample_gradients<Neurons::kCapacity>(
+                shape, curve, x.rows_of(inputs), g, grad_x.rows_of(inputs), kernel_grads,
+                [&](Index sample, const auto& sums) {
+                  if (grads.bias && !inputs.begin) {
+                    pointer<float>(grads.bias)[sample * shape.outputs + output] =
+                        sums.level.lanes()[0];
+                  }
+                  neurons.backward(sums, grads, sample);
+                });
           });
           cpu::report_progress((shape.rows + 16) * chunk.size() * shape.points);
         }

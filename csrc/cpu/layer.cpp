@@ -140,4 +140,38 @@ void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Addres
   solve_backward(args, instruction_set, threads);
 }
 
+void layer_sample_backward(const LayerShape& shape, Index samples, const LayerTensors& tensors,
+                           Address grad_y, const LayerTensors& grads, int instruction_set,
+                           int threads) {
+  // Samples that go together share one solve. Many more would scatter their writes too widely.
+  constexpr Index kRowsTogether = 32;
+  const Kernels& chosen = kernels(instruction_set);
+  const Index together = std::max<Index>(kRowsTogether / shape.rows, 1);
+  const double cost = samples * chosen.fused_cost(shape, shape.inputs, shape.outputs);
+  const int tasks = std::clamp<double>(cost / kTeamCost, 1, std::min<Index>(threads, samples));
+  const Index x_size = shape.rows * shape.inputs, neurons = shape.outputs * shape.inputs;
+  run_tasks(tasks, [&](int task, ScratchBlock scratch) {
+    const Range own = share(samples, task, tasks);
+    for (Index first = own.begin; first < own.end; first += together) {
+      const auto at = [=](Address array, Index size) {
+        return array ? array + first * size * sizeof(float) : 0;
+      };
+      LayerShape some = shape;
+      some.samples = std::min(together, own.end - first), some.rows *= some.samples;
+      LayerTensors operands = tensors;
+      operands.x = at(tensors.x, x_size);
+      const LayerTensors results{at(grads.x, x_size),
+                                 at(grads.control_x, neurons * shape.points),
+                                 at(grads.control_y, neurons * shape.points),
+                                 at(grads.lengthscale, neurons),
+                                 at(grads.alpha, neurons),
+                                 at(grads.noise, neurons),
+                                 at(grads.bias, shape.outputs)};
+      if (results.x) std::fill_n(reinterpret_cast<float*>(results.x), some.samples * x_size, 0.0f);
+      chosen.fused_backward(some, operands, at(grad_y, shape.rows * shape.outputs), results,
+                            {{0, some.rows}, {0, shape.inputs}, {0, shape.outputs}}, scratch);
+    }
+  });
+}
+
 }  // namespace kstgp::cpu

@@ -51,13 +51,14 @@ class Loops {
 
   static KSTGP_INLINE Lines<T> ones() { return Lines<T>::template constant<1>(); }
 
- private:
+  // Calls visit(the policy that the loops for derivatives take).
   template <class Visit>
   KSTGP_INLINE void with_policy(Visit visit) const {
     if (curve_.cauchy) return visit(CauchyKernel<Vec<T>>::from(curve_.lengthscale, curve_.alpha));
     with_fitted_policy(curve_.kernel(), visit);
   }
 
+ private:
   const Curve<T>& curve_;
   union {
     CauchyScale<T> scale_;  // It is set for the Cauchy kernel alone.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .curves import KERNEL_NAMES, MAX_POINTS, Neurons
+from .curves import KERNEL_NAMES, MAX_POINTS, Neurons, field_count, point_count
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -115,6 +115,17 @@ def exact_tensor(
 def point_limit(name: str, points: int) -> None:
     if not 1 <= points <= MAX_POINTS:
         raise ValueError(f"{name} must have 1 to {MAX_POINTS} control points; got {points}")
+
+
+def solved_curves(curves: Tensor) -> tuple[int, int, int]:
+    """Returns their inputs, outputs and points."""
+    float_tensor("curves", curves)
+    if curves.dtype in HALF_DTYPES:
+        raise TypeError(f"curves must be float32 or float64; got {curves.dtype}")
+    if curves.dim() != 3 or curves.shape[1] != field_count(point_count(curves)):
+        raise ValueError(f"curves must be (inputs, 4 + 2 n, outputs); got {tuple(curves.shape)}")
+    point_limit("curves", point_count(curves))
+    return curves.shape[0], curves.shape[2], point_count(curves)
 
 
 def broadcasts(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

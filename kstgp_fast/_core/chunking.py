@@ -5,7 +5,7 @@ A formula's gradient is another formula, so every order recomputes its chunks an
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ class Formula(NamedTuple):
             return [None] * len(wanted)
 
         def pull_back(*operands: Tensor) -> Tensors:
-            return _vjp(self.function, operands[: len(wanted)], operands[len(wanted) :], chosen)
+            return vjp(self.function, operands[: len(wanted)], operands[len(wanted) :], chosen)
 
         outputs = tuple(self.inputs[index] for index in chosen)
         formula = Formula(pull_back, self.inputs + self.outputs, outputs, self.width)
@@ -92,9 +92,11 @@ def _rules_out_a_function(tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def _vjp(
-    function: Callable[..., Tensors], tensors: Tensors, grads: Tensors, chosen: list[int]
+def vjp(
+    function: Callable[..., Tensors], tensors: Sequence[Any], grads: Tensors, chosen: list[int]
 ) -> Tensors:
+    """The gradients of the chosen arguments, inside any backward pass. The others may be None."""
+
     def of_chosen(*variables: Tensor) -> Tensors:
         replaced = dict(zip(chosen, variables, strict=True))
         return function(*(replaced.get(index, tensor) for index, tensor in enumerate(tensors)))
@@ -103,7 +105,9 @@ def _vjp(
     if torch_private.in_func_transform():  # torch.func forbids requires_grad_().
         results: Tensors = torch.func.vjp(of_chosen, *variables)[1](grads)
         return results
-    create_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors + grads)
+    create_graph = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (*tensors, *grads)
+    )
     with torch_private.autograd_restored():
         # Aliases give partial derivatives, even where one tensor was computed from another.
         variables = [

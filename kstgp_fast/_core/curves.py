@@ -43,6 +43,12 @@ def point_count(curves: Tensor) -> int:
     return (curves.shape[1] - CENTRES) // 2
 
 
+def split_fields(curves: Tensor) -> Sequence[Tensor]:
+    """The level, the slope, the lengthscale with alpha, the centres and the weights."""
+    points = point_count(curves)
+    return torch.split(curves, [1, 1, CENTRES - LENGTHSCALE, points, points], 1)
+
+
 def curves_shape(control_y_shape: Sequence[int], layout: str) -> tuple[int, int, int]:
     outputs, inputs, points = control_y_shape
     return inputs, field_count(points), points if layout == "tied" else outputs

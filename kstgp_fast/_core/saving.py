@@ -34,7 +34,7 @@ def saved(ctx: Any) -> tuple[Any, ...]:
     return tensors
 
 
-def with_gaps(grads: Iterable[Tensor], wanted: Sequence[bool]) -> Grads:
+def with_gaps(grads: Iterable[Tensor | None], wanted: Sequence[bool]) -> Grads:
     """Puts the wanted gradients in their places, and None in the others."""
     found = iter(grads)
     return [next(found) if want else None for want in wanted]
@@ -59,7 +59,5 @@ class Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = [
-            t if t is None else torch_private.without_ended_transforms(t) for t in saved(ctx)
-        ]
+        tensors = [*map(torch_private.without_ended_transforms, saved(ctx))]
         return None, None, *ctx.gradients(tensors, grads, ctx.needs_input_grad[2:])

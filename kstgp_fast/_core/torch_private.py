@@ -1,11 +1,13 @@
 """Every private torch call of the project, so that an upgrade has one file to check."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import pyfunctorch
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
@@ -27,6 +29,90 @@ def functions_are_sound() -> bool:
     levels = _functorch.get_interpreter_stack() or ()
     kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Vmap)
     return forward_ad._current_level < 0 and all(level.key() in kinds for level in levels)
+
+
+def can_unwrap(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether the transforms at work can be taken off these tensors, down to their memory."""
+    if not is_untraced(*tensors):
+        return False
+    for level in _functorch.get_interpreter_stack() or ():
+        if level.key() == _functorch.TransformType.Functionalize:
+            return False
+    return vmap_size() > 0 and not any(t is not None and is_batched_gradient(t) for t in tensors)
+
+
+class Transform:
+    """The innermost transform of torch.func. `batch_size` is None unless it is a vmap."""
+
+    def __init__(self, interpreter: Any) -> None:
+        self._interpreter, self._level = interpreter, interpreter.level()
+        kind, kinds = interpreter.key(), _functorch.TransformType
+        self.is_forward_mode = kind == kinds.Jvp
+        self.batch_size = (
+            _functorch.CVmapInterpreterPtr(interpreter).batchSize() if kind == kinds.Vmap else None
+        )
+
+    @staticmethod
+    def innermost() -> "Transform | None":
+        interpreter = _functorch.peek_interpreter_stack()
+        return None if interpreter is None else Transform(interpreter)
+
+    def unwrap(self, tensor: Tensor | None) -> tuple[Tensor | None, int | None]:
+        """The tensor as the next transform sees it, and where it has this one's batch."""
+        if tensor is None:
+            return None, None
+        if self.batch_size is None:
+            return _functorch._unwrap_for_grad(tensor, self._level), None
+        return _functorch._unwrap_batched(tensor, self._level)
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        """The inverse of `unwrap`, for a batch along the first dimension."""
+        if self.batch_size is None:
+            return _functorch._wrap_for_grad(tensor, self._level)
+        return _functorch._add_batch_dim(tensor, 0, self._level)
+
+    def set_aside(self) -> AbstractContextManager[Any]:
+        """Inside the block the next transform is the innermost, with its own grad mode."""
+        lowered: AbstractContextManager[Any] = pyfunctorch.coerce_cinterpreter(
+            self._interpreter
+        ).lower()
+        return lowered
+
+
+def has_tangent(tensor: Tensor | None) -> bool:
+    """Whether forward mode follows the tensor, in any transform of torch.func or below them all."""
+    if tensor is None or forward_ad._current_level < 0:
+        return False
+    tensor, transform = without_ended_transforms(tensor), Transform.innermost()
+    if transform is None:
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    inner = transform.unwrap(tensor)[0]
+    is_dual = transform.is_forward_mode and inner is not tensor
+    if is_dual and forward_ad.unpack_dual(tensor).tangent is not None:
+        return True
+    with transform.set_aside():
+        return has_tangent(inner)
+
+
+def is_differentiated(tensor: Tensor | None) -> bool:
+    """Whether either mode follows the tensor, at any level."""
+    if tensor is None:
+        return False
+    inner = tensor
+    while not inner.requires_grad and _functorch.is_functorch_wrapped_tensor(inner):
+        inner = _functorch.get_unwrapped(inner)
+    return inner.requires_grad or has_tangent(tensor)
+
+
+def apply_in_transform(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """Applies a Function for the innermost transform alone. Its forward must see to the others."""
+    with enable_single_level_autograd_function():
+        return bare_apply(function)(*arguments)
+
+
+def forward_mode_restored() -> AbstractContextManager[Any]:
+    """torch turns forward mode off inside a Function, which loses the outer transforms' terms."""
+    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def vmap_size() -> int:
@@ -69,17 +155,28 @@ def is_readable(tensors: Sequence[Tensor | None]) -> bool:
     """Whether they are untraced, and their memory holds their values.
 
     That of a lazily negated view, such as the imaginary part of a conjugate, has the wrong sign.
-    A tensor that has outlived a torch.func transform keeps its wrapper, which has no memory.
+    Some gradients of zero have no memory, and neither has the wrapper that a tensor keeps after it
+    outlives a torch.func transform.
     """
     if _is_tracing():
         return False
     is_wrapped = _functorch.is_functorch_wrapped_tensor
     for t in tensors:
         if t is not None and (
-            type(t) not in _ORDINARY_TYPES or t.is_meta or t.is_neg() or is_wrapped(t)
+            type(t) not in _ORDINARY_TYPES
+            or t.is_meta
+            or t.is_neg()
+            or t._is_zerotensor()
+            or is_wrapped(t)
         ):
             return False
     return True
+
+
+def materialised(tensor: Tensor | None) -> Tensor | None:
+    """An untraced tensor whose memory holds its values."""
+    is_lazy = tensor is not None and (tensor.is_neg() or tensor._is_zerotensor())
+    return tensor.clone() if is_lazy and tensor is not None else tensor
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
@@ -94,9 +191,9 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def without_ended_transforms(tensor: Tensor) -> Tensor:
+def without_ended_transforms(tensor: Any) -> Any:
     """What torch.func.vjp saved keeps its wrapper, which a later transform takes for its own."""
-    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+    while tensor is not None and (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
         tensor = inner
     return tensor
 

@@ -2,7 +2,8 @@
 
 The routes exist because no one mechanism of torch is both quick and right everywhere. A custom
 Function over raw pointers gives garbage under a tracer. A registered operator costs three times as
-much to call, and silently gives zeros in forward mode.
+much to call, and silently gives zeros in forward mode. Tracers cannot follow a Function through
+torch.func's transforms.
 """
 
 import enum
@@ -14,10 +15,12 @@ from torch import Tensor
 
 from .._core import saving, torch_private
 from .._core.curves import Grads, Kept
-from ..backends import backend_for, using
+from ..backends import backend_for
 from ..backends.base import Backend
 from ..backends.reference import REFERENCE, STANDARD_OPERATORS
-from .operator import Operator, Plan
+from .gradients import BackwardPass
+from .operator import Batch, Call, Operator, Plan, Tensors
+from .transforms import Results, Transformable
 
 _MOST_PLANS = 4096
 _plans: dict[object, Plan] = {}
@@ -26,34 +29,51 @@ _plans: dict[object, Plan] = {}
 class Route(enum.Enum):
     DIRECT = "Python calls the backend, inside one autograd Function."
     TRACED = "torch's dispatcher calls the backend, so that tracers see one registered operator."
+    TRANSFORMED = "The backend runs inside Functions that can be batched and differentiated again."
     FORMULAS = "The formulas run as torch operations, which any transform can see through."
 
 
-def choose_route(tensors: Sequence[Tensor | None], grad: Tensor | None = None) -> Route:
+def choose_route(tensors: Tensors, grad: Tensor | None = None) -> Route:
     """The route of a forward pass, or with `grad` that of a backward pass."""
-    if torch_private.in_transform():
-        return Route.FORMULAS
-    if grad is None:
-        return Route.DIRECT if torch_private.is_readable(tensors) else Route.TRACED
-    if torch.is_grad_enabled() or torch_private.is_batched_gradient(grad):
-        return Route.FORMULAS
-    return Route.DIRECT if torch_private.is_readable((grad, *tensors)) else Route.TRACED
+    is_transformed = torch_private.in_transform()
+    if grad is not None:
+        tensors = (grad, *tensors)
+        is_transformed = (
+            is_transformed or torch.is_grad_enabled() or torch_private.is_batched_gradient(grad)
+        )
+    if is_transformed:
+        return Route.TRANSFORMED if torch_private.can_unwrap(tensors) else Route.FORMULAS
+    return Route.DIRECT if torch_private.is_readable(tensors) else Route.TRACED
 
 
-def call(operator: Operator, operands: Any, options: Any, known: Tensor | None = None) -> Tensor:
+def call(
+    operator: Operator,
+    operands: Any,
+    options: Any,
+    known: Tensor | None = None,
+    backend: Backend | None = None,
+) -> Tensor:
     """Checks the call and returns the operator's result, differentiable in every way.
 
-    A caller that has the result already passes it as `known`, and only gains its gradient.
+    A caller that has the result already passes it as `known`, and only gains its gradient. A rule
+    that calls another operator passes its own backend on.
     """
     route = choose_route(operands)
     if route is Route.DIRECT:
         keeps = torch.is_grad_enabled()
         plan, signature = remembered_plan(operator, operands, options, keeps)
-        backend = backend_for(operands[0].device)
+        backend = backend or backend_for(operands[0].device)
         if not keeps:
             return operator.forward(backend, operands, plan)[0]
-        details = operator, operands, options, plan, signature, backend, known
+        details = Call(operator, options, plan, backend), operands, signature, known
         return _apply_direct(*operands, details)
+    if route is Route.TRANSFORMED:
+        plan = remembered_plan(operator, operands, options)[0]
+        own = Call(operator, options, plan, backend or backend_for(operands[0].device))
+        lacks_rule = not operator.has_tangent_rule and any(map(torch_private.has_tangent, operands))
+        if lacks_rule or own.backend is REFERENCE:
+            return operator.forward(own.steps(operands), operands, plan)[0]
+        return _Forward(own).apply(operands)[0]
     plan = operator.check(operands, options)
     if route is Route.FORMULAS:
         return operator.forward(REFERENCE, operands, plan)[0]
@@ -100,44 +120,85 @@ class _Direct(torch.autograd.Function):
     # It has no setup_context, since a Function with one costs three times as much to call.
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        operator, operands, options, plan, signature, backend, known = arguments[-1]
+        own, operands, signature, known = arguments[-1]
         if known is None:
-            result, kept = run_forward(operator, backend, operands, plan)
+            result, kept = run_forward(own.operator, own.backend, operands, own.plan)
         else:
             result, kept = known.detach(), Kept()
-        ctx.call = operator, options, plan, backend
+        ctx.call = own
         saving.save(ctx, operands + kept, signature)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients(ctx, grad), None
+        return *gradients(ctx.call, ctx, grad), None
 
 
 _apply_direct = torch_private.bare_apply(_Direct)
 
 
-def gradients(ctx: Any, grad: Tensor) -> Grads:
-    """The backward pass of the direct and the traced route. A traced forward has no backend."""
-    operator, options, plan, backend = ctx.call
-    saved = saving.saved(ctx)
-    count = len(operator.Operands._fields)
-    operands, extras = operator.Operands(*saved[:count]), saved[count:]
-    route, wanted = choose_route(saved, grad), ctx.needs_input_grad[:count]
-    grads: Grads
+class _Forward(Transformable):
+    """A call on the transformed route."""
+
+    def __init__(self, own: Call) -> None:
+        self.own = own
+
+    def forward(self, tensors: Tensors) -> Results:
+        operator, _, plan, backend = self.own
+        assert backend is not None
+        return operator.forward(backend, operator.Operands(*tensors), plan)[:1]
+
+    def backward(self, ctx: Any, grads: Sequence[Any]) -> Grads:
+        return gradients(self.own, ctx, grads[0])
+
+    def jvp(self, tensors: Tensors, tangents: Tensors) -> Results:
+        operator, operands = self.own.operator, self.own.operator.Operands(*tensors)
+        return [operator.tangent(self.own.steps(operands), operands, tangents, self.own.plan)]
+
+    def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
+        result = self.own.operator.vmap(self.own, self.own.operator.Operands(*tensors), batch)
+        return None if result is None else [result]
+
+    def below(self, tensors: Tensors) -> Results:
+        operator, options, _, backend = self.own
+        return [call(operator, operator.Operands(*tensors), options, backend=backend)]
+
+
+def gradients(own: Call, ctx: Any, grad: Tensor) -> Grads:
+    """The backward pass of every route's autograd node."""
+    saved, count = saving.saved(ctx), len(own.operator.Operands._fields)
+    operands, wanted = own.operator.Operands(*saved[:count]), ctx.needs_input_grad[:count]
+    route = choose_route(saved, grad)
+    if route is Route.TRANSFORMED:
+        # A physics-informed loss asks for x's gradient alone, several times in each step.
+        wanted = torch_private.gradients_in_use(ctx, operands, wanted)
+    return backward(own, grad, operands, wanted, route, saved[count:])
+
+
+def backward(
+    own: Call,
+    grad: Tensor,
+    operands: Any,
+    wanted: Sequence[bool],
+    route: Route | None = None,
+    extras: Tensors = (),
+) -> Grads:
+    """A call's wanted gradients. `extras` is what its forward pass kept."""
+    operator, backend, route = own.operator, own.backend, route or choose_route(operands, grad)
     if route is Route.DIRECT and backend is not None:
-        grads = operator.backward(backend, grad, operands, Kept(*extras), plan, wanted)
-    elif route is Route.FORMULAS:
-        kept = Kept()
-        if backend is not None and choose_route((grad,)) is Route.DIRECT:
-            # A physics-informed loss asks for x's gradient alone, several times in each step.
-            wanted = torch_private.gradients_in_use(ctx, operands, wanted)
-            with using(backend):
-                kept = operator.recompute_kept(operands, plan)
-        grads = operator.backward(REFERENCE, grad, operands, kept, plan, wanted)
-    else:
+        return operator.backward(backend, grad, operands, Kept(*extras), own.plan, wanted)
+    if route is Route.FORMULAS:
+        return operator.backward(REFERENCE, grad, operands, Kept(), own.plan, wanted)
+    if route is not Route.TRANSFORMED:
         # Only a traced forward leaves its extras in the form that the operator takes.
         buffers = extras if backend is None else ()
-        found = operator.traced_backward(grad, wanted, buffers, *operands, *options)
-        grads = saving.with_gaps(found, wanted)
-    return grads
+        found = operator.traced_backward(grad, wanted, buffers, *operands, *own.options)
+        return saving.with_gaps(found, wanted)
+    tensors = [*map(torch_private.without_ended_transforms, (grad, *operands))]
+    whole = BackwardPass(own, wanted)
+    runs_whole = backend not in (None, REFERENCE) and any(
+        wanted[k] for k in operator.parameter_operands
+    )
+    if runs_whole and not any(map(torch_private.has_tangent, tensors)):
+        return saving.with_gaps(whole.apply(tensors), wanted)
+    return saving.with_gaps(whole.in_steps(*tensors), wanted)

@@ -21,10 +21,11 @@ from .._core.curves import (
 )
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
-from . import dispatch, shapes
-from .operator import Operator, Plan
+from . import batching, per_sample, shapes
+from .composed import ComposedSteps
+from .gradients import BackwardPass
+from .operator import Batch, Call, Operator, Plan, Tensors
 from .registration import register
-from .solve import SOLVE, SolveOptions
 
 
 class LayerOperands(NamedTuple):
@@ -76,6 +77,8 @@ class Layer(Operator):
     name = "curve_layer"
     Operands, Options = LayerOperands, LayerOptions
     keeps_when_compiled = True
+    kernel_operands = (3, 4, 5)
+    parameter_operands = (1, 2, 3, 4, 5, 6)
 
     def check(self, operands: LayerOperands, options: LayerOptions) -> Plan:
         checks.option("mean", options.mean, MEANS)
@@ -154,9 +157,16 @@ class Layer(Operator):
         stored = curves_shape((outputs, inputs, points), spec.layout)
         return [(stored, checks.compute_dtype(x.dtype)), ((room,), torch.uint8)]
 
-    def recompute_kept(self, operands: LayerOperands, plan: Plan) -> Kept:
-        options = SolveOptions(plan.spec.layout, plan.spec.mean, plan.spec.gain)
-        return Kept(dispatch.call(SOLVE, Neurons.of(_parameters(operands, plan)[0]), options))
+    def steps(self, backend: Backend) -> Backend:
+        return ComposedSteps(backend)
+
+    def vmap(self, call: Call, operands: LayerOperands, batch: Batch) -> Tensor | None:
+        return batching.over_x(call, operands, batch)
+
+    def vmap_backward(
+        self, backward: BackwardPass, tensors: Tensors, batch: Batch
+    ) -> Sequence[Tensor] | None:
+        return per_sample.gradients(backward, tensors, batch)
 
     def choose_method(self, operands: LayerOperands, options: LayerOptions) -> MethodChoice:
         """What `forward` does with a summed or tied layer on the current backend, and why."""

@@ -1,14 +1,18 @@
 """What describes an operator. dispatch.py and registration.py do the rest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._core import torch_private
 from .._core.curves import Grads, Kept, Spec
 from ..backends.base import Backend
+from ..backends.reference import REFERENCE
+
+Tensors = Sequence[Tensor | None]
 
 
 class Plan(NamedTuple):
@@ -18,6 +22,31 @@ class Plan(NamedTuple):
     result_shape: tuple[int, ...]
     channel_dim: int | None = None  # where x has its channels, in the "channels" layout
     is_arranged: bool = True  # The operands already have the ranks and dtypes that backends take.
+
+
+class Batch(NamedTuple):
+    """One level of vmap. The tensors that it flags have its members as their first dimension."""
+
+    size: int
+    flags: tuple[bool, ...]
+
+    @staticmethod
+    def of(size: int, tensors: Tensors, dims: Sequence[int | None]) -> tuple["Batch", list[Any]]:
+        """The batch, and the tensors with its dimension moved to the front."""
+        pairs = zip(tensors, dims, strict=True)
+        moved = [t.movedim(dim, 0) if dim and t is not None else t for t, dim in pairs]
+        return Batch(size, tuple([dim is not None for dim in dims])), moved
+
+    def expanded(self, tensors: Tensors) -> list[Any]:
+        """Gives the batch's dimension to the tensors that lack it."""
+        pairs = zip(tensors, self.flags, strict=True)
+        return [t if t is None or flag else t.expand(self.size, *t.shape) for t, flag in pairs]
+
+    def members(self, tensors: Tensors) -> Iterator[tuple[Any, ...]]:
+        # Indexing in place of unbind would give each member a gradient of the whole batch's size.
+        pairs = zip(tensors, self.flags, strict=True)
+        columns = [t.unbind() if flag and t is not None else [t] * self.size for t, flag in pairs]
+        return zip(*columns, strict=True)
 
 
 class Operator(ABC):
@@ -35,6 +64,12 @@ class Operator(ABC):
     exports_standard_operators: ClassVar[bool] = False
     # Whether it has `kept_types`, with which a compiled graph keeps what the direct route does.
     keeps_when_compiled: ClassVar[bool] = False
+    # Forward mode takes an operator without `tangent` apart into its `steps`.
+    has_tangent_rule: ClassVar[bool] = False
+    # The positions of the operands that hold the kernel's settings, which `steps` take as constant.
+    kernel_operands: ClassVar[tuple[int, ...]] = ()
+    # The positions of the operands whose gradients are seldom differentiated again.
+    parameter_operands: ClassVar[tuple[int, ...]] = ()
 
     # The registered operators, which registration.py sets.
     traced: Any
@@ -65,6 +100,38 @@ class Operator(ABC):
         """The shape and dtype that any backend would give each field of Kept."""
         return []
 
-    def recompute_kept(self, operands: Any, plan: Plan) -> Kept:
-        """What `forward` keeps, but with a graph, for a backward pass that is differentiated."""
-        return Kept()
+    def steps(self, backend: Backend) -> Backend:
+        """Steps with which both passes become differentiable calls of simpler operators."""
+        return REFERENCE
+
+    def tangent(self, backend: Backend, operands: Any, tangents: Tensors, plan: Plan) -> Tensor:
+        """The result's derivative along the operands' tangents, if `has_tangent_rule`."""
+        raise NotImplementedError
+
+    def vmap(self, call: "Call", operands: Any, batch: Batch) -> Tensor | None:
+        """The results of a batch in one call. With None, its members are called in turn."""
+        return None
+
+    def vmap_backward(
+        self, backward: Any, tensors: Tensors, batch: Batch
+    ) -> Sequence[Tensor] | None:
+        """As `vmap`, for a gradients.BackwardPass of the incoming gradient and the operands."""
+        return None
+
+
+class Call(NamedTuple):
+    """Everything about a call but its tensors. A traced call has no backend yet."""
+
+    operator: Operator
+    options: Any
+    plan: Plan
+    backend: Backend | None
+
+    def steps(self, operands: Any, wanted: Sequence[bool] = ()) -> Backend:
+        """The operator's `steps`, or the formulas where a kernel setting is differentiated."""
+        if self.backend is None or self.backend is REFERENCE:
+            return REFERENCE
+        for index in self.operator.kernel_operands:
+            if (wanted and wanted[index]) or torch_private.is_differentiated(operands[index]):
+                return REFERENCE
+        return self.operator.steps(self.backend)

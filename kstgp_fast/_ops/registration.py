@@ -13,7 +13,7 @@ from .._core.curves import Kept
 from ..backends import backend_for
 from ..backends.base import Backend
 from . import dispatch, shapes
-from .operator import Operator, Plan
+from .operator import Call, Operator, Plan
 
 AnOperator = TypeVar("AnOperator", bound=Operator)
 
@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     str: "str",
+    int: "int",
     float: "float",
     int | None: "int?",
     tuple[int, ...] | None: "int[]?",
@@ -113,17 +114,17 @@ class _Registration:
             plan, backend = self.plan_and_backend(operands, options)
         else:
             plan, backend = self.operator.check(operands, options), None
-        ctx.call = self.operator, options, plan, backend
+        ctx.call = Call(self.operator, options, plan, backend)
         saving.save(ctx, operands)
 
     def setup_keeping_context(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
         operands, options = self.split(inputs)
-        ctx.call = self.operator, options, self.operator.check(operands, options), None
+        ctx.call = Call(self.operator, options, self.operator.check(operands, options), None)
         ctx.mark_non_differentiable(*output[1:])
         saving.save(ctx, (*operands, *output[1:]))
 
     def gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = dispatch.gradients(ctx, grad)
+        grads = dispatch.gradients(ctx.call, ctx, grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
     def plan_and_backend(

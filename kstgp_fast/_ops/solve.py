@@ -1,5 +1,6 @@
-"""The solve alone, which lets a differentiated backward pass get its curves from fast code."""
+"""The solve alone, which gives the family of family.py its curves."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from .._core import checks
 from .._core.curves import LAYOUTS, MEANS, Grads, Kept, Neurons, Spec, curves_shape
 from ..backends.base import Backend
-from .operator import Operator, Plan
+from .gradients import BackwardPass
+from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
 
@@ -24,6 +26,7 @@ class Solve(Operator):
 
     name = "solve_curves"
     Operands, Options = Neurons, SolveOptions
+    parameter_operands = (0, 1, 2, 3, 4)
 
     def check(self, operands: Neurons, options: SolveOptions) -> Plan:
         checks.option("layout", options.layout, LAYOUTS)
@@ -56,6 +59,22 @@ class Solve(Operator):
         if tied and wanted[1]:  # The basis does not depend on control_y.
             grads[1] = operands.control_y.new_zeros(operands.control_y.shape)
         return grads
+
+    def vmap_backward(
+        self, backward: BackwardPass, tensors: Tensors, batch: Batch
+    ) -> Sequence[Tensor]:
+        """Each member of the batch becomes more inputs of one layer."""
+        grad, *neurons = batch.expanded(tensors)
+        call, inputs = backward.call, grad.shape[1]
+        wide = Neurons._make(
+            t.expand(-1, -1, inputs, *t.shape[3:]).movedim(0, 1).flatten(1, 2) for t in neurons
+        )
+        folded = BackwardPass(call._replace(plan=self.check(wide, call.options)), backward.wanted)
+        grads = folded.apply((grad.flatten(0, 1), *wide))
+        return [
+            found.unflatten(1, (batch.size, inputs)).movedim(1, 0).sum_to_size(own.shape)
+            for found, own in zip(grads, itertools.compress(neurons, backward.wanted), strict=True)
+        ]
 
 
 SOLVE = register(Solve())

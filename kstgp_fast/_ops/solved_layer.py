@@ -14,12 +14,11 @@ from .._core.curves import (
     Solved,
     Spec,
     curves_shape,
-    field_count,
-    point_count,
 )
 from ..backends.base import Backend, WantedGradients, bias_gradient
-from . import shapes
-from .operator import Operator, Plan
+from . import batching, shapes
+from .composed import ComposedSteps
+from .operator import Batch, Call, Operator, Plan
 from .registration import register
 
 
@@ -47,6 +46,7 @@ class SolvedLayer(Operator):
     name = "solved_layer"
     Operands, Options = SolvedOperands, SolvedOptions
     exports_standard_operators = True
+    kernel_operands = (1,)
 
     def check(self, operands: SolvedOperands, options: SolvedOptions) -> Plan:
         x, curves, coefficients, bias = operands
@@ -57,12 +57,7 @@ class SolvedLayer(Operator):
         dtype, device = curves.dtype, curves.device
         if (dtype, device) != (checks.compute_dtype(x.dtype), x.device):
             raise TypeError(f"x is {x.dtype} on {x.device}, but the curves are {dtype} on {device}")
-        if curves.dim() != 3 or curves.shape[1] != field_count(point_count(curves)):
-            raise ValueError(
-                f"curves must be (inputs, 4 + 2 n, outputs); got {tuple(curves.shape)}"
-            )
-        (inputs, _, outputs), points = curves.shape, point_count(curves)
-        checks.point_limit("curves", points)
+        inputs, outputs, points = checks.solved_curves(curves)
         dim = shapes.checked_dim(x, options.dim)
         layout = "summed" if dim is None else "channels"
         if coefficients is not None and dim is None:
@@ -100,6 +95,12 @@ class SolvedLayer(Operator):
         grad_x, *others = backend.apply_backward(grad, rows, solved, plan.spec, asked)
         grad_bias = bias_gradient(grad, solved.curves.dtype) if wanted[3] else None
         return [None if grad_x is None else shapes.restored(grad_x, x, plan), *others, grad_bias]
+
+    def steps(self, backend: Backend) -> Backend:
+        return ComposedSteps(backend)
+
+    def vmap(self, call: Call, operands: SolvedOperands, batch: Batch) -> Tensor | None:
+        return batching.over_x(call, operands, batch)
 
 
 SOLVED_LAYER = register(SolvedLayer())

@@ -125,6 +125,16 @@ class Backend(ABC):
         """What `forward` does with a summed layer."""
         return MethodChoice("exact", f"the {self.name} backend has only the exact method")
 
+    def fuses_samples(self, rows: int, shape: torch.Size, dtype: torch.dtype, spec: Spec) -> bool:
+        """Whether `sample_backward` serves samples of so many rows, for control_y of this shape."""
+        return False
+
+    def sample_backward(
+        self, grad: Tensor, x: Tensor, parameters: Parameters, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        """`backward` for each sample. Those are the first dimension of grad, x and the results."""
+        raise NotImplementedError
+
     def convolution_method(self, x: Tensor, solved: Solved, spec: Spec) -> convolution.Method:
         """How a convolution runs. Its two passes need not agree."""
         return convolution.Method.PATCHES

@@ -184,6 +184,39 @@ class CpuBackend(TiedCpuBackend):
             for found, own in zip(grads, (x, *parameters, None), strict=True)
         ]
 
+    def fuses_samples(self, rows: int, shape: torch.Size, dtype: torch.dtype, spec: Spec) -> bool:
+        if spec.layout != "summed":
+            return False
+        x_shape = torch.Size((rows, shape[1]))
+        return (
+            bool(shape[0])
+            and _layer_call(spec, x_shape, shape, dtype, self._target).curves_shape is None
+        )
+
+    def sample_backward(
+        self, grad: Tensor, x: Tensor, parameters: Parameters, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        like, operands = parameters[1], _dense_operands(x, parameters, None, spec)
+        shapes = [x.shape[1:], *[like.shape] * 2, *[like.shape[:2]] * 3, like.shape[:1]]
+        # malloc gives two blocks of this size back to the system after each step, and keeps one.
+        # Fresh pages would cost more than the arithmetic.
+        points = iter(like.new_empty(wanted[1] + wanted[2], len(x), *like.shape))
+        grads = [
+            (next(points) if index in (1, 2) else like.new_empty(len(x), *shape)) if want else None
+            for index, (shape, want) in enumerate(zip(shapes, wanted, strict=True))
+        ]
+        grad = grad.contiguous()
+        native.cpu_layer_sample_backward(
+            _layer_call(spec, x.shape[1:], like.shape, like.dtype, self._target).shape,
+            len(x),
+            [*map(address, operands)],
+            grad.data_ptr(),
+            [*map(address, grads)],
+            self._target,
+            torch.get_num_threads(),
+        )
+        return grads
+
     def convolution_method(self, x: Tensor, solved: Solved, spec: Spec) -> convolution.Method:
         patches = spec.patches
         assert patches is not None

@@ -94,6 +94,16 @@ def _needs_float64(neurons: Neurons, kernel_is_wanted: bool = False) -> bool:
     )
 
 
+def with_bias(curves: Tensor, bias: Tensor | None) -> Tensor:
+    """Adds the bias to the first input's levels."""
+    if bias is None:
+        return curves
+    # This is not in place: under vmap the bias can have a batch dimension that the curves lack.
+    inputs, fields, _ = curves.shape
+    padding = (0, 0, LEVEL, fields - LEVEL - 1, 0, inputs - 1)
+    return curves + torch.nn.functional.pad(bias[None, None], padding)
+
+
 class ReferenceBackend(Backend):
     name = "reference"
 
@@ -104,12 +114,7 @@ class ReferenceBackend(Backend):
         checks.readable_kernel_values(*neurons[2:])
         neurons = cardinal_neurons(neurons, spec)
         (curves,) = _solve_formula(neurons, spec)(*neurons.expanded())
-        if bias is None:
-            return curves
-        # This is not in place: under vmap the bias can have a batch dimension that the curves lack.
-        inputs, fields, _ = curves.shape
-        padding = (0, 0, LEVEL, fields - LEVEL - 1, 0, inputs - 1)
-        return curves + torch.nn.functional.pad(bias[None, None], padding)
+        return with_bias(curves, bias)
 
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]

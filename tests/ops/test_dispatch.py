@@ -22,7 +22,8 @@ LAYERS = {
 WAYS = {
     Route.DIRECT: lambda layer: layer,
     Route.TRACED: make_fx,
-    Route.FORMULAS: torch.func.vmap,
+    Route.TRANSFORMED: lambda layer: lambda x: torch.func.vjp(layer, x),
+    Route.FORMULAS: torch.func.functionalize,
 }
 
 
@@ -73,3 +74,12 @@ def test_a_result_may_be_changed_in_place_and_differentiated_twice(name):
     (want,) = torch.autograd.grad(layer(x).relu().sum(), x)
     loss = layer(x).relu_().sum()
     assert all(torch.equal(torch.autograd.grad(loss, x, retain_graph=True)[0], want) for _ in "12")
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_gradient_of_zero_that_has_no_memory(name, create_graph):
+    layer, x = LAYERS[name](), inputs(5, 2, 4).requires_grad_()
+    leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
+    grads = torch.autograd.grad(layer(x).sgn().sum(), leaves, create_graph=create_graph)
+    assert all(torch.equal(grad, torch.zeros_like(grad)) for grad in grads)

@@ -14,17 +14,25 @@ import kstgp_fast as kg
 from kstgp_fast._core import chunking, convolution
 from kstgp_fast.backends import backend_for
 
-from ..support.layers import ByFormula, assert_all_close, leaves, roughened, step, steps_of
+from ..support.layers import (
+    ByFormula,
+    assert_all_close,
+    leaves,
+    only_on_kernels,
+    roughened,
+    step,
+    steps_of,
+)
 
-OPTIONS = {"num_points": 4, "learn_kernel": True, "dtype": torch.float64}
+OPTIONS = {"num_points": 4, "dtype": torch.float64}
 LAYERS = {
-    "linear": (lambda: kg.GPLinear(3, 2, **OPTIONS), (5, 3)),
-    "cauchy": (lambda: kg.GPLinear(3, 2, kernel="cauchy", **OPTIONS), (5, 3)),
-    "tied": (lambda: kg.GPLinear(3, 2, tied=True, mean="zero", **OPTIONS), (5, 2, 3)),
-    "activation": (lambda: kg.GPActivation(4, dim=1, groups=2, init="gelu", **OPTIONS), (5, 4, 2)),
-    "conv2d": (lambda: kg.GPConv2d(2, 4, 2, 2, 1, groups=2, **OPTIONS), (5, 2, 3, 2)),
-    "tied-conv1d": (lambda: kg.GPConv1d(2, 3, 2, dilation=2, tied=True, **OPTIONS), (5, 2, 4)),
-    "frozen": (lambda: kg.GPLinear(3, 2, **OPTIONS).requires_grad_(False), (5, 3)),
+    "linear": (functools.partial(kg.GPLinear, 3, 2), (5, 3)),
+    "cauchy": (functools.partial(kg.GPLinear, 3, 2, kernel="cauchy"), (5, 3)),
+    "tied": (functools.partial(kg.GPLinear, 3, 2, tied=True, mean="zero"), (5, 2, 3)),
+    "activation": (functools.partial(kg.GPActivation, 4, dim=1, groups=2, init="gelu"), (5, 4, 2)),
+    "conv2d": (functools.partial(kg.GPConv2d, 2, 4, 2, 2, 1, groups=2), (5, 2, 3, 2)),
+    "tied-conv1d": (functools.partial(kg.GPConv1d, 2, 3, 2, dilation=2, tied=True), (5, 2, 4)),
+    "frozen": (lambda **options: kg.GPLinear(3, 2, **options).requires_grad_(False), (5, 3)),
 }
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -120,6 +128,16 @@ def ensembles(function, tensors, every):
     ]
 
 
+def laplacian(function):
+    """Its one number is the trace of the loss's Hessian in x."""
+    hessian = func.hessian(loss_of(function))
+    return lambda x, *parameters: 0.1 * hessian(x, *parameters).reshape(x.numel(), -1).trace()
+
+
+def clipped(function, every):
+    return lambda *tensors: sum(grad.tanh().sum() for grad in per_sample(function, tensors, every))
+
+
 def in_inference_mode(model, x):
     with torch.inference_mode():
         return [model(x.clone())]
@@ -178,11 +196,23 @@ TRANSFORMS = {
             "jvp-of-jvp": lambda f, t, _: along_pattern(along_pattern(loss_of(f)))(*t),
             "grad-of-jvp": lambda f, t, every: func.grad(along_pattern(loss_of(f)), every)(*t),
             "grad-of-grad": lambda f, t, e: func.grad(loss_of(func.grad(loss_of(f))), e)(*t),
+            "jacfwd": lambda f, t, every: func.jacfwd(f, every)(*t),
+            "jacfwd-of-jacfwd": lambda f, t, e: func.jacfwd(func.jacfwd(loss_of(f)), e)(*t),
+            "jacrev-of-jacrev": lambda f, t, e: func.jacrev(func.jacrev(loss_of(f), e))(*t),
+            "jvp-of-jvp-of-grad": lambda f, t, e: along_pattern(
+                along_pattern(func.grad(loss_of(f), e))
+            )(*t),
+            "per-sample-grad-of-laplacian": lambda f, t, e: per_sample(laplacian(f), t, e),
+            "grad-of-per-sample-grad": lambda f, t, e: func.grad(clipped(f, e), e)(*t),
+            "vmap-of-per-sample-grad": lambda f, t, e: ensembles(
+                lambda *own: per_sample(f, own, e), t, e
+            ),
             "jvp-of-vjp": lambda f, t, _: along_pattern(func.vjp(f, *t)[1])(f(*t)),
             "functionalize": lambda f, t, _: func.functionalize(f)(*t),
         }.items()
     },
 }
+BY_FORMULAS = ("is_grads_batched", "functionalize")
 TRACERS = {
     "compile": functools.partial(compiled, dynamic=False),
     "compile-dynamic": functools.partial(compiled, dynamic=True),
@@ -192,9 +222,12 @@ TRACERS = {
 }
 
 
-def problem(name, device):
+def problem(name, device, learn_kernel=True):
     build, shape = LAYERS[name]
-    layer, x = roughened(build()), torch.randn(shape, dtype=torch.float64)
+    layer, x = (
+        roughened(build(learn_kernel=learn_kernel, **OPTIONS)),
+        torch.randn(shape, dtype=torch.float64),
+    )
     model = kg.freeze(layer) if name == "frozen" else copy.deepcopy(layer)
     return model.to(device), ByFormula(layer), x
 
@@ -213,6 +246,17 @@ def test_transform(transform, layer, device):
     model, formulas, x = problem(layer, device)
     run, served = TRANSFORMS[transform]
     on_each_backend(device, lambda: run(model, x.to(device)), run(formulas, x), served)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("transform", [name for name in TRANSFORMS if name not in BY_FORMULAS])
+def test_with_fixed_settings_no_formula_sees_the_rows(transform, layer, device):
+    model, formulas, x = problem(layer, device, learn_kernel=False)
+    run = TRANSFORMS[transform][0]
+    with only_on_kernels(device):
+        got = run(model, x.to(device))
+    assert_all_close(got, run(formulas, x), 1e-8)
 
 
 @pytest.mark.parametrize("layer", ["linear", "tied-conv1d"])

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
+from kstgp_fast._core import formulas
 from kstgp_fast._core.curves import Spec
 from kstgp_fast.backends import backend_for
 
@@ -120,3 +121,15 @@ def steps_of(backend):
                 spied = spy(name, getattr(backend, name))
                 stack.enter_context(mock.patch.object(backend, name, spied))
         yield ran
+
+
+@contextlib.contextmanager
+def only_on_kernels(device="cpu"):
+    """Fails unless the current backend runs, and no curve is evaluated by the formulas."""
+    refuse = mock.Mock(side_effect=AssertionError("the formulas evaluated a curve"))
+    with (
+        steps_of(backend_for(torch.device(device))) as ran,
+        mock.patch.multiple(formulas, evaluate=refuse, curve_derivatives=refuse),
+    ):
+        yield
+    assert ran

@@ -82,10 +82,10 @@ class TableBatch {
   }
 
   // In the backward, `column` must hold zeros. It collects this input's gradient from the table.
-  void add(Index index, InputPlan& plan, float* column) {
+  void add(Index index, InputPlan& plan, float* column, const float* factors) {
     const Index own = own_values(plan.grid);
     Floats* values = own ? scratch_.take<Floats>(own) : shared_values_;
-    inputs_[count_++] = {index, &plan, column, {values, plan.grid.room()}};
+    inputs_[count_++] = {index, &plan, column, factors, {values, plan.grid.room()}};
     leave_to_exact(index, plan);
   }
 
@@ -105,8 +105,9 @@ class TableBatch {
   struct Input {
     Index index;
     InputPlan* plan;
-    float* column;      // x's gradient, in the order of each block's sorted rows
-    NodeValues values;  // In the backward these are the nodes' gradients, and then their slopes.
+    float* column;         // x's gradient, in the order of each block's sorted rows
+    const float* factors;  // in the rows' own order, or null
+    NodeValues values;     // In the backward these are the nodes' gradients, and then their slopes.
   };
 
   // A panel takes half of a usual level-2 cache, and the panels are as even as they can be.
@@ -154,6 +155,11 @@ class TableBatch {
     nodes_.place(input.plan->grid, input.plan->positions(), input.index, panel);
   }
 
+  template <class Sweep>
+  KSTGP_INLINE void with_factors(const Input& input, Index b, Sweep sweep) const {
+    input.factors ? sweep(RowFactors{input.factors + blocks_[b].begin}) : sweep(NoFactors{});
+  }
+
   static void clear(Floats* values, Index count) {
     __builtin_memset(static_cast<void*>(values), 0, count * sizeof(Floats));
   }
@@ -164,7 +170,10 @@ class TableBatch {
       clear(panel_, blocks_.size * Width);
       for (Input* input = inputs_; input < inputs_ + count_; ++input) {
         if (b == 0) place_nodes(*input, panel), nodes_.fill_values(input->values);
-        interpolate_values<Width>(input->plan->sorted(blocks_, b), panel_, input->values);
+        with_factors(*input, b, [&](auto factors) {
+          interpolate_values<Width>(input->plan->sorted(blocks_, b), factors, panel_,
+                                    input->values);
+        });
         cpu::report_progress(blocks_.size * panel.size());
       }
       for_panel<Width>(blocks_[b], panel,
@@ -186,7 +195,9 @@ class TableBatch {
     const Index size = grads.room * Width;
     clear(grads.data, size);
     if (!args_.grad_curves) return grads;
-    gather_moments<Width>(input.plan->sorted(blocks_, b), panel_, grads);
+    with_factors(input, b, [&](auto factors) {
+      gather_moments<Width>(input.plan->sorted(blocks_, b), factors, panel_, grads);
+    });
     for (Index k = 0; b > 0 && k < size; ++k) grads.data[k] += input.values.data[k];
     for (Index k = 0; b < blocks_.count - 1 && k < size; ++k) input.values.data[k] = grads.data[k];
     return grads;

@@ -1,4 +1,4 @@
-// Copies a chunk of x into contiguous columns, and the columns of its gradient back.
+// Copies a chunk of x or its factors into contiguous columns, and the columns of x's gradient back.
 #pragma once
 
 #include "grid.h"
@@ -52,8 +52,8 @@ class Columns {
 
   float* of(Index input) const { return data_ + (input - chunk_.inputs.begin) * stride_; }
 
-  void read_x() const {
-    transpose<false>(corner(args_.x), args_.inputs, chunk_.rows.size(), chunk_.inputs.size(), data_,
+  void read(Address array) const {
+    transpose<false>(corner(array), args_.inputs, chunk_.rows.size(), chunk_.inputs.size(), data_,
                      stride_);
     for (Index input = chunk_.inputs.begin; input < chunk_.inputs.end; ++input) {
       Floats(__builtin_nanf("")).store(of(input) + chunk_.rows.size());

@@ -39,7 +39,8 @@ class Planner {
         // only over a small share of the rows' range, however wide the kernel is.
         fewest_cells_(args.kernel_grads ? 12 : 1),
         spacing_(args, passes, input, outputs, scratch),
-        usual_spacing_(__builtin_sqrtf(sampled_median(spacing_.scales(), outputs.size())) / 5),
+        usual_spacing_(__builtin_sqrtf(sampled_median(spacing_.scales(), outputs.size())) / 5 /
+                       (1 + kRefinementPerOrder * args.order)),
         all_(extent(column, rows, -__FLT_MAX__, __FLT_MAX__)) {}
 
   Grid even_grid() {

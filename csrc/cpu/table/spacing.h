@@ -22,6 +22,19 @@ constexpr float kPointGradientCells = 4.6f, kKernelGradientCells = 6.0f;
 // curve are this much larger than their sum.
 constexpr float kMostCancellation = 80;
 
+// A bump's derivative has finer detail than the bump, so each order raises those counts by this
+// share.
+constexpr float kRefinementPerOrder = 0.3f;
+
+// How much larger a bump's derivative is than its slope, in units of its scale. Its poles lie at
+// sqrt(2) scales, so the derivative of order p has a size of about p! / sqrt(2)^p, and the errors
+// of the cubic and the stencil follow that of order p + 4 and p + 8.
+inline float growth(int order, int beyond) {
+  float factor = 1;
+  for (int p = 2; p <= order; ++p) factor *= (p + beyond) * 0.70710678f;
+  return factor;
+}
+
 // The passes that a grid must be fine enough for.
 struct Passes {
   bool forward, backward;
@@ -56,7 +69,7 @@ class Spacing {
       const Index first = outputs_.begin + v * kFloatLanes;
       const auto curve =
           Curve<float>::across(args_, input_, {first, smaller(first + kFloatLanes, outputs_.end)});
-      Sample sums{0.0f, 0.0f, 0.0f, 0.0f, passes_.backward ? crowding(curve) : 1.0f};
+      Sample sums{0.0f, 0.0f, 0.0f, 0.0f, gives_point_gradients() ? crowding(curve) : 1.0f};
       for (int j = 0; j < curve.points; ++j) sums.weight += curve.weight[j] * curve.weight[j];
       for (int sample = 0; sample < samples; ++sample) {
         const Floats x = at_least(at_most(Floats::load(column + row), high), low);
@@ -90,29 +103,37 @@ class Spacing {
       return 0;
     // Errors of different neurons add as squares. Every bound is on r^8, and a NaN from a broken
     // neuron or from weights of zero gives the finest grid.
-    const auto within = [&](float budget, float size) {
+    const auto within = [&](int order, float size) {
+      const float budget = order ? kSlopeBudget : kValueBudget;
       const float bound =
-          smaller(__builtin_sqrtf(size / sum_lanes(stencil)) * (budget / kStencilError),
-                  size / sum_lanes(cubic) * power<2>(budget / kCubicError));
+          smaller(__builtin_sqrtf(size / sum_lanes(stencil)) *
+                      (budget / (kStencilError * growth(order, 8))),
+                  size / sum_lanes(cubic) * power<2>(budget / (kCubicError * growth(order, 4))));
       return larger(0.0f, bound);
     };
-    float bound = passes_.forward ? within(kValueBudget, sum_lanes(value)) : 1;
-    if (passes_.backward) bound = smaller(bound, within(kSlopeBudget, sum_lanes(slope)));
-    if (widening && bound < power<8>(1 / kMostCells)) return 0;
-    if (passes_.backward) {
-      const float cells = args_.kernel_grads ? kKernelGradientCells : kPointGradientCells;
+    float bound = passes_.forward ? within(args_.order, sum_lanes(value)) : 1;
+    if (passes_.backward) bound = smaller(bound, within(args_.order + 1, sum_lanes(slope)));
+    const float refinement = 1 + kRefinementPerOrder * args_.order, most = refinement * kMostCells;
+    if (widening && bound < power<8>(1 / most)) return 0;
+    if (gives_point_gradients()) {
+      const float cells =
+          refinement * (args_.kernel_grads ? kKernelGradientCells : kPointGradientCells);
       bound = smaller(bound,
                       __builtin_sqrtf(sum_lanes(count) / sum_lanes(unweighted)) / power<8>(cells));
     }
     const float r = __builtin_sqrtf(__builtin_sqrtf(__builtin_sqrtf(bound)));
-    return __builtin_sqrtf(finest) * smaller(larger(1 / kMostCells, r), 1 / kFewestCells);
+    return __builtin_sqrtf(finest) * smaller(larger(1 / most, r), 1 / (refinement * kFewestCells));
   }
 
  private:
   static constexpr int kFewestSamples = 12;
 
+  bool gives_point_gradients() const {
+    return passes_.backward && (args_.grad_curves || args_.plans_both_passes);
+  }
+
   // One vector of neurons, all squared: their weights, and their curves' mean value, slope and
-  // terms.
+  // terms. At an order above 0, the curves' derivatives stand in for them.
   struct Sample {
     Floats weight, value, slope, terms, crowding;
   };
@@ -140,21 +161,29 @@ class Spacing {
 
   KSTGP_INLINE void add_sample(const Curve<float>& curve, Floats x, Floats squared_scale,
                                float share, Sample& sums) const {
-    Floats d[kMaxPoints + kInterleave], k[kMaxPoints + kInterleave], bumps(0), pulls(0);
+    const int order = args_.order;
+    Floats d[kMaxPoints + kInterleave], k[kMaxPoints + kInterleave];
     for (int j = 0; j < curve.points; ++j) d[j] = x - curve.centre[j];
     Vec<float, kInterleave>(0).store(d + curve.points);
     const Kernel<Floats> kernel = curve.kernel();
-    kernel_values(kernel, d, k, curve.points);
+    if (!curve.cauchy) kernel_values(kernel, d, k, curve.points);
+    // Derivatives are taken in units of the scale, where they are comparable with the weights.
+    const Floats unit = square_root(squared_scale), per_unit = 1.0f / unit;
+    Floats value = order ? order == 1 ? curve.slope * unit : 0.0f : curve.line(x);
+    Floats slope = order ? 0.0f : curve.slope * unit;
     for (int j = 0; j < curve.points; ++j) {
-      const Floats term = curve.weight[j] * k[j];
-      bumps += term;
-      pulls += term * kernel.pull(d[j]);
+      const Floats inverse = 1.0f / (d[j] * kernel.scale * d[j] + 1.0f);
+      const auto bump =
+          kernel_derivatives(kernel.scale * squared_scale, curve.alpha, d[j] * per_unit,
+                             curve.cauchy ? inverse : k[j], inverse, order + 1);
+      const Floats term = curve.weight[j] * bump.lower;
+      value += term, slope += curve.weight[j] * bump.upper;
       sums.terms += share * term * term;
     }
     // The cap keeps a few large curves, or a large offset, from hiding the others' errors.
-    const Floats cap = 4.0f * sums.weight, slope = curve.slope - pulls / square(curve.lengthscale);
-    sums.value += share * at_most(square(curve.line(x) + bumps), cap);
-    sums.slope += share * at_most(square(slope) * squared_scale, cap);
+    const Floats cap = 4.0f * sums.weight;
+    sums.value += share * at_most(square(value), cap * power<2>(growth(order, 0)));
+    sums.slope += share * at_most(square(slope), cap * power<2>(growth(order + 1, 0)));
   }
 
   const EvaluateArgs& args_;

@@ -19,6 +19,17 @@ struct NodeValues {
   KSTGP_INLINE Floats* of(int vector) const { return data + vector * room; }
 };
 
+// What a sweep multiplies each row of a block by.
+struct RowFactors {
+  const float* factors;
+
+  KSTGP_INLINE Floats times(Index row, Floats value) const { return Floats(factors[row]) * value; }
+};
+
+struct NoFactors {
+  KSTGP_INLINE Floats times(Index, Floats value) const { return value; }
+};
+
 // Turns a width of 1 to kWidestPanel vectors into a constant, so that the loops over it unroll.
 template <int Width = kWidestPanel, class Visit>
 KSTGP_INLINE void with_width(int width, Visit visit) {
@@ -31,7 +42,7 @@ KSTGP_INLINE void with_width(int width, Visit visit) {
 #define KSTGP_EACH_VECTOR(v) KSTGP_UNROLL for (int v = 0; v < Width; ++v)
 
 // Calls visit_run(cell, for_rows) for each run. for_rows(visit) then calls visit(place among the
-// sorted rows, t, the row's vectors in the panel), where the panel is [rows, Width].
+// sorted rows, row, t, the row's vectors in the panel), where the panel is [rows, Width].
 template <int Width, class VisitRun>
 KSTGP_INLINE void for_runs(SortedRows& sorted, Floats* panel, VisitRun visit_run) {
   const float* t = sorted.t();
@@ -44,40 +55,42 @@ KSTGP_INLINE void for_runs(SortedRows& sorted, Floats* panel, VisitRun visit_run
         run->cell, KSTGP_LAMBDA(auto visit) {
           Index k = first;
           do {
-            visit(k, Floats(t[k]), panel + Index(row[k]) * Width);
+            const Index own = row[k];
+            visit(k, own, Floats(t[k]), panel + own * Width);
           } while (++k < place);
         });
   }
 }
 
-// y[row] += the cubic through the values, at the row
-template <int Width>
-KSTGP_LOOP void interpolate_values(SortedRows& sorted, Floats* y, NodeValues values) {
+// y[row] += the row's factor times the cubic through the values, at the row
+template <int Width, class Factors>
+KSTGP_LOOP void interpolate_values(SortedRows& sorted, Factors factors, Floats* y,
+                                   NodeValues values) {
   for_runs<Width>(
       sorted, y, KSTGP_LAMBDA(int cell, auto for_rows) {
         Cubic cubics[Width];
         KSTGP_EACH_VECTOR(v) cubics[v] = Cubic::through(values.of(v) + cell);
-        for_rows(KSTGP_LAMBDA(Index, Floats t, Floats * own) {
+        for_rows(KSTGP_LAMBDA(Index, Index row, Floats t, Floats * own) {
           Floats sums[Width];
-          KSTGP_EACH_VECTOR(v) sums[v] = own[v] + cubics[v].at(t);
+          KSTGP_EACH_VECTOR(v) sums[v] = own[v] + factors.times(row, cubics[v].at(t));
           KSTGP_EACH_VECTOR(v) own[v] = sums[v];
         });
       });
 }
 
 // The adjoint of interpolate_values. It sums g t^p over each run, and adds to the nodes' gradients.
-template <int Width>
-KSTGP_LOOP void gather_moments(SortedRows& sorted, Floats* g, NodeValues grads) {
+template <int Width, class Factors>
+KSTGP_LOOP void gather_moments(SortedRows& sorted, Factors factors, Floats* g, NodeValues grads) {
   // With few registers a run is swept twice, since a sum that spills is slow.
   constexpr int kAtOnce = kVectorRegisters < 32 && Width == 4 ? 2 : Width;
   for_runs<Width>(
       sorted, g, KSTGP_LAMBDA(int cell, auto for_rows) {
         KSTGP_UNROLL for (int first = 0; first < Width; first += kAtOnce) {
           Cubic moments[kAtOnce] = {};
-          for_rows(KSTGP_LAMBDA(Index, Floats t, const Floats* own) {
+          for_rows(KSTGP_LAMBDA(Index, Index row, Floats t, const Floats* own) {
             KSTGP_UNROLL for (int v = 0; v < kAtOnce; ++v) {
               Floats* m = moments[v].coefficient;
-              const Floats term = own[first + v], once = unfused(term * t),
+              const Floats term = factors.times(row, own[first + v]), once = unfused(term * t),
                            twice = unfused(once * t);
               m[0] += term, m[1] += once, m[2] += twice, m[3] += twice * t;
             }
@@ -96,7 +109,7 @@ KSTGP_LOOP void interpolate_slopes(SortedRows& sorted, Floats* g, NodeValues slo
       sorted, g, KSTGP_LAMBDA(int cell, auto for_rows) {
         Cubic cubics[Width];
         KSTGP_EACH_VECTOR(v) cubics[v] = Cubic::through(slopes.of(v) + cell);
-        for_rows(KSTGP_LAMBDA(Index place, Floats t, const Floats* own) {
+        for_rows(KSTGP_LAMBDA(Index place, Index, Floats t, const Floats* own) {
           Floats sum;
           KSTGP_EACH_VECTOR(v) sum = v ? sum + own[v] * cubics[v].at(t) : own[v] * cubics[v].at(t);
           partial[place] = fold_to_16_bytes(sum);

@@ -13,10 +13,11 @@ constexpr Index kPlannerBytes = kSlabOutputs * Spacing::kBytesPerOutput + 4096;
 // Splits a tile so that a chunk's columns take a quarter of the scratch, and the sorted rows of any
 // one input fit beside them. The nodes are computed once for each slab, so slabs are long.
 template <class Visit>
-void for_chunks(Tile tile, const Scratch& scratch, Visit visit) {
+void for_chunks(const EvaluateArgs& args, Tile tile, const Scratch& scratch, Visit visit) {
   const Index slabs = ceil_div(tile.rows.size(), smaller(scratch.left() / 256, 1 << 18));
   const Index slab_rows = ceil_div(tile.rows.size(), slabs);
-  const Index widest = smaller(scratch.left() / 16 / slab_rows, kChunkInputs);
+  const Index widest =
+      smaller(scratch.left() / (args.row_factors ? 32 : 16) / slab_rows, kChunkInputs);
   const Index chunk_inputs = ceil_div(tile.inputs.size(), ceil_div(tile.inputs.size(), widest));
   for_pieces(tile.rows, slab_rows, [&](Range rows) {
     for_pieces(tile.outputs, kSlabOutputs, [&](Range outputs) {
@@ -65,10 +66,12 @@ template <bool Backward>
 void table(const EvaluateArgs& args, Tile tile, Scratch all_scratch) {
   const Passes passes{!Backward, Backward || args.plans_both_passes};
   KeptPlans kept(args, Backward);
-  for_chunks(tile, all_scratch, [&](Tile chunk) {
+  for_chunks(args, tile, all_scratch, [&](Tile chunk) {
     Scratch scratch = all_scratch;
     const Columns columns(args, chunk, scratch);
-    if (kept.unread() < chunk.inputs.size()) columns.read_x();
+    if (kept.unread() < chunk.inputs.size()) columns.read(args.x);
+    const Columns factors(args, args.row_factors ? chunk : Tile{}, scratch);
+    if (args.row_factors) factors.read(args.row_factors);
     const Index rows = chunk.rows.size();
     float* widened = scratch.take<float>(rows + 2 * kFloatLanes);
     TableBatch<Backward> batch(args, chunk, scratch);
@@ -86,7 +89,7 @@ void table(const EvaluateArgs& args, Tile tile, Scratch all_scratch) {
       }
       if (Backward) __builtin_memset(column, 0, (rows + kFloatLanes) * sizeof(float));
       if (plan->grid.cells) {
-        batch.add(input, *plan, column);
+        batch.add(input, *plan, column, args.row_factors ? factors.of(input) : nullptr);
       } else {
         exact<float, Backward>(args, {chunk.rows, {input, input + 1}, chunk.outputs});
       }
@@ -103,10 +106,10 @@ inline TableReport report_table(const EvaluateArgs& args, cpu::ScratchBlock bloc
   report.table_cost = report.exact_cost;
   if (!table_may_serve(args, args.rows, args.outputs)) return report;
   const Tile whole{{0, args.rows}, {0, args.inputs}, {0, args.outputs}};
-  for_chunks(whole, Scratch(block), [&](Tile chunk) {
+  for_chunks(args, whole, Scratch(block), [&](Tile chunk) {
     Scratch scratch(block);
     const Columns columns(args, chunk, scratch);
-    columns.read_x();
+    columns.read(args.x);
     const Index rows = chunk.rows.size(), outputs = chunk.outputs.size();
     float* widened = scratch.take<float>(rows + 2 * kFloatLanes);
     const double share = double(rows) * outputs / args.rows / args.outputs;

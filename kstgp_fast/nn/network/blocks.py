@@ -53,7 +53,7 @@ class BlockedSum(NamedTuple):
         (grad,), wanted = grads, [k for k, need in enumerate(needed) if need]
         tensors, kept = saved[: len(self.dims)], saved[len(self.dims) :]
         with using(backend):
-            if choose_route((), grad) is Route.FORMULAS:
+            if choose_route((), grad) in (Route.TRANSFORMED, Route.FORMULAS):
                 found = self.differentiable_gradients(tensors, grad, wanted)
             else:
                 found = self.gradients(tensors, kept, grad, wanted)
