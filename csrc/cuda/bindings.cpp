@@ -37,6 +37,13 @@ PYBIND11_MODULE(KSTGP_MODULE, module) {
         gpu::evaluate(args, gpu::Storage(storage), backward, context(where));
       },
       without_gil);
+  module.def(
+      "summed_layer",
+      [](const SolveArgs& neurons, const EvaluateArgs& args, int storage, bool backward,
+         const ContextTuple& where) {
+        gpu::summed_layer(neurons, args, gpu::Storage(storage), backward, context(where));
+      },
+      without_gil);
   module.def("special_function_loop", [](int steps, const ContextTuple& where) {
     return gpu::special_function_loop(steps, context(where));
   });

@@ -2,7 +2,8 @@
 // pair of outer and inner indices. Neighbouring threads have neighbouring elements, whether those
 // are the next rows or the next channels.
 #include "layouts.h"
-#include "piece.cuh"
+#include "piece_gradient.cuh"
+#include "piece_values.cuh"
 
 namespace kstgp::gpu {
 namespace {
@@ -20,7 +21,8 @@ struct ChannelsJob {
 };
 
 // Steps through a thread's rows, which are every team_size-th one of its block's. It needs no
-// division as it goes.
+// division as it goes. Reading runs one batch ahead, so that memory works while the thread
+// computes.
 template <class T>
 class RowIterator {
  public:
@@ -44,45 +46,31 @@ class RowIterator {
     const Range rows = Range{0, args.rows}.part(row_partial, job.row_split.length);
     const Index row = rows.begin + role.member, step = layout_.team_size();
     batches_ = ceil_div(rows.size(), step * kRows);
-    remaining_ = live && row < rows.end ? ceil_div(rows.end - row, step) : 0;
-    within_ = row % inner_;
-    offset_ = (row / inner_ * args.outputs + channel) * inner_ + within_;
+    own_.remaining = live && row < rows.end ? ceil_div(rows.end - row, step) : 0;
+    own_.within = row % inner_;
+    own_.offset = (row / inner_ * args.outputs + channel) * inner_ + own_.within;
     within_step_ = step % inner_;
     offset_step_ = step / inner_ * args.outputs * inner_ + within_step_;
     other_channels_ = (args.outputs - 1) * inner_;
+    ahead_ = own_;
   }
 
-  // Moves to the next batch. Every thread of the block has the same number of them.
-  KSTGP_INLINE bool next() {
-    if (batches_-- == 0) return false;
-    count_ = batch_count(remaining_, kRows);
-    remaining_ -= kRows;
-    if (within_step_ == 0) {
-      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-        offsets_[k] = offset_;
-        offset_ += offset_step_;
-      }
-      return true;
-    }
-    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-      offsets_[k] = offset_;
-      within_ += within_step_;
-      const bool wraps = within_ >= inner_;
-      within_ -= wraps ? inner_ : 0;
-      offset_ += offset_step_ + (wraps ? other_channels_ : 0);
-    }
-    return true;
+  // Tells whether another batch follows. Every thread of the block has the same number of them.
+  KSTGP_INLINE bool next() { return batches_-- > 0; }
+
+  // Starts to read the next batch of one array, or of two. Rows that do not exist give zeros.
+  KSTGP_INLINE void fetch(const StoredArray<T>& array, Batch& bits) {
+    array.fetch([&](auto visit) { walk(ahead_, visit); }, bits);
   }
-
-  KSTGP_INLINE bool has_rows() const { return count_ > 0; }
-
-  KSTGP_INLINE void load(const StoredArray<T>& array, Batch& values) const {
-    array.load(offsets_, count_, values);
+  KSTGP_INLINE void fetch(const StoredArray<T>& first, Batch& first_bits,
+                          const StoredArray<T>& second, Batch& second_bits) {
+    Position copy = ahead_;
+    first.fetch([&](auto visit) { walk(copy, visit); }, first_bits);
+    fetch(second, second_bits);
   }
 
   // Stores the sum of `values` over a curve's pieces. Every thread of the block calls this.
-  KSTGP_INLINE void store_sum(const StoredArray<T>& array, Batch& values,
-                              Exchange& exchange) const {
+  KSTGP_INLINE void store_sum(const StoredArray<T>& array, Batch& values, Exchange& exchange) {
     if (layout_.pieces > 1) {
       auto& side = exchange[batches_ & 1];
       KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) side[k][threadIdx.x] = values[k];
@@ -93,38 +81,58 @@ class RowIterator {
         KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) values[k] += side[k][other];
       }
     }
-    array.store(offsets_, count_, values);
+    array.scatter([&](auto visit) { walk(own_, visit); }, values);
   }
 
  private:
+  struct Position {
+    Index offset, within, remaining;  // `within` runs along inner.
+  };
+
+  // Calls visit(k, offset) for each of a batch's rows that exists, and moves past them.
+  template <class Visit>
+  KSTGP_INLINE void walk(Position& at, Visit visit) const {
+    const int count = batch_count(at.remaining, kRows);
+    at.remaining -= kRows;
+    if (within_step_ == 0 && count == kRows) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k, at.offset += offset_step_)
+          visit(k, at.offset);
+      return;
+    }
+    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
+      if (k < count) visit(k, at.offset);
+      at.within += within_step_;
+      const bool wraps = at.within >= inner_;
+      at.within -= wraps ? inner_ : 0;
+      at.offset += offset_step_ + (wraps ? other_channels_ : 0);
+    }
+  }
+
   const ThreadLayout& layout_;
-  Index inner_, other_channels_;
-  Index batches_, remaining_;
-  Index offset_, offset_step_, within_, within_step_;  // `within` runs along inner.
-  Index offsets_[kRows];
-  int count_;
+  Index inner_, other_channels_, offset_step_, within_step_, batches_;
+  Position own_, ahead_;  // where the next store and the next fetch start
 };
 
-template <class T, int P>
-KSTGP_INLINE Piece<T, P> piece_of(const RowIterator<T>& iterator, const EvaluateArgs& args) {
-  return iterator.live ? Piece<T, P>::load(args, 0, iterator.channel, iterator.role.piece)
-                       : Piece<T, P>{};
+template <class Own, class T>
+KSTGP_INLINE Own piece_of(const RowIterator<T>& iterator, const EvaluateArgs& args) {
+  return iterator.live ? Own::load(args, 0, iterator.channel, iterator.role.piece) : Own{};
 }
 
 // Computes y[a, c, b] = curve[c](x[a, c, b]). Each thread keeps one piece of one channel's curve in
 // registers, and runs over its rows in batches. A curve's pieces are added in shared memory.
-template <class T, int P>
+template <class T, int P, Form F>
 KSTGP_KERNEL(5)
 channels_forward_kernel(ChannelsJob<T> job) {
   auto& exchange = hardware::shared<typename RowIterator<T>::Exchange>();
   RowIterator<T> iterator(job);
-  const auto piece = piece_of<T, P>(iterator, job.args);
+  T next_x[kBatch<T>];
+  iterator.fetch(job.x, next_x);
+  const auto piece = piece_of<PieceValues<T, P, F>>(iterator, job.args);
   while (iterator.next()) {
     T x[kBatch<T>], y[kBatch<T>] = {};
-    if (iterator.has_rows()) {
-      iterator.load(job.x, x);
-      piece.add_values(x, y);
-    }
+    job.x.widen_fetched(next_x, x);
+    iterator.fetch(job.x, next_x);
+    if (iterator.live) piece.add_values(x, y);
     iterator.store_sum(job.y, y, exchange);
   }
 }
@@ -139,21 +147,22 @@ struct BackwardMemory {
 //   grad_x[a, c, b] = g[a, c, b] curve[c]'(x[a, c, b])
 //   grad_curves[f, c] = sum over a and b of g[a, c, b] d curve[c](x[a, c, b]) / d field f
 // Each thread keeps one piece and its gradient in registers. Each block writes one partial sum.
-template <class T, int P, bool KernelGrads>
+template <class T, int P, Form F, bool KernelGrads>
 KSTGP_KERNEL(3)
 channels_backward_kernel(ChannelsJob<T> job) {
-  using Gradient = PieceGradient<T, P, KernelGrads>;
+  using Gradient = PieceGradient<T, P, F, KernelGrads>;
   auto& shared = hardware::shared<BackwardMemory<T, Gradient>>();
   RowIterator<T> iterator(job);
-  const auto piece = piece_of<T, P>(iterator, job.args);
-  Gradient gradient(piece, shared.totals);
+  T next_x[kBatch<T>], next_g[kBatch<T>];
+  iterator.fetch(job.x, next_x, job.y, next_g);
+  const auto piece = piece_of<Piece<T, P>>(iterator, job.args);
+  Gradient gradient(piece, shared.totals, job.args.order);
   while (iterator.next()) {
     T x[kBatch<T>], g[kBatch<T>], grad_x[kBatch<T>] = {};
-    if (iterator.has_rows()) {
-      iterator.load(job.x, x);
-      iterator.load(job.y, g);
-      gradient.add(x, g, grad_x);
-    }
+    job.x.widen_fetched(next_x, x);
+    job.y.widen_fetched(next_g, g);
+    iterator.fetch(job.x, next_x, job.y, next_g);
+    if (iterator.live) gradient.add(x, g, g, grad_x);
     if (job.grad_x.data) iterator.store_sum(job.grad_x, grad_x, shared.exchange);
   }
   if (!job.grad_curves.wanted()) return;
@@ -161,7 +170,7 @@ channels_backward_kernel(ChannelsJob<T> job) {
                   job.grad_curves[iterator.row_partial], iterator.channel);
 }
 
-template <class T, int P>
+template <class T, int P, Form F>
 void run(const EvaluateArgs& args, Storage storage, bool backward, const Context& context) {
   const int pieces = ceil_div(args.points, P), lanes = kThreads / pieces;
   const int adjacent = pieces == 1 ? kWarp : lanes;
@@ -184,9 +193,11 @@ void run(const EvaluateArgs& args, Storage storage, bool backward, const Context
                            channel_tiles,
                            rows,
                            {grad_curves, rows.count, context}};
-  const auto kernel = !backward           ? channels_forward_kernel<T, P>
-                      : args.kernel_grads ? channels_backward_kernel<T, P, true>
-                                          : channels_backward_kernel<T, P, false>;
+  auto kernel =
+      backward ? channels_backward_kernel<T, P, F, false> : channels_forward_kernel<T, P, F>;
+  if constexpr (F != Form::kDerivative) {
+    if (backward && args.kernel_grads) kernel = channels_backward_kernel<T, P, F, true>;
+  }
   const char* name = backward ? "channels_backward" : "channels_forward";
   launch(kernel, name, Index(channel_tiles) * rows.count, job, context);
   job.grad_curves.sum(context);
@@ -198,8 +209,9 @@ void channels(const EvaluateArgs& given, Storage storage, bool backward, const C
   if (given.outputs == 0) return;
   EvaluateArgs args = given;
   args.inner = std::max<Index>(args.inner, 1);  // There are no rows then, but it is a divisor.
-  for_piece_type(args, [&](auto real, auto size) {
-    run<decltype(real), decltype(size)::value>(args, storage, backward, context);
+  for_piece_type(args, [&](auto type) {
+    using Type = decltype(type);
+    run<typename Type::T, Type::kPoints, Type::kForm>(args, storage, backward, context);
   });
 }
 

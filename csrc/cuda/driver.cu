@@ -30,12 +30,17 @@ KSTGP_KERNEL(8) special_function_kernel(LoopJob job) {
 void evaluate(const EvaluateArgs& args, Storage storage, bool backward, const Context& context) {
   if (args.layout == Layout::kChannels) return channels(args, storage, backward, context);
   if (args.layout == Layout::kSummed) {
-    return (backward ? summed_backward : summed_forward)(args, storage, context);
+    return (backward ? summed_backward : summed_forward)(args, nullptr, storage, context);
   }
   if (storage != Storage::kCompute || args.outputs != args.points) {
     throw std::invalid_argument("features need x in its compute type and one curve for each point");
   }
   features(args, backward, context);
+}
+
+void summed_layer(const SolveArgs& neurons, const EvaluateArgs& args, Storage storage,
+                  bool backward, const Context& context) {
+  (backward ? summed_backward : summed_forward)(args, &neurons, storage, context);
 }
 
 double special_function_loop(int steps, const Context& context) {

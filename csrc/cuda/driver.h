@@ -26,6 +26,12 @@ void solve(const SolveArgs& args, bool backward, const Context& context);
 // Runs the exact method, whatever args.method says.
 void evaluate(const EvaluateArgs& args, Storage storage, bool backward, const Context& context);
 
+// Runs a summed layer's whole pass: the solve and then the evaluation, or their backward passes in
+// the other order. The two arguments share the curves, or their gradient. With few rows of a Cauchy
+// layer, one kernel does both.
+void summed_layer(const SolveArgs& neurons, const EvaluateArgs& args, Storage storage,
+                  bool backward, const Context& context);
+
 // Runs nothing but log2 and exp2 instructions, and returns their number.
 double special_function_loop(int steps, const Context& context);
 

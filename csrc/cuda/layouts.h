@@ -5,8 +5,11 @@
 
 namespace kstgp::gpu {
 
-void summed_forward(const EvaluateArgs& args, Storage storage, const Context& context);
-void summed_backward(const EvaluateArgs& args, Storage storage, const Context& context);
+// With `neurons`, these two also run that pass of the solve.
+void summed_forward(const EvaluateArgs& args, const SolveArgs* neurons, Storage storage,
+                    const Context& context);
+void summed_backward(const EvaluateArgs& args, const SolveArgs* neurons, Storage storage,
+                     const Context& context);
 void channels(const EvaluateArgs& args, Storage storage, bool backward, const Context& context);
 void features(const EvaluateArgs& args, bool backward, const Context& context);
 

@@ -64,4 +64,5 @@ KSTGP_INLINE float precise_value(const Kernel<float>& kernel, float d) {
 
 }  // namespace kstgp::gpu
 
+#include "../math/derivatives.h"
 #include "../math/solve.h"

@@ -62,7 +62,41 @@ struct StoredArray {
     typed([&](auto* array) { put(array[offset], value); });
   }
 
+  // Starts to read the elements at walk(visit)'s offsets. Nothing here waits for them: 16-bit
+  // values stay as bits until `widen_fetched`.
+  template <class Walk, int Size>
+  KSTGP_INLINE void fetch(Walk walk, T (&bits)[Size]) const {
+    KSTGP_GPU_UNROLL for (T& value : bits) value = 0;
+    if constexpr (std::is_same_v<T, float>) {
+      if (storage != Storage::kCompute) {
+        const auto* array = reinterpret_cast<const unsigned short*>(data);
+        return walk([&](int k, Index offset) { bits[k] = __int_as_float(array[offset]); });
+      }
+    }
+    walk([&](int k, Index offset) { bits[k] = reinterpret_cast<const T*>(data)[offset]; });
+  }
+
+  template <int Size>
+  KSTGP_INLINE void widen_fetched(const T (&bits)[Size], T (&values)[Size]) const {
+    typed([&](auto* array) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < Size; ++k) values[k] = from_bits(array, bits[k]);
+    });
+  }
+
+  template <class Walk, int Size>
+  KSTGP_INLINE void scatter(Walk walk, const T (&values)[Size]) const {
+    typed([&](auto* array) { walk([&](int k, Index offset) { put(array[offset], values[k]); }); });
+  }
+
  private:
+  static KSTGP_INLINE T from_bits(const T*, T bits) { return bits; }
+  static KSTGP_INLINE float from_bits(const __half*, float bits) {
+    return widen(__ushort_as_half(__float_as_int(bits)));
+  }
+  static KSTGP_INLINE float from_bits(const __nv_bfloat16*, float bits) {
+    return __int_as_float(unsigned(__float_as_int(bits)) << 16);
+  }
+
   template <class Visit>
   KSTGP_INLINE void typed(Visit visit) const {
     if constexpr (std::is_same_v<T, float>) {

@@ -1,23 +1,28 @@
 // This is the backward pass of a layer that sums over its inputs.
 #include "layouts.h"
-#include "piece.cuh"
+#include "piece_gradient.cuh"
+#include "solve_neuron.cuh"
 
 namespace kstgp::gpu {
 namespace {
 
 // Fewer would not repay loading a piece and writing its gradient.
 constexpr int kFewestBatches = 4;
+// The fused kernel always sums the lengthscale's gradient, which more rows would make dear.
+constexpr int kMostFusedRows = 64;
 
 template <class T>
 struct SummedBackwardJob {
   EvaluateArgs args;
-  StoredArray<T> x, grad_y;  // [rows, inputs] and [rows, outputs]
+  StoredArray<T> x, factors;  // [rows, inputs]
+  StoredArray<T> grad_y;      // [rows, outputs]
   ThreadLayout layout;
   Range rows, inputs;  // One launch covers this chunk.
   int input_tiles, output_tiles;
   Split row_split;
   PartialSums<T> grad_x;       // [output tiles, chunk's rows, chunk's inputs]
   PartialSums<T> grad_curves;  // [row splits, chunk's inputs, fields, outputs]
+  SolveArgs neurons;           // Only a fused kernel reads these.
 };
 
 template <class T, class Gradient>
@@ -28,14 +33,16 @@ struct Exchange {
 
 // Computes both gradients in one pass:
 //   grad_x[r, i] = sum over o of grad_y[r, o] curve[i, o]'(x[r, i])
-//   grad_curves[i, f, o] = sum over r of grad_y[r, o] d curve[i, o](x[r, i]) / d field f
+//   grad_curves[i, f, o] = sum over r of factors[r, i] grad_y[r, o] d curve[i, o](x[r, i]) / d
+//   field f
 // Each thread keeps one piece and its gradient in registers, and runs over a range of rows. Its
 // neighbours have the input's other outputs, so x's gradient is summed through shared memory, and
-// then across the tiles of outputs.
-template <class T, int P, bool KernelGrads>
+// then across the tiles of outputs. With Fused, a block has all rows, and ends with its curves'
+// backward solve.
+template <class T, int P, Form F, bool KernelGrads, bool Fused = false>
 KSTGP_KERNEL(4)
 summed_backward_kernel(SummedBackwardJob<T> job) {
-  using Gradient = PieceGradient<T, P, KernelGrads>;
+  using Gradient = PieceGradient<T, P, F, KernelGrads>;
   constexpr int kRows = kBatch<T>;
   auto& shared = hardware::shared<Exchange<T, Gradient>>();
   const EvaluateArgs& args = job.args;
@@ -52,7 +59,7 @@ summed_backward_kernel(SummedBackwardJob<T> job) {
   const bool live = has_input && output < args.outputs;
 
   const auto piece = live ? Piece<T, P>::load(args, input, output, role.piece) : Piece<T, P>{};
-  Gradient gradient(piece, shared.totals);
+  Gradient gradient(piece, shared.totals, args.order);
   const int neighbours = layout.outputs * layout.pieces, place = threadIdx.x % neighbours;
   const Region<T> grad_x = job.grad_x[output_tile];
   int side = 0;
@@ -61,10 +68,16 @@ summed_backward_kernel(SummedBackwardJob<T> job) {
     const int count = has_input ? batch_count(rows.end - row, kRows) : 0;
     T own[kRows] = {};
     if (live && count) {
-      T x[kRows], g[kRows];
-      job.x.load(StridedOffsets{row * args.inputs + input, args.inputs}, count, x);
+      T x[kRows], g[kRows], factored[kRows];
+      const StridedOffsets at{row * args.inputs + input, args.inputs};
+      job.x.load(at, count, x);
       job.grad_y.load(StridedOffsets{row * args.outputs + output, args.outputs}, count, g);
-      gradient.add(x, g, own);
+      const bool has_factors = F == Form::kDerivative && job.factors.data;
+      if (has_factors) job.factors.load(at, count, factored);
+      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
+        factored[k] = has_factors ? factored[k] * g[k] : g[k];
+      }
+      gradient.add(x, g, factored, own);
     }
     if (!job.grad_x.wanted()) continue;
     KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) shared.grad_x[side][k][threadIdx.x] = own[k];
@@ -79,6 +92,10 @@ summed_backward_kernel(SummedBackwardJob<T> job) {
   if (!job.grad_curves.wanted()) return;
   const Region<T> target = job.grad_curves[row_partial];
   gradient.finish(args, layout, role, live, target, own_input * target.pitch + output);
+  if constexpr (Fused) {
+    __syncthreads();
+    if (live && role.member == 0) solve_fused<true>(job.neurons, input, output);
+  }
 }
 
 // Returns the length of the fewest equal runs that hold at most about `most`, in whole `unit`s.
@@ -87,8 +104,9 @@ Index even_chunk(Index size, Index most, Index unit) {
   return ceil_div(units, ceil_div(units, std::max<Index>(most / unit, 1))) * unit;
 }
 
-template <class T, int P>
-void run(const EvaluateArgs& args, Storage storage, const Context& context) {
+template <class T, int P, Form F>
+void run(const EvaluateArgs& args, const SolveArgs* neurons, Storage storage,
+         const Context& context) {
   ThreadLayout layout{1, 0, int(ceil_div(args.points, P)), 0, 0};
   layout.outputs = pick_width(args.outputs, kWarp / layout.pieces, kThreads / layout.pieces);
   const int columns = kThreads / (layout.outputs * layout.pieces);
@@ -116,8 +134,16 @@ void run(const EvaluateArgs& args, Storage storage, const Context& context) {
   T* curves_workspace = allocate<T>(
       args.grad_curves ? PartialSums<T>::workspace_size(row_split.count, curves_size) : 0, context);
 
-  const auto kernel =
-      args.kernel_grads ? summed_backward_kernel<T, P, true> : summed_backward_kernel<T, P, false>;
+  auto kernel = summed_backward_kernel<T, P, F, false>;
+  if constexpr (F != Form::kDerivative) {
+    if (args.kernel_grads) kernel = summed_backward_kernel<T, P, F, true>;
+  }
+  bool fused = false;
+  if constexpr (F == Form::kCauchy && P == kFusedPoints) {
+    fused = neurons && args.points == P && args.rows <= smaller(chunk_rows, kMostFusedRows) &&
+            row_split.count == 1;
+    if (fused) kernel = summed_backward_kernel<T, P, F, true, true>;
+  }
   for (Index i = 0; i < ceil_div(args.inputs, chunk_inputs); ++i) {
     const Range inputs = Range{0, args.inputs}.part(i, chunk_inputs);
     const int input_tiles = ceil_div(inputs.size(), layout.inputs);
@@ -133,6 +159,7 @@ void run(const EvaluateArgs& args, Storage storage, const Context& context) {
       const SummedBackwardJob<T> job{
           args,
           {args.x, storage},
+          {args.row_factors, storage},
           {args.y, storage},
           layout,
           rows,
@@ -141,21 +168,25 @@ void run(const EvaluateArgs& args, Storage storage, const Context& context) {
           output_tiles,
           row_split,
           {grad_x, output_tiles, x_workspace},
-          {curves_region<T>(args, inputs, r > 0), row_split.count, curves_workspace}};
+          {curves_region<T>(args, inputs, r > 0), row_split.count, curves_workspace},
+          fused ? *neurons : SolveArgs{}};
       const Index blocks = Index(input_tiles) * output_tiles * row_split.count;
       launch(kernel, "summed_backward", blocks, job, context);
       job.grad_x.sum(context);
       job.grad_curves.sum(context);
     }
   }
+  if (neurons && !fused) solve(*neurons, true, context);
 }
 
 }  // namespace
 
-void summed_backward(const EvaluateArgs& args, Storage storage, const Context& context) {
+void summed_backward(const EvaluateArgs& args, const SolveArgs* neurons, Storage storage,
+                     const Context& context) {
   if (args.inputs == 0) return;
-  for_piece_type(args, [&](auto real, auto size) {
-    run<decltype(real), decltype(size)::value>(args, storage, context);
+  for_piece_type(args, [&](auto type) {
+    using Type = decltype(type);
+    run<typename Type::T, Type::kPoints, Type::kForm>(args, neurons, storage, context);
   });
 }
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..._core.curves import LEVEL, Grads, Neurons, Spec, point_count
 from ..base import Backend, MethodChoice, WantedGradients, cardinal_neurons
 from . import plan, solve
-from .exact import channels, summed
+from .exact import channels
+from .exact import layer as exact
 from .launch import INTERPRETED, machine_of
 from .series import layer as series
 from .series.planning import make_plan
@@ -25,6 +26,8 @@ def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     """Returns why a call takes the exact kernel, or None if it takes the series."""
     if spec.method == "exact":
         return "it was asked for"
+    if spec.order:
+        return "a GPU has no table for derivatives"
     if curves.dtype != torch.float32:
         return "a table cannot hold the tolerances of float64"
     if point_count(curves) == 1:
@@ -47,6 +50,10 @@ def _why_series_loses(x: Tensor, curves: Tensor) -> str | None:
     if rows * inputs * outputs * point_count(curves) < 2e9:
         return "the exact kernel ends about as soon as a table's kernels would be launched"
     return None
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _zeros(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Grads:
@@ -77,8 +84,10 @@ class TritonBackend(Backend):
     ) -> Tensor:
         x, curves = x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
-            return channels.forward(x, curves)
-        return (summed if _why_exact(x, curves, spec) else series).forward(x, curves)
+            return channels.forward(x, curves, spec)
+        if _why_exact(x, curves, spec):
+            return exact.forward(x, curves, spec, _dense(factors))
+        return series.forward(x, curves, spec)
 
     def evaluate_backward(
         self,
@@ -91,16 +100,17 @@ class TritonBackend(Backend):
     ) -> Grads:
         if not (x.numel() and grad.numel()):
             return _zeros((x, curves), wanted[:2])
-        operands = grad.contiguous(), x.contiguous(), curves.contiguous()
+        operands = grad.contiguous(), x.contiguous(), curves.contiguous(), spec, wanted
         if spec.layout == "channels":
-            return channels.backward(*operands, wanted)
-        return (summed if _why_exact(x, curves, spec) else series).backward(*operands, wanted)
+            return channels.backward(*operands)
+        if _why_exact(x, curves, spec):
+            return exact.backward(*operands, _dense(factors))
+        return series.backward(*operands)
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
     ) -> Tensor:
-        bias = None if bias is None else bias.contiguous()
-        return tied.forward(x.contiguous(), basis.contiguous(), control_y, bias)
+        return tied.forward(x.contiguous(), basis.contiguous(), control_y, _dense(bias), spec)
 
     def tied_backward(
         self,
@@ -113,7 +123,7 @@ class TritonBackend(Backend):
     ) -> Grads:
         if not (x.numel() and grad.numel()):
             return _zeros((x, basis, control_y), (wanted.x, wanted.curves, wanted.control_y))
-        operands = grad.contiguous(), x.contiguous(), basis.contiguous(), control_y
+        operands = grad.contiguous(), x.contiguous(), basis.contiguous(), control_y, spec
         grads = tied.feature_gradients(*operands, wanted) if any(wanted[:2]) else [None, None]
         return [*grads, tied.coefficient_gradient(*operands) if wanted.control_y else None]
 

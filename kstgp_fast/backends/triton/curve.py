@@ -1,10 +1,9 @@
 """Computes a curve's value and gradients, for tiles of any shape.
 
     curve(x) = level + slope (x - centre[0]) + sum over j of weight[j] k(x - centre[j])
-    k(d) = (1 + z)^-alpha,  where z = d^2 / (2 alpha lengthscale^2)
 
-csrc/math/kernel.h has the same formulas. In every function here, `fields` points at the curves'
-first field, and `step` is the distance to the next one.
+covariance.py has k, and explains FORM. In every function here, `fields` points at the curves' first
+field, and `step` is the distance to the next one.
 """
 
 # In a kernel, tuples grow by concatenation.
@@ -15,7 +14,17 @@ import triton
 import triton.language as tl
 
 from ..._core import curves
-from .device_math import log2_1p, reciprocal
+from .covariance import (
+    CAUCHY,
+    DERIVATIVE,
+    cauchy_sum,
+    cauchy_units,
+    kernel_derivatives,
+    kernel_scale,
+    kernel_terms,
+    kernel_value,
+)
+from .device_math import reciprocal
 from .launch import UNROLLED_POINTS
 
 LEVEL = tl.constexpr(curves.LEVEL)
@@ -27,85 +36,70 @@ UNROLLED = tl.constexpr(UNROLLED_POINTS)
 
 
 @triton.jit
-def kernel_scale(lengthscale: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    """Returns z / d^2."""
-    return reciprocal(2 * alpha * lengthscale * lengthscale)
-
-
-@triton.jit
-def load_kernel(fields: tl.tensor, step: tl.tensor) -> tl.tuple:
+def load_kernel(fields: tl.tensor, step: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     lengthscale = tl.load(fields + LENGTHSCALE * step)
-    alpha = tl.load(fields + ALPHA * step)
+    if FORM == CAUCHY:
+        alpha = tl.full(lengthscale.shape, 1, lengthscale.dtype)
+    else:
+        alpha = tl.load(fields + ALPHA * step)
     return lengthscale, alpha, kernel_scale(lengthscale, alpha)
 
 
 @triton.jit
-def kernel_value(d: tl.tensor, scale: tl.tensor, alpha: tl.tensor) -> tl.tensor:
-    return tl.exp2(-alpha * log2_1p(d * scale * d))
-
-
-@triton.jit
-def kernel_terms(d: tl.tensor, scale: tl.tensor, alpha: tl.tensor, GAP: tl.constexpr) -> tl.tuple:
-    """Returns k, pull and gap, from which k's derivatives follow. Without GAP, gap is 0.
-
-    dk/dd = -k pull / lengthscale^2
-    dk/dlengthscale = k pull d / lengthscale^3
-    dk/dalpha = -k gap
-    """
-    z = d * scale * d
-    log = log2_1p(z)
-    inverse_base = reciprocal(1 + z)
-    if GAP:
-        # The two terms of ln(1 + z) - v cancel when alpha is large, hence the series. The limit
-        # keeps k gap at zero where z overflowed.
-        v = z * inverse_base
-        series = v * v * (1 / 2 + v * (1 / 3 + v * (1 / 4 + v * (1 / 5 + v * (1 / 6)))))
-        direct = tl.minimum(log, 1024) * 0.6931471805599453 - tl.where(z < 1, v, 1 - inverse_base)
-        gap = tl.where(z < (1 / 1024 if z.dtype == tl.float64 else 1 / 16), series, direct)
-    else:
-        gap = 0
-    return tl.exp2(-alpha * log), d * inverse_base, gap
-
-
-@triton.jit
 def curve_values(
-    x: tl.tensor, fields: tl.tensor, step: tl.tensor, POINTS: tl.constexpr
+    x: tl.tensor,
+    fields: tl.tensor,
+    step: tl.tensor,
+    POINTS: tl.constexpr,
+    FORM: tl.constexpr,
+    ROLLED: tl.constexpr = False,
 ) -> tl.tensor:
-    """Returns curve(x)."""
-    _, alpha, scale = load_kernel(fields, step)
+    """Returns curve(x). ROLLED takes one point at a time, which saves registers."""
+    _, alpha, scale = load_kernel(fields, step, FORM)
     centres = fields + CENTRES * step
     y = tl.load(fields + LEVEL * step) + tl.load(fields + SLOPE * step) * (x - tl.load(centres))
-    for j in tl.range(POINTS, loop_unroll_factor=POINTS if POINTS <= UNROLLED else 1):
-        k = kernel_value(x - tl.load(centres + j * step), scale, alpha)
+    for j in tl.range(POINTS, loop_unroll_factor=1 if ROLLED or POINTS > UNROLLED else POINTS):
+        k = kernel_value(x - tl.load(centres + j * step), scale, alpha, FORM)
         y += tl.load(centres + (POINTS + j) * step) * k
     return y
 
 
 @triton.jit
 def curve_slopes(
-    x: tl.tensor, fields: tl.tensor, step: tl.tensor, POINTS: tl.constexpr
+    x: tl.tensor,
+    fields: tl.tensor,
+    step: tl.tensor,
+    POINTS: tl.constexpr,
+    FORM: tl.constexpr,
+    ROLLED: tl.constexpr = False,
 ) -> tl.tensor:
     """Returns the derivative of curve(x) with respect to x."""
-    lengthscale, alpha, scale = load_kernel(fields, step)
+    lengthscale, alpha, scale = load_kernel(fields, step, FORM)
     centres = fields + CENTRES * step
     pulled = tl.zeros_like(x + scale)
-    for j in tl.range(POINTS, loop_unroll_factor=POINTS if POINTS <= UNROLLED else 1):
-        k, pull, _ = kernel_terms(x - tl.load(centres + j * step), scale, alpha, False)
+    for j in tl.range(POINTS, loop_unroll_factor=1 if ROLLED or POINTS > UNROLLED else POINTS):
+        k, pull, _ = kernel_terms(x - tl.load(centres + j * step), scale, alpha, False, FORM)
         pulled += tl.load(centres + (POINTS + j) * step) * k * pull
     return tl.load(fields + SLOPE * step) - pulled * reciprocal(lengthscale * lengthscale)
 
 
-# The backward keeps a group of points in registers, with a running sum for each field. Its tiles
-# have four dimensions: one thread holds all of the first, so that summing over it costs no more
-# than the additions.
+# The exact kernels keep a group of points in registers, and the backward also a running sum for
+# each field. Its tiles have four dimensions: one thread holds all of the first, so that summing
+# over it costs no more than the additions.
 
 
 @triton.jit
 def load_group(
-    fields: tl.tensor, step: tl.tensor, first: tl.tensor, POINTS: tl.constexpr, GROUP: tl.constexpr
+    fields: tl.tensor,
+    step: tl.tensor,
+    first: tl.tensor,
+    POINTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
     """Loads GROUP points from `first` on. The line belongs to the first group."""
-    lengthscale, alpha, scale = load_kernel(fields, step)
+    lengthscale, alpha, scale = load_kernel(fields, step, FORM)
+    level = tl.where(first == 0, tl.load(fields + LEVEL * step), 0)
     slope = tl.where(first == 0, tl.load(fields + SLOPE * step), 0)
     origin = tl.load(fields + CENTRES * step)
     centres = ()
@@ -115,7 +109,43 @@ def load_group(
         centres = centres + (tl.load(centre),)
         weights = weights + (tl.where(first + j < POINTS, tl.load(centre + POINTS * step), 0),)
     inverse_square = reciprocal(lengthscale * lengthscale)
-    return slope, origin, lengthscale, inverse_square, alpha, scale, centres, weights
+    return level, slope, origin, lengthscale, inverse_square, alpha, scale, centres, weights
+
+
+@triton.jit
+def group_values(x: tl.tensor, group: tl.tuple, order: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Returns the group's part of curve(x), or in the DERIVATIVE form of that derivative."""
+    level, slope, origin, lengthscale, _, alpha, scale, centres, weights = group
+    if FORM == DERIVATIVE:
+        # An invalid kernel has a NaN level, which must show here too.
+        y = tl.where(order == 1, slope, 0) + 0 * level + tl.zeros_like(x)
+        for j in tl.static_range(len(weights)):
+            y += weights[j] * kernel_derivatives(x - centres[j], scale, alpha, order)[1]
+    else:
+        y = level + slope * (x - origin)
+        if FORM == CAUCHY and x.dtype == tl.float32:
+            y += cauchy_sum(x, cauchy_units(lengthscale), centres, weights)
+        else:
+            for j in tl.static_range(len(weights)):
+                y += weights[j] * kernel_value(x - centres[j], scale, alpha, FORM)
+    return y
+
+
+@triton.jit
+def exact_values(
+    x: tl.tensor,
+    fields: tl.tensor,
+    step: tl.tensor,
+    order: tl.tensor,
+    POINTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Returns the sum of all groups' values."""
+    y = group_values(x, load_group(fields, step, 0, POINTS, GROUP, FORM), order, FORM)
+    for first in range(GROUP, POINTS, GROUP):
+        y += group_values(x, load_group(fields, step, first, POINTS, GROUP, FORM), order, FORM)
+    return y
 
 
 @triton.jit
@@ -131,13 +161,20 @@ def empty_sums(zero: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
 def add_rows(
     x: tl.tensor,
     grad: tl.tensor,
+    factored: tl.tensor,
     group: tl.tuple,
     sums: tl.tuple,
+    order: tl.tensor,
     CURVE_GRADS: tl.constexpr,
     KERNEL_GRADS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the group's part of x's gradient, and the sums with these rows added."""
-    slope, origin, _, inverse_square, alpha, scale, centres, weights = group
+    """Returns the group's part of x's gradient, and the sums with these rows added.
+
+    The first takes `grad` as the incoming gradient. The sums take `factored`, which is `grad` times
+    the rows' factors if there are any.
+    """
+    _, slope, origin, lengthscale, inverse_square, alpha, scale, centres, weights = group
     GROUP: tl.constexpr = len(weights)
     pulled = tl.zeros_like(x)
     by_lengthscale = tl.zeros_like(sums[0])
@@ -145,16 +182,25 @@ def add_rows(
     by_point = ()
     for j in tl.static_range(GROUP):
         d = x - centres[j]
-        k, pull, gap = kernel_terms(d, scale, alpha, KERNEL_GRADS)
-        k_pull = k * pull
+        if FORM == DERIVATIVE:
+            k, next_order = kernel_derivatives(d, scale, alpha, order + 1)
+            k_pull = -lengthscale * lengthscale * next_order
+        else:
+            k, pull, gap = kernel_terms(d, scale, alpha, KERNEL_GRADS, FORM)
+            k_pull = k * pull
         pulled += weights[j] * k_pull
         if CURVE_GRADS:
-            by_point = by_point + (tl.sum(grad * k_pull, 0), tl.sum(grad * k, 0))
+            by_point = by_point + (tl.sum(factored * k_pull, 0), tl.sum(factored * k, 0))
         if KERNEL_GRADS:
-            by_lengthscale += tl.sum(weights[j], 0) * tl.sum(grad * (k_pull * d), 0)
-            by_alpha += tl.sum(weights[j], 0) * tl.sum(grad * (k * gap), 0)
+            by_lengthscale += tl.sum(weights[j], 0) * tl.sum(factored * (k_pull * d), 0)
+            if FORM != CAUCHY:
+                by_alpha += tl.sum(weights[j], 0) * tl.sum(factored * (k * gap), 0)
+    if FORM == DERIVATIVE:
+        slope = tl.zeros_like(slope)
+        by_line = (tl.zeros_like(sums[0]), tl.where(order == 1, tl.sum(factored, 0), 0))
+    else:
+        by_line = (tl.sum(factored, 0), tl.sum(factored * (x - origin), 0))
     if CURVE_GRADS:
-        by_line = (tl.sum(grad, 0), tl.sum(grad * (x - origin), 0))
         terms = by_line + (by_lengthscale, by_alpha) + by_point
         # The sum is Kahan's, because the solve multiplies any rounding in it by up to 1 / noise.
         updated = ()
@@ -178,7 +224,7 @@ def store_sums(
     KERNEL_GRADS: tl.constexpr,
 ) -> None:
     """Writes the fields' gradients, summed over the dimensions where `target` has size 1."""
-    slope, _, lengthscale, inverse_square, _, _, _, weights = group
+    _, slope, _, lengthscale, inverse_square, _, _, _, weights = group
     GROUP: tl.constexpr = len(weights)
     totals = ()
     for index in tl.static_range(CENTRES + 2 * GROUP):

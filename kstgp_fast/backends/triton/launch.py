@@ -45,15 +45,24 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
     return declare
 
 
-def launch(
-    function: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any
-) -> None:
+def launch(function: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) -> None:
     """Runs a kernel on the device of its first argument, in that device's current stream."""
     if 0 in grid:
         return
     options.setdefault("num_warps", WARPS)
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(first):
-        function[grid](first, *args, **options)
+    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(args[0]):
+        function[grid](*args, **options)
+
+
+class Geometry(NamedTuple):
+    """A launch's grid and compile-time arguments. They are shared, so nobody may change them."""
+
+    grid: tuple[int, ...]
+    constants: dict[str, Any]
+
+
+# A step of a small layer takes less time on the GPU than Python takes to size its tiles.
+once_per_shape = functools.lru_cache(maxsize=4096)
 
 
 class Machine(NamedTuple):

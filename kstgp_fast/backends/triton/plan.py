@@ -18,6 +18,7 @@ It also has one record of integers in `Plan.counts`:
     SHARP_NEURONS    So many neurons are left to the exact kernel.
     ORDERS           The series has so many terms.
     SPLIT_ORDERS     So many of the first terms need both a high and a low 16-bit number.
+    ANY_LEFTOVERS    In the first record, this is 1 if any input leaves anything over, or else 0.
 """
 
 from typing import NamedTuple
@@ -30,8 +31,8 @@ from torch import Tensor
 LOW, HIGH, CENTRE, WIDTH, MIDDLE, HALF, NEAR, POLE, FIRST, LAST, COLUMNS = map(
     tl.constexpr, range(11)
 )
-LOWEST, HIGHEST, NEAR_ROWS, OUTLIERS, SHARP_NEURONS, ORDERS, SPLIT_ORDERS = map(
-    tl.constexpr, range(7)
+LOWEST, HIGHEST, NEAR_ROWS, OUTLIERS, SHARP_NEURONS, ORDERS, SPLIT_ORDERS, ANY_LEFTOVERS = map(
+    tl.constexpr, range(8)
 )
 
 

@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.curves import Grads, Neurons, Spec, field_count
-from .curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, kernel_scale, kernel_terms
+from .covariance import FITTED, kernel_scale, kernel_terms
+from .curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE
 from .device_math import any_of, careful_exp2, lanes, log2_1p, program, reciprocal, threads_last
 from .launch import THREADS, UNROLLED_POINTS, ceil_div, kernel, launch, machine_of, power_of_two
 
@@ -205,7 +206,7 @@ def solve_kernel(
         if grad_noises is not None:
             tl.store(grad_noises + dense, -_sum(grad_value * weight), exists)
 
-        _, pull, gap = kernel_terms(distance, scale, alpha, grad_alphas is not None)
+        _, pull, gap = kernel_terms(distance, scale, alpha, grad_alphas is not None, FITTED)
         pair = grad_value * tl.permute(weight, (1, 0, 2))
         pair = (pair + tl.permute(grad_value, (1, 0, 2)) * weight) * covariance
         push = tl.where(above, pair * pull * reciprocal(lengthscale * lengthscale), 0)

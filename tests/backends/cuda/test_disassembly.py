@@ -11,9 +11,12 @@ from ...support import sass
 
 POINTS, ROWS = 6, 8  # A thread takes 8 rows at once.
 # As they are mangled.
-SUMMED_FORWARD = "summed_forward_kernelIfLi6E"
-FORWARD = [SUMMED_FORWARD, "channels_forward_kernelIfLi6E"]
-BACKWARD = [f"{kind}_backward_kernelIfLi6ELb{k}E" for kind in ("summed", "channels") for k in "01"]
+FITTED, CAUCHY = (f"IfLi6ELNS0_4FormE{form}E" for form in "01")
+SUMMED_FORWARD = f"summed_forward_kernel{FITTED}"
+FORWARD = [SUMMED_FORWARD, f"channels_forward_kernel{FITTED}"]
+BACKWARD = [
+    f"{kind}_backward_kernel{FITTED}Lb{k}E" for kind in ("summed", "channels") for k in "01"
+]
 
 pytestmark = [
     pytest.mark.slow,
@@ -51,7 +54,7 @@ def test_machine_code(arch):
     """One test for each architecture, because disassembling takes seconds in each worker."""
     values = POINTS * ROWS
     six_points = {name: found for name, found in kernels(arch).items() if "IfLi6E" in name}
-    assert len(six_points) == 10
+    assert len(six_points) == 22
     assert [name for name, found in six_points.items() if found.spills or found.stack_bytes] == []
     for name in FORWARD:
         assert special_functions(row_loop(arch, name)) == [2 * values, values, values, 0], name

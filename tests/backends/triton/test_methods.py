@@ -49,7 +49,7 @@ def test_exact_is_reported_and_runs(triton_route, launches, method, rows, dtype,
 @pytest.mark.parametrize("timed", [True, False])
 def test_auto_takes_the_table_where_it_won(triton_route, monkeypatch, shape, table_won, timed):
     from kstgp_fast.backends.triton import backend, launch
-    from kstgp_fast.backends.triton.exact import summed
+    from kstgp_fast.backends.triton.exact import layer as summed
     from kstgp_fast.backends.triton.series import layer as series
 
     machine = launch.Machine(132, False, series_was_timed=timed)

@@ -5,26 +5,43 @@ each thread holds the whole depth. The depth runs over further positions of the 
 along outer or, with DEEP_INNER, along inner.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...._core.curves import Grads, point_count
+from ...._core.curves import Grads, Spec, point_count
 from ...base import WantedGradients
-from ..curve import CENTRES, add_rows, curve_values, empty_sums, group_size, load_group, store_sums
+from ..covariance import CAUCHY, form_of
+from ..curve import (
+    CENTRES,
+    add_rows,
+    empty_sums,
+    exact_values,
+    group_size,
+    group_values,
+    load_group,
+    store_sums,
+)
 from ..device_math import (
     lanes,
     load_widened,
     program,
-    program_pair,
     split_range,
     store_rounded,
     threads_last,
 )
-from ..launch import THREADS, ceil_div, kernel, launch, machine_of, power_of_two, sum_partials
+from ..launch import (
+    THREADS,
+    Geometry,
+    Machine,
+    ceil_div,
+    kernel,
+    launch,
+    machine_of,
+    once_per_shape,
+    power_of_two,
+    sum_partials,
+)
 
 
 @triton.jit
@@ -72,7 +89,11 @@ def channels_forward_kernel(
     outer: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
+    steps: tl.int64,
+    order: tl.int64,
+    FORM: tl.constexpr,
     POINTS: tl.constexpr,
+    GROUP: tl.constexpr,
     DEEP_INNER: tl.constexpr,
     DEPTH: tl.constexpr,
     OUTER: tl.constexpr,
@@ -81,14 +102,23 @@ def channels_forward_kernel(
 ) -> None:
     """Computes y[a, c, b] = curve[c](x[a, c, b]).
 
-    Each program handles one tile, and each thread loads one curve for all of its DEPTH elements.
+    Each program handles one block of channels and one range of their tiles. Each thread keeps its
+    curve in registers, if that is one GROUP of points.
     """
-    step, channel_block = program_pair(channels, CHANNELS)
-    c = channel_block * CHANNELS + lanes(CHANNELS)[None, None, :, None]
-    offsets, mask = _tile_offsets(step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER)
+    c = program(0) * CHANNELS + lanes(CHANNELS)[None, None, :, None]
     fields = curves + tl.minimum(c, channels - 1)
-    values = curve_values(load_widened(x + offsets, mask), fields, channels, POINTS)
-    store_rounded(y + offsets, values, mask)
+    group = load_group(fields, channels, 0, POINTS, GROUP, FORM)
+    start, stop = split_range(steps, 1, 1)
+    for step in range(start, stop):
+        offsets, mask = _tile_offsets(
+            step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER
+        )
+        x_tile = load_widened(x + offsets, mask)
+        if POINTS == GROUP:
+            values = group_values(x_tile, group, order, FORM)
+        else:
+            values = exact_values(x_tile, fields, channels, order, POINTS, GROUP, FORM)
+        store_rounded(y + offsets, values, mask)
 
 
 @kernel()
@@ -102,7 +132,9 @@ def channels_backward_kernel(
     channels: tl.int64,
     inner: tl.int64,
     steps: tl.int64,
+    order: tl.int64,
     KERNEL_GRADS: tl.constexpr,
+    FORM: tl.constexpr,
     POINTS: tl.constexpr,
     GROUP: tl.constexpr,
     DEEP_INNER: tl.constexpr,
@@ -123,7 +155,7 @@ def channels_backward_kernel(
     own_c = tl.minimum(c, channels - 1)
     start, stop = split_range(steps, 1, 1)
     for first_point in range(0, POINTS, GROUP):
-        group = load_group(curves + own_c, channels, first_point, POINTS, GROUP)
+        group = load_group(curves + own_c, channels, first_point, POINTS, GROUP, FORM)
         sums = empty_sums(tl.zeros((OUTER, CHANNELS, INNER), curves.dtype.element_ty), GROUP)
         for step in range(start, stop):
             offsets, mask = _tile_offsets(
@@ -131,7 +163,9 @@ def channels_backward_kernel(
             )
             x_tile = load_widened(x + offsets, mask)
             g = load_widened(grad + offsets, mask)
-            by_x, sums = add_rows(x_tile, g, group, sums, grad_curves is not None, KERNEL_GRADS)
+            by_x, sums = add_rows(
+                x_tile, g, g, group, sums, order, grad_curves is not None, KERNEL_GRADS, FORM
+            )
             if grad_x is not None:
                 if POINTS > GROUP:
                     by_x += load_widened(grad_x + offsets, mask & (first_point > 0))
@@ -144,15 +178,12 @@ def channels_backward_kernel(
         tl.debug_barrier()  # The next pass reads what other threads stored in this one.
 
 
-class _Tiling(NamedTuple):
-    channel_blocks: int
-    steps: int  # tiles for each block of channels
-    constants: dict[str, int]
-
-
-def _tiling(x: Tensor, depth: int) -> _Tiling:
-    outer, channels, inner = x.shape
-    machine = machine_of(x.device)
+@once_per_shape
+def _geometry(
+    machine: Machine, shape: tuple[int, ...], points: int, form: int, depth: int, split_bytes: int
+) -> tuple[Geometry, int]:
+    """Returns a launch's geometry, and the number of tiles in each block of channels."""
+    outer, channels, inner = shape
     deep_inner = inner >= 16 * depth
     # Few sizes, because inner can change from call to call.
     inner_block = 1 if inner == 1 else 4 if inner <= 4 else 16
@@ -166,60 +197,52 @@ def _tiling(x: Tensor, depth: int) -> _Tiling:
         outer_block = machine.tile(0, outer, 2**15 // (channel_block * inner_block))
     outer_step = outer_block if deep_inner else outer_block * depth
     inner_step = inner_block * depth if deep_inner else inner_block
-    return _Tiling(
-        ceil_div(channels, channel_block),
-        ceil_div(outer, outer_step) * ceil_div(inner, inner_step),
-        {
-            "DEEP_INNER": deep_inner,
-            "DEPTH": depth,
-            "OUTER": outer_block,
-            "CHANNELS": channel_block,
-            "INNER": inner_block,
-        },
-    )
+    blocks = ceil_div(channels, channel_block)
+    steps = ceil_div(outer, outer_step) * ceil_div(inner, inner_step)
+    constants = {
+        "FORM": form,
+        "POINTS": points,
+        "GROUP": group_size(points),
+        "DEEP_INNER": deep_inner,
+        "DEPTH": depth,
+        "OUTER": outer_block,
+        "CHANNELS": channel_block,
+        "INNER": inner_block,
+    }
+    # Only partial sums make a split cost anything, so without them there are more and shorter ones.
+    splits = machine.splits(blocks if split_bytes else ceil_div(blocks, 4), steps, 4, split_bytes)
+    return Geometry((blocks, splits), constants), steps
 
 
-def forward(x: Tensor, curves: Tensor) -> Tensor:
-    y, tiling = x.new_empty(x.shape), _tiling(x, 4 if curves.dtype == torch.float64 else 16)
-    launch(
-        channels_forward_kernel,
-        (tiling.steps * tiling.channel_blocks,),
-        x,
-        curves,
-        y,
-        *x.shape,
-        POINTS=point_count(curves),
-        **tiling.constants,
+def forward(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+    depth = 4 if curves.itemsize == 8 or spec.order else 16
+    (grid, constants), steps = _geometry(
+        machine_of(x.device), x.shape, point_count(curves), form_of(spec), depth, 0
     )
+    y = x.new_empty(x.shape)
+    launch(channels_forward_kernel, grid, x, curves, y, *x.shape, steps, spec.order, **constants)
     return y
 
 
-def backward(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
-    # A depth of eight takes so many registers that too few warps remain to hide the loads.
-    points, tiling = point_count(curves), _tiling(x, 2 if curves.dtype == torch.float64 else 4)
-    group = group_size(points)
-    splits = machine_of(x.device).splits(
-        tiling.channel_blocks, tiling.steps, 4, wanted.curves * curves.nbytes
+def backward(grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients) -> Grads:
+    # For the fitted kernel a depth of eight leaves too few warps to hide the loads.
+    points, form = point_count(curves), form_of(spec)
+    depth = 2 if curves.itemsize == 8 else 8 if form == CAUCHY.value else 4
+    (grid, constants), steps = _geometry(
+        machine_of(x.device), x.shape, points, form, depth, wanted.curves * curves.nbytes
     )
     grad_x = grad_curves = None
     if wanted.x:
-        grad_x = x.new_empty(x.shape, dtype=x.dtype if group == points else curves.dtype)
+        one_pass = constants["GROUP"] == points
+        grad_x = x.new_empty(x.shape, dtype=x.dtype if one_pass else curves.dtype)
     if wanted.curves:
-        grad_curves = curves.new_empty((splits, *curves.shape))
+        grad_curves = curves.new_empty((grid[1], *curves.shape))
     launch(
         channels_backward_kernel,
-        (tiling.channel_blocks, splits),
-        x,
-        grad,
-        curves,
-        grad_x,
-        grad_curves,
-        *x.shape,
-        tiling.steps,
+        grid,
+        *(x, grad, curves, grad_x, grad_curves, *x.shape, steps, spec.order),
         KERNEL_GRADS=wanted.kernel,
-        POINTS=points,
-        GROUP=group,
-        **tiling.constants,
+        **constants,
     )
     return [
         None if grad_x is None else grad_x.to(x.dtype),

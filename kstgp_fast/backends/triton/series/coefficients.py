@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._core.curves import point_count
+from ..covariance import FITTED
 from ..curve import CENTRES, curve_slopes, curve_values
 from ..device_math import add_product, lanes, program_pair
 from ..launch import ceil_div, float32_precision, kernel, launch, machine_of
@@ -90,9 +91,9 @@ def series_transform_kernel(
             node = first_node + tl.arange(0, NODES)
             at = tl.load(nodes + i * CAPACITY + tl.minimum(node, count - 1))[:, None]
             if largest is None:
-                found = curve_slopes(at, fields, outputs, POINTS)
+                found = curve_slopes(at, fields, outputs, POINTS, FITTED)
             else:
-                found = curve_values(at, fields, outputs, POINTS)
+                found = curve_values(at, fields, outputs, POINTS, FITTED)
             sums = add_product(_transform(order, node[None, :], count), found, sums, PRECISION)
         if largest is not None:
             sums *= tl.div_rn(1.0, high_low.float16_unit(tl.load(largest + own_o)))

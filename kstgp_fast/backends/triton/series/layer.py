@@ -14,9 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._core.curves import Grads
+from ...._core.curves import Grads, Spec
 from ...base import WantedGradients
-from ..exact import summed
+from ..exact import layer as exact
 from ..launch import (
     BATCH_BYTES,
     DOT_WEIGHT,
@@ -93,14 +93,14 @@ def _batches(curves: Tensor, plan: Plan) -> Iterator[tuple[slice, Tensor, Plan]]
         yield batch, curves[batch], Plan._make(tensor[batch] for tensor in plan)
 
 
-def _forward_panel(x: Tensor, curves: Tensor) -> Tensor:
+def _forward_panel(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
     (rows, inputs), outputs = x.shape, curves.shape[2]
     plan, tile = make_plan(x, curves, _FORWARD_DECAY[tf32_allowed()]), _tile("forward", x, outputs)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(
         2 * DOT_WEIGHT * programs, ceil_div(inputs, tile["INPUTS"]), 1, 4 * rows * outputs
     )
-    y, largest = summed.forward_partials(x, curves, plan, splits), plan.bounds.amax(0)
+    y, largest = exact.forward_partials(x, curves, spec, None, plan, splits), plan.bounds.amax(0)
     variables, _ = variables_of(x, plan, True, False)
     for batch, own, batch_plan in _batches(curves, plan):
         launch(
@@ -119,9 +119,9 @@ def _forward_panel(x: Tensor, curves: Tensor) -> Tensor:
     return sum_partials(y, x.dtype)
 
 
-def forward(x: Tensor, curves: Tensor) -> Tensor:
+def forward(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
     panels = (curves[..., panel].contiguous() for panel in _panels(curves))
-    return _joined([_forward_panel(x, panel) for panel in panels])
+    return _joined([_forward_panel(x, panel, spec) for panel in panels])
 
 
 def _series_gradient(
@@ -147,10 +147,12 @@ def _series_gradient(
     return sum_partials(grad_series, curves.dtype)
 
 
-def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
+def _backward_panel(
+    grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
+) -> Grads:
     (rows, inputs), outputs = x.shape, curves.shape[2]
     plan = make_plan(x, curves, _BACKWARD_DECAY[tf32_allowed()])
-    grad_x, grad_curves = summed.backward(grad, x, curves, wanted, plan)
+    grad_x, grad_curves = exact.backward(grad, x, curves, spec, wanted, plan=plan)
     variables, angles = variables_of(x, plan, wanted.x, wanted.curves)
     grad_high_low = high_low_of(grad)
     shared = {"SPLIT_GRAD": grad.dtype != torch.bfloat16, "CAPACITY": order_capacity(curves)}
@@ -178,8 +180,8 @@ def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradi
                 own,
                 batch_plan,
             )
-            _, found = summed.backward(
-                *nodes, own, wanted._replace(x=False), None, batch_plan.counts
+            _, found = exact.backward(
+                *nodes, own, spec, wanted._replace(x=False), node_counts=batch_plan.counts
             )
             assert found is not None
             grad_curves[batch].add_(found)
@@ -187,11 +189,11 @@ def _backward_panel(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradi
     return [grad_x, grad_curves]
 
 
-def backward(grad: Tensor, x: Tensor, curves: Tensor, wanted: WantedGradients) -> Grads:
+def backward(grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients) -> Grads:
     grad_x, panels = None, []
     for panel in _panels(curves):
         operands = grad[:, panel].contiguous(), x, curves[..., panel].contiguous()
-        by_x, by_curves = _backward_panel(*operands, wanted)
+        by_x, by_curves = _backward_panel(*operands, spec, wanted)
         if by_x is not None:
             grad_x = by_x if grad_x is None else grad_x.add_(by_x)
         if by_curves is not None:

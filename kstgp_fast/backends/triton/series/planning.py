@@ -16,9 +16,10 @@ from torch import Tensor
 
 from ...._core.curves import point_count
 from ..curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE
-from ..device_math import cos_of_turns, lanes, load_widened, program, split_range
+from ..device_math import any_of, cos_of_turns, lanes, load_widened, program, split_range
 from ..launch import ceil_div, kernel, launch, machine_of, power_of_two
 from ..plan import (
+    ANY_LEFTOVERS,
     CENTRE,
     COLUMNS,
     FIRST,
@@ -175,6 +176,7 @@ def survey_kernel(
     tl.store(count + HIGHEST, -0x7F800001, exists)
     tl.store(count + NEAR_ROWS, 0, exists)
     tl.store(count + OUTLIERS, 0, exists)
+    tl.store(count + ANY_LEFTOVERS, 0, exists)
     tl.store(count + SHARP_NEURONS, tl.sum(sharp_count, 1), exists)
 
 
@@ -308,6 +310,8 @@ def order_kernel(
     tl.store(interval + MIDDLE, middle, exists)
     tl.store(interval + HALF, half, exists)
     tl.store(count + OUTLIERS, tl.where(served, outliers, rows), exists)
+    if any_of(~served | (outliers + plan_entry(counts, i, SHARP_NEURONS) > 0)):
+        tl.atomic_max(counts + ANY_LEFTOVERS, 1, sem="relaxed")
     tl.store(count + ORDERS, orders, exists)
     tl.store(count + SPLIT_ORDERS, tl.minimum(split, orders), exists)
 

@@ -11,17 +11,8 @@ two, so that a kernel value is computed once for all the curves of its input.
 import triton
 import triton.language as tl
 
-from ..curve import (
-    ALPHA,
-    CENTRES,
-    LENGTHSCALE,
-    LEVEL,
-    SLOPE,
-    UNROLLED,
-    kernel_terms,
-    kernel_value,
-    load_kernel,
-)
+from ..covariance import kernel_terms, kernel_value
+from ..curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, UNROLLED, load_kernel
 from ..device_math import (
     add_product,
     lanes,
@@ -45,6 +36,7 @@ def _features(
     first_input: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
+    FORM: tl.constexpr,
     POINTS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -56,11 +48,11 @@ def _features(
     x_tile = tl.load(x + threads_last(r * inputs + i, INPUTS)).to(basis.dtype.element_ty)
     shared = basis + i * ((CENTRES + 2 * POINTS) * POINTS)
     own = shared + tl.minimum(lanes(PADDED), POINTS - 1)[:, None, None]
-    _, alpha, scale = load_kernel(shared, POINTS)
+    _, alpha, scale = load_kernel(shared, POINTS, FORM)
     offset = x_tile - tl.load(shared + CENTRES * POINTS)
     features = tl.load(own + LEVEL * POINTS) + tl.load(own + SLOPE * POINTS) * offset
     for j in tl.range(POINTS, loop_unroll_factor=POINTS if POINTS <= UNROLLED else 1):
-        k = kernel_value(x_tile - tl.load(shared + (CENTRES + j) * POINTS), scale, alpha)
+        k = kernel_value(x_tile - tl.load(shared + (CENTRES + j) * POINTS), scale, alpha, FORM)
         features += tl.load(own + (CENTRES + POINTS + j) * POINTS) * k
     return tl.reshape(tl.permute(features, (1, 0, 2)), (ROWS, PADDED * INPUTS))
 
@@ -76,6 +68,7 @@ def tied_forward_kernel(
     inputs: tl.int64,
     outputs: tl.int64,
     PRECISION: tl.constexpr,
+    FORM: tl.constexpr,
     POINTS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -94,8 +87,9 @@ def tied_forward_kernel(
     sums = tl.zeros((ROWS, OUTPUTS), basis.dtype.element_ty)
     start, stop = split_range(tl.cdiv(inputs, INPUTS), 1, 1)
     for block in range(start, stop):
+        first_row, first_input = row_block * ROWS, block * INPUTS
         features = _features(
-            x, basis, row_block * ROWS, block * INPUTS, rows, inputs, POINTS, PADDED, ROWS, INPUTS
+            x, basis, first_row, first_input, rows, inputs, FORM, POINTS, PADDED, ROWS, INPUTS
         )
         matrix = tl.load(columns + block * (INPUTS * PADDED))
         sums = add_product(features, matrix, sums, PRECISION)
@@ -116,6 +110,7 @@ def tied_coefficient_kernel(
     inputs: tl.int64,
     outputs: tl.int64,
     PRECISION: tl.constexpr,
+    FORM: tl.constexpr,
     POINTS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -133,7 +128,7 @@ def tied_coefficient_kernel(
     start, stop = split_range(rows, ROWS, 1)
     for first in range(start, stop, ROWS):
         features = _features(
-            x, basis, first, input_block * INPUTS, rows, inputs, POINTS, PADDED, ROWS, INPUTS
+            x, basis, first, input_block * INPUTS, rows, inputs, FORM, POINTS, PADDED, ROWS, INPUTS
         )
         if PRECISION == "tf32":
             # Rounding beats the tensor cores' truncation. It also keeps Triton 3.7 from reshaping
@@ -174,6 +169,7 @@ def tied_feature_kernel(
     outputs: tl.int64,
     KERNEL_GRADS: tl.constexpr,
     PRECISION: tl.constexpr,
+    FORM: tl.constexpr,
     POINTS: tl.constexpr,
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -211,7 +207,7 @@ def tied_feature_kernel(
     shared = tl.minimum(i, inputs - 1) * ((CENTRES + 2 * POINTS) * POINTS)
     own = shared + tl.minimum(curve, POINTS - 1)
     own_exists = (i < inputs) & (curve < POINTS)
-    lengthscale, alpha, scale = load_kernel(basis + shared, POINTS)
+    lengthscale, alpha, scale = load_kernel(basis + shared, POINTS, FORM)
     inverse_square = reciprocal(lengthscale * lengthscale)
     by_x = _over_curves(by_feature * tl.load(basis + own + SLOPE * POINTS))
     if grad_basis is not None:
@@ -225,7 +221,7 @@ def tied_feature_kernel(
     by_alpha = by_lengthscale
     for j in range(POINTS):
         d = x_tile - tl.load(basis + shared + (CENTRES + j) * POINTS)
-        k, pull, gap = kernel_terms(d, scale, alpha, KERNEL_GRADS)
+        k, pull, gap = kernel_terms(d, scale, alpha, KERNEL_GRADS, FORM)
         weights = own + (CENTRES + POINTS + j) * POINTS
         weighted = k * _over_curves(by_feature * tl.load(basis + weights))
         push = weighted * pull * inverse_square

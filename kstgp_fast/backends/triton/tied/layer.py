@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._core.curves import Grads
+from ...._core.curves import Grads, Spec
 from ...base import WantedGradients
+from ..covariance import form_of
 from ..launch import (
     BATCH_BYTES,
     DOT_WEIGHT,
@@ -21,7 +22,9 @@ from ..launch import (
 from .kernels import tied_coefficient_kernel, tied_feature_kernel, tied_forward_kernel
 
 
-def _tile(x: Tensor, control_y: Tensor, rows: int, features: int, outputs: int) -> dict[str, Any]:
+def _tile(
+    x: Tensor, control_y: Tensor, spec: Spec, rows: int, features: int, outputs: int
+) -> dict[str, Any]:
     """Returns the constants for a tile of at most these sizes. Registers hold half in float64."""
     machine, (all_outputs, inputs, points) = machine_of(x.device), control_y.shape
     padded = power_of_two(points)
@@ -32,6 +35,7 @@ def _tile(x: Tensor, control_y: Tensor, rows: int, features: int, outputs: int) 
     output_block = machine.tile(min(max(power_of_two(all_outputs), 16), outputs), all_outputs, 256)
     return {
         "PRECISION": dot_precision(control_y.dtype),
+        "FORM": form_of(spec),
         "POINTS": points,
         "PADDED": padded,
         "ROWS": row_block,
@@ -51,10 +55,10 @@ def _in_blocks(control_y: Tensor, input_block: int) -> Tensor:
     return padded.reshape(outputs, ceil_div(inputs, input_block), input_block, padded.shape[2]).mT
 
 
-def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) -> Tensor:
+def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec) -> Tensor:
     (rows, inputs), (outputs, _, points) = x.shape, control_y.shape
     sizes = (128, 32, machine_of(x.device).product_columns) if points <= 32 else (64, 64, 64)
-    tile = _tile(x, control_y, *sizes)
+    tile = _tile(x, control_y, spec, *sizes)
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(
         DOT_WEIGHT * programs, ceil_div(inputs, tile["INPUTS"]), 4, rows * outputs * basis.itemsize
@@ -70,9 +74,11 @@ def forward(x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None) ->
     return sum_partials(y, x.dtype)
 
 
-def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor) -> Tensor:
+def coefficient_gradient(
+    grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, spec: Spec
+) -> Tensor:
     (rows, inputs), outputs = x.shape, len(control_y)
-    tile = _tile(x, control_y, 32, machine_of(x.device).product_columns // 2, 128)
+    tile = _tile(x, control_y, spec, 32, machine_of(x.device).product_columns // 2, 128)
     programs = ceil_div(inputs, tile["INPUTS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(
         DOT_WEIGHT * programs, ceil_div(rows, tile["ROWS"]), 4, control_y.nbytes
@@ -91,11 +97,11 @@ def coefficient_gradient(grad: Tensor, x: Tensor, basis: Tensor, control_y: Tens
 
 
 def feature_gradients(
-    grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, wanted: WantedGradients
+    grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, spec: Spec, wanted: WantedGradients
 ) -> Grads:
     """Returns the gradients of x and the basis."""
     (rows, inputs), outputs = x.shape, len(control_y)
-    tile = _tile(x, control_y, 64, 64, 32)
+    tile = _tile(x, control_y, spec, 64, 64, 32)
     row_blocks, input_blocks = ceil_div(rows, tile["ROWS"]), ceil_div(inputs, tile["INPUTS"])
     splits = machine_of(x.device).splits(
         DOT_WEIGHT * row_blocks * input_blocks,

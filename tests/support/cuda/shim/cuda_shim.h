@@ -74,6 +74,18 @@ inline float __int_as_float(std::uint32_t bits) {
   return value;
 }
 
+inline int __float_as_int(float value) {
+  int bits;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+inline __half __ushort_as_half(unsigned short bits) {
+  __half half;
+  std::memcpy(&half, &bits, sizeof half);
+  return half;
+}
+
 inline float __bfloat162float(__nv_bfloat16 half) {
   return __int_as_float(std::uint32_t(half.bits) << 16);
 }
