@@ -9,14 +9,15 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._core.curves import LEVEL, Grads, Neurons, Spec, point_count
-from ..base import Backend, MethodChoice, WantedGradients, cardinal_neurons
-from . import plan, solve
+from ..._core.curves import Grads, Neurons, Spec, point_count
+from ..base import Backend, MethodChoice, WantedGradients
+from . import plan
 from .exact import channels
 from .exact import layer as exact
 from .launch import INTERPRETED, machine_of
 from .series import layer as series
 from .series.planning import make_plan
+from .solve import layer as solve
 from .tied import layer as tied
 
 _FEWEST_SERIES_ROWS = 16
@@ -67,17 +68,12 @@ class TritonBackend(Backend):
         return f"Triton {triton.__version__}" + (", interpreted (slow)" if INTERPRETED else "")
 
     def solve(self, neurons: Neurons, spec: Spec, bias: Tensor | None = None) -> Tensor:
-        curves = solve.forward(cardinal_neurons(neurons, spec), spec)
-        if bias is not None:
-            curves[0, LEVEL].add_(bias)
-        return curves
+        return solve.forward(neurons, spec, _dense(bias))
 
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
-        return solve.backward(
-            grad_curves.contiguous(), cardinal_neurons(neurons, spec), spec, wanted
-        )
+        return solve.backward(grad_curves.contiguous(), neurons, spec, wanted)
 
     def evaluate(
         self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ..._core.curves import Spec
-from .device_math import log2_1p, reciprocal
+from .device_math import careful_exp2, log2_1p, reciprocal
 
 FITTED, CAUCHY, DERIVATIVE = map(tl.constexpr, range(3))
 
@@ -33,6 +33,17 @@ def kernel_value(d: tl.tensor, scale: tl.tensor, alpha: tl.tensor, FORM: tl.cons
         return reciprocal(1 + d * scale * d)
     else:
         return tl.exp2(-alpha * log2_1p(d * scale * d))
+
+
+@triton.jit
+def precise_value(
+    d: tl.tensor, scale: tl.tensor, alpha: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
+    """Serves the solve, whose errors reach the output times the weights and cost little to cut."""
+    if FORM == CAUCHY:
+        return kernel_value(d, scale, alpha, FORM)
+    else:
+        return careful_exp2(-alpha * log2_1p(d * scale * d))
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""The solve turns control points into curves, and takes their gradients back."""
