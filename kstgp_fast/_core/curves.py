@@ -21,6 +21,7 @@ KERNEL_NAMES = ("lengthscale", "alpha", "noise")
 KERNELS = ("fitted", "cauchy")
 MEANS = ("zero", "linear")
 METHODS = ("auto", "exact", "table")
+AUTOCASTS = ("off", "bfloat16", "float16")
 # "summed" and "tied" map x of (rows, inputs) to (rows, outputs). "channels" maps x of
 # (outer, outputs, inner) to the same shape, and its parameters have one input.
 LAYOUTS = ("summed", "tied", "channels")
@@ -142,3 +143,5 @@ class Spec(NamedTuple):
     full_shapes: bool = False  # This promises that no parameter broadcasts, beyond a tied layer's.
     keeps: bool = False  # A backward pass may follow, and will get what the forward keeps.
     order: int = 0  # The curves' derivatives of this order stand in for the curves.
+    # Autocast will round the result to this dtype, so a backend need not compute more digits.
+    autocast: str = "off"

@@ -1,7 +1,7 @@
 """The calls that the layers and the public functions make. They add autocast to the operators."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from ..backends.base import MethodChoice
 from . import dispatch
 from .layer import LAYER, LayerOperands, LayerOptions
 from .solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
+
+Options = TypeVar("Options", LayerOptions, SolvedOptions)
+_AUTOCASTS = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -22,6 +25,13 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
     enabled = available and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
+
+
+def _options(options: Options, autocast: torch.dtype | None) -> Options:
+    """Tells the backend how the result will be rounded. An activation's will not be."""
+    if autocast is None or options.dim is not None:
+        return options
+    return options._replace(autocast=_AUTOCASTS.get(autocast, "off"))
 
 
 def _operands(x: Tensor, others: Sequence[Any], autocast: torch.dtype | None) -> LayerOperands:
@@ -44,13 +54,15 @@ def layer(
     autocast = autocast_dtype(x)
     if known is not None and autocast is not None:
         known = known.to(x.dtype)
+    options = _options(options, autocast)
     y = dispatch.call(LAYER, _operands(x, (*parameters, bias), autocast), options, known)
     return y if autocast is None or options.dim is not None else y.to(autocast)
 
 
 def solved_layer(operands: SolvedOperands, options: SolvedOptions) -> Tensor:
     """A frozen layer's output, in the dtype that `layer` would give."""
-    y, autocast = dispatch.call(SOLVED_LAYER, operands, options), autocast_dtype(operands.x)
+    autocast = autocast_dtype(operands.x)
+    y = dispatch.call(SOLVED_LAYER, operands, _options(options, autocast))
     return y if autocast is None or options.dim is not None else y.to(autocast)
 
 
@@ -58,4 +70,6 @@ def choose_method(
     x: Tensor, parameters: Sequence[Tensor | None], options: LayerOptions
 ) -> MethodChoice:
     """What `layer` does with these arguments on the current backend, and why."""
-    return LAYER.choose_method(_operands(x, (*parameters, None), autocast_dtype(x)), options)
+    autocast = autocast_dtype(x)
+    operands = _operands(x, (*parameters, None), autocast)
+    return LAYER.choose_method(operands, _options(options, autocast))

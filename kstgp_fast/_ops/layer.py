@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.curves import (
+    AUTOCASTS,
     MEANS,
     METHODS,
     Grads,
@@ -46,6 +47,7 @@ class LayerOptions(NamedTuple):
     gain: float
     dim: int | None = None  # With it, each channel along this dimension of x has one curve.
     patches: tuple[int, ...] | None = None  # With these Patches, the layer is a convolution.
+    autocast: str = "off"  # This is as in Spec.
 
 
 def _parameters(operands: LayerOperands, plan: Plan) -> tuple[Parameters, Tensor | None]:
@@ -83,6 +85,7 @@ class Layer(Operator):
     def check(self, operands: LayerOperands, options: LayerOptions) -> Plan:
         checks.option("mean", options.mean, MEANS)
         checks.option("method", options.method, METHODS)
+        checks.option("autocast", options.autocast, AUTOCASTS)
         x, control_x, control_y, lengthscale, alpha, noise, bias = operands
         # For the checks, the lengthscale stands in for an alpha that is not there.
         neurons = Neurons(
@@ -118,7 +121,7 @@ class Layer(Operator):
         spec = Spec(
             layout, options.mean, options.method, options.gain, patches, kernel, full_shapes
         )
-        return Plan(spec, result_shape, dim, is_arranged)
+        return Plan(spec._replace(autocast=options.autocast), result_shape, dim, is_arranged)
 
     def forward(self, backend: Backend, operands: LayerOperands, plan: Plan) -> tuple[Tensor, Kept]:
         x = operands.x

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.curves import (
+    AUTOCASTS,
     KERNELS,
     METHODS,
     Grads,
@@ -38,6 +39,7 @@ class SolvedOptions(NamedTuple):
     dim: int | None = None
     patches: tuple[int, ...] | None = None
     kernel: str = "fitted"  # With "cauchy", the caller promises that the curves' alphas are all 1.
+    autocast: str = "off"
 
 
 class SolvedLayer(Operator):
@@ -52,6 +54,7 @@ class SolvedLayer(Operator):
         x, curves, coefficients, bias = operands
         checks.option("method", options.method, METHODS)
         checks.option("kernel", options.kernel, KERNELS)
+        checks.option("autocast", options.autocast, AUTOCASTS)
         checks.float_tensor("x", x)
         checks.float_tensor("curves", curves)
         dtype, device = curves.dtype, curves.device
@@ -70,7 +73,9 @@ class SolvedLayer(Operator):
         elif coefficients is not None or bias is not None:
             raise ValueError("only a tied layer has coefficients, and a bias outside its curves")
         patches = shapes.checked_patches(options.patches, dim)
-        spec = Spec(layout, "zero", options.method, 1.0, patches, options.kernel)
+        spec = Spec(
+            layout, "zero", options.method, 1.0, patches, options.kernel, autocast=options.autocast
+        )
         return Plan(spec, shapes.result_shape(x, inputs, outputs, dim, patches), channel_dim=dim)
 
     def forward(
