@@ -65,13 +65,13 @@ def per_sample() -> None:
 
 
 def vmap() -> None:
-    x = torch.randn(256, 32)
-    for name, model in _networks([32, 32, 1]).items():
+    for rows, (name, model) in itertools.product((256, 4096), _networks([32, 32, 1]).items()):
+        x = torch.randn(rows, 32)
         calls: Calls = {
             "one batch": functools.partial(model, x),
             "vmap": functools.partial(func.vmap(model), x),
         }
-        compare(f"the forward pass of [32, 32, 1] on 256 rows, {name}", calls, 41)
+        compare(f"the forward pass of [32, 32, 1] on {rows} rows, {name}", calls, 41)
 
 
 def memory() -> None:

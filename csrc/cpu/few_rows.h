@@ -2,6 +2,7 @@
 // of [outputs, inputs, points] are read where they lie, and no curve is ever stored.
 #pragma once
 
+#include <initializer_list>
 #include <type_traits>
 
 #include "cost.h"
@@ -41,6 +42,9 @@ class FusedNeurons {
   template <class Sums>
   KSTGP_LOOP void backward(const Sums& sums, const LayerTensors& grads, Index sample) {
     const Index first = sample * shape_.outputs * shape_.inputs + first_;
+    if (sample + kSamplesAhead < shape_.samples) {
+      prefetch_points(grads, first + kSamplesAhead * shape_.outputs * shape_.inputs);
+    }
     CurveFields<V, Capacity> grad;
     copy_fields(sums, grad, neuron_.points());
     const V grad_noise =
@@ -55,6 +59,18 @@ class FusedNeurons {
   bool all_were_valid() const { return sum_lanes(poison_) == 0; }
 
  private:
+  static constexpr int kSamplesAhead = 4;
+
+  // Each sample's gradients are a stream of their own, and there are too many for the hardware.
+  KSTGP_INLINE void prefetch_points(const LayerTensors& grads, Index first) const {
+    const int points = neuron_.points();
+    for (const Address array : {grads.control_x, grads.control_y}) {
+      for (int k = 0; array && k < points * V::kSize; k += 16) {
+        __builtin_prefetch(pointer<float>(array) + first * points + k, 1);
+      }
+    }
+  }
+
   KSTGP_INLINE V read(Address array) const {
     return V::load(pointer<float>(array) + first_, count_, 1);
   }

@@ -6,6 +6,9 @@
 
 namespace kstgp::KSTGP_TARGET {
 
+// GCC unrolls a long or nested loop only if it is told to, and has its bound in a variable.
+#define KSTGP_EACH_POINT(i) KSTGP_UNROLL for (int i = 0, n = points(); i < n; ++i)
+
 // Where a neuron's vectors and matrix lie. A target may give any type with operator[] instead.
 template <class V, int Size>
 using InPlace = V[Size];
@@ -45,17 +48,17 @@ struct Neuron {
     if (linear_mean) subtract_line(for_kernel_grads);
     curve.level *= gain;
     curve.slope *= gain;
-    for (int i = 0; i < points(); ++i) value[i] *= gain;
+    KSTGP_EACH_POINT(i) value[i] *= gain;
     if (!is_factored) {
       const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
-      KSTGP_GPU_UNROLL for (int i = 1; i < points(); ++i) {
-        KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
+      KSTGP_UNROLL KSTGP_GPU_UNROLL for (int i = 1, n = points(); i < n; ++i) {
+        KSTGP_UNROLL KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
           at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
         }
       }
       factor_with_jitter();
     }
-    for (int i = 0; i < points(); ++i) curve.weight[i] = value[i];
+    KSTGP_EACH_POINT(i) curve.weight[i] = value[i];
     substitute(curve.weight);
     curve.level += poison();
   }
@@ -75,9 +78,9 @@ struct Neuron {
     const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
     const V inverse = T(1) / curve.lengthscale, inverse_square = inverse * inverse;
     V grad_noise(T(0));
-    KSTGP_GPU_UNROLL for (int i = 0; i < points(); ++i) {
+    KSTGP_GPU_UNROLL KSTGP_EACH_POINT(i) {
       grad_noise -= grad.weight[i] * curve.weight[i];
-      KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
+      KSTGP_UNROLL KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
         const V d = curve.centre[i] - curve.centre[j];
         const V pull = kernel.pull(d, at(j, i));
         const V pair =
@@ -94,7 +97,7 @@ struct Neuron {
       }
     }
     if (linear_mean) line_backward(grad);
-    for (int i = 0; i < points(); ++i) grad.weight[i] *= gain;
+    KSTGP_EACH_POINT(i) grad.weight[i] *= gain;
     return grad_noise;
   }
 
@@ -114,22 +117,22 @@ struct Neuron {
   // Leaves the values' residuals about their least-squares line, and returns that line.
   KSTGP_INLINE Line remove_line(Array<V, Capacity>& values) const {
     V sum(T(0)), covariance(T(0));
-    for (int i = 0; i < points(); ++i) sum += values[i];
+    KSTGP_EACH_POINT(i) sum += values[i];
     const V mean = sum / T(points());
-    for (int i = 0; i < points(); ++i) {
+    KSTGP_EACH_POINT(i) {
       values[i] -= mean;
       covariance += (offset(i) - mean_offset_) * values[i];
     }
     const V slope = covariance * inverse_spread_;
-    for (int i = 0; i < points(); ++i) values[i] -= slope * (offset(i) - mean_offset_);
+    KSTGP_EACH_POINT(i) values[i] -= slope * (offset(i) - mean_offset_);
     return {mean, slope};
   }
 
   KSTGP_INLINE void subtract_line(bool for_kernel_grads) {
     V offsets(T(0)), spread(T(0));
-    for (int i = 0; i < points(); ++i) offsets += offset(i);
+    KSTGP_EACH_POINT(i) offsets += offset(i);
     mean_offset_ = offsets / T(points());
-    for (int i = 0; i < points(); ++i) {
+    KSTGP_EACH_POINT(i) {
       spread += (offset(i) - mean_offset_) * (offset(i) - mean_offset_);
       curve.weight[i] = value[i];  // The weights' place is free until the solve.
     }
@@ -147,27 +150,27 @@ struct Neuron {
   // much larger that float32 rounds their digits away, so those lanes subtract it in float64.
   KSTGP_INLINE void refine_residuals(V line_squares) {
     V residual_squares(T(0));
-    for (int i = 0; i < points(); ++i) residual_squares += value[i] * value[i];
+    KSTGP_EACH_POINT(i) residual_squares += value[i] * value[i];
     const auto cancelled =
         residual_squares * T(kLineOverResidual * kLineOverResidual) < line_squares;
     if (!any(cancelled)) return;
-    for (int i = 0; i < points(); ++i) {
+    KSTGP_EACH_POINT(i) {
       curve.weight[i] = residual_in_float64(curve.weight[i], curve.level, curve.slope,
                                             curve.centre[i], curve.centre[0]);
     }
     remove_line(curve.weight);  // This takes out the rounding of the level and the slope.
-    for (int i = 0; i < points(); ++i) value[i] = select(cancelled, curve.weight[i], value[i]);
+    KSTGP_EACH_POINT(i) value[i] = select(cancelled, curve.weight[i], value[i]);
   }
 
   KSTGP_INLINE void line_backward(Fields& grad) const {
-    for (int i = 0; i < points(); ++i) {
+    KSTGP_EACH_POINT(i) {
       grad.level -= grad.weight[i];
       grad.slope -= grad.weight[i] * offset(i);
     }
     const V by_mean = grad.level / T(points());
     const V by_slope = (grad.slope - grad.level * mean_offset_) * inverse_spread_;
     V grad_offsets(T(0));
-    for (int i = 0; i < points(); ++i) {
+    KSTGP_EACH_POINT(i) {
       const V deviation = offset(i) - mean_offset_;
       grad.weight[i] += by_mean + by_slope * deviation;
       const V grad_offset = by_slope * value[i] - curve.slope * grad.weight[i];
@@ -180,14 +183,14 @@ struct Neuron {
   // Returns the smallest pivot.
   KSTGP_INLINE V factor(V diagonal) {
     V smallest = diagonal;
-    for (int i = 0; i < points(); ++i) {
-      for (int j = 0; j < i; ++j) {  // Row i holds L D until the next loop.
+    KSTGP_EACH_POINT(i) {
+      KSTGP_UNROLL for (int j = 0; j < i; ++j) {  // Row i holds L D until the next loop.
         V sum = at(j, i);
-        for (int k = 0; k < j; ++k) sum -= at(i, k) * at(j, k);
+        KSTGP_UNROLL for (int k = 0; k < j; ++k) sum -= at(i, k) * at(j, k);
         at(i, j) = sum;
       }
       V pivot = diagonal;
-      for (int j = 0; j < i; ++j) {
+      KSTGP_UNROLL for (int j = 0; j < i; ++j) {
         const V multiplier = at(i, j) * at(j, j);
         pivot -= multiplier * at(i, j);
         at(i, j) = multiplier;
@@ -211,14 +214,14 @@ struct Neuron {
   }
 
   KSTGP_INLINE void substitute(Array<V, Capacity>& vector) {
-    for (int i = 1; i < points(); ++i) {
+    KSTGP_UNROLL for (int i = 1, n = points(); i < n; ++i) {
       V sum = vector[i];
-      for (int j = 0; j < i; ++j) sum -= at(i, j) * vector[j];
+      KSTGP_UNROLL for (int j = 0; j < i; ++j) sum -= at(i, j) * vector[j];
       vector[i] = sum;
     }
-    for (int i = points() - 1; i >= 0; --i) {
+    KSTGP_UNROLL for (int i = points() - 1; i >= 0; --i) {
       V sum = vector[i] * at(i, i);
-      for (int j = points() - 1; j > i; --j) sum -= at(j, i) * vector[j];
+      KSTGP_UNROLL for (int j = points() - 1; j > i; --j) sum -= at(j, i) * vector[j];
       vector[i] = sum;
     }
   }

@@ -21,6 +21,7 @@
 
 #ifdef __CUDACC__
 #define KSTGP_INLINE __device__ __forceinline__
+#define KSTGP_UNROLL
 #define KSTGP_GPU_ROLLED _Pragma("unroll 1")
 // An array stays in a GPU's registers only if every loop over it unrolls.
 #define KSTGP_GPU_UNROLL _Pragma("unroll")

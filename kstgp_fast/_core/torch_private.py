@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 _Key = torch._C.DispatchKey
 _functorch = torch._C._functorch
+_Kind = _functorch.TransformType
 
 
 def in_func_transform() -> bool:
@@ -27,18 +28,28 @@ def in_transform() -> bool:
 def functions_are_sound() -> bool:
     """Whether a Function without a jvp keeps every term: only vmap and reverse mode are at work."""
     levels = _functorch.get_interpreter_stack() or ()
-    kinds = (_functorch.TransformType.Grad, _functorch.TransformType.Vmap)
+    kinds = (_Kind.Grad, _Kind.Vmap)
     return forward_ad._current_level < 0 and all(level.key() in kinds for level in levels)
 
 
 def can_unwrap(tensors: Sequence[Tensor | None]) -> bool:
     """Whether the transforms at work can be taken off these tensors, down to their memory."""
-    if not is_untraced(*tensors):
+    if _is_tracing():
         return False
-    for level in _functorch.get_interpreter_stack() or ():
-        if level.key() == _functorch.TransformType.Functionalize:
+    for t in tensors:
+        if t is not None and (
+            type(t) not in _ORDINARY_TYPES or t.is_meta or _functorch.is_legacy_batchedtensor(t)
+        ):
             return False
-    return vmap_size() > 0 and not any(t is not None and is_batched_gradient(t) for t in tensors)
+    for level in _functorch.get_interpreter_stack() or ():
+        kind = level.key()
+        if kind == _Kind.Functionalize or (kind == _Kind.Vmap and not _batch_size(level)):
+            return False
+    return True
+
+
+def _batch_size(level: Any) -> int:
+    return _functorch.CVmapInterpreterPtr(level).batchSize()
 
 
 class Transform:
@@ -46,24 +57,23 @@ class Transform:
 
     def __init__(self, interpreter: Any) -> None:
         self._interpreter, self._level = interpreter, interpreter.level()
-        kind, kinds = interpreter.key(), _functorch.TransformType
-        self.is_forward_mode = kind == kinds.Jvp
-        self.batch_size = (
-            _functorch.CVmapInterpreterPtr(interpreter).batchSize() if kind == kinds.Vmap else None
-        )
+        kind = interpreter.key()
+        self.is_forward_mode = kind == _Kind.Jvp
+        self.batch_size = _batch_size(interpreter) if kind == _Kind.Vmap else None
 
     @staticmethod
     def innermost() -> "Transform | None":
         interpreter = _functorch.peek_interpreter_stack()
         return None if interpreter is None else Transform(interpreter)
 
-    def unwrap(self, tensor: Tensor | None) -> tuple[Tensor | None, int | None]:
-        """The tensor as the next transform sees it, and where it has this one's batch."""
-        if tensor is None:
-            return None, None
+    def unwrap(self, tensors: Sequence[Any]) -> tuple[list[Any], list[int | None]]:
+        """The tensors as the next transform sees them, and where they have this one's batch."""
+        level = self._level
         if self.batch_size is None:
-            return _functorch._unwrap_for_grad(tensor, self._level), None
-        return _functorch._unwrap_batched(tensor, self._level)
+            inner = [t if t is None else _functorch._unwrap_for_grad(t, level) for t in tensors]
+            return inner, [None] * len(inner)
+        pairs = [(t, t) if t is None else _functorch._unwrap_batched(t, level) for t in tensors]
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
     def wrap(self, tensor: Tensor) -> Tensor:
         """The inverse of `unwrap`, for a batch along the first dimension."""
@@ -73,10 +83,22 @@ class Transform:
 
     def set_aside(self) -> AbstractContextManager[Any]:
         """Inside the block the next transform is the innermost, with its own grad mode."""
+        if self.batch_size is not None:
+            return _WithoutVmap()
         lowered: AbstractContextManager[Any] = pyfunctorch.coerce_cinterpreter(
             self._interpreter
         ).lower()
         return lowered
+
+
+class _WithoutVmap:
+    """A vmap has no modes to restore, so this does the work of torch's slower context."""
+
+    def __enter__(self) -> None:
+        self._popped = _functorch.pop_dynamic_layer_stack()
+
+    def __exit__(self, *_: object) -> None:
+        _functorch.push_dynamic_layer_stack(self._popped)
 
 
 def has_tangent(tensor: Tensor | None) -> bool:
@@ -86,12 +108,16 @@ def has_tangent(tensor: Tensor | None) -> bool:
     tensor, transform = without_ended_transforms(tensor), Transform.innermost()
     if transform is None:
         return forward_ad.unpack_dual(tensor).tangent is not None
-    inner = transform.unwrap(tensor)[0]
+    inner = transform.unwrap([tensor])[0][0]
     is_dual = transform.is_forward_mode and inner is not tensor
     if is_dual and forward_ad.unpack_dual(tensor).tangent is not None:
         return True
     with transform.set_aside():
         return has_tangent(inner)
+
+
+def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    return forward_ad._current_level >= 0 and any(map(has_tangent, tensors))
 
 
 def is_differentiated(tensor: Tensor | None) -> bool:
@@ -120,8 +146,8 @@ def vmap_size() -> int:
     size = 1
     if not torch.compiler.is_compiling():
         for level in _functorch.get_interpreter_stack() or ():
-            if level.key() == _functorch.TransformType.Vmap:
-                size *= _functorch.CVmapInterpreterPtr(level).batchSize()
+            if level.key() == _Kind.Vmap:
+                size *= _batch_size(level)
     return size
 
 
@@ -203,7 +229,10 @@ def gradients_in_use(
 ) -> list[bool]:
     """Narrows needs_input_grad, which ignores what this call of autograd.grad asked for."""
 
-    def in_use(node: Any) -> bool:
+    def in_use(node: Any, operand: Any) -> bool:
+        # torch.func asks for all of its leaves, and each refusal below takes 50 microseconds.
+        if operand.is_leaf and _functorch.is_functorch_wrapped_tensor(operand):
+            return True
         try:
             return torch._C._will_engine_execute_node(node)
         except RuntimeError:  # It refuses a leaf whose gradient was asked for.
@@ -211,7 +240,7 @@ def gradients_in_use(
 
     edges = iter(ctx.next_functions)  # Only tensors have one.
     nodes = [None if operand is None else next(edges)[0] for operand in operands]
-    return [want and in_use(node) for node, want in zip(nodes, wanted, strict=True)]
+    return [want and in_use(*pair) for want, *pair in zip(wanted, nodes, operands, strict=True)]
 
 
 def running_backward_pass() -> int:

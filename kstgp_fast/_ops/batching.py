@@ -9,7 +9,8 @@ from .operator import Batch, Call, Tensors
 
 
 def _called(call: Call, tensors: Tensors, **options: Any) -> Tensor:
-    operands, own = call.operator.Operands(*tensors), call.options._replace(**options)
+    operands, own = call.operator.Operands(*tensors), call.options
+    own = own._replace(**options) if options else own
     return dispatch.call(call.operator, operands, own, backend=call.backend)
 
 

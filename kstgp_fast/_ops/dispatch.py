@@ -70,7 +70,7 @@ def call(
     if route is Route.TRANSFORMED:
         plan = remembered_plan(operator, operands, options)[0]
         own = Call(operator, options, plan, backend or backend_for(operands[0].device))
-        lacks_rule = not operator.has_tangent_rule and any(map(torch_private.has_tangent, operands))
+        lacks_rule = not operator.has_tangent_rule and torch_private.any_tangent(operands)
         if lacks_rule or own.backend is REFERENCE:
             return operator.forward(own.steps(operands), operands, plan)[0]
         return _Forward(own).apply(operands)[0]
@@ -199,6 +199,6 @@ def backward(
     runs_whole = backend not in (None, REFERENCE) and any(
         wanted[k] for k in operator.parameter_operands
     )
-    if runs_whole and not any(map(torch_private.has_tangent, tensors)):
+    if runs_whole and not torch_private.any_tangent(tensors):
         return saving.with_gaps(whole.apply(tensors), wanted)
     return saving.with_gaps(whole.in_steps(*tensors), wanted)

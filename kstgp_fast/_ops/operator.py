@@ -33,9 +33,10 @@ class Batch(NamedTuple):
     @staticmethod
     def of(size: int, tensors: Tensors, dims: Sequence[int | None]) -> tuple["Batch", list[Any]]:
         """The batch, and the tensors with its dimension moved to the front."""
-        pairs = zip(tensors, dims, strict=True)
-        moved = [t.movedim(dim, 0) if dim and t is not None else t for t, dim in pairs]
-        return Batch(size, tuple([dim is not None for dim in dims])), moved
+        if any(dims):
+            pairs = zip(tensors, dims, strict=True)
+            tensors = [t.movedim(dim, 0) if dim and t is not None else t for t, dim in pairs]
+        return Batch(size, tuple([dim is not None for dim in dims])), [*tensors]
 
     def expanded(self, tensors: Tensors) -> list[Any]:
         """Gives the batch's dimension to the tensors that lack it."""

@@ -17,10 +17,12 @@ def gradients(backward: BackwardPass, tensors: Tensors, batch: Batch) -> Results
     if any(batch.flags[2:]):
         return None
     call = backward.call
-    grad, x, _, control_y, *_ = batch.expanded(tensors)
+    grad, x = batch._replace(flags=batch.flags[:2]).expanded(tensors[:2])
+    control_y = tensors[3]
+    assert control_y is not None
     is_plain = call.plan.is_arranged and call.plan.spec.full_shapes and x.dtype == control_y.dtype
     if is_plain and call.backend is not None and call.plan.spec.patches is None:
-        rows, shape = math.prod(x.shape[1:-1]), control_y.shape[1:]
+        rows, shape = math.prod(x.shape[1:-1]), control_y.shape
         if call.backend.fuses_samples(rows, shape, x.dtype, call.plan.spec):
             return _FusedSamples(call, backward.wanted).apply((grad, x, *tensors[2:]))
     return backward.vmap_in_steps(tensors, batch)

@@ -49,7 +49,7 @@ class Transformable(ABC):
         if transform is None or transform.batch_size is None:
             results: Results = torch_private.apply_in_transform(_Node, *tensors, (self, transform))
             return results
-        inner, dims = zip(*map(transform.unwrap, tensors), strict=True)
+        inner, dims = transform.unwrap(tensors)
         with transform.set_aside():
             if dims.count(None) == len(dims):
                 return self.below(inner)
@@ -74,7 +74,7 @@ class _Node(torch.autograd.Function):
             results = function.forward([*map(torch_private.materialised, tensors)])
             # Autograd would forbid changing a view in place, even one of a temporary.
             return tuple([t if t._base is None else t.detach() for t in results])
-        inner = [transform.unwrap(tensor)[0] for tensor in tensors]
+        inner = transform.unwrap(tensors)[0]
         with torch.enable_grad(), torch_private.forward_mode_restored(), transform.set_aside():
             results = function.below(inner)
         return tuple(map(transform.wrap, results))

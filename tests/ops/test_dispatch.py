@@ -35,7 +35,8 @@ def test_every_layer_has_its_route_chosen_once(name, route, monkeypatch):
         dispatch, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1]
     )
     WAYS[route](layer)(inputs(5, 2, 4))
-    assert chosen == [route]
+    # Below a transform, ordinary autograd records the call too.
+    assert chosen == ([route, Route.DIRECT] if route is Route.TRANSFORMED else [route])
 
 
 @each_tying

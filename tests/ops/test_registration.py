@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kstgp_fast as kg
+from kstgp_fast._ops import family
 from kstgp_fast._ops.layer import LAYER
 from kstgp_fast._ops.solve import SOLVE
 from kstgp_fast._ops.solved_layer import SOLVED_LAYER
@@ -32,7 +33,28 @@ def solved_convolution():
     return SOLVED_LAYER.traced, images, basis, layer.control_y, layer.bias, "auto", None, patches
 
 
-each_call = pytest.mark.parametrize("call", [summed, channels_last, solve, solved_convolution])
+def of_family(operator, *shapes):
+    curves = kg.freeze(kg.GPLinear(2, 3)).curves.requires_grad_()
+    x, *others = (torch.randn(shape, requires_grad=True) for shape in [(5, 2), *shapes])
+    return operator.traced, x, curves, *others, "summed", "auto", "fitted", 2
+
+
+def values():
+    return of_family(family.VALUES, (5, 2))
+
+
+def input_gradient():
+    return of_family(family.INPUT_GRADIENT, (5, 3))
+
+
+def curve_gradient():
+    return of_family(family.CURVE_GRADIENT, (5, 3), (5, 2))
+
+
+each_call = pytest.mark.parametrize(
+    "call",
+    [summed, channels_last, solve, solved_convolution, values, input_gradient, curve_gradient],
+)
 
 
 @each_call

@@ -57,17 +57,17 @@ def problems(points):
     )
 
 
-def assert_table_holds(
-    route, shape, points, lengthscale, alpha, noise, kinds, mean, wanted, seed, kernel="fitted"
-):
-    """Many of these are harder systems: of little noise, or with terms that cancel."""
+def tensors_of(shape, points, lengthscale, alpha, noise, kinds, seed):
     rows, width, outputs = shape
     torch.manual_seed(seed)
     settings = {"lengthscale": lengthscale, "alpha": alpha, "noise": noise}
     control_x, control_y, *rest = neurons((outputs, width), points, seed=seed, **settings)
     control_x = POINTS[kinds[1]](control_x)
     x = INPUTS[kinds[0]](inputs(rows, width, seed=seed))
-    tensors = [x, control_x, VALUES[kinds[2]](control_x, control_y), *rest]
-    assert_linear(
-        route, tensors, mean=mean, method="table", wanted=wanted, hard=True, kernel=kernel
-    )
+    return [x, control_x, VALUES[kinds[2]](control_x, control_y), *rest]
+
+
+def assert_table_holds(route, mean, wanted, kernel="fitted", **problem):
+    """Many of these are harder systems: of little noise, or with terms that cancel."""
+    options = {"mean": mean, "wanted": wanted, "kernel": kernel}
+    assert_linear(route, tensors_of(**problem), method="table", hard=True, **options)

@@ -160,6 +160,7 @@ def activate():
         mock.patch.object(cpu, "load", return_value=backend),
         # The runner knows the separate steps alone.
         mock.patch.multiple(cpu.CpuBackend, forward=Backend.forward, backward=Backend.backward),
+        mock.patch.object(cpu.CpuBackend, "fuses_samples", Backend.fuses_samples),
         backends.use_backend("cpu"),
     ):
         yield
