@@ -28,7 +28,7 @@ def test_swap_digits():
 
 
 def test_poisson():
-    assert example("poisson")(steps=400) < 0.05
+    assert example("poisson")(steps=200) < 1e-3
 
 
 def test_the_poisson_loss_has_the_gradients_of_the_formulas():
@@ -37,13 +37,12 @@ def test_the_poisson_loss_has_the_gradients_of_the_formulas():
     precise = copy.deepcopy(model).double()
     formulas = nn.Sequential(*map(ByFormula, precise))
 
-    def gradients(function, owner):
-        torch.manual_seed(1)  # The loss draws its own rows.
-        return torch.autograd.grad(poisson["loss"](function), list(owner.parameters()))
+    def gradients(function, owner, points):
+        return torch.autograd.grad(poisson["loss"](function, points), list(owner.parameters()))
 
-    assert_all_close(
-        gradients(model, model), gradients(lambda x: formulas(x.double()), precise), 2e-4
-    )
+    points = 2 * torch.rand(1024, 2) - 1
+    want = gradients(formulas, precise, points.double())
+    assert_all_close(gradients(model, model, points), want, 2e-4)
 
 
 def test_transformer():

@@ -10,7 +10,8 @@ namespace kstgp::KSTGP_TARGET {
 // each cell's cubic) and kStencilError r^8 (from its eight nodes).
 constexpr float kCubicError = 6e-4f, kStencilError = 1.0f;
 // The error allowed, relative to the curves' values, or in the backward to their slopes x scale.
-// A slope's own error is some ten times a value's, and so is its tolerance.
+// A slope's own error is some ten times a value's, and so is its tolerance. From the fourth
+// derivative on, the estimates of `growth` are rougher, and get half of the slope's budget.
 constexpr float kValueBudget = 4e-6f, kSlopeBudget = 6e-6f;
 // Cells per scale of the sharpest neuron served. At the most, any weights that float32 can carry
 // are safe.
@@ -104,7 +105,7 @@ class Spacing {
     // Errors of different neurons add as squares. Every bound is on r^8, and a NaN from a broken
     // neuron or from weights of zero gives the finest grid.
     const auto within = [&](int order, float size) {
-      const float budget = order ? kSlopeBudget : kValueBudget;
+      const float budget = order > 3 ? kSlopeBudget / 2 : order ? kSlopeBudget : kValueBudget;
       const float bound =
           smaller(__builtin_sqrtf(size / sum_lanes(stencil)) *
                       (budget / (kStencilError * growth(order, 8))),
