@@ -115,6 +115,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
   module.def("cpu_may_table", &cpu::may_table);
   module.def("cpu_fuses", &cpu::fuses);
+  module.def("cpu_solves_along_inputs", &cpu::solves_along_inputs);
   module.def("cpu_layer", &layer_forward, without_gil);
   module.def("cpu_layer_backward", &layer_backward, without_gil);
   module.def("cpu_layer_sample_backward", &layer_sample_backward, without_gil);

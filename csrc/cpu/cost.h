@@ -33,6 +33,13 @@ inline double solve_cost(const SolveArgs& args, Index neurons) {
   return (vector_solve_cost(args.points, !args.alpha.data) + 250 * args.points) * neurons / lanes;
 }
 
+// Lanes along the inputs read six points with a few shuffles. That is twice as fast as gathering
+// them, as long as the lanes and the squares that are transposed are mostly full.
+inline bool solves_along_inputs(const LayerShape& shape) {
+  return shape.dtype == Dtype::kFloat32 && shape.layout == Layout::kSummed && shape.points == 6 &&
+         smaller(shape.inputs, shape.outputs) >= kLanes<float>;
+}
+
 // The exact method with lanes along the outputs.
 template <class T>
 double across_cost(const EvaluateArgs& args, double rows, Index outputs) {

@@ -68,6 +68,16 @@ KSTGP_INLINE void copy_fields(const Source& source, Target& target, int points) 
   }
 }
 
+// Calls visit(field, that member of each of the Fields).
+template <class Visit, class... All>
+KSTGP_INLINE void for_fields(int points, Visit visit, All&... all) {
+  visit(kLevel, all.level...), visit(kSlope, all.slope...);
+  visit(kLengthscale, all.lengthscale...), visit(kAlpha, all.alpha...);
+  for (int j = 0; j < points; ++j) {
+    visit(kCentres + j, all.centre[j]...), visit(kCentres + points + j, all.weight[j]...);
+  }
+}
+
 template <class T>
 struct Curve : Fields<T> {
   using V = Vec<T>;

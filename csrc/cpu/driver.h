@@ -28,8 +28,10 @@ struct Kept {
   Index plan_bytes;
 };
 
-// These say, from the shapes alone, whether a pass is fused and whether a table may serve it.
+// These say, from the shapes alone, whether a pass is fused, how it solves if not, and whether a
+// table may serve it.
 bool fuses(const LayerShape& shape, int instruction_set);
+bool solves_along_inputs(const LayerShape& shape, int instruction_set);
 bool may_table(const LayerShape& shape, int instruction_set);
 
 // A whole pass: the solve and the evaluation. The forward returns as `solve` does.

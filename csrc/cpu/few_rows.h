@@ -2,114 +2,11 @@
 // of [outputs, inputs, points] are read where they lie, and no curve is ever stored.
 #pragma once
 
-#include <initializer_list>
 #include <type_traits>
 
-#include "cost.h"
-#include "interleave.h"
-#include "loops.h"
+#include "input_lanes.h"
 
 namespace kstgp::KSTGP_TARGET {
-
-// Solves one output's neurons for a vector of inputs, and takes their gradients back.
-template <template <class> class Policy, int Capacity, bool Fixed>
-class FusedNeurons {
- public:
-  using V = Vec<float>;
-  static constexpr bool kCauchy = Policy<V>::kIsCauchy;
-  static constexpr int kCapacity = Capacity;
-
-  FusedNeurons(const LayerShape& shape, const LayerTensors& tensors)
-      : shape_(shape), tensors_(tensors) {
-    neuron_.runtime_points = shape.points;
-  }
-
-  // Spare lanes get a valid kernel and control values of zero, and so add nothing to the output.
-  KSTGP_LOOP Curve<float> solve(Index output, Range inputs, bool for_kernel_grads) {
-    first_ = output * shape_.inputs + inputs.begin;
-    count_ = inputs.size();
-    read_points(tensors_.control_x, neuron_.curve.centre);
-    read_points(tensors_.control_y, neuron_.value);
-    neuron_.curve.lengthscale = read(tensors_.lengthscale);
-    neuron_.curve.alpha = kCauchy ? V(1) : read(tensors_.alpha);
-    neuron_.noise = read(tensors_.noise);
-    neuron_.solve(shape_.linear_mean, shape_.gain, for_kernel_grads);
-    poison_ += neuron_.poison();
-    return Curve<float>(neuron_.curve, neuron_.points(), kCauchy);
-  }
-
-  // Writes the gradients of the neurons that were solved last, given that of their curves.
-  template <class Sums>
-  KSTGP_LOOP void backward(const Sums& sums, const LayerTensors& grads, Index sample) {
-    const Index first = sample * shape_.outputs * shape_.inputs + first_;
-    if (sample + kSamplesAhead < shape_.samples) {
-      prefetch_points(grads, first + kSamplesAhead * shape_.outputs * shape_.inputs);
-    }
-    CurveFields<V, Capacity> grad;
-    copy_fields(sums, grad, neuron_.points());
-    const V grad_noise =
-        neuron_.backward(grad, shape_.linear_mean, shape_.gain, grads.lengthscale || grads.alpha);
-    write_points(grads.control_x, first, grad.centre);
-    write_points(grads.control_y, first, grad.weight);
-    write(grads.lengthscale, first, grad.lengthscale);
-    write(grads.alpha, first, grad.alpha);
-    write(grads.noise, first, grad_noise);
-  }
-
-  bool all_were_valid() const { return sum_lanes(poison_) == 0; }
-
- private:
-  static constexpr int kSamplesAhead = 4;
-
-  // Each sample's gradients are a stream of their own, and there are too many for the hardware.
-  KSTGP_INLINE void prefetch_points(const LayerTensors& grads, Index first) const {
-    const int points = neuron_.points();
-    for (const Address array : {grads.control_x, grads.control_y}) {
-      for (int k = 0; array && k < points * V::kSize; k += 16) {
-        __builtin_prefetch(pointer<float>(array) + first * points + k, 1);
-      }
-    }
-  }
-
-  KSTGP_INLINE V read(Address array) const {
-    return V::load(pointer<float>(array) + first_, count_, 1);
-  }
-
-  KSTGP_INLINE void write(Address array, Index first, V value) const {
-    if (array) value.store(pointer<float>(array) + first, count_);
-  }
-
-  KSTGP_INLINE void read_points(Address array, V* target) const {
-    const int points = neuron_.points();
-    const float* source = pointer<float>(array) + first_ * points;
-    if constexpr (Fixed) {
-      if (count_ == V::kSize) return deinterleave6(source, target);
-    }
-    for (int j = 0; j < points; ++j) {
-      target[j] = 0.0f;
-      for (int lane = 0; lane < count_; ++lane) target[j].lanes()[lane] = source[lane * points + j];
-    }
-  }
-
-  KSTGP_INLINE void write_points(Address array, Index first, const V* source) const {
-    if (!array) return;
-    const int points = neuron_.points();
-    float* target = pointer<float>(array) + first * points;
-    if constexpr (Fixed) {
-      if (count_ == V::kSize) return interleave6(source, target);
-    }
-    for (int lane = 0; lane < count_; ++lane) {
-      for (int j = 0; j < points; ++j) target[lane * points + j] = source[j].lanes()[lane];
-    }
-  }
-
-  const LayerShape& shape_;
-  const LayerTensors& tensors_;
-  Neuron<V, Capacity, Fixed, InPlace, Policy> neuron_;
-  V poison_ = 0.0f;
-  Index first_ = 0;
-  int count_ = 0;
-};
 
 // Some inputs' columns of an array [rows, inputs], packed as [vectors of inputs, rows].
 class PackedColumns {

@@ -43,6 +43,10 @@ struct Kernels {
   bool (*fused_forward)(const LayerShape&, const LayerTensors&, Address y, Tile, ScratchBlock);
   void (*fused_backward)(const LayerShape&, const LayerTensors&, Address grad_y,
                          const LayerTensors& grads, Tile, ScratchBlock);
+  // The solve of a wide layer. With gradients to set, `curves` holds theirs.
+  bool (*solve_along_inputs)(const LayerShape&, const LayerTensors&, Address curves,
+                             const LayerTensors* grads, Tile, ScratchBlock);
+  bool (*solves_along_inputs)(const LayerShape&);
   bool (*should_fuse)(const LayerShape&);
   double (*fused_cost)(const LayerShape&, Index inputs, Index outputs);
   // The estimates of cost.h: for solving so many neurons, and for one input of a tile.

@@ -27,6 +27,30 @@ SolveArgs solve_args(const LayerShape& shape, const LayerTensors& tensors, Addre
   return args;
 }
 
+// Fills the curves, or with `grads` takes their gradient back. Returns whether all were valid.
+bool solve_layer(const LayerShape& shape, const LayerTensors& tensors, Address curves,
+                 const LayerTensors* grads, int instruction_set, int threads) {
+  const Kernels& chosen = kernels(instruction_set);
+  SolveArgs args = solve_args(shape, tensors, curves);
+  if (chosen.solves_along_inputs(shape)) {
+    const Partition cut = partition_solve(chosen, args, threads);
+    std::atomic<bool> valid{true};
+    run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
+      const Tile tile = cut.tile(task, 1, shape.inputs, shape.outputs);
+      if (!chosen.solve_along_inputs(shape, tensors, curves, grads, tile, scratch)) valid = false;
+    });
+    return valid;
+  }
+  if (!grads) return solve(args, instruction_set, threads);
+  args.grad_control_x = grads->control_x;
+  args.grad_control_y = grads->control_y;
+  args.grad_lengthscale = grads->lengthscale;
+  args.grad_alpha = grads->alpha;
+  args.grad_noise = grads->noise;
+  solve_backward(args, instruction_set, threads);
+  return true;
+}
+
 Memory allocate_curves(const LayerShape& shape) {
   const Index count = shape.inputs * field_count(shape.points) * shape.outputs;
   Memory curves = allocate(count * element_bytes(shape.dtype) + 1);
@@ -90,6 +114,10 @@ bool fuses(const LayerShape& shape, int instruction_set) {
   return kernels(instruction_set).should_fuse(shape);
 }
 
+bool solves_along_inputs(const LayerShape& shape, int instruction_set) {
+  return !fuses(shape, instruction_set) && kernels(instruction_set).solves_along_inputs(shape);
+}
+
 bool may_table(const LayerShape& shape, int instruction_set) {
   return kernels(instruction_set)
       .table_may_serve(evaluate_args(shape, 0, 0, 0), shape.rows, shape.outputs);
@@ -100,7 +128,7 @@ bool layer_forward(const LayerShape& shape, const LayerTensors& tensors, Address
   if (fuses(shape, instruction_set)) {
     return fused_forward(kernels(instruction_set), shape, tensors, y, threads);
   }
-  if (!solve(solve_args(shape, tensors, kept.curves), instruction_set, threads)) return false;
+  if (!solve_layer(shape, tensors, kept.curves, nullptr, instruction_set, threads)) return false;
   EvaluateArgs evaluation = evaluate_args(shape, tensors.x, kept.curves, y);
   use_plans(evaluation, kept, instruction_set, threads, false);
   evaluate(evaluation, instruction_set, threads);
@@ -115,7 +143,7 @@ void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Addres
   Memory solved_again, grad_curves;
   if (!kept.curves) {
     kept.curves = address(solved_again = allocate_curves(shape));
-    solve(solve_args(shape, tensors, kept.curves), instruction_set, threads);
+    solve_layer(shape, tensors, kept.curves, nullptr, instruction_set, threads);
   }
   const bool of_neurons =
       grads.control_x || grads.control_y || grads.lengthscale || grads.alpha || grads.noise;
@@ -130,14 +158,8 @@ void layer_backward(const LayerShape& shape, const LayerTensors& tensors, Addres
     std::copy_n(grad_curves.get(), shape.outputs * element_bytes(shape.dtype),
                 reinterpret_cast<char*>(grads.bias));
   }
-  if (!of_neurons) return;
-  SolveArgs args = solve_args(shape, tensors, address(grad_curves));
-  args.grad_control_x = grads.control_x;
-  args.grad_control_y = grads.control_y;
-  args.grad_lengthscale = grads.lengthscale;
-  args.grad_alpha = grads.alpha;
-  args.grad_noise = grads.noise;
-  solve_backward(args, instruction_set, threads);
+  if (of_neurons)
+    solve_layer(shape, tensors, address(grad_curves), &grads, instruction_set, threads);
 }
 
 void layer_sample_backward(const LayerShape& shape, Index samples, const LayerTensors& tensors,

@@ -97,19 +97,10 @@ class GradientSum {
   Fields<T> total;
 
  private:
-  // Calls visit(field, that member of each of the Fields).
-  template <class Visit, class... All>
-  KSTGP_INLINE void for_fields(Visit visit, All&... all) const {
-    visit(kLevel, all.level...), visit(kSlope, all.slope...);
-    visit(kLengthscale, all.lengthscale...), visit(kAlpha, all.alpha...);
-    for (int j = 0; j < points_; ++j) {
-      visit(kCentres + j, all.centre[j]...), visit(kCentres + points_ + j, all.weight[j]...);
-    }
-  }
-
   void add_block() {
     const bool is_second = blocks_ == 1;
     for_fields(
+        points_,
         [=](int, V& sum, V& lost, V term) {
           const V corrected = is_second ? term : term - lost, next = sum + corrected;
           lost = (next - sum) - corrected;
@@ -122,7 +113,8 @@ class GradientSum {
   KSTGP_INLINE void store(const EvaluateArgs& args, Index input, Index output, Add add) const {
     if (!args.grad_curves || !blocks_) return;
     T* fields = fields_of<T>(args, args.grad_curves, input, output);
-    for_fields([&](int field, V grad) { add(grad, fields + field * args.outputs); }, total);
+    for_fields(
+        points_, [&](int field, V grad) { add(grad, fields + field * args.outputs); }, total);
   }
 
   int points_;

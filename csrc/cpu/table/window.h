@@ -58,7 +58,11 @@ KSTGP_LOOP Extent choose_window(const float* column, Index rows, Extent all, flo
     gain += counts[bin + 1] - kCellsPerBin;
     if (gain > best_gain) best_gain = gain, first = start, last = bin;
   }
-  return extent(column, rows, origin + first * width, origin + (last + 1) * width);
+  const Extent dense = extent(column, rows, origin + first * width, origin + (last + 1) * width);
+  // The first row that is left out also costs a pass over the curves, or about this many cells.
+  constexpr int kFirstOutlierCells = 6;
+  const float saved_cells = cells - (dense.high - dense.low) / spacing;
+  return saved_cells < kFirstOutlierCells + (all.inside - dense.inside) ? all : dense;
 }
 
 }  // namespace kstgp::KSTGP_TARGET

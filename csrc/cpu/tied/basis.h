@@ -3,8 +3,8 @@
 // makes float64 affordable, which keeps the solve's rounding out of every output's curves.
 #pragma once
 
+#include "../transpose.h"
 #include "../vector_math.h"
-#include "transpose.h"
 
 #include "../../math/solve.h"
 

@@ -1,9 +1,9 @@
 // Moves columns between a tied layer's arrays and panels, whose lanes run along the rows.
 #pragma once
 
+#include "../transpose.h"
 #include "kernels.h"
 #include "product.h"
-#include "transpose.h"
 
 namespace kstgp::KSTGP_TARGET {
 

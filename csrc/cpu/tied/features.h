@@ -7,9 +7,9 @@
 #pragma once
 
 #include "../fitted_loops.h"
+#include "../transpose.h"
 #include "kernels.h"
 #include "product.h"
-#include "transpose.h"
 
 namespace kstgp::KSTGP_TARGET {
 

@@ -2,12 +2,14 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import kstgp_fast as kg
 from kstgp_fast import functional as F
+from kstgp_fast.backends.extension import native
 
 from ...support import oracle
 from ...support.contract import assert_activation, assert_linear, inputs, neurons, results
@@ -113,3 +115,19 @@ def test_python_threads_get_their_own_results():
         together = list(pool.map(run, problems * 5))
     for got, want in zip(together, alone * 5, strict=True):
         assert all(torch.equal(got[name], want[name]) for name in want)
+
+
+@pytest.mark.parametrize("kernel", ["fitted", "cauchy"])
+@pytest.mark.parametrize(("width", "outputs", "threads"), [(16, 32, 1), (37, 21, 3), (18, 51, 2)])
+def test_a_wide_layer_is_solved_along_its_inputs(cpu_route, width, outputs, threads, kernel):
+    if cpu_route.name == "cpu-neon":
+        pytest.skip("the emulator runs a pass as separate steps")
+    torch.set_num_threads(threads)
+    tensors = [inputs(20, width), *neurons((outputs, width))]
+    with mock.patch.object(native, "cpu_layer", wraps=native.cpu_layer) as spy:
+        assert_linear(cpu_route, tensors, method="table", kernel=kernel)
+    shape, *_, instruction_set, _ = spy.call_args.args
+    assert native.cpu_solves_along_inputs(shape, instruction_set)
+    tensors[3][-1, -1] = -1
+    with pytest.raises(ValueError, match="lengthscale must be finite and positive"):
+        F.gp_linear(*tensors, method="table")

@@ -1,8 +1,8 @@
 // Transposes blocks of matrices, through squares of registers where they fit.
 #pragma once
 
-#include "../interleave.h"
-#include "../scratch.h"
+#include "interleave.h"
+#include "scratch.h"
 
 namespace kstgp::KSTGP_TARGET {
 
@@ -53,26 +53,47 @@ KSTGP_INLINE void add_lane_sums(const Vec<T>* lines, int count, double* totals) 
   for (; first < count; ++first) totals[first] += sum_lanes(lines[first]);
 }
 
+// Transposes the first lines and columns of one square.
+template <bool Add>
+KSTGP_INLINE void move_square(const float* from, Index source_stride, float* to,
+                              Index target_stride, int lines, int columns) {
+  using V = Vec<float>;
+  V square[V::kSize];
+  _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, from += source_stride) {
+    square[k] = k < lines ? V::load(from, columns) : V(0);
+  }
+  transpose_square(square);
+  _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, to += target_stride) {
+    if (k < columns) (Add ? V::load(to, lines) + square[k] : square[k]).store(to, lines);
+  }
+}
+
 // target[column, line] = source[line, column], or += with Add.
 template <bool Add, class T>
 KSTGP_LOOP void transpose(const T* source, Index source_stride, T* target, Index target_stride,
                           Index lines, Index columns) {
-  using V = Vec<T>;
   Index whole_lines = 0, whole_columns = 0;
   if constexpr (sizeof(T) == 4) {
-    whole_lines = lines / V::kSize * V::kSize, whole_columns = columns / V::kSize * V::kSize;
-    for (Index column = 0; column < whole_columns; column += V::kSize) {
-      for (Index line = 0; line < whole_lines; line += V::kSize) {
-        V square[V::kSize];
-        const T* from = source + line * source_stride + column;
-        _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, from += source_stride) {
-          square[k] = V::load(from);
-        }
-        transpose_square(square);
-        T* to = target + column * target_stride + line;
-        _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, to += target_stride) {
-          (Add ? V::load(to) + square[k] : square[k]).store(to);
-        }
+    // Only AVX-512 moves part of a vector quickly, which pays from a quarter of a square on.
+    constexpr int kSide = kLanes<float>, kShortest = kSide == 16 ? 4 : kSide;
+    const auto covered = [](Index size) {
+      return size % kSide < kShortest ? size - size % kSide : size;
+    };
+    whole_lines = covered(lines), whole_columns = covered(columns);
+    const auto one = [&](Index line, Index column) __attribute__((always_inline)) {
+      const T* from = source + line * source_stride + column;
+      T* to = target + column * target_stride + line;
+      if (kShortest == kSide || (line + kSide <= lines && column + kSide <= columns)) {
+        return move_square<Add>(from, source_stride, to, target_stride, kSide, kSide);
+      }
+      move_square<Add>(from, source_stride, to, target_stride, smaller(lines - line, kSide),
+                       smaller(columns - column, kSide));
+    };
+    // The longer side goes outside, so that its lines pass through the cache once.
+    const bool is_tall = lines > columns;
+    for (Index outer = 0; outer < (is_tall ? whole_lines : whole_columns); outer += kSide) {
+      for (Index inner = 0; inner < (is_tall ? whole_columns : whole_lines); inner += kSide) {
+        one(is_tall ? outer : inner, is_tall ? inner : outer);
       }
     }
   }
