@@ -18,7 +18,7 @@ from .editing import EditReport, Inputs
 from .progress import Advance, progress_bar
 
 _QUANTILES = 192  # This many quantiles stand for an input's data in a fit.
-_GRID_SHARE = 0.01  # This share of a fit's weight is spread evenly, even where there is no data.
+_GRID_SHARE = 0.01  # This share of a fit's weight is spread evenly over the data's range.
 _ENOUGH = 1e-3  # A fit within this share of a curve's sd tries no other kernel.
 _CHUNK_ELEMENTS = 1 << 21
 _CHUNK_COPIES = 16  # A fit's temporaries take up to this many times a chunk's elements.
@@ -176,7 +176,10 @@ def _refit(
         if layer.learn_kernel:
             candidates = [_bounded(candidate, unit) for candidate in candidates]
         positions = candidates[0].control_x
-        grid = torch.lerp(positions.amin(1, True), positions.amax(1, True), even)
+        varies = _varies(low[column], high[column])
+        start = torch.where(varies, low[column], positions.amin(1))
+        end = torch.where(varies, high[column], positions.amax(1))
+        grid = torch.lerp(start[:, None], end[:, None], even)
         at = torch.cat([data[column], grid], dim=1)
         targets, anchors = (basis.at(x, layer.mean) @ control_y[chunk] for x in (at, positions))
         best, found = project(
@@ -206,21 +209,32 @@ def _bounded(basis: Basis, spacing: Tensor) -> Basis:
     )
 
 
+def _varies(low: Tensor, high: Tensor) -> Tensor:
+    return high - low > 1e-5 * torch.maximum(low.abs(), high.abs()).clamp(min=1e-10)
+
+
 def _more_points(
     points: int, old: Basis, spacing: Tensor, low: Tensor, high: Tensor
 ) -> tuple[Tensor, list[Basis]]:
-    """Keeps the old points, and adds each new one as far from the others as the data allows."""
+    """Keeps the old points, and adds each new one within the data, far from the others."""
     positions, count = old.control_x, old.control_x.shape[1]
-    start, end = torch.minimum(positions.amin(1), low), torch.maximum(positions.amax(1), high)
-    margin = (spacing - (end - start)).clamp(min=0) / 2
+    # A constant input has no range to fill, so the span of the old points stands in.
+    reach, varies = spacing * max(count - 1, 1), _varies(low, high)
+    start, end = (
+        torch.where(varies, low, low - reach / 2),
+        torch.where(varies, high, low + reach / 2),
+    )
     steps = torch.linspace(0, 1, 8 * points + 1, dtype=low.dtype, device=low.device)
-    places = torch.lerp((start - margin)[:, None], (end + margin)[:, None], steps)
+    places = torch.lerp(start[:, None], end[:, None], steps)
     room = (places[..., None] - positions[:, None]).abs().amin(-1)
     for _ in range(points - count):
         added = places.gather(1, room.argmax(1, keepdim=True))
         positions, room = torch.cat([positions, added], 1), room.minimum((places - added).abs())
+    # Data that covers a share of the old points' span holds about that share of them.
+    covered = ((end - start) / reach).clamp(max=1)
+    gaps = (points - 1 - count * (1 - covered)).clamp(min=1)
+    shrink = covered * max(count - 1, 1) / gaps
     # The shortest lengthscale that holds the curve is preferred, since it can learn more detail.
-    shrink = max(count - 1, 1) / (points - 1)
     new = old._replace(control_x=positions.sort().values)
     scales = [shrink**power for power in (1, 2 / 3, 1 / 3, 0)]
     return spacing * shrink, [new._replace(lengthscale=old.lengthscale * s) for s in scales]
@@ -230,8 +244,7 @@ def _even_points(
     points: int, old: Basis, spacing: Tensor, low: Tensor, high: Tensor
 ) -> tuple[Tensor, list[Basis]]:
     # A constant input keeps its spacing, around its value.
-    varies = high - low > 1e-5 * torch.maximum(low.abs(), high.abs()).clamp(min=1e-10)
-    unit = torch.where(varies, (high - low) / max(points - 1, 1), spacing)
+    unit = torch.where(_varies(low, high), (high - low) / max(points - 1, 1), spacing)
     steps = torch.arange(points, dtype=low.dtype, device=low.device) - (points - 1) / 2
     positions = ((low + high) / 2)[:, None] + unit[:, None] * steps
     return unit, [

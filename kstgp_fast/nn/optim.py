@@ -9,7 +9,12 @@ from .base import CurveModule, check_model
 
 
 def parameter_groups(
-    model: nn.Module, lr: float, *, weight_decay: float = 0.0, position_lr_scale: float = 0.1
+    model: nn.Module,
+    lr: float,
+    *,
+    weight_decay: float = 0.0,
+    position_lr_scale: float = 0.1,
+    positions: bool = True,
 ) -> list[dict[str, Any]]:
     """Sorts a model's parameters into groups for any torch optimizer.
 
@@ -21,9 +26,11 @@ def parameter_groups(
         lr: the learning rate of all other parameters.
         weight_decay: the weight decay of all other parameters.
         position_lr_scale: control_x and learned kernels get `lr` times this.
+        positions: whether control_x and learned kernels are trained. Without them there is only
+            one group, as ``torch.optim.LBFGS`` requires.
 
     Returns:
-        One or two groups, which hold every parameter of the model once.
+        One or two groups, which hold every trained parameter of the model once.
 
     Example:
         >>> optimizer = torch.optim.Adam(kg.parameter_groups(kg.GPLinear(3, 2), lr=0.5))
@@ -47,6 +54,6 @@ def parameter_groups(
             "lr": slow_lr if is_slow else lr,
             "weight_decay": 0.0 if is_slow else weight_decay,
         }
-        for is_slow in (False, True)
+        for is_slow in ((False, True) if positions else (False,))
     ]
     return [group for group in groups if group["params"]]

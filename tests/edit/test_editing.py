@@ -295,3 +295,25 @@ def test_points_that_cannot_fit_are_refused_before_any_is_fitted(edit, monkeypat
     with pytest.raises(ValueError, match=r"64 points needs \d+ MB .* but 20 MB is available"):
         edit(model, x, 64)
     assert_unchanged(model, original, parameters)
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": "cauchy"}, {"learn_kernel": True}], ids=str)
+def test_new_points_go_where_the_data_is_and_learn_its_detail(options):
+    layer, x = kg.GPLinear(1, 1, dtype=torch.float64, **options), 0.3 + 0.25 * torch.rand(400, 1)
+    x, y = x.double(), torch.sin(100 * x).double()
+    for count in (12, 24, 48):
+        assert kg.refine(layer, x, count).change < 0.01
+    assert ((layer.control_x >= x.min()) & (layer.control_x <= x.max())).sum() >= 42
+
+    groups = kg.parameter_groups(layer, 1.0, positions=False)
+    optimizer, positions = torch.optim.LBFGS(groups, max_iter=60), layer.control_x.detach().clone()
+
+    def loss():
+        optimizer.zero_grad()
+        value = nn.functional.mse_loss(layer(x), y)
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    assert loss() < 1e-3
+    assert torch.equal(layer.control_x, positions)
