@@ -18,7 +18,7 @@ from .nn.activation import GPActivation
 from .nn.conv import GPConv1d, GPConv2d
 from .nn.initial import CurveInit
 from .nn.linear import GPLinear
-from .nn.network import KSTNetwork
+from .nn.network import GPNetwork, KSTNetwork
 from .nn.optim import parameter_groups
 
 __version__ = "0.1.0"
@@ -35,6 +35,7 @@ __all__ = [
     "GPConv1d",
     "GPConv2d",
     "GPLinear",
+    "GPNetwork",
     "KSTNetwork",
     "available_backends",
     "coverage",

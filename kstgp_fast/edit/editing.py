@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .._core import checks
 from ..nn.base import CurveModule, check_model, check_whole
-from ..nn.network import KSTNetwork
+from ..nn.linear import GPLinear
+from ..nn.network import KSTNetwork, Network
 from ..nn.network.units import held_like, named_tensors
 
 Inputs = Tensor | tuple[Any, ...]
@@ -101,6 +102,21 @@ def curve_layers(action: str, model: nn.Module) -> dict[str, CurveModule]:
     return layers
 
 
+def stacked_layers(action: str, model: nn.Module) -> list[GPLinear]:
+    """Returns the layers of a model that does nothing but apply GPLinear layers in turn."""
+    curve_layers(action, model)
+    modules: list[Any] = list(model) if isinstance(model, nn.Sequential) else [model]
+    if isinstance(model, Network):
+        modules = list(model.layers)
+    layers = [module for module in modules if isinstance(module, GPLinear)]
+    if len(set(layers)) != len(modules):
+        raise TypeError(
+            f"{action} takes a GPLinear, or a GPNetwork, KSTNetwork or nn.Sequential of distinct "
+            "GPLinear layers"
+        )
+    return layers
+
+
 def replace_tensor(layer: nn.Module, name: str, value: Tensor) -> None:
     """Gives a layer a new parameter or buffer, in the old one's dtype and of any shape."""
     old = getattr(layer, name)
@@ -134,7 +150,7 @@ def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
         raise
     for layer, before in zip(layers, tensors, strict=True):
         for name, old in before.items():
-            new = getattr(layer, name)
+            new = getattr(layer, name, old)  # The block may have removed it.
             if new is not old and new.shape == old.shape:
                 setattr(layer, name, old.copy_(new))
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from .._core import checks
 from ..nn.linear import GPLinear
-from ..nn.network import KSTNetwork
 from ..nn.network.units import INNER, OUTER, named_tensors, unit_dim
 from . import ablation, editing
 from .editing import EditReport
@@ -37,19 +36,6 @@ class PruneReport(EditReport):
         pairs = zip(self.scores, self.kept, strict=True)
         widths = ", ".join(f"{len(scores)} -> {len(kept)}" for scores, kept in pairs)
         return f"widths {widths}; {super().__str__()}"
-
-
-def _chain(model: nn.Module) -> list[GPLinear]:
-    editing.curve_layers("prune", model)
-    modules = list(model) if isinstance(model, nn.Sequential) else [model]
-    if isinstance(model, KSTNetwork):
-        modules = [model.inner, model.outer]
-    layers = [module for module in modules if isinstance(module, GPLinear)]
-    if len(set(layers)) != len(modules):
-        raise TypeError(
-            "prune takes a GPLinear, or a KSTNetwork or nn.Sequential of distinct GPLinear layers"
-        )
-    return layers
 
 
 def _add_constant(layer: GPLinear, following: GPLinear | None, constant: Tensor) -> None:
@@ -95,7 +81,7 @@ def prune(
     so make a new optimizer afterwards.
 
     Args:
-        model: a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers.
+        model: a GPNetwork, a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers.
         x: a sample of the model's input.
         threshold: the least score that a variable needs to stay.
         inputs: whether inputs may go. The model then takes ``x[..., report.kept_inputs]``.
@@ -114,7 +100,10 @@ def prune(
         >>> kg.prune(network, x, threshold=1e-4, units=False).kept_inputs
         [0, 2]
     """
-    layers, threshold = _chain(model), checks.real("threshold", threshold, least=0)
+    layers, threshold = (
+        editing.stacked_layers("prune", model),
+        checks.real("threshold", threshold, least=0),
+    )
     checks.float_tensor("x", x)
     variables = sum(layer.in_features for layer in layers)
     with (

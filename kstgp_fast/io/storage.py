@@ -1,4 +1,4 @@
-"""Stores a KSTNetwork in one file: an uncompressed NumPy .npz with a JSON header and arrays.
+"""Stores a network in one file: an uncompressed NumPy .npz with a JSON header and arrays.
 
 Nothing is pickled, and the zip's checksums cover every byte of the values.
 """
@@ -15,20 +15,22 @@ from torch import Tensor
 
 from .._core import checks, memory
 from ..nn.base import Device, check_whole
-from ..nn.network import KSTNetwork
+from ..nn.network import GPNetwork, KSTNetwork, Network
 from .files import PathLike, replacing
 
+# Every file has this kind, so that an older release knows it and asks for an upgrade.
 FILE_KIND = "kstgp_fast.KSTNetwork"
-# A file names the oldest format that holds its kernels, so that older releases read what they can.
+# A file names the oldest format that holds its network, so that older releases read what they can.
 _FORMATS = {"fitted": 1, "cauchy": 2}
-FILE_FORMAT = max(_FORMATS.values())
+FILE_FORMAT = 3  # It adds the header's "network", without which a file holds a KSTNetwork.
+_NETWORKS: dict[str, type[Network]] = {"KSTNetwork": KSTNetwork, "GPNetwork": GPNetwork}
 _HEADER, _HEADER_LIMIT = "header.json", 1 << 24
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DTYPES}
 # numpy has no bfloat16, and float32 holds it exactly.
 _STORED = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<f4"}
 
 
-def _tensors(network: KSTNetwork) -> dict[str, Tensor]:
+def _tensors(network: Network) -> dict[str, Tensor]:
     state = network.state_dict()
     return {name: value for name, value in state.items() if not name.endswith("._extra_state")}
 
@@ -42,23 +44,25 @@ def _check_header_size(size: int) -> None:
         raise ValueError(f"a file's header may have {_HEADER_LIMIT:,} bytes; got {size:,}")
 
 
-def save(network: KSTNetwork, path: PathLike) -> None:
+def save(network: Network, path: PathLike) -> None:
     """Writes a network's architecture and values to one file, without pickles.
 
     Args:
-        network: the network. Other models have ``state_dict()``.
+        network: a GPNetwork or a KSTNetwork. Other models have ``state_dict()``.
         path: the file to write. If the save fails, an older file stays whole.
 
     Example:
         >>> kg.save(kg.KSTNetwork(3), "network.npz")
     """
-    if not isinstance(network, KSTNetwork) or type(network).forward is not KSTNetwork.forward:
+    kind = next((kind for kind in _NETWORKS.values() if isinstance(network, kind)), None)
+    if kind is None or type(network).forward is not kind.forward:
         raise TypeError(
-            f"save takes a KSTNetwork; got {type(network).__name__}. Other models have state_dict()"
+            f"save takes a KSTNetwork or a GPNetwork; got {type(network).__name__}. Other models "
+            "have state_dict()"
         )
     check_whole("save", network)
     config, tensors = network.config(), _tensors(network)
-    if _shapes(_tensors(KSTNetwork.from_config(config, device="meta"))) != _shapes(tensors):
+    if _shapes(_tensors(kind.from_config(config, device="meta"))) != _shapes(tensors):
         raise ValueError("the network's tensors are not those of its config, so it would not load")
     dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()}
     if len(dtypes) != 1 or not dtypes <= _DTYPES.keys():
@@ -66,11 +70,13 @@ def save(network: KSTNetwork, path: PathLike) -> None:
     (dtype,) = dtypes
     header = {
         "kind": FILE_KIND,
-        "format": max(_FORMATS[layer.kernel] for layer in (network.inner, network.outer)),
+        "format": max(_FORMATS[layer.kernel] for layer in network.layers),
         "dtype": dtype,
         "config": config,
-        "input_columns": network.inner.input_columns,
+        "input_columns": network.layers[0].input_columns,
     }
+    if kind is not KSTNetwork:
+        header.update(format=3, network=kind.__name__)
     text = json.dumps(header)
     _check_header_size(len(text))
     with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
@@ -83,7 +89,7 @@ def save(network: KSTNetwork, path: PathLike) -> None:
                 np.lib.format.write_array(member, stored, (1, 0), allow_pickle=False)
 
 
-def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = None) -> KSTNetwork:
+def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = None) -> Any:
     """Reads a network that `save` wrote.
 
     Args:
@@ -92,7 +98,7 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
         dtype: the network's dtype. The default is the one that it was saved in.
 
     Returns:
-        A new KSTNetwork.
+        A new GPNetwork or KSTNetwork, whichever was saved.
 
     Example:
         >>> kg.save(kg.KSTNetwork(3), "network.npz")
@@ -107,13 +113,13 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
             return _read(file, target, dtype)
         except (zipfile.BadZipFile, EOFError, NotImplementedError, OSError) as error:
             raise ValueError(
-                f"cannot load {path}: it is truncated, damaged or not a saved KSTNetwork ({error})"
+                f"cannot load {path}: it is truncated, damaged or not a saved network ({error})"
             ) from None
         except (ValueError, TypeError, RuntimeError, OverflowError) as error:
             raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> KSTNetwork:
+def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> Network:
     with zipfile.ZipFile(file) as archive:
         header = _header(archive)
         # Uncompressed members cannot ask for more memory than the file has bytes.
@@ -121,7 +127,9 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> K
         if sum(member.file_size for member in archive.infolist()) > size:
             raise ValueError("it is compressed, or claims more data than it holds")
         dtype = dtype or _DTYPES[header["dtype"]]
-        network = KSTNetwork.from_config(header["config"], device="meta", dtype=dtype)
+        network = _NETWORKS[header["network"]].from_config(
+            header["config"], device="meta", dtype=dtype
+        )
         shapes = _shapes(_tensors(network))
         if odd := {_HEADER, *(f"{name}.npy" for name in shapes)} ^ set(archive.namelist()):
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
@@ -138,7 +146,7 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> K
             # The cast comes before the move, since MPS has no float64.
             state[name] = _array(archive, f"{name}.npy", shape, stored).to(dtype).to(device)
     network.load_state_dict(state, assign=True)
-    network.inner.input_columns = _columns(header["input_columns"], network.in_features)
+    network.layers[0].input_columns = _columns(header["input_columns"], network.in_features)
     return network
 
 
@@ -161,6 +169,7 @@ def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
     if missing := {"dtype", "config", "input_columns"} - header.keys():
         raise ValueError(f"its header lacks {sorted(missing)}")
     checks.option("its dtype", header["dtype"], _DTYPES)
+    checks.option("its network", header.setdefault("network", "KSTNetwork"), _NETWORKS)
     return header
 
 

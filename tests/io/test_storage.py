@@ -195,8 +195,9 @@ def enormous(members):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (in_header(lambda h: h.update(format=3, config=None)), "format 3.*upgrade"),
+        (in_header(lambda h: h.update(format=4, config=None)), "format 4.*upgrade"),
         (in_header(lambda h: h.update(kind="other")), "not a file that kstgp_fast.save wrote"),
+        (in_header(lambda h: h.update(network="Other")), "its network must be one of"),
         (in_header(lambda h: h.pop("dtype")), "lacks"),
         (in_header(lambda h: h.update(input_columns=[1])), "input_columns"),
         (in_header(lambda h: h["config"]["outer"].update(num_points=0)), "num_points"),

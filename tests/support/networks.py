@@ -25,7 +25,7 @@ def network(variant="default", units=7, dtype=torch.float64, seed=0, **options):
 
 def oracle_output(network, x):
     x = x.double()
-    for layer in (network.inner, network.outer):
+    for layer in network.layers:
         parameters = [tensor.double() for tensor in layer.curve_parameters()]
         x = layer.gain * oracle.gp_linear(x, *parameters, mean=layer.mean)
         x = x if layer.bias is None else x + layer.bias

@@ -1,5 +1,6 @@
-"""The network of the paper: its topology, and working on its units in blocks."""
+"""The networks: a stack of any depth, and the paper's, which can work on its units in blocks."""
 
+from .stack import GPNetwork, Network
 from .topology import KSTNetwork
 
-__all__ = ["KSTNetwork"]
+__all__ = ["GPNetwork", "KSTNetwork", "Network"]

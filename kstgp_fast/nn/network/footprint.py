@@ -1,5 +1,6 @@
 """Works out a network's memory and work from its shapes alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,15 +94,22 @@ class HeldBytes(NamedTuple):
         return self.parameters + self.buffers
 
 
-def _resized(inner: GPLinear, outer: GPLinear, units: int) -> list[tuple[GPLinear, list[int]]]:
+Sized = list[tuple[GPLinear, list[int]]]  # Each layer comes with its [outputs, inputs].
+
+
+def _resized(inner: GPLinear, outer: GPLinear, units: int) -> Sized:
     """Pairs each layer with its [outputs, inputs] in a network of this many units."""
     return [(inner, [units, inner.in_features]), (outer, [outer.out_features, units])]
 
 
 def held_bytes(inner: GPLinear, outer: GPLinear, units: int) -> HeldBytes:
     """Returns the memory that the two layers would hold if they had this many units."""
+    return _held_bytes(_resized(inner, outer, units))
+
+
+def _held_bytes(layers: Sized) -> HeldBytes:
     parameters = trained = buffers = 0
-    for layer, batch in _resized(inner, outer, units):
+    for layer, batch in layers:
         elements = memory.layer_elements(batch, layer.num_points, layer.tied, layer.kernel)
         for name, tensor in named_tensors(layer).items():
             size = elements.get(name.removeprefix("raw_"), tensor.numel()) * tensor.element_size()
@@ -117,14 +125,24 @@ def require_room(
     inner: GPLinear, outer: GPLinear, units: int, device: torch.device, *, extra: int = 0
 ) -> None:
     """Raises unless the layers can be built with this many units, beside `extra` bytes."""
-    held = held_bytes(inner, outer, units)
+    _require_room(_resized(inner, outer, units), device, extra, ADVICE)
+
+
+def require_room_for_stack(layers: Sequence[GPLinear], device: torch.device) -> None:
+    """Raises unless layers like these, which may be on the meta device, can be built."""
+    sized = [(layer, [layer.out_features, layer.in_features]) for layer in layers]
+    _require_room(sized, device, 0, "Use narrower or fewer layers.")
+
+
+def _require_room(layers: Sized, device: torch.device, extra: int, advice: str) -> None:
+    held = _held_bytes(layers)
     drawn = max(
         initializer_bytes(batch, layer.num_points, layer.tied, layer.control_y.dtype)
-        for layer, batch in _resized(inner, outer, units)
+        for layer, batch in layers
     )
-    neurons = units * (inner.in_features + outer.out_features)
+    neurons = sum(outputs * inputs for _, (outputs, inputs) in layers)
     what = f"building {neurons:,} neurons ({memory.in_words(held.parameters)} of parameters)"
-    memory.require_to_build(what, held.total + extra, drawn, device, ADVICE)
+    memory.require_to_build(what, held.total + extra, drawn, device, advice)
 
 
 def estimate(

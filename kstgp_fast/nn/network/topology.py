@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ..._core import checks, torch_private
 from ..base import Device, check_whole
-from ..initial import CurveInit, sum_sd
+from ..initial import CurveInit
 from ..linear import GPLinear
 from . import footprint, growth
 from .config import check_keys, layer_arguments, layer_config, planned_layer
 from .levels import LevelDamper
+from .stack import Network, covering_domain
 from .units import Blocks, Placement, sum_units
 
 _SHALLOW_INIT = CurveInit(slope_sd=0.5)
@@ -27,19 +28,12 @@ def _unit_count(repetitions: int | str, in_features: int) -> int:
     return checks.integer("repetitions", repetitions, least=0) + 1
 
 
-def _covering_domain(inner: GPLinear) -> tuple[float, float]:
-    """Returns a domain of two sds of a new layer's sums either way, and at least (-1, 1)."""
-    reach = 2 * abs(inner.gain) * sum_sd(inner.init, inner.domain, inner.in_features)
-    reach = max(1.0, float(f"{reach:.2g}"))
-    return -reach, reach
-
-
 def _is_unmodified(layer: nn.Module) -> bool:
     """Returns whether calling the layer does nothing more than GPLinear.forward."""
     return type(layer).forward is GPLinear.forward and not torch_private.has_hooks(layer)
 
 
-class KSTNetwork(nn.Module):
+class KSTNetwork(Network):
     """Computes ``F(x) = sum_r outer_r(sum_d inner_rd(x_d))``, over ``repetitions + 1`` units.
 
     A network that the device's memory cannot hold is refused before anything is allocated.
@@ -63,6 +57,7 @@ class KSTNetwork(nn.Module):
     Attributes:
         inner: the GPLinear from the inputs to the units.
         outer: the GPLinear from the units to the outputs.
+        layers: the two of them, as in GPNetwork.
 
     Example:
         >>> network = kg.KSTNetwork(5, 2, repetitions=3)
@@ -99,7 +94,7 @@ class KSTNetwork(nn.Module):
         outer = {**inner, "in_features": units, "out_features": out_features}
         inner.update(bias=False, domain=domain, init=init)
         if outer_domain is None:
-            outer_domain = _covering_domain(planned_layer(inner))
+            outer_domain = covering_domain(planned_layer(inner))
         outer.update(bias=bias, domain=outer_domain, init=outer_init or init)
         self._build(inner, outer, device, dtype)
 
@@ -194,20 +189,12 @@ class KSTNetwork(nn.Module):
         return network
 
     @property
-    def in_features(self) -> int:
-        return self.inner.in_features
-
-    @property
-    def out_features(self) -> int:
-        return self.outer.out_features
+    def layers(self) -> tuple[GPLinear, GPLinear]:  # type: ignore[override]
+        return self.inner, self.outer
 
     @property
     def repetitions(self) -> int:
         return self.inner.out_features - 1
-
-    @property
-    def kernel(self) -> str:
-        return self.inner.kernel
 
     @property
     def block_size(self) -> int | str | None:
@@ -286,24 +273,6 @@ class KSTNetwork(nn.Module):
         """
         growth.check_optimizer(optimizer, self.parameters())
         return LevelDamper(lambda: self.inner, optimizer)
-
-    def reset_parameters(self) -> None:
-        """Draws new curves for both layers.
-
-        Example:
-            >>> kg.KSTNetwork(3).reset_parameters()
-        """
-        self.inner.reset_parameters()
-        self.outer.reset_parameters()
-
-    def fit_kernel(self) -> None:
-        """Fits each neuron's kernel to its present control points. This changes the curves.
-
-        Example:
-            >>> kg.KSTNetwork(3).fit_kernel()
-        """
-        self.inner.fit_kernel()
-        self.outer.fit_kernel()
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps x of shape ``(..., in_features)`` to ``(..., out_features)``."""
