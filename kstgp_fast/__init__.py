@@ -10,6 +10,7 @@ from .backends import available_backends, use_backend
 from .edit.prune import prune
 from .edit.refine import coverage, move_points, refine
 from .edit.swap import swap
+from .fitting.fit import fit
 from .io import compatibility
 from .io.freeze import freeze
 from .io.onnx import export_onnx
@@ -40,6 +41,7 @@ __all__ = [
     "available_backends",
     "coverage",
     "export_onnx",
+    "fit",
     "freeze",
     "functional",
     "load",

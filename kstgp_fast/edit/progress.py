@@ -9,7 +9,7 @@ Advance = Callable[[int], object]  # It takes the number of steps just done.
 
 
 @contextmanager
-def progress_bar(shown: bool, action: str, total: int, unit: str) -> Iterator[Advance]:
+def progress_bar(shown: bool, action: str, total: int | None, unit: str) -> Iterator[Advance]:
     if not shown:
         yield lambda steps: None
         return

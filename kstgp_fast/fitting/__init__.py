@@ -1,0 +1,1 @@
+"""Least squares for small networks: `fit`, its stages, and its Levenberg-Marquardt steps."""

@@ -1,0 +1,309 @@
+"""`fit` checks its arguments, runs the stages from each start, and stores the best in the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._core import checks, memory
+from .._core.curves import KERNEL_NAMES, MAX_POINTS, stored_settings
+from ..edit import editing
+from ..edit.progress import progress_bar
+from ..nn.linear import GPLinear
+from . import starts, steps
+from .layers import Layer
+from .stages import COARSE_POINTS, NARROW, WIDE, Rows, Stage, Task, best_stage, narrowed, run_stages
+
+MOST_VALUES = 3000  # A step solves a dense system of this size, in time that grows as its cube.
+_LEAST_ROWS = 5
+# No stage gains much below these errors, which are shares of the targets' sd.
+_ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-10}
+# Without a tolerance, one unit that comes this close leaves the model's other units nothing to do.
+_ONE_UNIT_SUFFICES = {torch.float32: 1e-3, torch.float64: 1e-6}
+_ADAM = "Train it with torch.optim.Adam(kg.parameter_groups(model, lr)) instead."
+
+
+class StageReport(NamedTuple):
+    start: str  # "one unit" or "all units"
+    points: int
+    steps: int
+    train_error: float
+    held_out_error: float
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """The result of `fit`. Errors are root mean squares in y's units, of the model as it now is."""
+
+    train_error: float
+    held_out_error: float
+    reached_tolerance: bool  # It is False where no tolerance was given.
+    num_points: int
+    kernel: str
+    kernel_changed: bool  # whether a Cauchy or a learned kernel gave way to a fixed, wide one
+    stages: tuple[StageReport, ...]
+    notes: tuple[str, ...]  # Sentences on the kernel, and on a tolerance that was missed.
+
+    def __str__(self) -> str:
+        head = (
+            f"RMSE {self.held_out_error:.3g} on held-out rows and {self.train_error:.3g} on "
+            f"training rows, with {self.num_points} points a curve."
+        )
+        return " ".join([head, *self.notes])
+
+
+def _as_float64(name: str, values: Any) -> Tensor:
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"{name} must be a tensor or an array of numbers; got {array.dtype}")
+        values = torch.from_numpy(array.astype(np.float64))
+    if values.is_complex():
+        raise TypeError(f"{name} must be real; got {values.dtype}")
+    found: Tensor = values.detach().cpu().double().clone()
+    if not found.isfinite().all():
+        place = (~found.isfinite()).nonzero()[0].tolist()
+        raise ValueError(f"{name} must be finite; {name}{place} is {found[tuple(place)].item()}")
+    return found
+
+
+def _checked_rows(layers: Sequence[GPLinear], x: Any, y: Any) -> Rows:
+    x, y = _as_float64("x", x), _as_float64("y", y)
+    inputs, outputs = layers[0].in_features, layers[-1].out_features
+    if x.dim() < 2 or x.shape[-1] != inputs:
+        raise ValueError(f"x must have shape (rows, {inputs}); got {tuple(x.shape)}")
+    wanted = (*x.shape[:-1], outputs)
+    if y.shape != wanted and (*y.shape, 1) != wanted:
+        raise ValueError(f"y must have shape {wanted}; got {tuple(y.shape)}")
+    if (rows := x.numel() // inputs) < _LEAST_ROWS:
+        raise ValueError(f"fit needs at least {_LEAST_ROWS} rows, to hold some out; got {rows}")
+    return Rows(x.reshape(rows, inputs), y.reshape(rows, outputs))
+
+
+def _check_model(layers: Sequence[GPLinear]) -> None:
+    for dtype in {layer.control_y.dtype for layer in layers} - _ROUNDING.keys():
+        raise TypeError(f"fit needs a float32 or float64 model; got {dtype}")
+    if len({layer.control_y.requires_grad for layer in layers}) > 1:
+        raise ValueError(f"fit moves every layer, but some of these do not require grad. {_ADAM}")
+    if not all(layer.gain for layer in layers):
+        raise ValueError("cannot fit a layer whose gain is 0")
+
+
+def _split(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
+    """Holds rows out at random. The extremes stay, since a curve is not fitted beyond its rows."""
+    count, table = len(rows.x), torch.cat(rows, 1)
+    keys = torch.rand(count, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    keys[torch.cat([table.argmin(0), table.argmax(0)])] -= 1
+    held = min(max(1, round(share * count)), count - 1)
+    train, held_out = keys.argsort().split([count - held, held])
+    return Rows(rows.x[train], rows.y[train]), Rows(rows.x[held_out], rows.y[held_out])
+
+
+def _schedule(first: int, max_points: int, curves: int, task: Task) -> list[int]:
+    """Doubles the points while a step stays affordable and the rows outnumber the values."""
+    most = min(max_points, min(MOST_VALUES, task.train.y.numel()) // curves)
+    schedule = [first]
+    while (following := min(2 * schedule[-1], most)) > 1.2 * schedule[-1]:
+        schedule.append(following)
+    return schedule
+
+
+def _curve_count(layers: Sequence[GPLinear]) -> int:
+    return sum(layer.in_features * layer.out_features for layer in layers)
+
+
+def _require_room(curves: int, max_points: int) -> None:
+    least = curves * min(COARSE_POINTS, max_points)
+    if least > MOST_VALUES:
+        raise ValueError(
+            f"fit takes at most {MOST_VALUES:,} control values, but this model's {curves:,} curves "
+            f"need {least:,}. {_ADAM}"
+        )
+    size = steps.working_bytes(min(curves * max_points, MOST_VALUES))
+    memory.require(f"fitting {curves:,} curves", size, torch.device("cpu"), _ADAM)
+
+
+def _fix_kernel(layer: GPLinear) -> None:
+    """Makes all three settings plain buffers, which have no bounds and may hold any alpha."""
+    settings = [setting.detach().clone() for setting in layer.curve_parameters()[2:]]
+    for name, value in zip(KERNEL_NAMES, settings, strict=True):
+        layer._parameters.pop(f"raw_{name}", None)
+        layer._buffers[name] = value
+    layer._kernel, layer.learn_kernel = "fitted", False
+
+
+def _store(layer: GPLinear, fitted: Layer, level: Tensor, scale: float) -> None:
+    """Gives the layer the function ``level + scale * fitted``."""
+
+    def put(name: str, value: Tensor) -> None:
+        # The cast comes before the move, since MPS has no float64.
+        editing.replace_tensor(layer, name, value.to(getattr(layer, name).dtype))
+
+    control_x, *kernel = fitted.basis
+    values, points = scale * fitted.values, control_x.shape[1]
+    if layer.bias is None:
+        values = values + level[:, None, None] / layer.in_features
+    else:
+        put("bias", level)
+    if (kernel[1] != 1).any():
+        _fix_kernel(layer)
+    put("control_x", control_x.expand(*layer.control_x.shape[:-1], points))
+    put("control_y", values / layer.gain)
+    put("spacing", control_x[:, 1] - control_x[:, 0])
+    for name in stored_settings(layer.kernel):  # set_kernel writes in place, so it gets copies.
+        stored = f"raw_{name}" if layer.learn_kernel else name
+        put(stored, getattr(layer, stored))
+    layer.set_kernel(*(setting.to(layer.control_y.dtype) for setting in kernel))
+    layer.num_points = points
+
+
+def _model_error(layers: Sequence[GPLinear], rows: Rows) -> float:
+    like = layers[0].control_y
+    x = rows.x.to(like.dtype).to(like.device)
+    for layer in layers:
+        x = layer(x)
+    return float((x.cpu().double() - rows.y).square().mean().sqrt())
+
+
+def _search(
+    task: Task, model: Sequence[GPLinear], start: list[Layer], max_points: int, enough: float
+) -> tuple[list[Layer], list[tuple[str, Stage]]]:
+    """Fits one unit, and then, unless its error is `enough`, all units from `start`.
+
+    Many functions are one unit. It converges in far fewer steps than several that overlap.
+    """
+    curves, first = _curve_count(model), start[0].values.shape[-1]
+    record: list[tuple[str, Stage]] = []
+    best = None
+    if len(model) > 1 and model[-1].out_features == 1:
+        points = min(COARSE_POINTS, max_points)
+        unit = starts.additive_unit(task, starts.unit_means(model), points)
+        schedule = _schedule(points, max_points, steps.value_count(unit) // points, task)
+        stages = run_stages(task, unit, schedule)
+        record += [("one unit", stage) for stage in stages]
+        best = task.measure(starts.holding_unit(task, model, best_stage(stages).layers))
+    if best is None or best.held_out_error > enough:
+        stages = run_stages(task, start, _schedule(first, max_points, curves, task))
+        record += [("all units", stage) for stage in stages]
+        best = best_stage([*([best] if best else []), *stages])
+    return narrowed(task, best).layers, record
+
+
+def _notes(layers: Sequence[GPLinear], changed: bool, missed: float | None) -> list[str]:
+    notes, is_double = [], layers[0].control_y.dtype == torch.float64
+    if changed:
+        notes.append(
+            f"The kernel is now 'fitted' and not learned, with alpha {WIDE.alpha:g} and noise "
+            f"{WIDE.noise:g}. Its precision needs float64."
+        )
+    if missed is not None:
+        notes.append(f"The held-out error stopped improving above the tolerance of {missed:g}.")
+        notes += [] if is_double else ["A float64 model can go further: call model.double()."]
+    return notes
+
+
+def fit(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    *,
+    tolerance: float | None = None,
+    max_points: int = MAX_POINTS,
+    max_steps: int = 100,
+    held_out: float = 0.2,
+    random_state: int = 0,
+    progress: bool = False,
+) -> FitReport:
+    """Fits a small network to data by least squares, in place, with Levenberg-Marquardt steps.
+
+    It spreads each curve's points evenly over the data, and doubles them in stages until it reaches
+    `tolerance` or the held-out rows stop improving. A float64 model may get a wide kernel, with
+    which it reaches errors near 1e-8. If the fit fails or is interrupted, the model stays as it
+    was. Its control points may be new tensors afterwards, so make a new optimizer.
+
+    Args:
+        model: a GPNetwork, a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers, with at
+            most 500 curves.
+        x: a tensor or an array, ``(rows, inputs)``.
+        y: the targets, ``(rows, outputs)``, or ``(rows,)`` for one output.
+        tolerance: the held-out root mean square error that is enough, in y's units.
+        max_points: the most control points that a curve may get, from 2 to 64.
+        max_steps: the most steps in one stage.
+        held_out: the share of the rows that only judges the fit.
+        random_state: the seed that chooses those rows.
+        progress: whether to show a progress bar, which needs tqdm.
+
+    Returns:
+        A report with the `held_out_error`, the `stages`, and whether the kernel was changed.
+
+    Example:
+        >>> x = 1 + 2 * torch.rand(500, 2, dtype=torch.float64)
+        >>> network = kg.GPNetwork([2, 1, 1], dtype=torch.float64)
+        >>> kg.fit(network, x, x[:, 0] * x[:, 1], tolerance=1e-4).reached_tolerance
+        True
+    """
+    layers = editing.stacked_layers("fit", model)
+    _check_model(layers)
+    goal = 0.0 if tolerance is None else checks.real("tolerance", tolerance, least=0)
+    max_points = checks.integer("max_points", max_points, 2, MAX_POINTS)
+    max_steps = checks.integer("max_steps", max_steps)
+    if not 0 < checks.real("held_out", held_out) < 1:
+        raise ValueError(f"held_out must be a share between 0 and 1; got {held_out}")
+    seed = checks.integer("random_state", random_state, 0, 2**63 - 1)
+    _require_room(curves := _curve_count(layers), max_points)
+
+    with (
+        editing.evaluating(model),
+        editing.undoing_on_error(layers),
+        progress_bar(progress, "fitting", None, "step") as advance,
+        torch.device("cpu"),
+    ):
+        rows = _checked_rows(layers, x, y)
+        train, held = _split(rows, held_out, seed)
+        last, dtype = layers[-1], layers[0].control_y.dtype
+        # A curve with a zero mean cannot hold a constant exactly, so it must be fitted to it.
+        level = rows.y.mean(0) * (last.bias is not None or last.mean == "linear")
+        scale = editing.spread(rows.y)
+        task = Task(
+            Rows(train.x, (train.y - level) / scale),
+            Rows(held.x, (held.y - level) / scale),
+            shape=WIDE if dtype == torch.float64 else NARROW,
+            tolerance=max(goal / scale, _ROUNDING[dtype]),
+            max_steps=max_steps,
+            on_step=lambda: advance(1),
+        )
+        before = _model_error(layers, held)
+        if before < scale / 2:
+            most = max(layer.num_points for layer in layers)
+            points = min(max(most, COARSE_POINTS), max_points, MOST_VALUES // curves)
+            start = starts.trained_curves(task, layers, points, level, scale)
+        else:
+            start = starts.stretched_curves(task, layers, min(COARSE_POINTS, max_points))
+        enough = _ONE_UNIT_SUFFICES[dtype] if tolerance is None else task.tolerance
+        best, record = _search(task, layers, start, max_points, enough)
+
+        kinds = [(layer.kernel, layer.learn_kernel) for layer in layers]
+        improved = not before <= scale * steps.error(best, *task.held_out)
+        if improved:
+            for layer, fitted in zip(layers[:-1], best, strict=False):
+                _store(layer, fitted, fitted.values.new_zeros(layer.out_features), 1.0)
+            _store(last, best[-1], level, scale)
+        errors = _model_error(layers, train), _model_error(layers, held)
+        if not np.isfinite(errors).all():
+            raise ValueError(
+                f"the fitted model's predictions overflow {dtype}, so the model is unchanged; "
+                "scale x and y"
+            )
+
+    changed = kinds != [(layer.kernel, layer.learn_kernel) for layer in layers]
+    reached = tolerance is not None and errors[1] <= tolerance
+    notes = _notes(layers, changed, None if reached else tolerance)
+    notes += [] if improved else ["No stage did better than the model, which is unchanged."]
+    stages = tuple(
+        StageReport(name, s.points, s.steps, scale * s.train_error, scale * s.held_out_error)
+        for name, s in record
+    )
+    return FitReport(*errors, reached, last.num_points, last.kernel, changed, stages, tuple(notes))
