@@ -1,6 +1,7 @@
-"""Shows what each neuron of a KSTNetwork does. docs/explain.md is the manual."""
+"""Explains a network's neurons (docs/explain.md), and finds formulas (docs/formulas.md)."""
 
 from .explainer import Explainer
+from .formulas import find_formula
 from .repetitions import tradeoff
 
-__all__ = ["Explainer", "tradeoff"]
+__all__ = ["Explainer", "find_formula", "tradeoff"]

@@ -10,14 +10,17 @@ import torch
 
 from .._core import checks
 from .._core.extras import require
+from ..edit.progress import progress_bar
 from ..io import files
 from .analysis import counterfactuals
 from .analysis.columns import Array
-from .analysis.curves import Curves, network_curves
+from .analysis.curves import Curves, StackCurves, network_curves
 from .analysis.importance import Importance, feature_effects, unit_ranges
 from .analysis.model import ExplainedModel
 from .analysis.text import printable
 from .analysis.trace import Trace, trace_row
+from .formulas import FormulaResult, find_formula
+from .named import NamedCurves, name_curves
 from .repetitions import Tradeoff
 
 if TYPE_CHECKING:
@@ -28,13 +31,13 @@ if TYPE_CHECKING:
 
 
 class Explainer:
-    """Explains a KSTNetwork or a fitted estimator on the rows `X`.
+    """Explains a network or a fitted estimator on the rows `X`.
 
     It works on a copy, so make a new one after more training. Its methods take a feature or an
     output by name or by position.
 
     Args:
-        model: a KSTNetwork, or a fitted KSTGPClassifier or KSTGPRegressor.
+        model: a GPNetwork, a KSTNetwork, or a fitted KSTGPClassifier or KSTGPRegressor.
         X: an array, tensor or DataFrame in the units that `model` takes, usually the training rows.
         feature_names, output_names: by default they come from the estimator or the DataFrame.
         classes: the labels that make a bare network a classifier. Give two if its one output is the
@@ -59,14 +62,15 @@ class Explainer:
         with torch.inference_mode(False):  # Counterfactuals differentiate through the copy.
             self._model = ExplainedModel(model, X, feature_names, output_names, classes)
 
-    def curves(self, resolution: int = 200) -> Curves:
+    def curves(self, resolution: int = 200) -> Curves | StackCurves:
         """Samples every curve over the range of its input.
 
         Args:
             resolution: the number of samples of each curve.
 
         Returns:
-            The pair ``(inner, outer)`` of LayerCurves, with their control points and bands.
+            A LayerCurves for each layer, with their control points and bands. The first is also
+            called `inner`, and the last `outer`.
 
         Example:
             >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
@@ -101,7 +105,9 @@ class Explainer:
             output: the output to measure. The default is the mean over all outputs.
 
         Returns:
-            An Importance. A unit's value is the range of its outer curve over the data.
+            An Importance. A unit's value is the range of its outer curve over the data. In an
+            earlier hidden layer it is the range of the score's change when the unit's curves are
+            held at their means.
 
         Example:
             >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
@@ -120,7 +126,7 @@ class Explainer:
             row: a sequence, a Series or a dict.
 
         Returns:
-            A Trace with the value of every neuron. It prints as two tables.
+            A Trace with the value of every neuron. It prints as a table for each layer.
 
         Example:
             >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
@@ -198,6 +204,51 @@ class Explainer:
 
         return closed_form(self._model)
 
+    def named_curves(self, progress: bool = False) -> NamedCurves:
+        """Finds the nearest simple form for every curve, which takes about 50 ms each.
+
+        Args:
+            progress: whether to show a progress bar, which needs tqdm.
+
+        Returns:
+            A list with each curve's `form`, SymPy `expression` and `error`. It prints as a table.
+
+        Example:
+            >>> network = kg.GPNetwork([1, 1], init=kg.CurveInit(scale=0))
+            >>> kg.explain.Explainer(network, torch.rand(50, 1)).named_curves()[0].form
+            'line'
+        """
+        curves = [
+            (depth, output, index)
+            for depth, layer in enumerate(self._model.network.layers)
+            for output, index in np.ndindex(layer.out_features, layer.in_features)
+        ]
+        with progress_bar(progress, "naming", len(curves), "curve") as advance:
+            return name_curves(self._model, curves, advance)
+
+    def find_formula(self, output: str | int = 0, **options: Any) -> FormulaResult:
+        """Searches for a short formula for the model's scores on the data.
+
+        A trained model is seldom exactly a formula, so here a short one counts as found if it
+        follows the scores within `tolerance`.
+
+        Args:
+            output: the output to describe.
+            options: the keywords of `find_formula`. Here `tolerance` is 0.01 by default.
+
+        Returns:
+            The same kind of result as `find_formula`.
+
+        Example:
+            >>> network = kg.GPNetwork([2, 1], init=kg.CurveInit(scale=0))
+            >>> kg.explain.Explainer(network, torch.rand(50, 2)).find_formula().found
+            True
+        """
+        model = self._model
+        scores = model.scores(model.data)[:, model.output_index(output)]
+        options = {"feature_names": model.feature_names, "tolerance": 0.01, **options}
+        return find_formula(model.data, scores, approximate=True, **options)
+
     def plot_network(
         self, rows: Any = None, *, output: str | int = 0, max_features: int = 6, max_units: int = 4
     ) -> "Figure":
@@ -206,7 +257,8 @@ class Explainer:
         Args:
             rows: one or two rows. The default is a typical row with a high score and a low one.
             output: the output whose outer curves are drawn.
-            max_features, max_units: how many of the most important features and units to draw.
+            max_features, max_units: how many of the most important features to draw, and how many
+                units of each hidden layer.
 
         Returns:
             A matplotlib figure.
@@ -305,6 +357,12 @@ class Explainer:
         if len(rows) > 2:
             raise ValueError(f"at most 2 rows can be traced in a figure; got {len(rows)}")
         features, units = self.feature_importance(), self.unit_importance(index)
+        shown = [sorted(features.order[: checks.integer("max_features", max_features)])]
+        max_units = checks.integer("max_units", max_units)
+        for part in model.unit_slices:
+            shown.append(
+                sorted(Importance(units.names[part], units.values[part]).order[:max_units])
+            )
         return Scene(
             model,
             network_curves(model, 120, rows),
@@ -312,8 +370,7 @@ class Explainer:
             index,
             features,
             units,
-            sorted(features.order[: checks.integer("max_features", max_features)]),
-            sorted(units.order[: checks.integer("max_units", max_units)]),
+            shown,
         )
 
 

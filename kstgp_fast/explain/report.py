@@ -16,6 +16,7 @@ from .analysis.importance import Importance
 from .analysis.model import ExplainedModel
 from .analysis.symbolic import closed_form
 from .analysis.text import Cells, number
+from .named import name_curves
 from .plots import charts, diagram
 from .plots.diagram import Scene
 from .repetitions import Tradeoff
@@ -51,30 +52,28 @@ def html_page(
 ) -> str:
     model = scene.model
     network, classifier = model.network, model.classes is not None
-    curves = len(model.unit_names) * (network.in_features + network.out_features)
+    curves = sum(layer.in_features * layer.out_features for layer in network.layers)
     features = scene.features
+    tables = [_table(features.cells(), "features"), _table(units.cells(), "units")]
     parts = [
         f"<h1>{escape(title)}</h1>",
-        _paragraph(
-            f"A network of {curves} curves, with R = {network.repetitions}, explained on "
-            f"{len(model.data):,} rows. Each unit passes every feature through an inner curve, "
-            "adds the results and passes that sum through an outer curve. The outer curves add up "
-            "to the score, with any bias."
-        ),
+        _paragraph(_summary(model, curves)),
         "<h2>The network</h2>",
         _figure(diagram.draw_network(Figure(), scene), "The network's curves"),
         _paragraph(
-            "The inner curves of a unit share a vertical scale, and so do the outer curves. The "
+            "The curves of a row share a vertical scale, and so do those of the last layer. The "
             "band shows the distance from a curve's control points; it is not the uncertainty of "
             "a prediction. Control points outside a panel are not drawn."
         ),
         "<h2>Importance</h2>",
         _paragraph(
             "A feature's effect is the mean absolute change of the score when its curves are held "
-            "at their means. A unit's is the range of its outer curve over the data."
+            "at their means. A unit's is the range of that change over the data, which in the last "
+            "hidden layer is the range of its outer curve."
         ),
         _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
-        _side_by_side(_table(features.cells(), "features"), _table(units.cells(), "units")),
+        _side_by_side(*tables[: 2 if units.names else 1]),
+        *_named_curves(scene),
         *_traces(scene),
         *_counterfactuals(search, scene),
     ]
@@ -95,19 +94,47 @@ def html_page(
     )
 
 
+def _summary(model: ExplainedModel, curves: int) -> str:
+    widths, rows = model.network.widths, f"explained on {len(model.data):,} rows"
+    if len(widths) != 3:
+        return (
+            f"A network of {curves} curves, with the widths {widths}, {rows}. Each layer passes "
+            "every input through a curve for each of its outputs, and adds the results."
+        )
+    return (
+        f"A network of {curves} curves, with R = {widths[1] - 1}, {rows}. Each unit passes every "
+        "feature through an inner curve, adds the results and passes that sum through an outer "
+        "curve. The outer curves add up to the score, with any bias."
+    )
+
+
+def _named_curves(scene: Scene) -> list[str]:
+    heading = "<h2>Named curves</h2>"
+    try:
+        named = name_curves(scene.model, scene.drawn_curves())
+    except ModuleNotFoundError as error:  # The rest of the report needs only matplotlib.
+        return [heading, _paragraph(f"These are left out: {error}")]
+    text = (
+        "The nearest simple form for each curve of the figure, where u is a unit's input. The "
+        "misfit is the root mean square difference over the data, as a share of the curve's "
+        "standard deviation. A form describes its curve only where the misfit is small, and only "
+        "within the data."
+    )
+    return [heading, _paragraph(text), _side_by_side(_table(named.cells(), "drawn curves"))]
+
+
 def _traces(scene: Scene) -> list[str]:
     parts = [
         "<h2>Rows traced through every neuron</h2>",
         _paragraph(
-            "The features' values add up to a unit's input, not to the score: the outer curves lie "
-            "between."
+            "A layer's values add up to the next layer's inputs. Only those of the last layer add "
+            "up to the score."
         ),
     ]
     for letter, trace in zip("AB", scene.traces, strict=False):
         label = "" if trace.label is None else f": predicted class {trace.label}"
-        inner = _table(trace.inner_cells(), "inner curves", "sums")
-        outer = _table(trace.outer_cells(), "outer curves", "sums")
-        parts += [f"<h3>Row {letter}{escape(label)}</h3>", _side_by_side(inner, outer)]
+        tables = [_table(cells, cells[0][0], "sums") for cells in trace.tables()]
+        parts += [f"<h3>Row {letter}{escape(label)}</h3>", _side_by_side(*tables)]
     return parts
 
 
@@ -118,7 +145,7 @@ def _counterfactuals(search: Search, scene: Scene) -> list[str]:
     if model.classes is None:
         median = np.median(model.scores(model.data)[:, output])
         found = search(rows, score=median, output=output)
-        goals = [f"the median score, {number(median, scene.units.values.max())}"] * len(rows)
+        goals = [f"the median score, {number(median, scene.resolution)}"] * len(rows)
     else:
         rivals = scores.argsort(1)[:, -2] if model.softmax else 1 - model.class_indices(scores)
         found = search(rows, model.classes[rivals])

@@ -1,5 +1,6 @@
 """Reads a table's column names, and checks its cells with errors that name the column."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,18 @@ Array = NDArray[np.float64]
 def column_names(table: Any) -> list[str] | None:
     """Returns a DataFrame's column names, or None for an array."""
     return [str(name) for name in table.columns] if hasattr(table, "columns") else None
+
+
+def checked_names(
+    kind: str, names: Sequence[Any], count: int, owner: str = "the model"
+) -> list[str]:
+    texts = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(texts) != count:
+        raise ValueError(f"{owner} needs {count} {kind}; got {len(texts)}")
+    if len(set(texts)) != count:
+        repeated = next(text for text, times in Counter(texts).items() if times > 1)
+        raise ValueError(f"the {kind} must differ; got {repeated!r} more than once")
+    return texts
 
 
 def check_columns(table: Any, names: Sequence[str] | None = None) -> None:

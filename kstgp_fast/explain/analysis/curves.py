@@ -38,18 +38,31 @@ class Curves(NamedTuple):
     outer: LayerCurves  # from the units' inputs to the scores
 
 
-def network_curves(model: ExplainedModel, resolution: int, rows: Array | None = None) -> Curves:
+class StackCurves(tuple[LayerCurves, ...]):
+    """The curves of each layer of a network that has more or fewer layers than two."""
+
+    @property
+    def inner(self) -> LayerCurves:
+        return self[0]
+
+    @property
+    def outer(self) -> LayerCurves:
+        return self[-1]
+
+
+def network_curves(
+    model: ExplainedModel, resolution: int, rows: Array | None = None
+) -> Curves | StackCurves:
     """Samples the curves over the range of the data, widened to hold `rows`."""
-    network, rows = model.network, model.data[:0] if rows is None else rows
-    features = np.vstack([model.low, model.high, rows])
-    units = network.inner(model.inputs(np.vstack([model.data, rows]))).numpy()
-    unscaled = Scaling.identity(units.shape[1])
-    inner = _arrays(network.inner, model.scaling, features, resolution)
-    outer = _arrays(network.outer, unscaled, units, resolution)
-    return Curves(
-        LayerCurves(model.feature_names, model.unit_names, *inner),
-        LayerCurves(model.unit_names, model.output_names, *outer),
-    )
+    rows, names = model.data[:0] if rows is None else rows, model.level_names
+    units = [each.numpy() for each in model.layer_inputs(np.vstack([model.data, rows]))[1:]]
+    covered = [np.vstack([model.low, model.high, rows]), *units]
+    scalings = [model.scaling, *(Scaling.identity(each.shape[1]) for each in units)]
+    layers = [
+        LayerCurves(names[depth], names[depth + 1], *_arrays(*parts, resolution))
+        for depth, parts in enumerate(zip(model.network.layers, scalings, covered, strict=True))
+    ]
+    return Curves(*layers) if len(layers) == 2 else StackCurves(layers)
 
 
 def _arrays(layer: GPLinear, scaling: Scaling, covered: Array, resolution: int) -> list[Array]:

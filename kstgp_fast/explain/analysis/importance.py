@@ -1,57 +1,79 @@
 """Measures how much each feature and each unit moves the score."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...nn.network import KSTNetwork
+from ...nn.linear import GPLinear
+from ...nn.network import Network
 from .columns import Array
-from .neurons import curve_values, neuron_values, row_chunks, tile_shape
+from .neurons import curve_values, tile_shape
 from .text import Cells, number, text_table
+
+
+def _changes(
+    layers: Sequence[GPLinear], inputs: Tensor, shares: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields how the scores change when one input's curves are held at their means.
+
+    Each tile comes as its inputs, its rows' shares, and the changes ``(inputs, rows, outputs)``.
+    """
+    first, rest = layers[0], nn.Sequential(*layers[1:])
+    height, width = tile_shape(len(inputs), max(layer.out_features for layer in layers))
+    row_shares, units = shares.split(height), first(inputs).split(height)
+    scores = [rest(part) for part in units]
+    parameters = first.call_parameters()
+    for start in range(0, first.in_features, width):
+        columns = slice(start, start + width)
+        own = [t if t is None else t[:, columns] for t in parameters]
+        tiles = inputs[:, columns].split(height)
+        means = sum(
+            torch.tensordot(share, curve_values(first, own, tile), 1)
+            for tile, share in zip(tiles, row_shares, strict=True)
+        )
+        for tile, share, sums, score in zip(tiles, row_shares, units, scores, strict=True):
+            deviations = (curve_values(first, own, tile) - means).permute(2, 0, 1)
+            yield columns, share, score - rest(sums - deviations)
 
 
 @torch.no_grad()
 def feature_effects(
-    network: KSTNetwork, inputs: Tensor, weights: Tensor | None = None, *, softmax: bool
+    network: Network, inputs: Tensor, weights: Tensor | None = None, *, softmax: bool
 ) -> Array:
     """Returns the score's mean absolute change when a feature's curves are held at their means.
 
     With `softmax` the outputs are class logits, so a change common to all of them does not count.
     """
-    inner, outer = network.inner, network.outer
     weights = inputs.new_ones(len(inputs)) if weights is None else weights
-    height, width = tile_shape(len(inputs), max(inner.out_features, outer.out_features))
-    row_shares, units = (weights / weights.sum()).split(height), inner(inputs).split(height)
-    scores = [outer(part) for part in units]
-    parameters = inner.call_parameters()
-    effects = inputs.new_zeros(inner.in_features)
-    for start in range(0, inner.in_features, width):
-        features = slice(start, start + width)
-        own = [t if t is None else t[:, features] for t in parameters]
-        tiles = inputs[:, features].split(height)
-        means = sum(
-            torch.tensordot(share, curve_values(inner, own, tile), 1)
-            for tile, share in zip(tiles, row_shares, strict=True)
-        )
-        for tile, share, sums, score in zip(tiles, row_shares, units, scores, strict=True):
-            deviations = (curve_values(inner, own, tile) - means).permute(2, 0, 1)
-            change = score - outer(sums - deviations)
-            if softmax:
-                change -= change.mean(2, keepdim=True)
-            effects[features] += change.abs().mean(2) @ share
+    effects = inputs.new_zeros(network.in_features)
+    for features, share, change in _changes(network.layers, inputs, weights / weights.sum()):
+        if softmax:
+            change -= change.mean(2, keepdim=True)
+        effects[features] += change.abs().mean(2) @ share
     varies = (inputs != inputs[0]).any(0)  # Otherwise rounding would give a constant a share.
     return (effects * varies).numpy()
 
 
 @torch.no_grad()
-def unit_ranges(network: KSTNetwork, inputs: Tensor) -> Array:
-    """Returns the range of each outer curve over the rows, ``(outputs, units)``."""
-    chunks = row_chunks(network.outer, network.inner(inputs))
-    lows, highs = zip(
-        *(neuron_values(network.outer, c).aminmax(dim=0) for c in chunks), strict=True
-    )
-    return (torch.stack(highs).amax(0) - torch.stack(lows).amin(0)).numpy()
+def unit_ranges(network: Network, inputs: Tensor) -> Array:
+    """Returns the range of each hidden unit's effect on each score, ``(outputs, units)``.
+
+    The effect is the score's change when the unit's curves are held at their means. For a unit of
+    the last hidden layer, its range is that of the unit's outer curve.
+    """
+    layers, even = list(network.layers), inputs.new_full((len(inputs),), 1 / len(inputs))
+    ranges = [inputs.new_zeros(0, network.out_features)]
+    for depth in range(1, len(layers)):
+        inputs = layers[depth - 1](inputs)
+        low = inputs.new_full((inputs.shape[1], network.out_features), torch.inf)
+        high = -low
+        for units, _, change in _changes(layers[depth:], inputs, even):
+            low[units] = low[units].minimum(change.amin(1))
+            high[units] = high[units].maximum(change.amax(1))
+        ranges.append(high - low)
+    return torch.cat(ranges).T.numpy()
 
 
 def shares(values: Array) -> Array:

@@ -1,6 +1,7 @@
 """Bundles what every analysis needs: a network, the user's names and units, and rows of data."""
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,8 +14,8 @@ from torch import Tensor
 from ..._core import checks
 from ...nn.base import check_whole
 from ...nn.linear import GPLinear
-from ...nn.network import KSTNetwork
-from .columns import Array, check_columns, column_names
+from ...nn.network import Network
+from .columns import Array, check_columns, checked_names, column_names
 from .scaling import Scaling, usual_range
 
 
@@ -48,17 +49,22 @@ class ExplainedModel:
         ) or column_names(data)
         if feature_names is None:
             feature_names = self._columns or [f"x{index}" for index in range(features)]
-        self.feature_names = _names("feature names", feature_names, features)
+        self.feature_names = checked_names("feature names", feature_names, features)
         self._feature_places = _places(self.feature_names)
-        self.unit_names = [f"unit {index + 1}" for index in range(self.network.inner.out_features)]
+        hidden = self.network.widths[1:-1]
+        self.unit_names = [
+            f"unit {unit + 1}" if len(hidden) == 1 else f"unit {depth + 1}.{unit + 1}"
+            for depth, width in enumerate(hidden)
+            for unit in range(width)
+        ]
 
         classes = getattr(source, "classes_", None) if classes is None else classes
         self.classes: NDArray[Any] | None = None if classes is None else np.asarray(classes)
         if self.classes is not None:
-            _names("classes", list(self.classes), max(outputs, 2))
+            checked_names("classes", list(self.classes), max(outputs, 2))
         if output_names is None:
             output_names = self._default_output_names()
-        self.output_names = _names("output names", output_names, outputs)
+        self.output_names = checked_names("output names", output_names, outputs)
 
         self.data = self.rows(data)
         self.low, self.high = np.array([usual_range(column) for column in self.data.T]).T
@@ -74,6 +80,25 @@ class ExplainedModel:
         if outputs == 1:
             return [f"log-odds of class {self.classes[1]}"]
         return [f"logit of class {label}" for label in self.classes]
+
+    @property
+    def unit_slices(self) -> list[slice]:
+        """Where each hidden layer's units lie among the `unit_names`."""
+        ends = itertools.accumulate(self.network.widths[1:-1], initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+    @property
+    def level_names(self) -> list[list[str]]:
+        """The names of each layer's inputs, and then those of the outputs."""
+        units = (self.unit_names[part] for part in self.unit_slices)
+        return [self.feature_names, *units, self.output_names]
+
+    def layer_inputs(self, rows: Array) -> list[Tensor]:
+        """Returns what each layer takes for these rows."""
+        found = [self.inputs(rows)]
+        for layer in self.network.layers[:-1]:
+            found.append(layer(found[-1]))
+        return found
 
     @property
     def softmax(self) -> bool:
@@ -127,30 +152,20 @@ class ExplainedModel:
         return _index("output", output, _places(self.output_names))
 
 
-def _network_of(model: Any) -> KSTNetwork:
+def _network_of(model: Any) -> Network:
     network = getattr(model, "network_", model)
-    if not isinstance(network, KSTNetwork):
+    if not isinstance(network, Network):
         if hasattr(model, "repetitions") and hasattr(model, "fit"):
             raise ValueError(f"this {type(model).__name__} is not fitted; call fit first")
         raise TypeError(
-            "model must be a KSTNetwork or a fitted KSTGP estimator (of a Pipeline, its last step; "
-            f"of a search, its best_estimator_); got {type(model).__name__}"
+            "model must be a GPNetwork, a KSTNetwork or a fitted KSTGP estimator (of a Pipeline, "
+            f"its last step; of a search, its best_estimator_); got {type(model).__name__}"
         )
-    for layer in (network.inner, network.outer):
+    for layer in network.layers:
         if not isinstance(layer, GPLinear):
             raise TypeError(f"the network's layers must be GPLinear; got {type(layer).__name__}")
     check_whole("explain", network)
     return network
-
-
-def _names(kind: str, names: Sequence[Any], count: int) -> list[str]:
-    texts = [names] if isinstance(names, str) else [str(name) for name in names]
-    if len(texts) != count:
-        raise ValueError(f"the model needs {count} {kind}; got {len(texts)}")
-    if len(set(texts)) != count:
-        repeated = next(text for text, times in Counter(texts).items() if times > 1)
-        raise ValueError(f"the {kind} must differ; got {repeated!r} more than once")
-    return texts
 
 
 def _places(names: list[str]) -> dict[str, int]:

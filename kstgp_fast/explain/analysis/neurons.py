@@ -41,11 +41,6 @@ def layer_bias(layer: GPLinear) -> Tensor:
     return torch.zeros_like(layer.control_y[:, 0, 0]) if layer.bias is None else layer.bias
 
 
-def row_chunks(layer: GPLinear, x: Tensor) -> tuple[Tensor, ...]:
-    """Splits x into pieces whose neuron values are small enough to hold."""
-    return x.split(max(1, _CHUNK_ELEMENTS // (layer.in_features * layer.out_features)))
-
-
 def tile_shape(rows: int, width: int) -> tuple[int, int]:
     """Returns how many rows and inputs to take at a time, if each pair has `width` values.
 

@@ -1,7 +1,6 @@
 """Writes a network's closed form in SymPy and LaTeX."""
 
 import functools
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,17 +13,8 @@ from ...nn.linear import GPLinear
 from .columns import Array
 from .model import ExplainedModel
 from .neurons import layer_bias
-from .text import printable
+from .text import latex_text
 
-_LATEX_ESCAPES = {
-    **{character: "\\" + character for character in "#$%&_{}"},
-    "\\": r"\textbackslash{}",
-    "^": r"\textasciicircum{}",
-    "~": r"\textasciitilde{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-}
 _TERMS_PER_LINE = 2
 
 
@@ -34,7 +24,7 @@ class Formula:
 
     symbols: list[Any]  # the features, named as their columns
     scaled: dict[Any, Any]  # z: its expression in a feature. A bare network has none.
-    units: dict[Any, Any]  # u: its expression in z
+    units: dict[Any, Any]  # u: its expression in z, or in the u of the layer before
     outputs: dict[str, Any]  # an output's name: its expression in u
 
     def expression(self, output: str | int = 0) -> Any:
@@ -43,8 +33,10 @@ class Formula:
             output = list(self.outputs)[checks.integer("output", output, 0, len(self.outputs) - 1)]
         checks.option("output", output, self.outputs)
         with sympy.evaluate(False):
-            units = {unit: value.xreplace(self.scaled) for unit, value in self.units.items()}
-            return self.outputs[output].xreplace(units)
+            known = dict(self.scaled)
+            for unit, value in self.units.items():
+                known[unit] = value.xreplace(known)
+            return self.outputs[output].xreplace(known)
 
     def evaluate(self, rows: Any) -> Array:
         """Computes ``(rows, outputs)`` from the formula, for an array in the features' order."""
@@ -63,7 +55,7 @@ class Formula:
     def latex(self, digits: int = 7) -> str:
         """Returns an amsmath ``align*`` environment, with the curves rounded to `digits`."""
         digits = checks.integer("digits", digits, 1, 17)
-        names = {symbol: _latex_text(symbol.name) for symbol in self.symbols}
+        names = {symbol: latex_text(symbol.name) for symbol in self.symbols}
         names |= {step: f"{step.name[0]}_{{{step.name[2:]}}}" for step in self.scaled | self.units}
 
         def printed(expression: Any, digits: int) -> str:
@@ -82,7 +74,7 @@ class Formula:
         # A centre can be far larger than its range, so the scaling keeps its digits.
         equations = [f"{names[z]} &= {printed(value, 15)}" for z, value in self.scaled.items()]
         equations += [equation(names[unit], value) for unit, value in self.units.items()]
-        equations += [equation(_latex_text(name), value) for name, value in self.outputs.items()]
+        equations += [equation(latex_text(name), value) for name, value in self.outputs.items()]
         return "\\begin{align*}\n" + " \\\\\n".join(equations) + "\n\\end{align*}"
 
     def _repr_latex_(self) -> str:
@@ -105,12 +97,6 @@ def _in_numpy(operation: Any, count: int) -> Any:
     return sympy.lambdify(operands, operation(*operands), "numpy")
 
 
-def _latex_text(name: str) -> str:
-    name = re.sub(r"[\s\x00-\x1f]+", " ", printable(name))
-    escaped = "".join(_LATEX_ESCAPES.get(c, c) for c in name)
-    return rf"\text{{{escaped}}}"
-
-
 def closed_form(model: ExplainedModel) -> Formula:
     symbols = [sympy.Symbol(name, real=True) for name in model.feature_names]
     scaling, inputs, scaled = model.scaling, symbols, {}
@@ -119,13 +105,14 @@ def closed_form(model: ExplainedModel) -> Formula:
         inputs = [sympy.Dummy(f"z_{index + 1}") for index in range(len(symbols))]
         settings = zip(symbols, scaling.centre, scaling.half_range, scaling.limit, strict=True)
         scaled = {z: _scaled(*setting) for z, setting in zip(inputs, settings, strict=True)}
-    units = [sympy.Dummy(f"u_{index + 1}") for index in range(len(model.unit_names))]
-    return Formula(
-        symbols,
-        scaled,
-        dict(zip(units, _layer_sums(model.network.inner, inputs), strict=True)),
-        dict(zip(model.output_names, _layer_sums(model.network.outer, units), strict=True)),
-    )
+    *hidden, last = model.network.layers
+    units: dict[Any, Any] = {}
+    for layer in hidden:
+        sums = _layer_sums(layer, inputs)
+        inputs = [sympy.Dummy(f"u_{len(units) + index + 1}") for index in range(len(sums))]
+        units.update(zip(inputs, sums, strict=True))
+    outputs = dict(zip(model.output_names, _layer_sums(last, inputs), strict=True))
+    return Formula(symbols, scaled, units, outputs)
 
 
 def _float(value: float) -> Any:

@@ -1,9 +1,19 @@
 """Formats numbers and tables as text."""
 
 import math
+import re
 from collections.abc import Sequence
 
 Cells = list[list[str]]  # The first row is the header.
+_LATEX_ESCAPES = {
+    **{character: "\\" + character for character in "#$%&_{}"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
 
 
 def number(value: float, resolution: float = 0.0) -> str:
@@ -25,3 +35,14 @@ def text_table(cells: Sequence[Sequence[str]]) -> str:
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in cells
     )
+
+
+def latex_text(name: str) -> str:
+    name = re.sub(r"[\s\x00-\x1f]+", " ", printable(name))
+    escaped = "".join(_LATEX_ESCAPES.get(c, c) for c in name)
+    return rf"\text{{{escaped}}}"
+
+
+def layer_title(depth: int, count: int) -> str:
+    """Names a layer's curves. A network of two layers has the paper's names for them."""
+    return ("Inner curves", "Outer curves")[depth] if count == 2 else f"Curves of layer {depth + 1}"

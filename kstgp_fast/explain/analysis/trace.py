@@ -1,12 +1,39 @@
 """Follows one row through every neuron."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .columns import Array
 from .model import ExplainedModel
 from .neurons import layer_bias, neuron_values
-from .text import Cells, number, printable, text_table
+from .text import Cells, layer_title, number, printable, text_table
+
+
+class LayerTrace(NamedTuple):
+    """Holds one layer's part of a trace: ``values.sum(1) + bias == sums``."""
+
+    input_names: list[str]
+    output_names: list[str]
+    inputs: Array  # (inputs,), which for the first layer is the row in the user's units
+    values: Array  # (outputs, inputs)
+    bias: Array  # (outputs,)
+    sums: Array  # (outputs,)
+
+
+def _cells(layer: LayerTrace, depth: int, count: int) -> Cells:
+    is_last = depth == count - 1
+    labels = [
+        f"{name} at {number(value)}" if depth else f"{name} = {value:.10g}"
+        for name, value in zip(layer.input_names, layer.inputs, strict=True)
+    ]
+    lines = [
+        [label, *map(number, parts)] for label, parts in zip(labels, layer.values.T, strict=True)
+    ]
+    sizes = abs(layer.values).max(1) * is_last  # A large bias must not hide the curves' part.
+    if layer.bias.any():
+        lines.append(["bias", *map(number, layer.bias, sizes)])
+    total = ["sum" if is_last else "sum: the unit's input", *map(number, layer.sums, sizes)]
+    return [[layer_title(depth, count).lower(), *layer.output_names], *lines, total]
 
 
 @dataclass(frozen=True)
@@ -14,7 +41,8 @@ class Trace:
     """Holds the value of every neuron for one row.
 
     ``inner.sum(1) + inner_bias == unit_inputs``, and ``outer.sum(1) + bias == score``. The
-    features' values do not add up to the score, since the outer curves lie between.
+    features' values do not add up to the score, since the outer curves lie between. `inner` is
+    the first layer and `outer` the last, and `layers` has them all.
     """
 
     feature_names: list[str]
@@ -28,52 +56,57 @@ class Trace:
     bias: Array  # (outputs,)
     score: Array  # (outputs,)
     label: Any  # a classifier's prediction, or None
+    _layers: tuple[LayerTrace, ...] = ()  # Released pickles lack it, and have two layers.
+
+    @property
+    def layers(self) -> tuple[LayerTrace, ...]:
+        features, units, outputs = self.feature_names, self.unit_names, self.output_names
+        return self._layers or (
+            LayerTrace(features, units, self.row, self.inner, self.inner_bias, self.unit_inputs),
+            LayerTrace(units, outputs, self.unit_inputs, self.outer, self.bias, self.score),
+        )
+
+    def tables(self) -> list[Cells]:
+        return [_cells(layer, depth, len(self.layers)) for depth, layer in enumerate(self.layers)]
 
     def inner_cells(self) -> Cells:
-        lines = [
-            [f"{name} = {value:.10g}", *map(number, parts)]
-            for name, value, parts in zip(self.feature_names, self.row, self.inner.T, strict=True)
-        ]
-        if self.inner_bias.any():
-            lines.append(["bias", *map(number, self.inner_bias)])
-        total = ["sum: the unit's input", *map(number, self.unit_inputs)]
-        return [["inner curves", *self.unit_names], *lines, total]
+        return self.tables()[0]
 
     def outer_cells(self) -> Cells:
-        lines = [
-            [f"{name} at {number(value)}", *map(number, parts)]
-            for name, value, parts in zip(
-                self.unit_names, self.unit_inputs, self.outer.T, strict=True
-            )
-        ]
-        sizes = abs(self.outer).max(1)  # A large bias must not hide the curves' part.
-        if self.bias.any():
-            lines.append(["bias", *map(number, self.bias, sizes)])
-        total = ["sum", *map(number, self.score, sizes)]
-        return [["outer curves", *self.output_names], *lines, total]
+        return self.tables()[-1]
 
     def __str__(self) -> str:
-        text = f"{text_table(self.inner_cells())}\n\n{text_table(self.outer_cells())}"
+        text = "\n\n".join(map(text_table, self.tables()))
         if self.label is None:
             return text
         return f"{text}\n\npredicted class: {printable(str(self.label))}"
 
 
 def trace_row(model: ExplainedModel, row: Array) -> Trace:
-    inner, outer = model.network.inner, model.network.outer
-    inputs = model.inputs(row[None])
-    units = inner(inputs)
-    scores, classes = outer(units).numpy(), model.classes
+    names, inputs = model.level_names, model.layer_inputs(row[None])
+    layers = tuple(
+        LayerTrace(
+            names[depth],
+            names[depth + 1],
+            x[0].numpy() if depth else row,
+            neuron_values(layer, x)[0].numpy(),
+            layer_bias(layer).numpy().copy(),
+            layer(x)[0].numpy(),
+        )
+        for depth, (layer, x) in enumerate(zip(model.network.layers, inputs, strict=True))
+    )
+    first, last, classes = layers[0], layers[-1], model.classes
     return Trace(
         model.feature_names,
-        model.unit_names,
+        first.output_names,
         model.output_names,
         row=row,
-        inner=neuron_values(inner, inputs)[0].numpy(),
-        inner_bias=layer_bias(inner).numpy().copy(),
-        unit_inputs=units[0].numpy(),
-        outer=neuron_values(outer, units)[0].numpy(),
-        bias=layer_bias(outer).numpy().copy(),
-        score=scores[0],
-        label=None if classes is None else classes[model.class_indices(scores)[0]],
+        inner=first.values,
+        inner_bias=first.bias,
+        unit_inputs=first.sums,
+        outer=last.values,
+        bias=last.bias,
+        score=last.sums,
+        label=None if classes is None else classes[model.class_indices(last.sums[None])[0]],
+        _layers=layers,
     )

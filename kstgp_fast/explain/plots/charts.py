@@ -24,9 +24,9 @@ def draw_importance(
     slots = min(max(len(features.names), len(units.names)), max_bars)
     parts = (
         (features, "Features", "share of the effect on the score"),
-        (units, "Units", "share of the outer curves' ranges"),
-    )
-    panels = _panels(figure, 2, 10, 1.1 + 0.28 * slots)
+        (units, "Units", "share of the units' ranges"),
+    )[: 2 if units.names else 1]
+    panels = _panels(figure, len(parts), 10, 1.1 + 0.28 * slots)
     for axes, (importance, title, meaning) in zip(panels, parts, strict=True):
         shown = importance.order[:max_bars]
         percents = 100 * importance.shares[shown]
@@ -83,6 +83,34 @@ def draw_tradeoff(
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.set_title("The mean and the range over the folds", loc="left", fontsize=10, color=GREY)
     _legend_below(figure, axes)
+    return figure
+
+
+def draw_formula(
+    figure: Figure,
+    title: str,
+    targets: Array,
+    predicted: Array,
+    front: list[tuple[int, float]],
+    best: tuple[int, float],
+) -> Figure:
+    """Draws a formula's predictions, and each candidate's length and relative error."""
+    rows, candidates = _panels(figure, 2, 9, 3.8)
+    figure.suptitle(fit_label(title, 90, 2), fontsize=11, **VERBATIM)
+    rows.axline((targets[0], targets[0]), slope=1, color=GREY, linewidth=0.8)
+    rows.plot(predicted, targets, ".", color=BLUE, markersize=4, alpha=0.6)
+    rows.set(xlabel="the best candidate", ylabel="y")
+    rows.set_title("Held-out rows", loc="left", fontsize=10)
+    # An error of zero has no place on a logarithmic axis.
+    lengths, errors = zip(*((length, max(error, 1e-16)) for length, error in front), strict=True)
+    candidates.plot(lengths, errors, "o-", color=BLUE, drawstyle="steps-post")
+    candidates.plot(
+        best[0], max(best[1], 1e-16), "o", color=ORANGE, markersize=10, label="the best"
+    )
+    candidates.set(xlabel="length (nodes)", ylabel="held-out error / sd of y", yscale="log")
+    candidates.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    candidates.set_title("Candidates", loc="left", fontsize=10)
+    candidates.legend(frameon=False, fontsize=9)
     return figure
 
 

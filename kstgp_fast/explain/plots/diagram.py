@@ -1,5 +1,6 @@
 """Draws the network with its curves in place, as a row of panels for each unit."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,10 @@ from matplotlib.patches import FancyArrowPatch, Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ..analysis.columns import Array
-from ..analysis.curves import Curves, LayerCurves
+from ..analysis.curves import LayerCurves
 from ..analysis.importance import Importance
 from ..analysis.model import ExplainedModel
-from ..analysis.text import number
+from ..analysis.text import layer_title, number
 from ..analysis.trace import Trace
 from .style import BLUE, GREEN, GREY, INK, PALE, RED, VERBATIM, fit_label, style_axes
 
@@ -38,27 +39,36 @@ class Scene:
     """Holds the results of the analyses that the diagram shows."""
 
     model: ExplainedModel
-    curves: Curves
+    curves: tuple[LayerCurves, ...]
     traces: list[Trace]
     output: int
     features: Importance
     units: Importance
-    shown_features: list[int]
-    shown_units: list[int]
+    shown: list[list[int]]  # for each layer, the inputs that are drawn
+
+    @property
+    def resolution(self) -> float:
+        """A difference of the score that its digits must show."""
+        return float((self.units if self.units.names else self.features).values.max())
 
     def omissions(self) -> str:
         """Returns a sentence on what the figure leaves out, or "" if it shows everything."""
         parts = [
-            f"the {len(shown)} most important of {len(whole.names)} {kind}"
+            f"the {shown} most important of {len(whole.names)} {kind}"
             for shown, whole, kind in (
-                (self.shown_features, self.features, "features"),
-                (self.shown_units, self.units, "units"),
+                (len(self.shown[0]), self.features, "features"),
+                (sum(map(len, self.shown[1:])), self.units, "units"),
             )
-            if len(shown) < len(whole.names)
+            if shown < len(whole.names)
         ]
         if len(self.model.output_names) > 1:
             parts.append(f"1 of {len(self.model.output_names)} outputs")
         return f"Shown: {', '.join(parts)}. Sums include the rest." if parts else ""
+
+    def drawn_curves(self) -> list[tuple[int, int, int]]:
+        """Returns the layer, the output and the input of each curve in the figure."""
+        levels = enumerate(itertools.pairwise([*self.shown, [self.output]]))
+        return [(d, o, i) for d, (inputs, outputs) in levels for o in outputs for i in inputs]
 
 
 class _Sheet:
@@ -93,66 +103,88 @@ class _Sheet:
 
 
 def draw_network(figure: Figure, scene: Scene) -> Figure:
-    model, columns, rows = scene.model, len(scene.shown_features), len(scene.shown_units)
-    inner_width = columns * (_WIDTH + _PLUS) - _PLUS
-    width = _LEFT + inner_width + 2 * (_ARROW + _WIDTH) + _RIGHT
-    body = rows * (_HEIGHT + _ROW_GAP) - _ROW_GAP
+    """Draws each layer but the last as a grid, and the last as a column beside its units' rows."""
+    model, count = scene.model, len(scene.shown)
+    grids = [len(inputs) * (_WIDTH + _PLUS) - _PLUS for inputs in scene.shown[:-1]]
+    gaps = [_ARROW + _LEFT / 2] * (count - 2) + [_ARROW] * (count > 1)
+    width = _LEFT + sum(grids) + sum(gaps) + _ARROW + 2 * _WIDTH + _RIGHT
+    body = max(map(len, scene.shown[count > 1 :])) * (_HEIGHT + _ROW_GAP) - _ROW_GAP
     sheet = _Sheet(figure, max(width, _LEAST_WIDTH), _TOP + body + _BOTTOM)
-    left = _LEFT + (sheet.width - width) / 2
-    outer_left = left + inner_width + _ARROW
-    score_left, middle = outer_left + _WIDTH + _ARROW, _TOP + body / 2
-    junction = outer_left + _WIDTH + _ARROW / 2
+    left, middle = _LEFT + (sheet.width - width) / 2, _TOP + body / 2
+    data = [model.data, *(x.numpy() for x in model.layer_inputs(model.data)[1:])]
+    for depth, (grid, gap) in enumerate(zip(grids, gaps, strict=True)):
+        sheet.text(left + grid / 2, 0.2, layer_title(depth, count), 11, weight="bold")
+        _draw_grid(sheet, scene, depth, data[depth], left, grid)
+        left += grid + gap
+    sheet.text(left + _WIDTH / 2, 0.2, layer_title(count - 1, count), 11, weight="bold")
+    _draw_last_layer(sheet, scene, data[-1], left, middle)
 
-    sheet.text(left + inner_width / 2, 0.2, "Inner curves", 11, weight="bold")
-    sheet.text(outer_left + _WIDTH / 2, 0.2, "Outer curves", 11, weight="bold")
-    sheet.text(score_left + _WIDTH / 2, 0.2, "Score", 11, weight="bold")
-    for column, feature in enumerate(scene.shown_features):
-        centre = left + column * (_WIDTH + _PLUS) + _WIDTH / 2
-        sheet.text(centre, _TOP - 0.3, fit_label(model.feature_names[feature], 18, 2), va="bottom")
-        share = f"importance {scene.features.shares[feature]:.1%}"
-        sheet.text(centre, _TOP - 0.17, share, 8, color=GREY)
-
-    unit_inputs = model.network.inner(model.inputs(model.data)).numpy()
-    outer = scene.curves.outer
-    span = max(np.ptp(_extent(outer, scene.output, [unit])) for unit in scene.shown_units)
-    for row, unit in enumerate(scene.shown_units):
-        top = _TOP + row * (_HEIGHT + _ROW_GAP)
-        level = top + _HEIGHT / 2
-        sheet.text(left - 0.8, level, model.unit_names[unit], 10, rotation=90, weight="bold")
-        _draw_inner_row(sheet, scene, unit, left, top)
-        sheet.arrow((left + inner_width + 0.1, level), (outer_left - 0.62, level))
-        sheet.text(left + inner_width + 0.32, level - 0.14, "sum", 8, color=GREY)
-
-        axes = sheet.panel(outer_left, top)
-        marks = [(t.unit_inputs[unit], t.outer[scene.output, unit]) for t in scene.traces]
-        centre = sum(_extent(outer, scene.output, [unit])) / 2
-        limits = centre - span / 2, centre + span / 2
-        _draw_curve(axes, outer, scene.output, unit, unit_inputs[:, unit], marks, limits)
-        caption = f"range {number(scene.units.values[unit])}"
-        sheet.text(outer_left + _WIDTH / 2, top - 0.17, caption, 8, color=GREY)
-        sheet.arrow((outer_left + _WIDTH + 0.1, level), (junction, level), "-")
-        sheet.arrow((junction, level), (junction, middle), "-")
-    sheet.arrow((junction, middle), (score_left - 0.1, middle))
-
-    _draw_scores(sheet.panel(score_left, middle - _HEIGHT / 2), scene)
+    left += _WIDTH + _ARROW
+    sheet.text(left + _WIDTH / 2, 0.2, "Score", 11, weight="bold")
+    _draw_scores(sheet.panel(left, middle - _HEIGHT / 2), scene)
     name = fit_label(model.output_names[scene.output], 21, 2)
-    sheet.text(score_left + _WIDTH / 2, middle - _HEIGHT / 2 - 0.1, name, va="bottom")
+    sheet.text(left + _WIDTH / 2, middle - _HEIGHT / 2 - 0.1, name, va="bottom")
     _draw_legend(sheet, scene)
     return figure
 
 
-def _draw_inner_row(sheet: _Sheet, scene: Scene, unit: int, left: float, top: float) -> None:
-    """Draws a unit's inner curves on one vertical scale, so that a useless feature looks flat."""
-    inner = scene.curves.inner
-    limits = _extent(inner, unit, scene.shown_features)
-    for column, feature in enumerate(scene.shown_features):
-        x = left + column * (_WIDTH + _PLUS)
-        axes, data = sheet.panel(x, top), scene.model.data[:, feature]
-        marks = [(trace.row[feature], trace.inner[unit, feature]) for trace in scene.traces]
-        _draw_curve(axes, inner, unit, feature, data, marks, limits)
-        if column:
-            axes.tick_params(labelleft=False)
-            sheet.text(x - _PLUS / 2 - 0.01, top + _HEIGHT / 2, "+", 12, color=GREY)
+def _marks(scene: Scene, depth: int, output: int, index: int) -> list[tuple[float, float]]:
+    layers = (trace.layers[depth] for trace in scene.traces)
+    return [(layer.inputs[index], layer.values[output, index]) for layer in layers]
+
+
+def _caption(scene: Scene, depth: int, index: int) -> str:
+    if depth == 0:
+        return f"importance {scene.features.shares[index]:.1%}"
+    return f"range {number(scene.units.values[scene.model.unit_slices[depth - 1]][index])}"
+
+
+def _draw_grid(
+    sheet: _Sheet, scene: Scene, depth: int, data: Array, left: float, width: float
+) -> None:
+    """Draws a row for each unit, on one vertical scale so that a useless input looks flat."""
+    layer, inputs = scene.curves[depth], scene.shown[depth]
+    for column, index in enumerate(inputs):
+        centre = left + column * (_WIDTH + _PLUS) + _WIDTH / 2
+        sheet.text(centre, _TOP - 0.3, fit_label(layer.input_names[index], 18, 2), va="bottom")
+        sheet.text(centre, _TOP - 0.17, _caption(scene, depth, index), 8, color=GREY)
+    for row, unit in enumerate(scene.shown[depth + 1]):
+        top = _TOP + row * (_HEIGHT + _ROW_GAP)
+        level, limits = top + _HEIGHT / 2, _extent(layer, unit, inputs)
+        sheet.text(left - 0.8, level, layer.output_names[unit], 10, rotation=90, weight="bold")
+        for column, index in enumerate(inputs):
+            x = left + column * (_WIDTH + _PLUS)
+            axes, marks = sheet.panel(x, top), _marks(scene, depth, unit, index)
+            _draw_curve(axes, layer, unit, index, data[:, index], marks, limits)
+            if column:
+                axes.tick_params(labelleft=False)
+                sheet.text(x - _PLUS / 2 - 0.01, level, "+", 12, color=GREY)
+        sheet.arrow((left + width + 0.1, level), (left + width + _ARROW - 0.62, level))
+        sheet.text(left + width + 0.32, level - 0.14, "sum", 8, color=GREY)
+
+
+def _draw_last_layer(sheet: _Sheet, scene: Scene, data: Array, left: float, middle: float) -> None:
+    """Draws the curves of one output, each over an equal vertical range, and joins them."""
+    depth, layer, inputs = len(scene.shown) - 1, scene.curves[-1], scene.shown[-1]
+    span = max(np.ptp(_extent(layer, scene.output, [index])) for index in inputs)
+    junction = left + _WIDTH + _ARROW / 2
+    for row, index in enumerate(inputs):
+        top = _TOP + row * (_HEIGHT + _ROW_GAP)
+        level, centre = top + _HEIGHT / 2, sum(_extent(layer, scene.output, [index])) / 2
+        marks, limits = (
+            _marks(scene, depth, scene.output, index),
+            (centre - span / 2, centre + span / 2),
+        )
+        _draw_curve(
+            sheet.panel(left, top), layer, scene.output, index, data[:, index], marks, limits
+        )
+        sheet.text(left + _WIDTH / 2, top - 0.17, _caption(scene, depth, index), 8, color=GREY)
+        if depth == 0:
+            name = fit_label(layer.input_names[index], 18)
+            sheet.text(left - 0.8, level, name, rotation=90)
+        sheet.arrow((left + _WIDTH + 0.1, level), (junction, level), "-")
+        sheet.arrow((junction, level), (junction, middle), "-")
+    sheet.arrow((junction, middle), (left + _WIDTH + _ARROW - 0.1, middle))
 
 
 def _extent(layer: LayerCurves, output: int, inputs: list[int]) -> tuple[float, float]:
@@ -244,7 +276,7 @@ def _draw_legend(sheet: _Sheet, scene: Scene) -> None:
     ]
     traced = []
     for letter, trace, style in zip("AB", scene.traces, _MARKS, strict=False):
-        label = f"row {letter}: score {number(trace.score[scene.output], scene.units.values.max())}"
+        label = f"row {letter}: score {number(trace.score[scene.output], scene.resolution)}"
         if trace.label is not None:
             label += f", class {fit_label(str(trace.label), 24)}"
         traced.append(Line2D([], [], linestyle="none", label=label, **style))

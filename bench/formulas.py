@@ -1,0 +1,194 @@
+"""The figures of docs/formulas.md, on one core.
+
+python -m bench.formulas precision               kg.fit on two functions, seed by seed, beside pykan
+python -m bench.formulas equations PATH          find_formula on each equation of a file
+    [--noise 0.01] [--useless 2] [--only NAME ...]
+
+The file has the columns name, formula and variables, with each variable as name:low:high.
+bench/equations.csv is one. The docs' main figures are for the AI Feynman equations in this form.
+"""
+
+import argparse
+import contextlib
+import csv
+import importlib.util
+import io
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from scipy import optimize
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+import kstgp_fast as kg
+from kstgp_fast.explain.recovery.expressions import evaluated, node_count
+
+ROWS, MATCH, GOAL = 1000, 1e-6, 1e-7
+FUNCTIONS = {
+    "exp(sin(pi a) + b^2)": (lambda a, b: torch.exp(torch.sin(torch.pi * a) + b**2), -1, 1),
+    "a b": (lambda a, b: a * b, 1, 3),
+}
+Model = Callable[[Tensor], Tensor]
+
+
+def fit_ours(x: Tensor, y: Tensor, seed: int) -> Model:
+    network = kg.GPNetwork([2, 1, 1], dtype=torch.float64)
+    kg.fit(network, x, y)
+    return network
+
+
+def fit_pykan(x: Tensor, y: Tensor, seed: int) -> Model:
+    """Trains pykan's network of the same widths by L-BFGS, on finer and finer grids."""
+    from kan import KAN
+
+    torch.set_default_dtype(torch.float64)
+    rows = {"train_input": x, "train_label": y[:, None]}
+    rows |= {"test_input": x[:10], "test_label": y[:10, None]}
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        model = KAN([2, 1, 1], grid=3, k=3, seed=seed, auto_save=False, symbolic_enabled=False)
+        for grid in (3, 5, 10, 20, 50):
+            if grid > 3:
+                model = model.refine(grid)
+            model.fit(rows, opt="LBFGS", steps=30)
+    torch.set_default_dtype(torch.float32)
+    return model
+
+
+def precision(seeds: int, peer_seeds: int) -> None:
+    """The inner rows keep 5% from each side of the box, so that training rows surround them."""
+    contenders = {"kg.fit": (fit_ours, seeds), "pykan": (fit_pykan, peer_seeds)}
+    if not importlib.util.find_spec("kan"):
+        print("pykan is not run: pip install 'kstgp_fast[bench]'")
+        del contenders["pykan"]
+    for name, (function, low, high) in FUNCTIONS.items():
+        for label, (train, count) in contenders.items():
+            records = []
+            for seed in range(count):
+                torch.manual_seed(seed)
+                draws = torch.rand(3, 2 * ROWS, 2, dtype=torch.float64)
+                draws[1] = 0.05 + 0.9 * draws[1]
+                x, *tests = low + (high - low) * draws
+                start = time.process_time()
+                model = train(x, function(*x.T), seed)
+                seconds = time.process_time() - start
+                with torch.no_grad():
+                    errors = [(model(t)[:, 0] - function(*t.T)).square().mean() for t in tests]
+                records.append([*(float(error.sqrt()) for error in errors), seconds])
+            if records:
+                inner, box, times = np.transpose(records)
+                summaries = [
+                    f"median {np.median(e):.0e}, worst {e.max():.0e}, "
+                    f"{sum(e < GOAL)} under {GOAL:g}"
+                    for e in (inner, box)
+                ]
+                print(
+                    f"{name}, {label}, {count} seeds. Inner rows: {summaries[0]}. Whole box: "
+                    f"{summaries[1]}. CPU s: median {np.median(times):.1f}, most {times.max():.1f}",
+                    flush=True,
+                )
+
+
+def mismatch(found: Any, truth: Any, symbols: list[Any], x: np.ndarray) -> float:
+    """Returns the largest error where the truth is defined, relative to it or to its median."""
+    got, want = (evaluated(expression, symbols, x) for expression in (found, truth))
+    got, want = got[np.isfinite(want)], want[np.isfinite(want)]
+    errors = abs(got - want) / np.maximum(abs(want), np.median(abs(want)))
+    return float(np.nan_to_num(errors, nan=np.inf).max())
+
+
+def with_true_constants(found: Any, truth: Any, symbols: list[Any], x: np.ndarray) -> Any:
+    """Refits the constants that were left as decimals, on rows without noise."""
+    constants = sorted(found.atoms(sympy.Float))
+    if not constants:
+        return found
+    unknowns = [sympy.Dummy() for _ in constants]
+    free = found.xreplace(dict(zip(constants, unknowns, strict=True)))
+    function, want = sympy.lambdify([unknowns, symbols], free), evaluated(truth, symbols, x)
+    with np.errstate(all="ignore"):
+        values = optimize.leastsq(
+            lambda c: np.nan_to_num(function(c, x) - want),
+            np.array(constants, float),
+            full_output=True,
+        )[0]
+    return free.xreplace(dict(zip(unknowns, map(sympy.Float, values), strict=True)))
+
+
+def judge(equation: dict[str, str], args: argparse.Namespace) -> tuple[str, float]:
+    variables = [variable.split(":") for variable in equation["variables"].split()]
+    variables += [[f"useless{index}", "1", "5"] for index in range(args.useless)]
+    names, symbols = [v[0] for v in variables], [sympy.Symbol(v[0]) for v in variables]
+    known = {"arcsin": sympy.asin, "ln": sympy.log, **dict(zip(names, symbols, strict=True))}
+    truth = sympy.sympify(equation["formula"], known)
+    low, high = np.array([v[1:] for v in variables], dtype=float).T
+    generator = np.random.default_rng(args.seed)
+    x, inside = generator.uniform(low, high, (2, ROWS, len(names)))
+    # These rows reach half the range beyond each end, but a positive variable stays positive.
+    reach = (high - low) / 2
+    start = np.where(low >= 0, np.maximum(low - reach, low / 2), low - reach)
+    new = np.vstack([inside, generator.uniform(start, high + reach, (ROWS, len(names)))]).T
+    y = evaluated(truth, symbols, x.T)
+    y += args.noise * y.std() * generator.normal(size=ROWS)
+
+    began = time.process_time()
+    result = kg.explain.find_formula(
+        x, y, feature_names=names, random_state=args.seed, max_steps=args.steps
+    )
+    seconds, found = time.process_time() - began, result.expression
+    if not result.found:
+        outcome = "not found"
+    elif mismatch(found, truth, symbols, new) < MATCH:
+        outcome = "recovered" if node_count(found) <= 2 * node_count(truth) else "right but long"
+    elif (
+        args.noise
+        and mismatch(with_true_constants(found, truth, symbols, x.T), truth, symbols, new) < MATCH
+    ):
+        outcome = "right form"
+    else:
+        outcome = "WRONG"
+    shown = found if result.found else f"{result.message} Best: {result.best.expression}"
+    print(f"{equation['name']:12} {outcome:14} {seconds:5.1f} s  {shown}", flush=True)
+    return outcome, seconds
+
+
+def equations(args: argparse.Namespace) -> None:
+    with args.path.open() as file:
+        chosen = [
+            row for row in csv.DictReader(file) if row["name"] in (args.only or [row["name"]])
+        ]
+    outcomes, times = zip(*(judge(equation, args) for equation in chosen), strict=True)
+    counts = Counter({"recovered": 0, "WRONG": 0})
+    counts.update(outcomes)
+    print(f"Of {len(chosen)}:", ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
+    print(f"CPU s: median {np.median(times):.1f}, most {max(times):.1f}, in all {sum(times):.0f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("study", choices=("precision", "equations"))
+    parser.add_argument(
+        "path", nargs="?", type=Path, default=Path(__file__).parent / "equations.csv"
+    )
+    parser.add_argument("--noise", type=float, default=0.0, help="its sd, as a share of y's")
+    parser.add_argument("--useless", type=int, default=0, help="columns of random numbers to add")
+    parser.add_argument("--only", nargs="+", help="the names of the equations to run")
+    parser.add_argument("--steps", type=int, default=32, help="find_formula's max_steps")
+    parser.add_argument("--seed", type=int, default=0, help="of the equations' rows and search")
+    parser.add_argument("--seeds", type=int, default=10, help="for the precision of kg.fit")
+    parser.add_argument("--peer-seeds", type=int, default=3, help="for that of pykan")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        if args.study == "precision":
+            precision(args.seeds, args.peer_seeds)
+        else:
+            equations(args)
+
+
+if __name__ == "__main__":
+    main()

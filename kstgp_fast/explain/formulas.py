@@ -1,0 +1,266 @@
+"""`find_formula` goes from a table to a short formula. Its result says how far to trust it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from .._core import checks
+from .._core.extras import require
+from ..edit.progress import progress_bar
+from .analysis.columns import Array, check_columns, checked_names, column_names
+from .analysis.text import latex_text, number, printable, text_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_COLUMNS = 50
+_LARGEST = 1e60  # The fits square these values and their reciprocals, and multiply such squares.
+
+
+def _numbers(table: Any, names: Sequence[str] | None = None) -> Array:
+    if isinstance(table, Tensor):
+        table = table.detach().cpu()
+        table = (table.double() if table.is_floating_point() else table).numpy()
+    if np.ndim(table) == 1:
+        table = table.to_frame() if hasattr(table, "to_frame") else np.asarray(table)[:, None]
+    if np.ndim(table) != 2 or not np.shape(table)[1]:
+        raise ValueError(f"expected a dense table of rows and columns; got shape {np.shape(table)}")
+    check_columns(table, names)
+    return np.array(table, dtype=np.float64)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One formula with its error on the held-out rows."""
+
+    expression: Any  # SymPy
+    symbols: list[Any] = field(repr=False)  # one for each column, whether it is used or not
+    error: float  # the root mean square, in y's units
+    relative_error: float  # that, as a share of y's sd
+    length: int  # the number of nodes of the expression
+    # A DataFrame's columns are found by these names, whatever the symbols are called.
+    _columns: list[str] | None = field(repr=False)
+
+    def predict(self, X: Any) -> Array:
+        """Computes the formula for each row. It is NaN where the formula is not defined."""
+        from .recovery.expressions import evaluated
+
+        names, given = [symbol.name for symbol in self.symbols], column_names(X)
+        used = [i for i, s in enumerate(self.symbols) if s in self.expression.free_symbols]
+        if given is not None and used and (self._columns or set(names) <= set(given)):
+            wanted = names if {names[i] for i in used} <= set(given) else self._columns or names
+            for name in (wanted[i] for i in used):
+                if given.count(name) != 1:
+                    raise ValueError(f"expected one column named {name!r}; got {given.count(name)}")
+            picks = [given.index(wanted[i]) for i in used]
+            rows = _numbers(X.iloc[:, picks] if hasattr(X, "iloc") else np.asarray(X)[:, picks])
+            return evaluated(self.expression, [self.symbols[i] for i in used], rows.T)
+        rows = _numbers(X, names)
+        if rows.shape[1] != len(names):
+            raise ValueError(f"X must have shape (rows, {len(names)}); got {tuple(np.shape(X))}")
+        return evaluated(self.expression, self.symbols, rows.T)
+
+    def latex(self) -> str:
+        """Returns the formula in LaTeX. A name that is not a plain symbol is set as text."""
+        import sympy
+
+        odd = (s for s in self.symbols if not re.fullmatch(r"[A-Za-z]+_?[A-Za-z0-9]*", s.name))
+        return str(sympy.latex(self.expression, symbol_names={s: latex_text(s.name) for s in odd}))
+
+
+@dataclass(frozen=True)
+class FormulaResult:
+    """The result of `find_formula`. `expression` is None unless a formula was `found`."""
+
+    found: bool
+    exact: bool  # whether only rounding errors are left
+    message: str
+    best: Candidate  # It is no more than an approximation unless it was `found`.
+    candidates: list[Candidate]  # the front of held-out error against length, shortest first
+    timed_out: bool  # If so, another run may get further or less far.
+    _held_out: tuple[Array, Array] = field(repr=False)  # the targets and the best's predictions
+
+    @property
+    def expression(self) -> Any:
+        return self.best.expression if self.found else None
+
+    @property
+    def symbols(self) -> list[Any]:
+        return self.best.symbols
+
+    @property
+    def error(self) -> float:
+        """The best candidate's root mean square error on the held-out rows."""
+        return self.best.error
+
+    def _formula(self) -> Candidate:
+        if not self.found:
+            raise ValueError(f"{self.message} Use .best or .candidates for an approximation.")
+        return self.best
+
+    def predict(self, X: Any) -> Array:
+        """Computes the formula for each row, or raises if none was found."""
+        return self._formula().predict(X)
+
+    def latex(self) -> str:
+        """Returns the formula in LaTeX, or raises if none was found."""
+        return self._formula().latex()
+
+    def plot(self) -> "Figure":
+        """Draws the held-out rows against the best candidate, and the front of error and length."""
+        require("drawing", "matplotlib")
+        from .plots import charts, style
+
+        front = [(each.length, each.relative_error) for each in self.candidates]
+        title = str(self.expression) if self.found else "No formula was found"
+        best = self.best.length, self.best.relative_error
+        return charts.draw_formula(style.pyplot_figure(), title, *self._held_out, front, best)
+
+    def __str__(self) -> str:
+        cells = [["length", "held-out error"]]
+        cells += [[str(each.length), number(each.error)] for each in self.candidates]
+        texts = ["candidate", *(printable(str(each.expression)) for each in self.candidates)]
+        lines = zip(text_table(cells).split("\n"), texts, strict=True)
+        return "\n".join([self.message, *(f"{line}  {text}" for line, text in lines)])
+
+
+def _checked_table(X: Any, y: Any, feature_names: Any) -> tuple[Array, Array, list[str]]:
+    x = _numbers(X, None if isinstance(feature_names, str) else feature_names)
+    if feature_names is None:
+        feature_names = column_names(X) or [f"x{index}" for index in range(x.shape[1])]
+    names = checked_names("feature names", feature_names, x.shape[1], "X")
+    if np.shape(y) not in ((len(x),), (len(x), 1)):
+        raise ValueError(f"y must have shape ({len(x)},), as X has rows; got {tuple(np.shape(y))}")
+    targets = _numbers(y if isinstance(y, Tensor) else np.asarray(y), ["y"])[:, 0]
+    if x.shape[1] > _MOST_COLUMNS:
+        raise ValueError(
+            f"X may have {_MOST_COLUMNS} columns; got {x.shape[1]}. Select some first."
+        )
+    for name, size in zip([*names, "y"], abs(np.c_[x, targets]).max(0, initial=0), strict=True):
+        if size and not 1 / _LARGEST < size < _LARGEST:
+            raise ValueError(f"column {name!r} reaches {size:g}; scale it to within 1e-60 to 1e60")
+    return x, targets, names
+
+
+def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
+    """Keeps the best, and each other candidate that no shorter one matches."""
+    kept: list[Candidate] = []
+    for each in sorted(
+        [best, *others], key=lambda each: (each.length, each is not best, each.error)
+    ):
+        if each is best or each.error < (0.99 * kept[-1].error if kept else np.inf):
+            kept.append(each)
+    return kept
+
+
+def find_formula(
+    X: Any,
+    y: Any,
+    *,
+    feature_names: Sequence[str] | None = None,
+    random_state: int | np.random.Generator | None = None,
+    tolerance: float = 0.25,
+    approximate: bool = False,
+    time_limit: float = 60.0,
+    max_steps: int = 32,
+    progress: bool = False,
+) -> FormulaResult:
+    """Searches for a short formula that gives y from the columns of X.
+
+    It fits small networks, drops the columns that they do not need, and names their curves. It then
+    refits and rounds all constants, and extends the formulas where their residuals ask for it. A
+    formula counts as found if it is exact, or if it leaves only noise and has no close rival.
+
+    Args:
+        X: an array, tensor or DataFrame of at least 8 different rows and at most 50 columns.
+        y: one number for each row.
+        feature_names: the names of the symbols. By default they are the DataFrame's, or x0, x1, ...
+        random_state: a seed or a NumPy generator. With a seed the result is repeatable, unless the
+            time limit ends the search.
+        tolerance: the largest held-out error of a found formula, as a share of y's sd.
+        approximate: whether a formula within `tolerance` counts as found, though it may not be the
+            true one. The search then ends once it has a short one.
+        time_limit: in seconds.
+        max_steps: the most formulas to extend. Each takes about a second.
+        progress: whether to show a progress bar, which needs tqdm.
+
+    Returns:
+        A result with `found`, the SymPy `expression`, its held-out `error`, `predict`, `latex`,
+        `plot` and the other `candidates`. If nothing fits, `expression` is None and `message` says
+        why.
+
+    Example:
+        >>> X = np.random.default_rng(0).uniform(1, 3, (200, 2))
+        >>> kg.explain.find_formula(X, X[:, 0] * X[:, 1] ** 2, feature_names=["m", "v"]).expression
+        m*v**2
+    """
+    require("find_formula", "scipy", "sympy")
+    import sympy
+
+    from .recovery import expressions, outcome
+
+    x, targets, names = _checked_table(X, y, feature_names)
+    tolerance = checks.real("tolerance", tolerance, least=0)
+    if checks.real("time_limit", time_limit) <= 0:
+        raise ValueError(f"time_limit must be positive; got {time_limit}")
+    max_steps = checks.integer("max_steps", max_steps, least=0)
+    if random_state is not None and not isinstance(random_state, np.random.Generator):
+        checks.integer("random_state", random_state, least=0)
+    symbols = [sympy.Symbol(name) for name in names]
+    with progress_bar(progress, "searching", max_steps, "step") as advance:
+        found = outcome.recover(
+            x,
+            targets,
+            symbols,
+            np.random.default_rng(random_state),
+            tolerance=tolerance,
+            approximate=bool(approximate),
+            time_limit=time_limit,
+            max_steps=max_steps,
+            advance=advance,
+        )
+
+    rows, wanted = x[found.held_out].T, targets[found.held_out]
+    spread = max(targets.std(), 1e-12 * abs(targets).max()) or 1.0
+
+    def candidate(expression: Any) -> Candidate:
+        with np.errstate(over="ignore"):
+            error = np.sqrt(
+                np.mean((expressions.evaluated(expression, symbols, rows) - wanted) ** 2)
+            )
+        error, length = (
+            float(np.inf if np.isnan(error) else error),
+            expressions.node_count(expression),
+        )
+        return Candidate(expression, symbols, error, float(error / spread), length, column_names(X))
+
+    best = candidate(found.best)
+    others = [
+        each
+        for each in map(candidate, found.others)
+        if not found.exact or each.length < best.length
+    ]
+    size = f"{number(best.error)} ({100 * best.relative_error:.2g}% of y's sd)"
+    if found.doubt is None:
+        quality = "It is an approximation" if approximate else "It leaves only noise"
+        quality = "It is exact" if found.exact else quality
+        message = (
+            f"Found {printable(str(best.expression))}. {quality}: the held-out error is {size}."
+        )
+    else:
+        message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
+    message += " The time limit ended the search." * found.timed_out
+    predicted = expressions.evaluated(best.expression, symbols, rows)
+    return FormulaResult(
+        found.doubt is None,
+        found.exact,
+        message,
+        best,
+        _front(best, others),
+        found.timed_out,
+        (wanted, predicted),
+    )

@@ -1,0 +1,63 @@
+"""Gives each curve of a model its nearest simple form."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from .._core.extras import require
+from ..edit.progress import Advance
+from .analysis.model import ExplainedModel
+from .analysis.neurons import curve_values
+from .analysis.text import Cells, text_table
+
+_MOST_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class NamedCurve:
+    layer: int
+    input: str
+    output: str
+    form: str  # such as "line", "logarithm" or "sine"
+    expression: Any  # SymPy, in the feature's own symbol and units, or in u for a unit's input
+    error: float  # the root mean square misfit over the data, as a share of the curve's sd
+
+
+class NamedCurves(list[NamedCurve]):
+    """A list that prints as a table."""
+
+    def cells(self) -> Cells:
+        rows = [
+            [f"{each.input} to {each.output}", each.form, f"{each.error:.2%}", str(each.expression)]
+            for each in self
+        ]
+        return [["curve", "form", "misfit", "formula"], *rows]
+
+    def __str__(self) -> str:
+        return text_table(self.cells())
+
+
+def name_curves(
+    model: ExplainedModel,
+    curves: Iterable[tuple[int, int, int]],
+    advance: Advance = lambda steps: None,
+) -> NamedCurves:
+    """Names these curves, each given by its layer, its output and its input."""
+    require("naming curves", "scipy", "sympy")
+    import sympy
+
+    from .recovery.outcome import describe_curve
+
+    # An outlier would decide the form alone, so it counts as the end of the usual range.
+    rows = model.data[:: -(-len(model.data) // _MOST_ROWS)].clip(model.low, model.high)
+    inputs, names, found = model.layer_inputs(rows), model.level_names, NamedCurves()
+    for depth, output, index in curves:
+        layer, x = model.network.layers[depth], inputs[depth][:, index : index + 1]
+        # A tied layer has one row of every tensor but control_y.
+        own = [t[min(output, len(t) - 1), index][None, None] for t in layer.curve_parameters()]
+        values = curve_values(layer, own, x).numpy().ravel()
+        symbol = sympy.Symbol("u" if depth else names[0][index])
+        described = describe_curve(x.numpy().ravel() if depth else rows[:, index], values, symbol)
+        found.append(NamedCurve(depth, names[depth][index], names[depth + 1][output], *described))
+        advance(1)
+    return found

@@ -1,0 +1,84 @@
+"""Measures a formula's length, and rewrites it in the shortest equal form that a few moves find."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from .constants import coefficient_cost, exponent_cost
+from .tree import PLAIN, Factor, Sum, Term, applied, cleaned, monomial, moved_out, scaled
+
+# A symbol must gain this much log likelihood. It is about the logarithm of the number of symbols
+# that could have stood in its place.
+NATS_PER_SYMBOL = 2.0
+
+
+def term_length(term: Term) -> float:
+    total = 1 + coefficient_cost(term.coefficient)
+    total += sum(1 + exponent_cost(exponent) for exponent in term.exponents if exponent)
+    for function, argument, power in term.factors:
+        total += (0.25 if function == PLAIN else 1) + length(argument) + exponent_cost(power)
+    return total
+
+
+def length(terms: Sum) -> float:
+    return sum(map(term_length, terms))
+
+
+def score(error: float, symbols: float, rows: float) -> float:
+    """Returns the description length in nats, if the errors are `rows` independent draws."""
+    return rows * math.log(error) + NATS_PER_SYMBOL * symbols
+
+
+def _common_parts(factor: Factor, positive: Sequence[bool]) -> Iterator[Term]:
+    """Yields each coefficient and each power of a column that may move out of a plain factor."""
+    columns, whole = len(positive), factor.power.is_integer()
+    for term in factor.argument:
+        if abs(term.coefficient) != 1:
+            yield monomial(columns, {}, abs(term.coefficient))
+        for index, exponent in enumerate(term.exponents):
+            if exponent and (positive[index] or whole):
+                yield monomial(columns, {index: exponent})
+
+
+def _shortest_term(term: Term, positive: Sequence[bool]) -> Term:
+    shortest = term_length(term)
+    for place in [i for i, factor in enumerate(term.factors) if factor.function == PLAIN]:
+        while True:
+            factor, before, after = (
+                term.factors[place],
+                term.factors[:place],
+                term.factors[place + 1 :],
+            )
+            trials = []
+            for common in dict.fromkeys(_common_parts(factor, positive)):
+                trial = term._replace(factors=before).times(moved_out(factor, common))
+                trials.append(cleaned(trial._replace(factors=trial.factors + after)))
+            best = min(trials, key=term_length, default=term)
+            if not term_length(best) < shortest:
+                break
+            term, shortest = best, term_length(best)
+    return term
+
+
+def _without_scale_in_logarithm(term: Term) -> Iterator[Sum]:
+    """Yields ``c log(a u)`` as ``c log(u) + c log(a)``, for each coefficient a of the argument."""
+    if [(factor.function, factor.power) for factor in term.factors] == [("log", 1)]:
+        argument, front = term.factors[0].argument, term._replace(factors=())
+        for size in (abs(inner.coefficient) for inner in argument if inner.coefficient):
+            rest = front.times(applied("log", tuple(map(cleaned, scaled(argument, 1 / size)))))
+            yield rest, cleaned(scaled((front,), math.log(size))[0])
+
+
+def shorten(terms: Sum, positive: Sequence[bool]) -> Sum:
+    """Moves common parts in and out of sums for as long as that shortens the formula."""
+    parts: Sum = ()
+    for term in terms:
+        factors = (f._replace(argument=shorten(f.argument, positive)) for f in term.factors)
+        term = _shortest_term(term._replace(factors=tuple(factors)), positive)
+        parts += min([(term,), *_without_scale_in_logarithm(term)], key=length)
+    if len(parts) < 2:
+        return parts
+    shared = tuple(f for f in parts[0].factors if all(f in term.factors for term in parts))
+    rest = tuple(t._replace(factors=tuple(f for f in t.factors if f not in shared)) for t in parts)
+    product = applied(PLAIN, rest)
+    product = _shortest_term(product._replace(factors=product.factors + shared), positive)
+    return min(parts, (product,), key=length)

@@ -1,0 +1,122 @@
+"""The package's two entries: they run the search or name a curve, and return SymPy expressions."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..analysis.columns import Array
+from . import expressions, selection, verdict
+from .naming import name_curve
+from .refit import EXACT, Data, relative_weights, root_mean_square
+from .rounding import round_digits
+from .search import Search
+from .tree import Sum, constant, evaluate
+
+_LEAST_ROWS, _MOST_TRAINING_ROWS = 8, 3000
+_HELD_OUT, _SEARCH_TIME = 0.25, 0.85  # These are shares of the rows and of the time limit.
+_MOST_CANDIDATES = 12
+_CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
+_FLOAT32 = 3e-7  # A float32 result of several operations is off by about this share.
+
+
+class Outcome(NamedTuple):
+    best: Any  # a SymPy expression
+    others: list[Any]
+    doubt: str | None  # It says why the best is not found, if so.
+    exact: bool
+    timed_out: bool
+    held_out: NDArray[np.intp]  # the numbers of these rows
+
+
+def _split(x: Array, y: Array, generator: np.random.Generator) -> tuple[Any, Any]:
+    """Shuffles the rows into two parts. Rows with equal x stay together, and copies go."""
+    rows = generator.permutation(np.unique(np.column_stack([x, y]), axis=0, return_index=True)[1])
+    distinct, groups = np.unique(x[rows], axis=0, return_inverse=True)
+    if len(distinct) < _LEAST_ROWS:
+        raise ValueError(
+            f"X must have at least {_LEAST_ROWS} different rows, to fit a formula on some and "
+            f"check it on others; got {len(distinct)}"
+        )
+    held = generator.permutation(len(distinct))[groups.ravel()] < max(3, _HELD_OUT * len(distinct))
+    return rows[~held][:_MOST_TRAINING_ROWS], rows[held]
+
+
+def _floor(y: Array) -> float:
+    """Returns the relative error that the storage of y leaves. Short numbers are stored exactly."""
+    is_float32 = (y.astype(np.float32) == y).all() and (y.astype(np.float16) != y).any()
+    return _FLOAT32 if is_float32 and (y * 64 % 1).any() else EXACT
+
+
+def recover(
+    x: Array,
+    y: Array,
+    symbols: Sequence[Any],
+    generator: np.random.Generator,
+    *,
+    tolerance: float,
+    approximate: bool,
+    time_limit: float,
+    max_steps: int,
+    advance: Callable[[int], object],
+) -> Outcome:
+    started = time.monotonic()
+    train, held_out = _split(x, y, generator)
+    if (y == y[0]).all():
+        level = expressions.to_sympy((constant(y[0], 0),), [])
+        return Outcome(level, [], None, True, False, held_out)
+    rows, count = np.concatenate([train, held_out[:_MOST_TRAINING_ROWS]]), len(train)
+    # Most trial formulas overflow or leave their domain somewhere, and are dropped for it.
+    with np.errstate(all="ignore"), torch.inference_mode(False), torch.device("cpu"):
+        data = Data(x[rows].T, y[rows], relative_weights(y[rows]), _floor(y))
+        search = Search(data, count, generator, started + _SEARCH_TIME * time_limit, advance)
+        search.run(max_steps, tolerance * y.std() if approximate else 0.0)
+        ranked = search.ranked()
+        is_noisy = ranked[0].error > data.floor
+        weighted = selection.with_likeliest_noise(data, ranked[0].formula) if is_noisy else data
+        finalists = selection.finalists(ranked, weighted, count, started + 0.95 * time_limit)
+        best = finalists[0].formula
+        if approximate and is_noisy:
+            best = selection.simplest_within(finalists + ranked, data, tolerance * y.std()) or best
+
+        # Only a sample of a large table was searched, so a claim is checked on all of it.
+        whole = Data(x.T, y, relative_weights(y), data.floor)
+        exact = verdict.is_exact(best, data) and whole.error(best) <= 10 * data.floor
+        share = root_mean_square(evaluate(best, x[held_out].T) - y[held_out]) / y.std()
+        if exact:
+            doubt = None
+        elif not (share <= tolerance and whole.error(best) < np.inf):
+            doubt = f"the best candidate's error is over tolerance={tolerance:g} of y's sd"
+        elif approximate:
+            doubt = None
+        elif search.timed_out:
+            doubt = "the time limit came before the best candidate's rivals were tried"
+        else:
+            doubt = verdict.doubt(finalists, weighted, search.network_beats(best), generator)
+
+        def expression(formula: Sum, brief: bool = False) -> Any:
+            rounded = round_digits(formula, weighted.subset(slice(count)), 0.01 if brief else 0)
+            return expressions.to_sympy(rounded, symbols)
+
+        others = selection.front(ranked)[:_MOST_CANDIDATES] + finalists[1:3] * (not exact)
+        return Outcome(
+            expressions.shortest_form(expression(best), symbols, data.x),
+            [expression(entry.formula, True) for entry in others],
+            doubt,
+            exact,
+            search.timed_out or time.monotonic() > started + 0.95 * time_limit,
+            held_out,
+        )
+
+
+def describe_curve(x: Array, y: Array, symbol: Any) -> tuple[str, Any, float]:
+    """Returns a curve's form, its expression, and that expression's misfit as a share of its sd."""
+    with np.errstate(all="ignore"):
+        name, formula = name_curve(x, y, _CURVE_PRECISION)
+        spread = max(y.std(), 1e-12 * abs(y).max()) or 1.0
+        data = Data(x[None], y, np.full(len(y), 1 / spread), _CURVE_PRECISION)
+        formula = round_digits(formula, data, 0.05)
+        return name, expressions.to_sympy(formula, [symbol]), data.error(formula)

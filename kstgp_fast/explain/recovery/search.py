@@ -1,0 +1,239 @@
+"""Searches for formulas: first the direct fits, then the networks' named curves, then growth."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import numpy as np
+
+from . import direct, verdict
+from .growth import Grower, directions, promise
+from .length import length, score
+from .naming import renamed
+from .networks import Networks
+from .refit import Data, Entry, Fitted, Free, Problem, loosest_problem, refit, root_mean_square
+from .rounding import round_constants
+from .tree import Sum, Term, all_terms, constant, tidy, used_columns
+
+_SEARCH_ROWS, _NETWORK_ROWS = 300, 1000
+# What a formula misses is mostly structure and not noise, so while searching it counts as only this
+# many rows. Constants are then rounded boldly, and a later step can free them again.
+_EVIDENCE = 50
+_LONGEST = 70  # symbols
+# Of the extensions of one formula, these many get a few steps, a whole fit, and rounding. With its
+# inner exponents held, only the right function fits well. With them free, a wrong one does too, but
+# it shows what the exponents should be.
+_ROUNDS = {Free.OUTSIDE: (36, 8, 3), Free.ALL: (14, 5, 2)}
+_TURNS = ((0.3, 1.5), (0.5, 0.0), (0.5, 1.5))
+_WAVE_STEPS = 4  # The residuals are scanned for waves once in this many steps.
+_MOST_TIES = 8
+_NAMED_UNITS = 3
+_HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
+_PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
+_FEW_COLUMNS = 12
+
+
+class _Done(Exception):
+    """Ends the search from any depth, when the time is up or a formula is exact."""
+
+
+def _outline(formula: Sum) -> tuple[object, ...]:
+    """Returns what two formulas share if they differ only in the last digits of their constants."""
+    return tuple(
+        sorted(
+            (
+                tuple(round(e, 1) + 0.0 for e in term.exponents),
+                tuple(sorted((f.function, round(f.power, 1)) for f in term.factors)),
+            )
+            for term in all_terms(formula)
+        )
+    )
+
+
+class Search:
+    """Collects formulas for the first `train` rows of the data.
+
+    Its steps depend on the data and the generator alone. The deadline can only cut them short.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        train: int,
+        generator: np.random.Generator,
+        deadline: float,
+        advance: Callable[[int], object],
+    ) -> None:
+        self._all, self._train, self._generator = data, train, generator
+        self._data = data.subset(slice(min(train, _SEARCH_ROWS)))
+        self._deadline, self._advance = deadline, advance
+        self._evidence = min(_EVIDENCE, self._data.rows)
+        self._grown: set[tuple[object, ...]] = set()
+        self._followed: set[Term] = set()
+        self.entries: dict[tuple[object, ...], Entry] = {}
+        self.timed_out = False
+        self._network: tuple[Data, float] | None = None  # held-out rows, and the best unit's error
+        level = np.average(self._data.y, weights=(self._data.weights / data.weights.max()) ** 2)
+        mean = (constant(level or 1e-100, data.columns),)
+        self._keep(Fitted(mean, max(self._data.error(mean), data.floor)))
+
+    def run(self, max_steps: int, enough: float) -> None:
+        """An error of `enough`, in y's units, ends the growth after a few more steps."""
+        with suppress(_Done):
+            self._stop_if_exact()
+            self._start(direct.direct_starts(self._data))
+            self._start(direct.power_laws_inside(self._data))
+            self._start_from_networks()
+            self._grow(max_steps, enough)
+
+    def network_beats(self, formula: Sum) -> bool:
+        """Returns whether a network predicts the held-out rows clearly better than the formula."""
+        return (
+            self._network is not None and self._network[0].error(formula) > 1.3 * self._network[1]
+        )
+
+    def ranked(self, rows: float | None = None) -> list[Entry]:
+        rows = rows or self._data.rows
+        return sorted(self.entries.values(), key=lambda e: score(e.error, e.length, rows))
+
+    def _tick(self) -> None:
+        if time.monotonic() > self._deadline:
+            self.timed_out = True
+            raise _Done
+
+    def _keep(self, fitted: Fitted) -> None:
+        entry = Entry(*fitted, length(fitted.formula))
+        if entry.formula and math.isfinite(entry.error) and entry.length <= 2 * _LONGEST:
+            old = self.entries.setdefault(key := _outline(entry.formula), entry)
+            self.entries[key] = min(old, entry, key=lambda e: score(e.error, e.length, _EVIDENCE))
+
+    def _keep_rounded(self, fitted: Fitted) -> None:
+        """Keeps a careful rounding and a bold one, since either may be the way to the answer."""
+        for rows in (self._data.rows, self._evidence):
+            self._keep(fitted := round_constants(fitted, self._data, rows))
+
+    def _stop_if_exact(self) -> None:
+        best = min(self.entries.values(), key=lambda entry: (entry.error, entry.length))
+        # On a narrow range a series is exact too, so a formula like one is not the end at once.
+        is_final = len(self._grown) > 1 or verdict.free_constants(best.formula) <= 3
+        if (
+            best.error <= self._data.floor
+            and is_final
+            and verdict.is_exact(best.formula, self._all)
+        ):
+            raise _Done
+
+    def _start(self, formulas: Iterable[Sum]) -> None:
+        for formula in formulas:
+            self._tick()
+            self._keep_rounded(refit(formula, self._data))
+            self._stop_if_exact()
+
+    def _start_from_networks(self) -> None:
+        train, data = min(self._train, _NETWORK_ROWS), self._all
+        rows = np.r_[:train, self._train : min(data.rows, self._train + _NETWORK_ROWS)]
+        networks = Networks(data.subset(rows), train, self._generator, self._tick)
+        if networks.units:
+            self._network = data.subset(rows[train:]), networks.error(networks.units[0])
+            # The best formula so far may use a column whose effect the unit could not resolve.
+            useful = networks.useful_columns(networks.units[0])
+            if useful:
+                useful += used_columns(self.ranked(self._evidence)[0].formula)
+                self._data.active = np.isin(np.arange(data.columns), useful)
+        for unit in networks.units[:_NAMED_UNITS]:
+            self._start(networks.formulas(unit))
+
+    def _grow(self, max_steps: int, enough: float) -> None:
+        data, grower = self._data, Grower(self._data, self._tick)
+        lowest, idle = math.inf, 0
+        for step in range(max_steps):
+            best = self.ranked()[0]
+            active = data.active | np.isin(np.arange(data.columns), [*used_columns(best.formula)])
+            if step == max_steps // 4 and data.columns <= _FEW_COLUMNS:
+                active = self._all.active  # The networks may have dropped a column that matters.
+            if (active != data.active).any():
+                data.active = active
+                grower = Grower(data, self._tick)
+            found = score(best.error, best.length, data.rows)
+            lowest, idle = (found, 0) if found < lowest - 1 else (lowest, idle + 1)
+            if idle == _PATIENCE and verdict.looks_like_noise(best.formula, self._all):
+                return
+            if step >= 2 and root_mean_square(data.residuals(best.formula) / data.weights) < enough:
+                return
+            if idle == 0 and data.columns > 1:
+                self._start(itertools.islice(renamed(best.formula, data), 3))
+            if step % _WAVE_STEPS == 0:
+                self._try(grower.waves(best.formula), [Free.OUTSIDE])
+            if (direction := self._new_direction()) is not None:
+                self._try(grower.along(direct.power_law(data), direction), [Free.OUTSIDE])
+            if (parent := self._next_parent()) is None:
+                return
+            self._try(grower.extensions(parent), _ROUNDS)
+            self._advance(1)
+
+    def _next_parent(self) -> Sum | None:
+        """Chooses a short formula that few others beat in both error and length."""
+        keys, entries = list(self.entries), list(self.entries.values())
+        errors, lengths = np.array([entry[1:] for entry in entries]).T
+        beaten = ((errors[:, None] > errors) & (lengths[:, None] >= lengths)).sum(1)
+        # The turns alternate between following the error down and going back to short formulas.
+        per_symbol, per_log_error = _TURNS[len(self._grown) % len(_TURNS)]
+        ranks = beaten + per_symbol * lengths + per_log_error * np.log(errors)
+        for index in np.argsort(ranks, kind="stable"):
+            if keys[index] not in self._grown and lengths[index] <= _LONGEST:
+                self._grown.add(keys[index])
+                return entries[index].formula
+        return None
+
+    def _new_direction(self) -> Term | None:
+        for entry in self.ranked(self._evidence)[:_HINTING]:
+            for direction in directions(entry.formula):
+                if direction not in self._followed:
+                    self._followed.add(direction)
+                    return direction
+        return None
+
+    def _try(self, extensions: Iterable[Sum], freedoms: Iterable[Free]) -> None:
+        formulas = []
+        for extension in extensions:
+            self._tick()
+            formulas.append(tidy(extension, self._data.positive))
+        for free in freedoms:
+            for problem in self._best_fits(filter(None, formulas), free):
+                self._tick()
+                self._keep_rounded(problem.fitted())
+            self._stop_if_exact()
+
+    def _best_fits(self, formulas: Iterable[Sum], free: Free) -> list[Problem]:
+        """Gives the formulas more and more work, each time keeping only the best of them."""
+        data, (tried, fitted, rounded) = self._data, _ROUNDS[free]
+        problems: list[tuple[float, Problem]] = []
+        for formula in formulas:
+            self._tick()
+            problem = loosest_problem(formula, data, free)
+            if len(problem.free) < data.rows and (error := promise(problem)) < math.inf:
+                problems.append((error, problem))
+
+        tie = 0.0
+
+        def best(count: int) -> list[Problem]:
+            def worth(pair: tuple[float, Problem]) -> float:
+                return math.log(pair[0] + 1e-300) + 0.15 * len(pair[1].terms)
+
+            ranked = sorted(problems, key=worth)
+            # Noise lets many forms fit equally well. Only rounding shows which is the simplest.
+            ties = [pair for pair in ranked[count:] if pair[0] < tie and free == Free.OUTSIDE]
+            return [problem for _, problem in ranked[:count] + ties[:_MOST_TIES]]
+
+        for count, evaluations in ((tried, 8), (fitted, 40)):
+            chosen, problems = best(count), []
+            for problem in chosen:
+                self._tick()
+                if count == tried:
+                    problem.descend(3, problem.coefficient_count)
+                problems.append((problem.descend(evaluations), problem))
+            lowest = min((error for error, _ in problems), default=0.0)
+            tie = 1.05 * min(lowest, *(entry.error for entry in self.entries.values()))
+        return best(rounded)

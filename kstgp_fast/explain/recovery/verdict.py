@@ -1,0 +1,141 @@
+"""Decides whether the best formula counts as found."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import spatial, stats
+
+from ..analysis.columns import Array
+from .constants import as_simple, is_simple_exponent
+from .length import score
+from .refit import Data, Entry, relative_weights
+from .tree import Sum, all_terms, evaluate, used_columns
+
+_NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
+_TESTED_ROWS = 4000
+_LAST_BITS = 3e-15  # No approximation of a few constants has a relative error this small.
+_ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
+_CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
+
+
+def _agreement(places: Array, residuals: Array) -> float:
+    """Returns how far the residuals of neighbouring rows agree, in sds of what noise would give."""
+    rows = len(residuals)
+    count = min(_NEIGHBOURS, rows - 1)
+    near = spatial.KDTree(places.T).query(places.T, count + 1)[1]
+    products = np.where(near == np.arange(rows)[:, None], 0, residuals[:, None] * residuals[near])
+    return float(products.sum() / (np.sqrt(2 * (products**2).sum()) + 1e-300))
+
+
+def looks_like_noise(formula: Sum, data: Data) -> bool:
+    """Returns whether the residuals have no pattern along any column, or along several."""
+    data = data.subset(slice(_TESTED_ROWS))
+    residuals = data.residuals(formula)
+    if not np.isfinite(residuals).all():
+        return False
+    # Ranks keep a few large residuals, or a skewed column, from deciding the test.
+    residuals = stats.rankdata(residuals) - (data.rows + 1) / 2
+    places = stats.rankdata(np.vstack([data.x, evaluate(formula, data.x)]), axis=1)
+    views = [[index] for index in range(len(places))]
+    views += [list(range(data.columns)), sorted(used_columns(formula))]
+    return all(_agreement(places[view], residuals) < _PATTERN for view in views if view)
+
+
+def free_constants(formula: Sum) -> int:
+    coefficients = sum(not as_simple(term.coefficient) for term in all_terms(formula))
+    return coefficients + _free_exponents(formula)
+
+
+def _free_exponents(formula: Sum) -> int:
+    exponents = (
+        e for t in all_terms(formula) for e in (*t.exponents, *(f.power for f in t.factors))
+    )
+    return sum(not is_simple_exponent(exponent) for exponent in exponents)
+
+
+def is_exact(formula: Sum, data: Data) -> bool:
+    """Returns whether only rounding errors are left.
+
+    A series with many constants can come very close to a function that it is not. Its residuals are
+    then tiny but smooth.
+    """
+    error = data.error(formula)
+    return error <= 3 * data.floor and (
+        error < _LAST_BITS or free_constants(formula) <= 2 or looks_like_noise(formula, data)
+    )
+
+
+def _rows_outside(data: Data, generator: np.random.Generator) -> Array:
+    """Draws rows from a box that reaches well beyond the data, without changing a column's sign."""
+    low, high = data.x.min(1), data.x.max(1)
+    span = high - low
+    start = np.where(data.nonnegative, np.maximum(low - span, low / 2), low - span)
+    return generator.uniform(start, high + span, (500, data.columns)).T
+
+
+def _needed_lead(best: Sum, other: Sum) -> float:
+    """Returns by how many nats the best formula must be more likely than the other.
+
+    Each free constant inside a function helps it to imitate another function, so the best must then
+    lead by more. That does not hold against a formula that merely adds to it.
+    """
+    kinds = [Counter(_functions(formula)) for formula in (best, other)]
+    if kinds[0] <= kinds[1] and len(list(all_terms(best))) < len(list(all_terms(other))):
+        return _CLEAR_LEAD
+    inside = sum(free_constants(factor.argument) for term in best for factor in term.factors)
+    return _CLEAR_LEAD + _LEAD_PER_CONSTANT * inside
+
+
+def _functions(formula: Sum) -> list[str]:
+    return [f.function.replace("cos", "sin") for t in all_terms(formula) for f in t.factors]
+
+
+def _has_rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator) -> bool:
+    """Returns whether a formula that is nearly as likely says something else outside the data."""
+    best, outside = finalists[0], _rows_outside(data, generator)
+    predicted = evaluate(best.formula, outside)
+    weights = relative_weights(np.nan_to_num(predicted, posinf=0, neginf=0))
+    for other in finalists[1:]:
+        gap = score(other.error, other.length, data.rows) - score(
+            best.error, best.length, data.rows
+        )
+        differences = abs(evaluate(other.formula, outside) - predicted) * weights
+        differences = differences[np.isfinite(differences)]
+        if (
+            gap < _needed_lead(best.formula, other.formula)
+            and np.mean(differences > 2 * best.error) > 0.05
+        ):
+            return True
+    return False
+
+
+def doubt(
+    finalists: Sequence[Entry], data: Data, network_wins: bool, generator: np.random.Generator
+) -> str | None:
+    """Says why an inexact best formula cannot count as found, or returns None if it can."""
+    best = finalists[0]
+    if data.rows < _ROWS_WITH_NOISE:
+        return f"none is exact, and {data.rows} rows are too few to tell a formula from noise"
+    if network_wins or not (
+        _within_digits(best.formula, data) or looks_like_noise(best.formula, data)
+    ):
+        return "the best candidate is only an approximation, since its residuals have a pattern"
+    is_power_law = len(best.formula) == 1 and not best.formula[0].factors
+    if best.length > _LONGEST_WITH_NOISE or (_free_exponents(best.formula) and not is_power_law):
+        return "the best candidate is so flexible that it may only imitate the true formula"
+    if _has_rival(finalists, data, generator):
+        return "several candidates fit within the noise, and they differ outside the data"
+    return None
+
+
+def _within_digits(formula: Sum, data: Data) -> bool:
+    """Returns whether y was rounded to many decimals, and the formula misses by no more than that.
+
+    Such errors follow a pattern where the rows lie close together.
+    """
+    for decimals in range(13):
+        if (np.round(data.y, decimals) == data.y).all():
+            largest, step = abs(evaluate(formula, data.x) - data.y).max(), 10.0**-decimals
+            return bool(largest < 0.6 * step and step < data.y.std() / 100)
+    return False
