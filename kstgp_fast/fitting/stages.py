@@ -21,6 +21,7 @@ _PATIENCE = 10  # A stage ends after this many steps that gain less than _GAIN t
 _GAIN = 0.03
 _MARGIN = 2.0  # The held-out error is only an estimate, so it must be this far under the tolerance.
 _PRECISE = 1e-3  # Under this error the narrow kernel needs many more points than the wide one.
+_WILD = 100.0  # Under the wide kernel, control values of this size can round a curve by 1e-4.
 
 
 class Rows(NamedTuple):
@@ -126,17 +127,20 @@ def run_stages(task: Task, layers: list[Layer], schedule: Sequence[int]) -> list
 
 
 def narrowed(task: Task, stage: Stage) -> Stage:
-    """Returns the stage with the narrow kernel, if that is as good.
+    """Returns the stage with the narrow kernel, if that is as good or the wide one has gone wild.
 
-    The wide kernel pays only for precision. It follows noise or a kink by huge control values.
+    The wide kernel pays only for precision. It follows noise or a kink by huge control values,
+    whose rounding errors then show in the predictions.
     """
     if task.shape_for(stage.points) == NARROW or stage.held_out_error < _PRECISE:
         return stage
     narrow = replace(task, shape=NARROW)
     found = run_stage(narrow, narrow.respread(stage.layers, stage.points))
-    return (
-        found if found.held_out_error < max(1.05 * stage.held_out_error, task.tolerance) else stage
-    )
+    is_wild = max(layer.values.abs().max() for layer in stage.layers) > _WILD
+    if is_wild and stage.held_out_error > task.tolerance:
+        return found
+    is_as_good = found.held_out_error < max(1.05 * stage.held_out_error, task.tolerance)
+    return found if is_as_good else stage
 
 
 def best_stage(stages: Sequence[Stage]) -> Stage:

@@ -1,6 +1,7 @@
 """Inference modules: the solve is done once, and its curves are all that is kept."""
 
 import copy
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,8 @@ from ..nn.conv import GPConv
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
 
+_LEAST_FLOAT32_NOISE = 1e-6  # With less, a float64 solve gives weights that float32 cannot hold.
+
 
 class FrozenModule(VersionedModule):
     """Holds solved curves, which stay in float32 or float64 whatever the model is cast to."""
@@ -26,7 +29,8 @@ class FrozenModule(VersionedModule):
     curves: Tensor
     mix: Tensor | None  # A tied layer's coefficients. State dicts have this name for them.
     bias: Tensor | None  # It is None where the curves' levels hold the bias.
-    _kernel = "fitted"  # Released pickles have no such attribute of their own.
+    # Released pickles have no such attributes of their own.
+    _kernel, _needs_float64 = "fitted", False
 
     def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
         super().__init__()
@@ -35,6 +39,8 @@ class FrozenModule(VersionedModule):
         bias = None if bias is None else bias.detach().to(dtype, copy=True)
         solved = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
         self.layout, self.method, self._kernel = spec.layout, spec.method, spec.kernel
+        if dtype == torch.float64 and not neurons.noise.is_meta:
+            self._needs_float64 = bool((neurons.noise < _LEAST_FLOAT32_NOISE).any())
         self.register_buffer("curves", solved.curves)
         self.register_buffer("mix", neurons.control_y.clone() if tied else None)
         self.register_buffer("bias", solved.bias)
@@ -64,7 +70,16 @@ class FrozenModule(VersionedModule):
             narrow = moved.dtype in checks.HALF_DTYPES
             return tensor.float().to(moved.device) if narrow else moved
 
-        return super()._apply(wide, recurse)
+        super()._apply(wide, recurse)
+        if self._needs_float64 and self.curves.dtype != torch.float64:
+            self._needs_float64 = False
+            warnings.warn(
+                "these frozen curves have a kernel that needs float64, as after kg.fit, so the "
+                "cast can change them entirely. Cast the model first, and then freeze it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self
 
     def arrays(self) -> dict[str, Tensor]:
         """Every curve's numbers, ``(outputs, inputs)`` and for the last two ``(..., n)``::

@@ -10,6 +10,7 @@ from kstgp_fast._core import memory
 from kstgp_fast.fitting import stages, starts, steps
 
 from ..support import oracle
+from ..support.networks import oracle_output
 
 
 def wave(x):
@@ -49,6 +50,9 @@ def test_one_unit_reaches_1e_7_and_reloads(function, low, high, widths, tmp_path
     kg.save(model, tmp_path / "model.npz")
     assert torch.equal(kg.load(tmp_path / "model.npz")(unseen), model(unseen))
     assert rmse(kg.freeze(model), unseen, function(unseen)) < 1e-7
+    with pytest.warns(RuntimeWarning, match="needs float64.*Cast the model first"):
+        kg.freeze(model).float()
+    assert rmse(kg.freeze(model.float()), unseen.float(), function(unseen)) < 1e-2
 
 
 def test_the_normal_equations_are_those_of_the_oracles_jacobian(monkeypatch):
@@ -80,6 +84,12 @@ def test_noise_is_not_fitted():
     assert (report.num_points <= 12, report.kernel) == (True, "cauchy")
     assert not report.reached_tolerance
     assert "stopped improving above the tolerance" in str(report)
+
+
+def test_a_kink_does_not_leave_curves_that_rounding_moves():
+    model, x = network(2, 1), uniform(250)
+    kg.fit(model, x, torch.sin(10 * x[:, 0]).abs() + x[:, 1])
+    torch.testing.assert_close(model(x), oracle_output(model, x), rtol=0, atol=1e-8)
 
 
 def test_several_units_and_outputs_in_any_units():
