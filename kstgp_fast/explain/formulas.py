@@ -71,6 +71,11 @@ class Candidate:
         odd = (s for s in self.symbols if not re.fullmatch(r"[A-Za-z]+_?[A-Za-z0-9]*", s.name))
         return str(sympy.latex(self.expression, symbol_names={s: latex_text(s.name) for s in odd}))
 
+    def __str__(self) -> str:
+        import sympy
+
+        return printable(sympy.sstr(self.expression, full_prec=False))
+
 
 @dataclass(frozen=True)
 class FormulaResult:
@@ -116,14 +121,14 @@ class FormulaResult:
         from .plots import charts, style
 
         front = [(each.length, each.relative_error) for each in self.candidates]
-        title = str(self.expression) if self.found else "No formula was found"
+        title = str(self.best) if self.found else "No formula was found"
         best = self.best.length, self.best.relative_error
         return charts.draw_formula(style.pyplot_figure(), title, *self._held_out, front, best)
 
     def __str__(self) -> str:
         cells = [["length", "held-out error"]]
         cells += [[str(each.length), number(each.error)] for each in self.candidates]
-        texts = ["candidate", *(printable(str(each.expression)) for each in self.candidates)]
+        texts = ["candidate", *map(str, self.candidates)]
         lines = zip(text_table(cells).split("\n"), texts, strict=True)
         return "\n".join([self.message, *(f"{line}  {text}" for line, text in lines)])
 
@@ -248,9 +253,7 @@ def find_formula(
     if found.doubt is None:
         quality = "It is an approximation" if approximate else "It leaves only noise"
         quality = "It is exact" if found.exact else quality
-        message = (
-            f"Found {printable(str(best.expression))}. {quality}: the held-out error is {size}."
-        )
+        message = f"Found {best}. {quality}: the held-out error is {size}."
     else:
         message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
     message += " The time limit ended the search." * found.timed_out

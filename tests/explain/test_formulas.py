@@ -57,6 +57,12 @@ def test_a_formula_is_recovered_without_its_useless_columns(text, low, high, col
     np.testing.assert_allclose(result.predict(outside), want, rtol=1e-12, atol=1e-13)
 
 
+@pytest.mark.parametrize("text", ["a/sqrt(1 - a**2/b**2)", "pi*b*(1 - cos(a))"])
+def test_a_formula_has_its_usual_spelling(text):
+    X, y, truth = table(text, [1, 4], [3, 9])
+    assert find(X, y, max_steps=1).expression == truth
+
+
 def test_noise_leaves_the_formula_and_shows_in_its_error_and_a_seed_repeats_it():
     X, y, truth = table("a*b**2/2", columns=3, noise=0.02)
     result = find(X, y, max_steps=1)
@@ -101,11 +107,12 @@ def test_an_approximation_can_be_asked_for():
     assert np.std(result.predict(X) - y) < 0.02 * y.std()
 
 
-@pytest.mark.parametrize("value", [0, 2.5, -0.123456789])
-def test_a_constant_target_is_its_value(value):
+@pytest.mark.parametrize(("value", "text"), [(0, "0"), (2.5, "5/2"), (-0.12345, "-0.12345")])
+def test_a_constant_target_is_its_value(value, text):
     X, *_ = table("a")
     result = find(X, np.full(len(X), value))
     assert float(result.expression) == value
+    assert result.message.startswith(f"Found {text}. It is exact")
     assert result.predict(X[:3]).tolist() == [value] * 3
 
 

@@ -110,7 +110,7 @@ def draw_formula(
     candidates.set(xlabel="length (nodes)", ylabel="held-out error / sd of y", yscale="log")
     candidates.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     candidates.set_title("Candidates", loc="left", fontsize=10)
-    candidates.legend(frameon=False, fontsize=9)
+    candidates.legend(loc="lower left", frameon=False, fontsize=9)
     return figure
 
 

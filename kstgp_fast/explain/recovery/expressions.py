@@ -58,7 +58,7 @@ def _term(term: Term, symbols: Sequence[Any]) -> Any:
         sympy.Mul(_coefficient(term.coefficient), *parts, *sympy.flatten(factors))
         for factors in itertools.islice(choices, _MOST_SPELLINGS)
     )
-    return min(products, key=node_count)
+    return min(products, key=lambda product: len(str(product)))
 
 
 def to_sympy(formula: Sum, symbols: Sequence[Any]) -> Any:

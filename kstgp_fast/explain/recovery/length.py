@@ -1,7 +1,7 @@
 """Measures a formula's length, and rewrites it in the shortest equal form that a few moves find."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .constants import coefficient_cost, exponent_cost
 from .tree import PLAIN, Factor, Sum, Term, applied, cleaned, monomial, moved_out, scaled
@@ -39,8 +39,10 @@ def _common_parts(factor: Factor, positive: Sequence[bool]) -> Iterator[Term]:
                 yield monomial(columns, {index: exponent})
 
 
-def _shortest_term(term: Term, positive: Sequence[bool]) -> Term:
-    shortest = term_length(term)
+def _shortest_term(
+    term: Term, positive: Sequence[bool], measure: Callable[[Term], float] = term_length
+) -> Term:
+    shortest = measure(term)
     for place in [i for i, factor in enumerate(term.factors) if factor.function == PLAIN]:
         while True:
             factor, before, after = (
@@ -52,10 +54,10 @@ def _shortest_term(term: Term, positive: Sequence[bool]) -> Term:
             for common in dict.fromkeys(_common_parts(factor, positive)):
                 trial = term._replace(factors=before).times(moved_out(factor, common))
                 trials.append(cleaned(trial._replace(factors=trial.factors + after)))
-            best = min(trials, key=term_length, default=term)
-            if not term_length(best) < shortest:
+            best = min(trials, key=measure, default=term)
+            if not measure(best) < shortest:
                 break
-            term, shortest = best, term_length(best)
+            term, shortest = best, measure(best)
     return term
 
 
@@ -82,3 +84,27 @@ def shorten(terms: Sum, positive: Sequence[bool]) -> Sum:
     product = applied(PLAIN, rest)
     product = _shortest_term(product._replace(factors=product.factors + shared), positive)
     return min(parts, (product,), key=length)
+
+
+def _oddness(factor: Factor) -> float:
+    """Counts against a root of reciprocals, and slightly against one of ``u - 1``."""
+    if factor.power.is_integer():
+        return 0.0
+    if all(any(term.exponents) and set(term.exponents) <= {0, -2} for term in factor.argument):
+        return 2.0
+    return 0.1 * any(term.is_constant and term.coefficient < 0 for term in factor.argument)
+
+
+def readable(terms: Sum, positive: Sequence[bool]) -> Sum:
+    """Writes ``1 / sqrt(1 / a**2 + 1 / b**2)`` as ``a / sqrt(1 + a**2 / b**2)``.
+
+    That is a symbol longer, but it is the usual spelling, and it is defined where a is zero.
+    """
+
+    def measure(term: Term) -> float:
+        return term_length(term) + sum(map(_oddness, term.factors))
+
+    # The second pass lets the term's other sums take in what has left the root.
+    for _ in range(2):
+        terms = tuple(_shortest_term(term, positive, measure) for term in terms)
+    return terms

@@ -93,6 +93,8 @@ def _label(start: str, formula: Sum) -> str:
             if is_polynomial
             else "power"
         )
+    if start == "exponential less 1":  # A curve has a level of its own, which takes in the 1.
+        return "exponential"
     powers = {"square": 2, "reciprocal": -1, "root": 0.5}
     return "power" if powers.get(start, factors[0].power) != factors[0].power else start
 

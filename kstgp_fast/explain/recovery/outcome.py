@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..analysis.columns import Array
 from . import expressions, selection, verdict
+from .length import readable
 from .naming import name_curve
 from .refit import EXACT, Data, relative_weights, root_mean_square
 from .rounding import round_digits
@@ -98,6 +99,7 @@ def recover(
             doubt = verdict.doubt(finalists, weighted, search.network_beats(best), generator)
 
         def expression(formula: Sum, brief: bool = False) -> Any:
+            formula = readable(formula, data.positive)
             rounded = round_digits(formula, weighted.subset(slice(count)), 0.01 if brief else 0)
             return expressions.to_sympy(rounded, symbols)
 
