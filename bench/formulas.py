@@ -2,7 +2,7 @@
 
 python -m bench.formulas precision               kg.fit on two functions, seed by seed, beside pykan
 python -m bench.formulas equations PATH          find_formula on each equation of a file
-    [--noise 0.01] [--useless 2] [--only NAME ...]
+    [--noise 0.01] [--useless 2] [--time-limit 60] [--only NAME ...]
 
 The file has the columns name, formula and variables, with each variable as name:low:high.
 bench/equations.csv is one. The docs' main figures are for the AI Feynman equations in this form.
@@ -55,6 +55,7 @@ def fit_pykan(x: Tensor, y: Tensor, seed: int) -> Model:
         for grid in (3, 5, 10, 20, 50):
             if grid > 3:
                 model = model.refine(grid)
+                model.auto_save = False  # refine turns it on again.
             model.fit(rows, opt="LBFGS", steps=30)
     torch.set_default_dtype(torch.float32)
     return model
@@ -137,7 +138,7 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> tuple[str, floa
 
     began = time.process_time()
     result = kg.explain.find_formula(
-        x, y, feature_names=names, random_state=args.seed, max_steps=args.steps
+        x, y, feature_names=names, random_state=args.seed, time_limit=args.time_limit
     )
     seconds, found = time.process_time() - began, result.expression
     if not result.found:
@@ -151,6 +152,8 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> tuple[str, floa
         outcome = "right form"
     else:
         outcome = "WRONG"
+    if outcome == "not found" and result.timed_out:
+        outcome = "out of time"
     shown = found if result.found else f"{result.message} Best: {result.best.expression}"
     print(f"{equation['name']:12} {outcome:14} {seconds:5.1f} s  {shown}", flush=True)
     return outcome, seconds
@@ -177,7 +180,7 @@ def main() -> None:
     parser.add_argument("--noise", type=float, default=0.0, help="its sd, as a share of y's")
     parser.add_argument("--useless", type=int, default=0, help="columns of random numbers to add")
     parser.add_argument("--only", nargs="+", help="the names of the equations to run")
-    parser.add_argument("--steps", type=int, default=32, help="find_formula's max_steps")
+    parser.add_argument("--time-limit", type=float, default=60.0, help="seconds an equation")
     parser.add_argument("--seed", type=int, default=0, help="of the equations' rows and search")
     parser.add_argument("--seeds", type=int, default=10, help="for the precision of kg.fit")
     parser.add_argument("--peer-seeds", type=int, default=3, help="for that of pykan")
