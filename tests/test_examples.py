@@ -53,6 +53,12 @@ def test_readable_head():
     assert example("readable_head")(epochs=4) > 0.9
 
 
+def test_find_formula(tmp_path):
+    matplotlib.use("Agg")
+    assert example("find_formula")(tmp_path, steps=1) == "2*pi*sqrt(length/gravity)"
+    assert {path.name for path in tmp_path.iterdir()} == {"formula.png", "curves.png"}
+
+
 def python_blocks(page):
     """Each block, after as many blank lines as make its line numbers the page's."""
     text = page.read_text()
