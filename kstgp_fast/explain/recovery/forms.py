@@ -197,7 +197,7 @@ def _small_exponents(data: Data) -> Iterator[dict[int, float]]:
 
 
 def monomials(data: Data, most: int) -> Dictionary:
-    whole = np.where(data.positive, True, data.x.max(1) < 0)  # A divisor must not reach zero.
+    whole = np.array(data.positive) | (data.x.max(1) < 0)  # A divisor must not reach zero.
     allowed = (
         exponents
         for exponents in itertools.islice(_small_exponents(data), 20 * most)

@@ -33,7 +33,7 @@ class Data:
         self.floor = floor  # All errors under it count as equal.
         self.columns, self.rows = x.shape
         self.positive: list[bool] = [bool(column.min() > 0) for column in x]
-        self.nonnegative = (x >= 0).all(1)
+        self.nonnegative = x.min(1) >= 0
         self.active = np.ptp(x, axis=1) > 0  # The search concentrates on these columns.
         self.logs = np.log(np.maximum(abs(self.x), 1e-300))
         self.log_centres = np.where(self.positive, self.logs.mean(1), 0)
