@@ -86,9 +86,11 @@ inline double table_cost(const EvaluateArgs& args, Index rows, Index outputs, in
          vectors * (900 + nodes * node_cost(args, widening));
 }
 
-// Rows that span the points, or reach a little beyond them, need a table of about this cost.
+// Rows that reach somewhat beyond the points need a table of about this cost. Pade steps need more
+// nodes, since their cells do not widen.
 inline double usual_table_cost(const EvaluateArgs& args, Index rows, Index outputs) {
-  return table_cost(args, rows, outputs, kTaps + (5 + 3 * args.order) * args.points, false);
+  const int per_point = pade_steps_serve(args, false) ? 7 : 5 + 3 * args.order;
+  return table_cost(args, rows, outputs, kTaps + per_point * args.points, false);
 }
 
 // This is false where the shapes alone rule a table out, which saves looking at the data.

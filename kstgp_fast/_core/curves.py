@@ -60,7 +60,7 @@ def plan_bytes(rows: int, inputs: int, points: int) -> int:
 
     Plans that do not fit are made again. Beyond 64 MB, memory is worth more than a second sort.
     """
-    each_input = 6 * rows + (rows // 4096 + 2) * (64 * points + 512)
+    each_input = 6 * rows + (rows // 2048 + 2) * (64 * points + 512)
     room = 256 + inputs * each_input
     smaller = min if isinstance(room, int) else torch.sym_min  # The latter adds no guard.
     return smaller(room, 64 << 20)

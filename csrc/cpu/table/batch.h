@@ -112,7 +112,7 @@ class TableBatch {
 
   // A panel takes half of a usual level-2 cache, and the panels are as even as they can be.
   static int panel_width(Index rows, Index vectors) {
-    const Index widest = smaller(larger(2 * kBlockRows / rows, 2), kWidestPanel);
+    const Index widest = smaller(larger(8192 / rows, 2), kWidestPanel);
     return ceil_div(vectors, ceil_div(vectors, widest));
   }
 

@@ -5,7 +5,8 @@
 
 namespace kstgp::KSTGP_TARGET {
 
-constexpr Index kBlockRows = 4096;
+// CPUs without AVX-512 mostly have smaller level-2 caches, which a block's panel must fit.
+constexpr Index kBlockRows = kVectorBytes == 64 ? 4096 : 2048;
 // A float32 sum of equal terms errs by about 1e-8 of its size for each term, so a cell with many
 // rows, as in a one-hot column, is cut into runs of at most this many.
 constexpr int kLongestRun = 256;

@@ -4,12 +4,15 @@
 
 #include "columns.h"
 #include "features.h"
+#include "few_rows.h"
 
 namespace kstgp::KSTGP_TARGET {
 
 // With at most this many outputs at a time, a pass fits in the smallest scratch block.
 constexpr Index kMostPassOutputs = 512;
 constexpr Index kChunkFeatures = 96;
+// Few rows are bound by memory, and the hardware follows runs of coefficients that are this long.
+constexpr Index kFewRowsChunkFeatures = 3072;
 
 // What both passes need for one tile.
 template <class T>
@@ -24,13 +27,17 @@ class TiedPass {
         tile_(tile),
         outputs_(tile.outputs.size()),
         per_input_(shape.features()),
-        chunk_inputs_(smaller(larger(kChunkFeatures / per_input_, 1), tile.inputs.size())),
+        has_few_rows_(tile.rows.size() <= FewRowProducts<T>::kMostRows),
+        chunk_inputs_(smaller((has_few_rows_ ? kFewRowsChunkFeatures : kChunkFeatures) / per_input_,
+                              tile.inputs.size())),
         panel_rows_(smaller(kMostPanelRows / (outputs_ > 128 ? 2 : 1), tile.rows.size())),
         y_grid_{shape.outputs, {1, 1, 1, 1}, {shape.x.positions(), 1, 1, 1}},
         maker_(shape, tensors.basis, panel_rows_, scratch),
         x_(Panel<T>::take(scratch, chunk_inputs_, panel_rows_)),
         features_(Panel<T>::take(scratch, chunk_inputs_ * per_input_, panel_rows_)),
-        y_(Panel<T>::take(scratch, outputs_, panel_rows_)) {}
+        y_(Panel<T>::take(scratch, outputs_, panel_rows_)),
+        few_rows_(panel_rows_, outputs_, coefficient_stride(), chunk_inputs_ * per_input_,
+                  scratch) {}
 
   Index coefficient_stride() const { return shape_.inputs() * per_input_; }
 
@@ -42,7 +49,7 @@ class TiedPass {
   // input number i are made, a share of those runs is fetched, for this chunk or a later one.
   KSTGP_INLINE void prefetch_share(Address array, Range chunk, Index i, Index chunks_ahead) const {
     const Index input = chunk.begin + chunks_ahead * chunk_inputs_;
-    if (!array || input >= tile_.inputs.end) return;
+    if (!array || has_few_rows_ || input >= tile_.inputs.end) return;
     const T* first = first_coefficient(array, input);
     const Index stride = coefficient_stride(), run = chunk.size() * per_input_;
     for (Index o = i; o < outputs_; o += chunk.size()) {
@@ -58,10 +65,13 @@ class TiedPass {
   const cpu::TiedShape& shape_;
   const cpu::TiedTensors& tensors_;
   const Tile tile_;
-  const Index outputs_, per_input_, chunk_inputs_, panel_rows_;
+  const Index outputs_, per_input_;
+  const bool has_few_rows_;
+  const Index chunk_inputs_, panel_rows_;
   const cpu::PatchGrid y_grid_;
   Features<T> maker_;
   const Panel<T> x_, features_, y_;  // Their lanes run along the rows.
+  const FewRowProducts<T> few_rows_;
 };
 
 // y[r, o] += bias[o] + sum over the tile's i and j of coefficients[o, i, j] feature_ij(x[r, i])
@@ -83,11 +93,7 @@ struct TiedForward : TiedPass<T> {
           this->maker_.evaluate(chunk.begin + i, this->x_[i], vectors,
                                 this->features_.from(i * this->per_input_));
         }
-        const Factors<T> coefficients{
-            this->first_coefficient(this->tensors_.coefficients, chunk.begin),
-            this->coefficient_stride(), 1};
-        multiply(coefficients, this->features_, this->y_, this->outputs_, vectors,
-                 chunk.size() * this->per_input_, true);
+        add_product(chunk, vectors);
         this->report(rows, chunk);
       });
       PatchRows<T>(this->y_grid_, rows).add(this->y_, y, this->tile_.outputs);
@@ -95,6 +101,15 @@ struct TiedForward : TiedPass<T> {
   }
 
  private:
+  void add_product(Range chunk, int vectors) const {
+    const T* first = this->first_coefficient(this->tensors_.coefficients, chunk.begin);
+    const Index lines = chunk.size() * this->per_input_;
+    if (this->has_few_rows_)
+      return this->few_rows_.add_outputs(first, this->features_, lines, this->y_);
+    multiply(Factors<T>{first, this->coefficient_stride(), 1}, this->features_, this->y_,
+             this->outputs_, vectors, lines, true);
+  }
+
   void start_from_bias(int vectors) const {
     const T* bias = this->tile_.inputs.begin ? nullptr : pointer<T>(this->tensors_.bias);
     for (Index o = 0; o < this->outputs_; ++o) {
@@ -121,15 +136,16 @@ class TiedBackward : TiedPass<T> {
         kernel_grads_(kernel_grads),
         longest_sum_(shape.cardinal ? this->panel_rows_ : kLongestSumOfTerms),
         slab_inputs_(inputs_per_slab()),
+        staged_outputs_(this->has_few_rows_ ? 0 : this->outputs_),
         grad_x_(Panel<T>::take(scratch, this->chunk_inputs_, this->panel_rows_)),
         grad_features_(
             Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, this->panel_rows_)),
         g_by_rows_(Panel<T>::take(scratch, this->panel_rows_, this->outputs_)),
-        part_(Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, this->outputs_)),
-        totals_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, this->outputs_)),
-        lost_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, this->outputs_)),
+        part_(Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, staged_outputs_)),
+        totals_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, staged_outputs_)),
+        lost_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, staged_outputs_)),
         coefficients_(
-            Panel<T>::take(scratch, this->outputs_, this->chunk_inputs_ * this->per_input_)),
+            Panel<T>::take(scratch, staged_outputs_, this->chunk_inputs_ * this->per_input_)),
         basis_sums_(scratch.take<double>(slab_inputs_ * this->maker_.sum_count())),
         bias_sums_(scratch.take<double>(this->outputs_)) {}
 
@@ -149,7 +165,7 @@ class TiedBackward : TiedPass<T> {
       for (Index i = 0; grads_.basis && i < slab.size(); ++i) {
         this->maker_.store(basis_sums_ + i * sum_count, grads_.basis, slab.begin + i);
       }
-      if (!grads_.coefficients) return;
+      if (!grads_.coefficients || this->has_few_rows_) return;
       transpose<false>(totals_.elements(), totals_.element_stride(),
                        this->first_coefficient(grads_.coefficients, slab.begin),
                        this->coefficient_stride(), slab.size() * this->per_input_, this->outputs_);
@@ -195,13 +211,7 @@ class TiedBackward : TiedPass<T> {
     const int vectors = ceil_div(rows.size(), V::kSize);
     const Index per_input = this->per_input_, lines = chunk.size() * per_input;
     const bool goes_on = grads_.x || grads_.basis;
-    if (goes_on) {
-      // In place, the outputs' lines could all fall in a few sets of the cache.
-      pack(this->first_coefficient(this->tensors_.coefficients, chunk.begin),
-           this->coefficient_stride(), coefficients_, this->outputs_, lines);
-      multiply(Factors<T>::of(coefficients_).transposed(), this->y_, grad_features_, lines, vectors,
-               this->outputs_);
-    }
+    if (goes_on) find_feature_gradient(chunk, vectors);
     x_rows.read(this->tensors_.x, chunk, this->x_);
     for (Index i = 0; i < chunk.size(); ++i) {
       const Panel<T> own = grads_.coefficients ? this->features_.from(i * per_input) : Panel<T>{};
@@ -213,8 +223,25 @@ class TiedBackward : TiedPass<T> {
       this->maker_.backward(grad_features_.from(i * per_input), grad_x_[i], sums, kernel_grads_);
     }
     if (grads_.x) x_rows.add(grad_x_, grads_.x, chunk);
-    if (grads_.coefficients) add_to_coefficient_sums(rows, place * per_input, lines);
+    if (grads_.coefficients && this->has_few_rows_) {
+      this->few_rows_.coefficient_gradient(
+          this->y_, this->features_, lines,
+          this->first_coefficient(grads_.coefficients, chunk.begin));
+    } else if (grads_.coefficients) {
+      add_to_coefficient_sums(rows, place * per_input, lines);
+    }
     this->report(rows, chunk);
+  }
+
+  void find_feature_gradient(Range chunk, int vectors) const {
+    const T* first = this->first_coefficient(this->tensors_.coefficients, chunk.begin);
+    const Index lines = chunk.size() * this->per_input_;
+    if (this->has_few_rows_)
+      return this->few_rows_.feature_gradient(first, this->y_, lines, grad_features_);
+    // In place, the outputs' lines could all fall in a few sets of the cache.
+    pack(first, this->coefficient_stride(), coefficients_, this->outputs_, lines);
+    multiply(Factors<T>::of(coefficients_).transposed(), this->y_, grad_features_, lines, vectors,
+             this->outputs_);
   }
 
   // Short sums over rows are added up by Kahan's method, since equal rows all round the same way.
@@ -241,6 +268,7 @@ class TiedBackward : TiedPass<T> {
   const cpu::TiedTensors& grads_;
   const bool kernel_grads_;
   const Index longest_sum_, slab_inputs_;
+  const Index staged_outputs_;  // Few rows need no copy of the coefficients or their sums.
   const Panel<T> grad_x_, grad_features_;            // Their lanes run along the rows.
   const Panel<T> g_by_rows_, part_, totals_, lost_;  // Their lanes run along the outputs.
   const Panel<T> coefficients_;

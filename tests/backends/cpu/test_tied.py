@@ -56,6 +56,14 @@ def test_awkward_shapes(cpu_route, products, shape, wanted, kernel):
     assert products == [True, True]
 
 
+@each_pass
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+@pytest.mark.parametrize("shape", [(1, 530, 3), (2, 3, 520), (4, 11, 5), (8, 7, 3)], ids=str)
+def test_rows_that_fill_half_a_vector_or_less(cpu_route, products, shape, wanted, dtype):
+    assert_linear(cpu_route, problem(*shape), dtype, kernel="cauchy", wanted=wanted)
+    assert products == [True, True]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
 @pytest.mark.parametrize(("rows", "width", "points"), [(130, 100, 6), (130, 9, 64)])
 def test_sums_that_need_several_slabs(cpu_route, products, rows, width, points, dtype):
