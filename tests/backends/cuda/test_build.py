@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -20,7 +21,8 @@ needs_extension = pytest.mark.skipif(cuda.failure is not None, reason=str(cuda.f
 @pytest.mark.parametrize(
     ("listed", "gencodes"),
     [
-        ("", ["80,code=[sm_80,compute_80,sm_90]"]),
+        ("", ["75,code=[sm_75]", "80,code=[sm_80,compute_80,sm_90]"]),
+        ("7.5;Volta;8.6", ["70,code=[sm_75,sm_70,compute_70]", "86,code=[sm_86]"]),
         ("8.6", ["86,code=[sm_86]"]),
         ("9.0+PTX 8.0;8.0", ["80,code=[sm_90,sm_80]", "90,code=[compute_90]"]),
         ("9.0a;12.0", ["90a,code=[sm_90a]", "120,code=[sm_120]"]),
@@ -29,8 +31,27 @@ needs_extension = pytest.mark.skipif(cuda.failure is not None, reason=str(cuda.f
 )
 def test_torch_cuda_arch_list_is_obeyed(monkeypatch, listed, gencodes):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
-    found = [word for word in rules.nvcc_command("nvcc") if word.startswith("-gencode")]
+    command = rules.nvcc_command("nvcc", rules.architectures())
+    found = [word for word in command if word.startswith("-gencode")]
     assert found == [f"-gencode=arch=compute_{gencode}" for gencode in gencodes]
+
+
+@pytest.mark.skipif(not rules.find_nvcc(), reason="it needs nvcc")
+def test_an_architecture_that_cannot_be_served_is_skipped_with_a_warning(monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Maxwell+Tegra;7.5;8.0a;99.0+PTX")
+    with pytest.warns(UserWarning, match="without") as caught:
+        *units, bindings = rules.module().units
+    skipped = [re.search(r"without (\w+): (\S+)", str(w.message)).groups() for w in caught]
+    refused = [(code, rules.find_nvcc()) for code in ("sm_80a", "sm_990", "compute_990")]
+    assert skipped == [("sm_53", "the"), *refused]
+    assert [w for w in units[0].command if "gencode" in w] == [
+        "-gencode=arch=compute_75,code=[sm_75]"
+    ]
+    assert '-DKSTGP_ARCHITECTURES="sm_75"' in bindings.command
+
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "6.1")
+    with pytest.warns(UserWarning, match="sm_70 or later"):
+        assert rules.why_not_buildable() == "none of the architectures sm_61 can be served"
 
 
 def test_a_bad_architecture_is_named(monkeypatch):
