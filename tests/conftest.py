@@ -6,8 +6,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from kstgp_fast.backends import backend_for
-from kstgp_fast.backends.base import Backend
-from kstgp_fast.backends.cpu import CpuBackend
 
 from .support.routes import USABLE_ROUTES
 
@@ -44,10 +42,9 @@ def _activated(route, monkeypatch):
         forward = kind.forward
         monkeypatch.setattr(kind, "forward", lambda self, *a: ran.append(self) or forward(self, *a))
 
-    spy_on(Backend)
-    spy_on(CpuBackend)
     with route.activate():
         backend = backend_for(torch.device(route.device))
+        spy_on(type(backend))
         yield route
     assert backend in ran, f"the test never reached {route.name}"
 

@@ -59,7 +59,11 @@ features_forward_kernel(EvaluateArgs args) {
     const Kernel<T> kernel = basis.kernel();
     const T at = tile[threadIdx.x][input - inputs.begin], offset = at - basis(kCentres);
     T values[Count::kCapacity];
-    for (int j = 0; j < points; ++j) values[j] = precise_value(kernel, at - basis(kCentres + j));
+    if (args.cauchy) {
+      for (int j = 0; j < points; ++j) values[j] = cauchy_value(kernel, at - basis(kCentres + j));
+    } else {
+      for (int j = 0; j < points; ++j) values[j] = precise_value(kernel, at - basis(kCentres + j));
+    }
     T* y = reinterpret_cast<T*>(args.y) + input * points * args.rows + rows.begin + threadIdx.x;
     for (int curve = 0; curve < points; ++curve) {
       T sum = basis(kLevel, curve) + basis(kSlope, curve) * offset;
@@ -101,10 +105,21 @@ class TermGradient {
   // `g` points at the first curve's incoming gradient of the first row.
   KSTGP_INLINE void add(const EvaluateArgs& args, const T (&x)[kRows], const T* g, int stride,
                         int count, T (&grad_x)[kRows]) {
-    T log[kRows], value[kRows], by_value[kRows] = {};
+    T log[kRows] = {}, value[kRows], pull[kRows], by_value[kRows] = {};
+    if (args.cauchy) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
+        value[k] = cauchy_value(kernel_, x[k] - centre_);
+        pull[k] = (x[k] - centre_) * value[k];
+      }
+    } else {
+      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
+        log[k] = kernel_.log_base(x[k] - centre_);
+        value[k] = kernel_.from_log(log[k]);
+        pull[k] = kernel_.pull(x[k] - centre_);
+      }
+    }
     KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-      log[k] = kernel_.log_base(x[k] - centre_);
-      value[k] = is_point_ ? kernel_.from_log(log[k]) : field_ == kLevel ? T(1) : x[k] - centre_;
+      if (!is_point_) value[k] = field_ == kLevel ? T(1) : x[k] - centre_;
     }
     KSTGP_GPU_UNROLL for (int curve = 0; curve < basis_.points(); ++curve, g += args.rows) {
       const T coefficient = basis_(field_, curve);
@@ -118,13 +133,13 @@ class TermGradient {
     }
     T by_centre = 0, by_lengthscale = 0, by_alpha = 0;
     KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-      const T d = x[k] - centre_, pull = kernel_.pull(d), scaled = by_value[k] * value[k];
-      const T push = scaled * pull * inverse_square_;
+      const T d = x[k] - centre_, scaled = by_value[k] * value[k];
+      const T push = scaled * pull[k] * inverse_square_;
       grad_x[k] = is_point_ ? -push : field_ == kSlope ? by_value[k] : T(0);
       by_centre -= grad_x[k];
       if (args.kernel_grads) {
         by_lengthscale += push * d;
-        by_alpha -= scaled * kernel_.gap(d, pull, log[k]);
+        if (!args.cauchy) by_alpha -= scaled * kernel_.gap(d, pull[k], log[k]);
       }
     }
     by_centre_ += by_centre;

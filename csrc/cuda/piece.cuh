@@ -64,11 +64,17 @@ void for_piece_type(const EvaluateArgs& args, Visit visit) {
   visit(PieceType<float, 8, Form::kFitted>());
 }
 
+// Returns k(d) for a kernel whose alpha is 1.
+template <class T>
+KSTGP_INLINE T cauchy_value(const Kernel<T>& kernel, T d) {
+  return quotient(T(1), d * kernel.scale * d + T(1));
+}
+
 // Returns the kernel's derivatives of orders `order - 1` and `order`.
 template <class T>
 KSTGP_INLINE KernelDerivatives<T> derivatives_at(const Kernel<T>& kernel, T d, int order) {
   const T k = kernel.from_log(kernel.unlimited_log_base(d));
-  const T inverse = quotient(T(1), d * kernel.scale * d + T(1));
+  const T inverse = cauchy_value(kernel, d);
   return kernel_derivatives(kernel.scale, -kernel.minus_alpha, d, k, inverse, order);
 }
 

@@ -104,7 +104,7 @@ class PieceGradient {
         const auto pair = derivatives_at(kernel, d, order_ + 1);
         k = pair.lower, steep = -piece_.lengthscale * piece_.lengthscale * pair.upper;
       } else if constexpr (F == Form::kCauchy) {
-        k = hardware::reciprocal(d * kernel.scale * d + T(1)), steep = k * (d * k);
+        k = cauchy_value(kernel, d), steep = k * (d * k);
       } else {
         // The gap multiplies k by the logarithm, which then has to stay finite.
         const T log = KernelGrads ? kernel.log_base(d) : kernel.unlimited_log_base(d);

@@ -33,8 +33,8 @@ struct Exchange {
 
 // Computes both gradients in one pass:
 //   grad_x[r, i] = sum over o of grad_y[r, o] curve[i, o]'(x[r, i])
-//   grad_curves[i, f, o] = sum over r of factors[r, i] grad_y[r, o] d curve[i, o](x[r, i]) / d
-//   field f
+//   grad_curves[i, f, o] =
+//       sum over r of factors[r, i] grad_y[r, o] d curve[i, o](x[r, i]) / d field f
 // Each thread keeps one piece and its gradient in registers, and runs over a range of rows. Its
 // neighbours have the input's other outputs, so x's gradient is summed through shared memory, and
 // then across the tiles of outputs. With Fused, a block has all rows, and ends with its curves'

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import convolution, formulas
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Solved, Spec
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Solved, Spec, point_count
 
 
 class WantedGradients(NamedTuple):
@@ -266,6 +266,32 @@ class Backend(ABC):
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """For a bias that is added to the rows or the images of an output."""
     return grad.sum(0 if grad.dim() == 2 else (0, 2, 3), dtype=dtype)
+
+
+def with_unread_alpha(parameters: Parameters) -> Neurons:
+    """`Neurons.of` for a solve that never reads a Cauchy kernel's alpha, so needs no launch."""
+    control_x, control_y, lengthscale, alpha, noise = parameters
+    return Neurons(
+        control_x, control_y, lengthscale, lengthscale if alpha is None else alpha, noise
+    )
+
+
+def is_plain_cauchy(neurons: Neurons, spec: Spec) -> bool:
+    """Whether a call is a summed Cauchy layer over rows, with neurons that share no parameter."""
+    return (
+        spec.kernel == "cauchy"
+        and spec.layout == "summed"
+        and spec.patches is None
+        and spec.full_shapes
+        and neurons.control_y.numel() > 0
+    )
+
+
+def empty_gradients(curves: Tensor, wanted: Sequence[bool]) -> Grads:
+    """Room for the wanted ones among the gradients of the five parameters, and perhaps the bias."""
+    (inputs, _, outputs), points = curves.shape, point_count(curves)
+    shapes = [(outputs, inputs, points)] * 2 + [(outputs, inputs)] * 3 + [(outputs,)]
+    return [curves.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=False)]
 
 
 def cardinal_neurons(neurons: Neurons, spec: Spec) -> Neurons:

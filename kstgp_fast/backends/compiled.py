@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.curves import Grads, Neurons, Spec, curves_shape, point_count
-from .base import Backend, WantedGradients
+from .base import Backend, WantedGradients, empty_gradients
 from .extension import native
 
 
@@ -56,12 +56,7 @@ class CompiledBackend(Backend):
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
-        (inputs, _, outputs), points = grad_curves.shape, neurons.control_y.shape[2]
-        shapes = [(outputs, inputs, points)] * 2 + [(outputs, inputs)] * 3
-        grads = [
-            grad_curves.new_empty(shape) if want else None
-            for shape, want in zip(shapes, wanted, strict=True)
-        ]
+        grads = empty_gradients(grad_curves, wanted)
         grad_curves = grad_curves.contiguous()
         args = self._solve_args(neurons, spec, grad_curves, 0, [*map(address, grads)])
         self.launch_solve(args, neurons, True)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import Grads, Neurons, Spec
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Spec, curves_shape
 from . import extension
-from .base import WantedGradients
-from .compiled import CompiledBackend, dense
+from .base import WantedGradients, empty_gradients, is_plain_cauchy, with_unread_alpha
+from .compiled import CompiledBackend, address, dense
 from .extension import native
 
 failure: str | None = None
@@ -63,15 +63,55 @@ class CudaBackend(CompiledBackend):
     def evaluate(
         self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
     ) -> Tensor:
+        self._warn_of_table(spec)
+        return super().evaluate(x, curves, spec, factors)
+
+    def _warn_of_table(self, spec: Spec) -> None:
         if spec.method == "table" and not self._warned_of_table:
             warnings.warn(
                 'the cuda backend has no table method, so method="table" runs its exact kernel. '
                 'kstgp_fast.use_backend("triton") has one for GPUs.',
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
             self._warned_of_table = True
-        return super().evaluate(x, curves, spec, factors)
+
+    # The extension runs a Cauchy layer's whole pass in one call, and for few rows in one kernel.
+    def forward(
+        self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
+    ) -> tuple[Tensor, Kept]:
+        neurons = with_unread_alpha(parameters)
+        if not is_plain_cauchy(neurons, spec):
+            return super().forward(x, neurons, bias, spec)
+        self._warn_of_table(spec)
+        x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+        curves = neurons.control_y.new_empty(curves_shape(neurons.control_y.shape, spec.layout))
+        y = x.new_empty((x.shape[0], curves.shape[2]))
+        solve = self._solve_args(neurons, spec, curves, address(bias), (0,) * 5)
+        args = self._evaluate_args(spec, x, curves, y)
+        self.run(x.device, self._kernels.summed_layer, solve, args, _STORAGE[x.dtype], False)
+        return y, Kept(curves)
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        parameters: Parameters,
+        kept: Kept,
+        spec: Spec,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        neurons = with_unread_alpha(parameters)
+        if not (is_plain_cauchy(neurons, spec) and any(wanted[1:6])):
+            return super().backward(grad, x, neurons, kept, spec, wanted)
+        curves = self.solve(neurons, spec) if kept.curves is None else kept.curves.contiguous()
+        x, grad, grad_curves = x.contiguous(), grad.contiguous(), torch.empty_like(curves)
+        grad_x = torch.empty_like(x) if wanted[0] else None
+        grads = empty_gradients(curves, wanted[1:6])
+        solve = self._solve_args(neurons, spec, grad_curves, 0, [*map(address, grads)])
+        args = self._evaluate_args(spec, x, curves, grad, grad_x, grad_curves, wanted[3])
+        self.run(x.device, self._kernels.summed_layer, solve, args, _STORAGE[x.dtype], True)
+        return [grad_x, *grads, grad_curves[0, LEVEL].clone() if wanted[6] else None]
 
     # The products below use out= or work in place, which also keeps autocast away from them.
     def tied(

@@ -23,11 +23,28 @@ from ..support.contract import (
 )
 
 each_method = pytest.mark.parametrize("method", ["exact", "table"])
-each_layout = pytest.mark.parametrize("layout", ["exact", "table", "tied", "channels"])
+LAYOUTS = ["exact", "table", "tied", "channels"]
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+each_layout_and_kernel = pytest.mark.parametrize(
+    "layout", [*LAYOUTS, *(f"cauchy {layout}" for layout in LAYOUTS)]
+)
+
+
+def with_alpha(fixed, function):
+    """The function at `fixed(alpha)`. The given alpha gets a gradient of zero."""
+
+    def call(x, control_x, control_y, lengthscale, alpha, noise, **options):
+        y = function(x, control_x, control_y, lengthscale, fixed(alpha), noise, **options)
+        return y + 0 * alpha.sum()
+
+    return call
 
 
 def problem(layout, rows, width, **settings):
     """A function, its formula and its tensors, with as many outputs as inputs."""
+    if layout.startswith("cauchy "):
+        function, formula, tensors = problem(layout.split()[1], rows, width, **settings)
+        return with_alpha(lambda _: 1, function), with_alpha(torch.ones_like, formula), tensors
     if layout == "channels":
         pair = F.gp_activation, oracle.gp_activation
         return *pair, [inputs(rows, width), *neurons((width,), **settings)]
@@ -112,7 +129,7 @@ def test_huge_alpha_is_the_gaussian_kernel(route):
     assert oracle.error(y[:, 0], torch.exp(-0.5 * (x / 0.7) ** 2)) < 1e-6
 
 
-@each_layout
+@each_layout_and_kernel
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_non_finite_input_stays_in_its_row(route, bad, layout):
     function, formula, tensors = problem(layout, 100, 9)
@@ -125,7 +142,7 @@ def test_non_finite_input_stays_in_its_row(route, bad, layout):
     assert oracle.error(got["x"].cpu()[others], want["x"][others]) < 2e-4
 
 
-@each_layout
+@each_layout_and_kernel
 def test_non_finite_gradient_stays_in_its_row(route, layout):
     function, _, tensors = problem(layout, 100, 9)
     grad = torch.ones(100, 9)
@@ -134,7 +151,7 @@ def test_non_finite_gradient_stays_in_its_row(route, layout):
     assert got["x"].isnan().any(1).nonzero().flatten().tolist() == [17]
 
 
-@each_layout
+@each_layout_and_kernel
 @pytest.mark.parametrize("size", [1e4, 1e18, 1e30])
 def test_huge_inputs(route, size, layout):
     function, formula, tensors = problem(layout, 64, 3, alpha=(1, 5))
@@ -144,7 +161,7 @@ def test_huge_inputs(route, size, layout):
     assert oracle.error(got["y"], formula(*(t.double() for t in tensors))) < 2e-5
 
 
-@each_layout
+@each_layout_and_kernel
 def test_domain_far_from_zero(route, layout):
     function, formula, tensors = problem(layout, 200, 3)
     tensors[0] += 1000
@@ -156,7 +173,7 @@ def test_domain_far_from_zero(route, layout):
 
 
 @pytest.mark.slow
-@each_layout
+@pytest.mark.parametrize("layout", [*LAYOUTS, "cauchy exact"])
 @settings(max_examples=settings().max_examples // 4)
 @given(unit=st.floats(-9, 12).map(lambda e: 10**e), origin=st.sampled_from([0, 1, 50]))
 @example(unit=10, origin=0)

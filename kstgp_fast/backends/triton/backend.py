@@ -1,56 +1,37 @@
 """Handles empty calls, chooses the method, and hands dense tensors to its launchers.
 
-Users select the series method as method="table", so the reasons that they read call it a table.
+Users select a series as method="table", so the reasons that they read call it a table.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 
-from ..._core.curves import Grads, Neurons, Spec, point_count
-from ..base import Backend, MethodChoice, WantedGradients
-from . import plan
-from .exact import channels
+from ..._core.curves import Grads, Kept, Neurons, Parameters, Spec
+from ..base import (
+    Backend,
+    MethodChoice,
+    WantedGradients,
+    empty_gradients,
+    is_plain_cauchy,
+    with_unread_alpha,
+)
+from . import choice
+from .choice import why_exact
+from .exact import channels, few_rows
 from .exact import layer as exact
-from .launch import INTERPRETED, machine_of
+from .launch import INTERPRETED
+from .rational import layer as rational
 from .series import layer as series
-from .series.planning import make_plan
 from .solve import layer as solve
 from .tied import layer as tied
 
-_FEWEST_SERIES_ROWS = 16
 
-
-def _why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
-    """Returns why a call takes the exact kernel, or None if it takes the series."""
-    if spec.method == "exact":
-        return "it was asked for"
-    if spec.order:
-        return "a GPU has no table for derivatives"
-    if curves.dtype != torch.float32:
-        return "a table cannot hold the tolerances of float64"
-    if point_count(curves) == 1:
-        return "a table cannot hold the gradients of a curve with one control point"
-    if len(x) < _FEWEST_SERIES_ROWS or not curves.numel():
-        return f"a table has no use for these {len(x)} rows x {curves.shape[2]} outputs"
-    return _why_series_loses(x, curves) if spec.method == "auto" else None
-
-
-def _why_series_loses(x: Tensor, curves: Tensor) -> str | None:
-    """Judges by the shapes alone, so that nothing waits for the GPU.
-
-    docs/gpu.md has the timings.
-    """
-    if not machine_of(x.device).series_was_timed:
-        return "no measurement on this kind of GPU supports the table method"
-    (rows, inputs), outputs = x.shape, curves.shape[2]
-    if rows < 2048 or min(inputs, outputs) < 64:
-        return f"a table does not pay for {rows} rows x {inputs} inputs x {outputs} outputs"
-    if rows * inputs * outputs * point_count(curves) < 2e9:
-        return "the exact kernel ends about as soon as a table's kernels would be launched"
-    return None
+def _table(spec: Spec) -> Any:
+    """Returns the module that runs the table method for the call's kernel."""
+    return rational if spec.kernel == "cauchy" else series
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:
@@ -81,9 +62,9 @@ class TritonBackend(Backend):
         x, curves = x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
             return channels.forward(x, curves, spec)
-        if _why_exact(x, curves, spec):
+        if why_exact(x, curves, spec):
             return exact.forward(x, curves, spec, _dense(factors))
-        return series.forward(x, curves, spec)
+        return _table(spec).forward(x, curves, spec)
 
     def evaluate_backward(
         self,
@@ -99,9 +80,9 @@ class TritonBackend(Backend):
         operands = grad.contiguous(), x.contiguous(), curves.contiguous(), spec, wanted
         if spec.layout == "channels":
             return channels.backward(*operands)
-        if _why_exact(x, curves, spec):
+        if why_exact(x, curves, spec):
             return exact.backward(*operands, _dense(factors))
-        return series.backward(*operands)
+        return _table(spec).backward(*operands)
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
@@ -123,23 +104,44 @@ class TritonBackend(Backend):
         grads = tied.feature_gradients(*operands, wanted) if any(wanted[:2]) else [None, None]
         return [*grads, tied.coefficient_gradient(*operands) if wanted.control_y else None]
 
+    def forward(
+        self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
+    ) -> tuple[Tensor, Kept]:
+        neurons = with_unread_alpha(parameters)
+        if solve.can_fuse(neurons, spec):
+            curves = solve.empty_curves(neurons, spec)
+            if why_exact(x, curves, spec) and few_rows.serves(exact.Problem.of(x, curves, spec)):
+                fused = solve.FusedSolve.of(neurons, [None] * len(neurons), _dense(bias))
+                return few_rows.forward(x.contiguous(), curves, fused, spec), Kept(curves)
+            del curves
+        return super().forward(x, neurons, bias, spec)
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        parameters: Parameters,
+        kept: Kept,
+        spec: Spec,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        neurons = with_unread_alpha(parameters)
+        if not (is_plain_cauchy(neurons, spec) and any(wanted[1:7]) and len(x)):
+            return super().backward(grad, x, neurons, kept, spec, wanted)
+        curves = self.solve(neurons, spec) if kept.curves is None else kept.curves.contiguous()
+        asked = WantedGradients(wanted[0], True, wanted[3], False)
+        operands = grad.contiguous(), x.contiguous(), curves, spec, asked
+        is_exact = why_exact(x, curves, spec)
+        if solve.can_fuse(neurons, spec) and (
+            not is_exact or few_rows.serves(exact.Problem.of(x, curves, spec))
+        ):
+            grads = empty_gradients(curves, wanted[1:7])
+            fused = solve.FusedSolve.of(neurons, grads, grads[5])
+            if is_exact:
+                return [few_rows.backward(*operands, fused), *grads]
+            return [rational.backward(*operands, fused)[0], *grads]
+        grad_x, grad_curves = (exact if is_exact else rational).backward(*operands)
+        return [grad_x, *solve.backward(grad_curves, neurons, spec, wanted[1:7])]
+
     def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
-        curves = self.solve(neurons, spec)
-        if cause := _why_exact(x, curves, spec):
-            return MethodChoice("exact", cause)
-        (rows, inputs), outputs = x.shape, curves.shape[2]
-        found = make_plan(x.contiguous(), curves.contiguous()).counts.cpu()
-        outliers, sharp, orders = (
-            found[:, index.value] for index in (plan.OUTLIERS, plan.SHARP_NEURONS, plan.ORDERS)
-        )
-        pairs = (rows - outliers) * (outputs - sharp)
-        served = pairs > 0
-        if not served.any():
-            return MethodChoice(
-                "exact", f"no series can serve these {rows} rows x {outputs} outputs"
-            )
-        share = int(pairs.sum()) / (rows * inputs * outputs)
-        nodes = float(orders[served].double().mean())
-        reason = f"series of {nodes:.0f} terms serve {share:.1%} of the (row, neuron) pairs"
-        counts = int(outliers[served].sum()), int(sharp[served].sum())
-        return MethodChoice("table", reason, share, nodes, *counts)
+        return choice.describe(x.contiguous(), self.solve(neurons, spec), spec)

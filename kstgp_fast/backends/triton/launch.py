@@ -9,7 +9,8 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from ..._core.curves import Spec
 
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
@@ -29,6 +30,7 @@ DOT_WEIGHT = 8
 # A product sums at most so many rows in one go. Its roundings all lean one way where rows repeat,
 # and always on tensor cores, which round towards zero. That can shrink a sum this long by 4e-5.
 LONGEST_SUM = 8192
+_FINER = {"bfloat16": "float16", "float16": "full"}
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
@@ -74,7 +76,7 @@ class Machine(NamedTuple):
     # Before Hopper a product's right operand lies in registers, where a wide one would spill.
     # So it does on sm_120, and on sm_100 wide tiles exceed the tensor memory.
     wide_products: bool = True
-    series_was_timed: bool = False
+    capability: int = 0  # NVIDIA's major compute capability times ten plus the minor one, or 0
 
     @property
     def product_columns(self) -> int:
@@ -97,10 +99,8 @@ INTERPRETER = Machine(processors=0, large_tiles=True)
 @functools.cache
 def _gpu(device: torch.device) -> Machine:
     gpu = torch.cuda.get_device_properties(device)
-    hopper = not torch.version.hip and gpu.major == 9
-    return Machine(
-        gpu.multi_processor_count, large_tiles=False, wide_products=hopper, series_was_timed=hopper
-    )
+    capability = 0 if torch.version.hip else 10 * gpu.major + gpu.minor
+    return Machine(gpu.multi_processor_count, False, capability // 10 == 9, capability)
 
 
 def machine_of(device: torch.device) -> Machine:
@@ -115,16 +115,14 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
-    """Adds up partial sums. Torch's sum uses no atomics, so its order is fixed.
+def precision_of(spec: Spec, kernel_gradients: bool = False) -> str:
+    """Returns how precise a call's products must be: "full", "tf32", "float16" or "bfloat16".
 
-    The result is never a view, which autograd would not let the caller change in place.
+    The kernel's gradients are differences of large terms, so under autocast they take more digits.
     """
-    return (partials.squeeze_(0) if len(partials) == 1 else partials.sum(0)).to(dtype)
-
-
-def tf32_allowed() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    if spec.autocast != "off":
+        return _FINER[spec.autocast] if kernel_gradients else spec.autocast
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "full"
 
 
 def float32_precision() -> str:
@@ -132,6 +130,7 @@ def float32_precision() -> str:
     return "ieee" if torch.version.hip else "tf32x3"
 
 
-def dot_precision(dtype: torch.dtype) -> str:
+def dot_precision(dtype: torch.dtype, spec: Spec) -> str:
     precision = "ieee" if dtype == torch.float64 else float32_precision()
-    return "tf32" if precision == "tf32x3" and tf32_allowed() else precision
+    single = precision_of(spec) in ("tf32", "bfloat16")  # tf32 has no more digits than float16.
+    return "tf32" if precision == "tf32x3" and single else precision

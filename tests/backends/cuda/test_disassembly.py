@@ -13,6 +13,8 @@ POINTS, ROWS = 6, 8  # A thread takes 8 rows at once.
 # As they are mangled.
 FITTED, CAUCHY = (f"IfLi6ELNS0_4FormE{form}E" for form in "01")
 SUMMED_FORWARD = f"summed_forward_kernel{FITTED}"
+CAUCHY_FORWARD = [f"summed_forward_kernel{CAUCHY}Lb0E", f"channels_forward_kernel{CAUCHY}"]
+CAUCHY_BACKWARD = [f"{kind}_backward_kernel{CAUCHY}Lb0E" for kind in ("summed", "channels")]
 FORWARD = [SUMMED_FORWARD, f"channels_forward_kernel{FITTED}"]
 BACKWARD = [
     f"{kind}_backward_kernel{FITTED}Lb{k}E" for kind in ("summed", "channels") for k in "01"
@@ -24,7 +26,7 @@ pytestmark = [
     pytest.mark.skipif(
         not importlib.util.find_spec("triton"), reason="cuobjdump comes with Triton"
     ),
-    pytest.mark.parametrize("arch", ["sm_80", "sm_90"]),
+    pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"]),
 ]
 
 
@@ -42,7 +44,7 @@ def kernel(arch, name):
 
 def row_loop(arch, name):
     loops = kernel(arch, name).code.loops()
-    return next(loop for loop in loops if loop.count("MUFU.EX2") > 2 * POINTS)
+    return next(loop for loop in loops if loop.count("MUFU") > 2 * POINTS + 4)
 
 
 def special_functions(code):
@@ -60,6 +62,10 @@ def test_machine_code(arch):
         assert special_functions(row_loop(arch, name)) == [2 * values, values, values, 0], name
     for name in BACKWARD:
         assert special_functions(row_loop(arch, name)) == [3 * values, values, values, values], name
+    for names, count in ((CAUCHY_FORWARD, values // 2), (CAUCHY_BACKWARD, values)):
+        for name in names:
+            assert special_functions(row_loop(arch, name)) == [count, 0, 0, count], name
+    assert len(row_loop(arch, CAUCHY_FORWARD[0])) < 7 * values
 
     # A special function holds its unit for 8 cycles, and a scheduler issues once a cycle.
     inner = row_loop(arch, SUMMED_FORWARD)

@@ -63,6 +63,14 @@ def test_channel_tiles(route, outer, channels, inner, points, dtype):
     assert_activation(route, tensors, dtype, dim=1)
 
 
+@given(
+    st.integers(1, 90), st.integers(1, 20), st.integers(2, 70), st.sampled_from([3, 6, 6, 8, 13])
+)
+def test_cauchy_tiles_with_and_without_the_fused_solve(route, rows, width, outputs, points):
+    tensors = [inputs(rows, width), *easy_neurons((outputs, width), points)]
+    assert_linear(route, tensors, kernel="cauchy")
+
+
 @pytest.mark.parametrize("points", [6, 13])
 @pytest.mark.parametrize("name", oracle.NAMES)
 def test_each_gradient_of_an_activation_alone(route, name, points):

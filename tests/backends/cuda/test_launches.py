@@ -1,5 +1,6 @@
 """The launch code and the backend class, watched through the host shim."""
 
+import copy
 import ctypes
 import functools
 import itertools
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends import cuda
@@ -19,6 +21,8 @@ from kstgp_fast.backends.base import WantedGradients
 from ...support import oracle
 from ...support.contract import inputs, neurons, results
 from ...support.cuda import host
+from ...support.layers import ByFormula, roughened, step
+from ...support.whole_models import assert_step
 
 H100_MULTIPROCESSORS = 132
 each_layout = pytest.mark.parametrize("layout", ["summed", "tied", "channels"])
@@ -60,6 +64,20 @@ def test_every_launch_is_checked(controls, layout):
         for controls.fail_after in range(launches):
             with pytest.raises(RuntimeError, match=r"CUDA error in \w+: an injected failure"):
                 both_passes(backend, layout)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "outputs", "launches"), [(9, 3, 5, 2), (32, 9, 64, 4), (600, 9, 64, 7)]
+)
+def test_a_cauchy_step_takes_few_launches(controls, rows, width, outputs, launches):
+    """Few rows need no solve kernel. Each split sum adds a launch, and the bias a copy by torch."""
+    layer, x = roughened(kg.GPLinear(width, outputs, kernel="cauchy")), inputs(rows, width)
+    torch.nn.init.normal_(layer.bias)
+    want = step(ByFormula(copy.deepcopy(layer).double()), x.double())
+    with host.activate(H100_MULTIPROCESSORS):
+        before = controls.launches
+        assert_step(layer, x, want)
+    assert controls.launches - before == launches
 
 
 class Recorder(TorchDispatchMode):

@@ -15,6 +15,7 @@ from ...support.triton.launch_limits import (
     LIMITS,
     ONLY_PRODUCTS_ON,
     PRODUCTS,
+    RATIONAL_PRODUCTS,
     TRANSFORMS,
     Resources,
     excesses,
@@ -25,6 +26,10 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[3]
 SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/triton/**/*.py"))
 KERNELS = set(re.findall(r"^@kernel\(.*\)\ndef (\w+)", SOURCE, re.M))
+# To save time, the suite compiles these for sm_90 alone. `compile-all` does so for any target.
+CAUCHY_KERNELS = {name for name in KERNELS if name.startswith(("rational", "few_rows", "rounded"))}
+EXACT_FORWARDS = {f"{name}_forward_kernel" for name in ("summed", "few_rows", "channels")}
+ON_TENSOR_CORES = PRODUCTS | RATIONAL_PRODUCTS | TRANSFORMS
 
 
 def ahead_of_time(*arguments):
@@ -39,14 +44,36 @@ def assert_offsets_are_64_bit(record):
     """32 bits are left only for positions within a tile and for counting programs."""
     code = Path(record["binary"]).with_suffix(".ttir").read_text()
     assert "arith.muli" in code
-    assert not re.findall(r"arith\.muli (?!.*%c\d+_i32).* : (?:i32|tensor<\S*xi32>)", code)
+    # The solve's workspace is one tile for each program, whose sides are constants.
+    constant = r"%c\d+_i32" + "|%cst" * (record["kernel"] == "solve_kernel")
+    assert not re.findall(rf"arith\.muli (?!.*(?:{constant})).* : (?:i32|tensor<\S*xi32>)", code)
 
 
-def assert_two_special_functions_per_value(record, code):
+def values_of_a_thread(record):
     constants = record["constants"]
     sizes = [constants.get(name, 1) for name in ("ROWS", "INPUTS", "OUTPUTS", "POINTS")]
     sizes += [constants.get(name, 1) for name in ("DEPTH", "OUTER", "CHANNELS", "INNER")]
-    values = math.prod(sizes) // (32 * constants["num_warps"])
+    return math.prod(sizes) // (32 * constants["num_warps"])
+
+
+def assert_one_reciprocal_for_two_values(record, code):
+    values = values_of_a_thread(record)
+    assert code.count("MUFU") == code.count("MUFU.RCP") == values // 2
+    assert len(code) / values < 9
+
+
+def assert_no_spills(name, kernel):
+    """The series' wide tiles may spill between their runs of products, but not inside one."""
+    if not name.startswith(("series", "rational")) or name not in PRODUCTS | RATIONAL_PRODUCTS:
+        assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
+        return
+    with_products = [loop for loop in kernel.code.loops() if loop.count("HMMA", "HGMMA")]
+    for loop in with_products[:2]:  # The split terms have one, and the other terms another.
+        assert loop.count("LDL", "STL") == 0, name
+
+
+def assert_two_special_functions_per_value(record, code):
+    values = values_of_a_thread(record)
     assert code.count("MUFU.LG2") == code.count("MUFU.EX2") == values
     assert code.count("MUFU") <= 2 * values + 2  # A curve's scale, and the program's position.
     # The special-function unit takes 16 issue slots a value, so more than 26 would hold it to 60%.
@@ -61,7 +88,8 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
     The command fails where a launch would exceed the target's limits.
     """
     records = ahead_of_time("compile", tmp_path, target)
-    expected = PRODUCTS | TRANSFORMS if target in ONLY_PRODUCTS_ON else KERNELS
+    expected = KERNELS if target == "sm_90" else KERNELS - CAUCHY_KERNELS
+    expected = PRODUCTS | TRANSFORMS if target in ONLY_PRODUCTS_ON else expected
     assert {record["kernel"] for record in records} == expected > PRODUCTS
     for record in records:
         name = record["kernel"]
@@ -74,13 +102,18 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
         kernel = sass.read(record["binary"])[name]
         assert record["resources"]["registers"] == kernel.registers * record["resources"]["threads"]
         if target in ("sm_80", "sm_90"):  # The tiles were sized for their registers.
-            assert (kernel.spills, kernel.stack_bytes) == (0, 0), name
-        assert (kernel.tensor_core_instructions > 0) == (name in PRODUCTS | TRANSFORMS), name
-        assert name == "interval_kernel" or not kernel.code.count("ATOM", "ATOMG", "RED", "REDG")
-        if name == "summed_forward_kernel" and record["case"]["layout"] == "exact":
-            assert_two_special_functions_per_value(record, kernel.code.loops()[-1])
-        if name == "channels_forward_kernel":
-            assert_two_special_functions_per_value(record, kernel.code)
+            assert_no_spills(name, kernel)
+        assert (kernel.tensor_core_instructions > 0) == (name in ON_TENSOR_CORES), name
+        if name not in ("interval_kernel", "order_kernel"):  # Their atomics are on integers.
+            assert not kernel.code.count("ATOM", "ATOMG", "RED", "REDG"), name
+        if name in EXACT_FORWARDS and record["case"]["layout"] != "table":
+            cauchy = record["case"]["kernel"] == "cauchy"
+            check = (
+                assert_one_reciprocal_for_two_values
+                if cauchy
+                else assert_two_special_functions_per_value
+            )
+            check(record, max(kernel.code.loops(), key=lambda loop: loop.count("MUFU")))
 
 
 @pytest.mark.parametrize("resource", Resources._fields)
@@ -96,7 +129,12 @@ def test_one_more_than_a_limit_is_an_excess(resource):
 @pytest.mark.slow
 def test_compilations_grids_and_workspace():
     """The tensors have no memory, so this also fails if a launcher waits for a value."""
-    for layout, runs in ahead_of_time("dry-run").items():
+    for kind, runs in ahead_of_time("dry-run").items():
+        layout, covariance = kind.split()
+        if covariance == "cauchy":
+            assert 5 <= len(runs["wide"]["launches"]) <= 8, layout
+            assert 5 <= len(runs["16-bit"]["launches"]) <= 8, layout
+
         # Two tiles for few and many rows, each with or without a split sum.
         assert max(runs["row counts"]["compilations"].values()) <= 4, layout
 

@@ -1,13 +1,17 @@
 """Which kernels run, the products' precision, and invalid kernels."""
 
 import functools
+import json
 import math
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from bench import gpu_speed
 from kstgp_fast import functional as F
-from kstgp_fast._core.curves import Spec
+from kstgp_fast._core.curves import Spec, field_count
 
 from ...support import oracle
 from ...support.contract import assert_linear, inputs, neurons, results
@@ -35,36 +39,42 @@ def test_exact_is_reported_and_runs(triton_route, launches, method, rows, dtype,
     assert set(launches) == {"solve", "summed_forward", "summed_backward"}
 
 
-@pytest.mark.parametrize(
-    ("shape", "table_won"),
-    [
-        ((8192, 512, 512), True),
-        ((25216, 384, 384), True),
-        ((32768, 128, 128), True),
-        ((8192, 128, 128), False),
-        ((128, 2048, 2048), False),
-        ((1048576, 16, 16), False),
-    ],
-)
-@pytest.mark.parametrize("timed", [True, False])
-def test_auto_takes_the_table_where_it_won(triton_route, monkeypatch, shape, table_won, timed):
-    from kstgp_fast.backends.triton import backend, launch
-    from kstgp_fast.backends.triton.exact import layer as summed
-    from kstgp_fast.backends.triton.series import layer as series
+def method_on(capability, processors, shape, kernel="fitted", points=6):
+    """What "auto" chooses on a GPU that is not there."""
+    from kstgp_fast.backends.triton import choice, launch
 
-    machine = launch.Machine(132, False, series_was_timed=timed)
-    monkeypatch.setattr(backend, "machine_of", lambda _: machine)
-    for module in (summed, series):
-        for name in ("forward", "backward"):
-            monkeypatch.setattr(module, name, lambda *_, module=module: module)
-    rows, width, outputs = shape
-    with torch.device("meta"):
-        x, curves = torch.empty(rows, width), torch.empty(width, 16, outputs)
-        grad = torch.empty(rows, outputs)
-    kernels, spec = backend.TritonBackend(), Spec("summed", "zero", "auto", 1.0)
-    expected = series if table_won and timed else summed
-    assert kernels.evaluate(x, curves, spec) is expected
-    assert kernels.evaluate_backward(grad, x, curves, spec, None) is expected
+    (rows, width, outputs), spec = shape, Spec("summed", "zero", "auto", 1.0, kernel=kernel)
+    machine = launch.Machine(processors, False, capability == 90, capability)
+    with torch.device("meta"), mock.patch.object(choice, "machine_of", return_value=machine):
+        x, curves = torch.empty(rows, width), torch.empty(width, field_count(points), outputs)
+        return "exact" if choice.why_exact(x, curves, spec) else "table"
+
+
+def test_auto_agrees_with_the_timings_on_the_h100(triton_route):
+    """Only shapes on which one method was at least 15% faster count."""
+    path = Path(__file__).parents[3] / "bench/results/h100.json"
+    timings = json.loads(path.read_text())["speed"]["triton"]
+    cases = gpu_speed.cases("triton", on_gpu=True)
+    judged = []
+    for name, found in timings.items():
+        if {"exact", "table"} <= found.keys():
+            ratio, case = found["exact"]["step_ms"] / found["table"]["step_ms"], cases[name]
+            if max(ratio, 1 / ratio) > 1.15:
+                shape = case.rows, case.inputs, case.outputs
+                judged.append(method_on(90, 132, shape, points=case.points))
+                assert judged[-1] == ("table" if ratio > 1 else "exact"), name
+    assert min(judged.count("table"), judged.count("exact")) >= 4
+
+
+@pytest.mark.parametrize("kernel", ["fitted", "cauchy"])
+@pytest.mark.parametrize(
+    ("capability", "processors"), [(80, 108), (86, 82), (89, 128), (90, 132), (103, 148), (121, 48)]
+)
+def test_auto_covers_every_nvidia_gpu(triton_route, capability, processors, kernel):
+    assert method_on(capability, processors, (8192, 512, 512), kernel) == "table"
+    for shape in [(16, 1024, 1024), (8192, 5, 2)]:
+        assert method_on(capability, processors, shape, kernel) == "exact"
+    assert method_on(0, processors, (8192, 512, 512), kernel) == "exact"
 
 
 @pytest.mark.parametrize("layout", ["table", "tied"])

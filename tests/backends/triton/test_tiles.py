@@ -90,7 +90,7 @@ def test_a_cut_tied_sum_keeps_small_terms(triton_route, gpu_tiles, monkeypatch):
 
 
 def test_series_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
-    gpu_tiles(12)
+    gpu_tiles(8)
     monkeypatch.setattr("kstgp_fast.backends.triton.series.layer.LONGEST_SUM", 768)
     tensors = [0.02 * inputs(2000, 1), *neurons((2, 1), 3)]
     tensors[0][3] = 30
@@ -100,13 +100,13 @@ def test_series_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, laun
 
 def test_an_interval_spans_the_rows_of_every_program(triton_route, gpu_tiles, launches):
     from kstgp_fast.backends.triton import plan
-    from kstgp_fast.backends.triton.series import planning
+    from kstgp_fast.backends.triton.series import layer, planning
 
     gpu_tiles(132)
     x = (inputs(512, 17) + torch.linspace(-1.5, 1.5, 17)).to(triton_route.device)
     parameters = Neurons(*(t.to(x.device) for t in neurons((1, 17), 3)))
     curves = backend_for(x.device).solve(parameters, Spec("summed", "zero", "table", 1.0))
-    intervals = planning.make_plan(x, curves).intervals
+    intervals = planning.make_plan(x, curves, *layer.FORWARD_DECAYS["full"]).intervals
     assert launches["interval"] == [(1, 2)]
     assert torch.equal(intervals[:, plan.LOW.value], x.amin(0))
     assert torch.equal(intervals[:, plan.HIGH.value], x.amax(0))
@@ -131,7 +131,7 @@ def test_a_short_last_batch_keeps_to_its_columns(triton_route, launches, monkeyp
 
 def test_series_splits_the_inputs(triton_route, gpu_tiles, launches):
     gpu_tiles(132)
-    tensors = [0.1 * inputs(16, 19), *neurons((2, 19), 3)]
+    tensors = [0.1 * inputs(16, 35), *neurons((2, 35), 3)]
     assert_linear(triton_route, tensors, method="table", wanted=())
     assert launches["series_forward"] == [(1, 2)]
 

@@ -9,6 +9,7 @@ GPU's limits:
 """
 
 import contextlib
+import itertools
 import json
 import random
 import re
@@ -25,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from kstgp_fast._core.curves import Neurons, Spec
+from kstgp_fast.backends.base import WantedGradients
 from kstgp_fast.backends.triton import launch, load
 
 from .. import sass
@@ -49,6 +51,9 @@ class Case(NamedTuple):
     dtype: str = "float32"
     kernel_grads: bool = False
     tf32: bool = False
+    kernel: str = "fitted"
+    autocast: str = "off"
+    order: int = 0
 
     def run(self):
         _, inputs, outputs = self.shape
@@ -59,18 +64,33 @@ class Case(NamedTuple):
         own = (1, inputs) if self.layout == "tied" else batch
         shapes = (*own, self.points), (*batch, self.points), own, own, own
         neurons = Neurons(*(torch.empty(shape, dtype=dtype) for shape in shapes))
-        bias = torch.empty(outputs, dtype=dtype) if self.layout == "tied" else None
+        bias = None if self.layout == "channels" else torch.empty(outputs, dtype=dtype)
         summed = self.layout in ("exact", "table")
-        spec = Spec("summed", "linear", self.layout, 0.5)
+        spec = Spec("summed", "linear", self.layout, 0.5, None, self.kernel, full_shapes=True)
+        spec = spec._replace(autocast=self.autocast, order=self.order)
         spec = spec if summed else spec._replace(layout=self.layout, method="exact")
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
+        if self.order:
+            curves, factors = load().solve(neurons, spec), x if summed else None
+            y = load().evaluate(x, curves, spec, factors)
+            asked = WantedGradients(True, True, False, False)
+            load().evaluate_backward(y, x, curves, spec, asked, factors)
+            return
+        wanted = [True] * 3 + [self.kernel_grads] * 3 + [bias is not None]
+        if self.kernel == "cauchy":
+            neurons, wanted[4] = neurons._replace(alpha=None), False
         y, kept = load().forward(x, neurons, bias, spec)
-        wanted = [True] * 3 + [self.kernel_grads] * 3 + [False]
         load().backward(torch.empty_like(y), x, neurons, kept, spec, wanted)
 
 
 # Every kernel, as a wide layer with the default options runs it.
-USUAL = [*map(Case, LAYOUTS[:3]), Case("channels", (25216, 3072, 1))]
+FITTED = [*map(Case, LAYOUTS[:3]), Case("channels", (25216, 3072, 1))]
+CAUCHY = [
+    Case("table", kernel="cauchy"),
+    Case("exact", (64, 512, 512), dtype="bfloat16", kernel="cauchy"),
+    Case("channels", (25216, 3072, 1), dtype="bfloat16", kernel="cauchy"),
+]
+USUAL = FITTED + CAUCHY
 # The other branches of the kernels' source.
 UNUSUAL = [
     Case("exact", (3, 197, 5), 13, "bfloat16", kernel_grads=True),
@@ -94,6 +114,11 @@ def every_case():
         yield Case(layout, odd, 64, "float64", kernel_grads=True)
         yield Case(layout, (4096, 7, 1))
         yield Case(layout, wide, tf32=True)
+        cauchy = Case(layout, wide, kernel="cauchy")
+        yield from (cauchy, cauchy._replace(shape=few), cauchy._replace(shape=odd, points=32))
+        yield cauchy._replace(dtype="bfloat16", autocast="bfloat16")
+        yield cauchy._replace(shape=narrow, autocast="float16", kernel_grads=True)
+    yield from (Case("exact", order=2), Case("channels", (2, 5, 5000), order=1))
     yield Case("channels", (2, 5, 5000))
     # Tiles with a side of one are where the compiler has crashed.
     pick = random.Random(0).choice
@@ -101,7 +126,8 @@ def every_case():
         shape = pick([1, 3, 20, 300, 70000]), pick([1, 2, 5, 17, 130]), pick([1, 2, 5, 17, 130])
         dtype = pick(["float32", "float32", "float64", "bfloat16", "float16"])
         flags = pick([False, True]), pick([False, False, True])
-        yield Case(pick(LAYOUTS), shape, pick([1, 2, 3, 6, 8, 9, 13, 32, 64]), dtype, *flags)
+        case = Case(pick(LAYOUTS), shape, pick([1, 2, 3, 6, 8, 9, 13, 32, 64]), dtype, *flags)
+        yield from (case, case._replace(kernel="cauchy"))
 
 
 @contextlib.contextmanager
@@ -171,7 +197,7 @@ def compile_case(target, case, folder):
 
 
 def compile_each_kernel(target, folder):
-    """One variant of each kernel, which takes two thirds of the time of all the usual ones."""
+    """One variant of each kernel that a fitted layer runs. All usual ones would take far longer."""
     seen = set()
 
     def skip_repeats(fn, compile, **_):
@@ -184,7 +210,7 @@ def compile_each_kernel(target, folder):
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = skip_repeats
-        return [record for case in USUAL for record in compile_case(target, case, folder)]
+        return [record for case in FITTED for record in compile_case(target, case, folder)]
 
 
 def compile_fragile(target, folder):
@@ -196,29 +222,37 @@ def compile_fragile(target, folder):
     return records
 
 
-class PeakMemory(TorchDispatchMode):
+class TorchWork(TorchDispatchMode):
+    """Records the peak memory, and the operators that would launch a kernel of torch's own."""
+
     def __init__(self):
         super().__init__()
-        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+        self.live, self.peak, self.launches = weakref.WeakKeyDictionary(), 0, []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
             self.live[result.untyped_storage()] = result.untyped_storage().nbytes()
             self.peak = max(self.peak, sum(self.live.values()))
+        if not (operator.is_view or re.search("empty|squeeze_|promote_types", operator.name())):
+            self.launches.append(operator.name())
         return result
 
 
 def dry_run(cases, *, memory=False):
     """Each kernel's number of compilations and its last grid, with nothing compiled."""
-    keys, grids, tracker = {}, {}, PeakMemory()
+    keys, grids, tracker = {}, {}, TorchWork()
 
     def note(key, fn, **_):
         keys.setdefault(fn.name, set()).add(key)
         return True  # Triton then compiles nothing.
 
+    def on_launch(kernel, grid, *_):
+        grids[kernel] = grid
+        tracker.launches.append(kernel)
+
     with (
-        absent_gpu("sm_90", lambda kernel, grid, *_: grids.update({kernel: grid})),
+        absent_gpu("sm_90", on_launch),
         triton.knobs.runtime.scope(),
         tracker if memory else contextlib.nullcontext(),
     ):
@@ -226,13 +260,14 @@ def dry_run(cases, *, memory=False):
         for case in cases:
             case.run()
     compilations = {kernel: len(found) for kernel, found in keys.items()}
-    return {"compilations": compilations, "grids": grids, "peak_bytes": tracker.peak}
+    found = {"compilations": compilations, "grids": grids}
+    return {**found, "peak_bytes": tracker.peak, "launches": tracker.launches} if memory else found
 
 
-def dry_runs(layout):
+def dry_runs(layout, kernel):
     def case(rows, inputs, outputs, points=6):
         shape = (rows, inputs, 1 if layout == "channels" else outputs)
-        return Case(layout, shape, points)
+        return Case(layout, shape, points, kernel=kernel)
 
     counts = [*range(1, 161), *range(200, 9000, 256), 25216, 10**5]
     counts += [] if layout == "tied" else [10**7, 2**31 + 1]  # It would take many launches.
@@ -241,13 +276,15 @@ def dry_runs(layout):
         "few rows": dry_run([case(2, 4096, 1024)]),
         "few neurons": dry_run([case(10**7, 5, 2)]),
         "wide": dry_run([case(8192, 512, 512)], memory=True),
+        "16-bit": dry_run([case(512, 64, 64)._replace(dtype="bfloat16")], memory=True),
         "many points": dry_run([case(16384, 128, 128, 64)], memory=True),
     }
 
 
 def main(command, folder=None, *targets):
     if command == "dry-run":
-        return {layout: dry_runs(layout) for layout in LAYOUTS}
+        kinds = [*itertools.product(LAYOUTS, ["fitted"]), ("exact", "cauchy"), ("table", "cauchy")]
+        return {" ".join(kind): dry_runs(*kind) for kind in kinds}
     records = []
     for target in targets or TARGETS:
         if command == "compile" and target != "sm_90":

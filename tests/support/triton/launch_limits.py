@@ -25,6 +25,7 @@ PRODUCTS = {
     *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
     *(f"series_{name}_kernel" for name in ("forward", "input", "coefficient")),
 }
+RATIONAL_PRODUCTS = {f"rational_{name}_kernel" for name in ("forward", "input", "coefficient")}
 TRANSFORMS = {"series_transform_kernel", "series_adjoint_kernel"}
 # Only those kernels use the tensor cores, and so tensor memory and much shared memory. To save time
 # the suite compiles no others for these targets; `compile-all` does.

@@ -40,8 +40,8 @@ from ..launch import (
     machine_of,
     once_per_shape,
     power_of_two,
-    sum_partials,
 )
+from ..partial_sums import sum_partials
 
 
 @triton.jit
@@ -53,16 +53,16 @@ def _below(lane: tl.tensor, limit: tl.tensor) -> tl.tensor:
 @triton.jit
 def _tile_offsets(
     step: tl.tensor,
+    stop: tl.tensor,
     c: tl.tensor,
-    outer: tl.tensor,
-    channels: tl.tensor,
-    inner: tl.tensor,
+    sizes: tl.tuple,
     DEEP_INNER: tl.constexpr,
     DEPTH: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the offsets of a channel's step-th tile, and which of them exist."""
+    """Returns the offsets of a channel's step-th tile, and which of them exist before `stop`."""
+    outer, channels, inner = sizes
     depth = lanes(DEPTH)[:, None, None, None]
     a = lanes(OUTER)[None, :, None, None]
     b = lanes(INNER)[None, None, None, :]
@@ -78,7 +78,8 @@ def _tile_offsets(
         a = a + depth * OUTER
     offsets = (first_a * channels * inner + first_b) + ((a * channels + c) * inner + b)
     offsets = threads_last(offsets, INNER)
-    return offsets, _below(a, outer - first_a) & (c < channels) & _below(b, inner - first_b)
+    rest = tl.where(step < stop, outer - first_a, 0)
+    return offsets, _below(a, rest) & (c < channels) & _below(b, inner - first_b)
 
 
 @kernel()
@@ -103,17 +104,21 @@ def channels_forward_kernel(
     """Computes y[a, c, b] = curve[c](x[a, c, b]).
 
     Each program handles one block of channels and one range of their tiles. Each thread keeps its
-    curve in registers, if that is one GROUP of points.
+    curve in registers, if that is one GROUP of points. It reads one tile ahead, so that memory
+    works while it computes.
     """
     c = program(0) * CHANNELS + lanes(CHANNELS)[None, None, :, None]
     fields = curves + tl.minimum(c, channels - 1)
     group = load_group(fields, channels, 0, POINTS, GROUP, FORM)
     start, stop = split_range(steps, 1, 1)
+    sizes = outer, channels, inner
+    offsets, mask = _tile_offsets(start, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER)
+    next_x = tl.load(x + offsets, mask, other=0)
     for step in range(start, stop):
-        offsets, mask = _tile_offsets(
-            step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER
-        )
-        x_tile = load_widened(x + offsets, mask)
+        x_tile = next_x.to(curves.dtype.element_ty)
+        offsets, mask = _tile_offsets(step + 1, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER)
+        next_x = tl.load(x + offsets, mask, other=0)
+        offsets, mask = _tile_offsets(step, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER)
         if POINTS == GROUP:
             values = group_values(x_tile, group, order, FORM)
         else:
@@ -154,15 +159,25 @@ def channels_backward_kernel(
     c = program(0) * CHANNELS + lanes(CHANNELS)[None, None, :, None]
     own_c = tl.minimum(c, channels - 1)
     start, stop = split_range(steps, 1, 1)
+    sizes = outer, channels, inner
+    # The other forms compute for longer, and have no registers to spare for reading a tile ahead.
+    AHEAD: tl.constexpr = FORM == CAUCHY and curves.dtype.element_ty == tl.float32
     for first_point in range(0, POINTS, GROUP):
         group = load_group(curves + own_c, channels, first_point, POINTS, GROUP, FORM)
         sums = empty_sums(tl.zeros((OUTER, CHANNELS, INNER), curves.dtype.element_ty), GROUP)
+        if AHEAD:
+            offsets, mask = _tile_offsets(start, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER)
+            loaded = tl.load(x + offsets, mask, other=0), tl.load(grad + offsets, mask, other=0)
         for step in range(start, stop):
-            offsets, mask = _tile_offsets(
-                step, c, outer, channels, inner, DEEP_INNER, DEPTH, OUTER, INNER
-            )
-            x_tile = load_widened(x + offsets, mask)
-            g = load_widened(grad + offsets, mask)
+            if AHEAD:
+                x_tile, g = loaded[0].to(sums[0].dtype), loaded[1].to(sums[0].dtype)
+                offsets, mask = _tile_offsets(
+                    step + 1, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER
+                )
+                loaded = tl.load(x + offsets, mask, other=0), tl.load(grad + offsets, mask, other=0)
+            offsets, mask = _tile_offsets(step, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER)
+            if not AHEAD:
+                x_tile, g = load_widened(x + offsets, mask), load_widened(grad + offsets, mask)
             by_x, sums = add_rows(
                 x_tile, g, g, group, sums, order, grad_curves is not None, KERNEL_GRADS, FORM
             )
@@ -215,7 +230,7 @@ def _geometry(
 
 
 def forward(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
-    depth = 4 if curves.itemsize == 8 or spec.order else 16
+    depth = 4 if curves.itemsize == 8 or spec.order else 16 if spec.kernel == "cauchy" else 8
     (grid, constants), steps = _geometry(
         machine_of(x.device), x.shape, point_count(curves), form_of(spec), depth, 0
     )

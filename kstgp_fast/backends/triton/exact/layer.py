@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...._core.curves import Grads, Spec, field_count, point_count
 from ...base import WantedGradients
-from ..covariance import DERIVATIVE, form_of
+from ..covariance import CAUCHY, DERIVATIVE, form_of
 from ..curve import group_size
 from ..launch import (
     THREADS,
@@ -17,8 +17,8 @@ from ..launch import (
     machine_of,
     once_per_shape,
     power_of_two,
-    sum_partials,
 )
+from ..partial_sums import sum_partials
 from ..plan import Plan
 from .summed import summed_backward_kernel, summed_forward_kernel
 
@@ -51,7 +51,7 @@ class _Tile(NamedTuple):
     outputs: int
 
 
-def _tile(problem: Problem, depth: int) -> _Tile:
+def _tile(problem: Problem, depth: int, few_rows: int = _FEW_ROWS) -> _Tile:
     """Spreads threads along the outputs first, and then along the rows or, if few, the inputs."""
     machine, rows, inputs, outputs = problem[:4]
     across = min(power_of_two(outputs), 32)
@@ -61,7 +61,7 @@ def _tile(problem: Problem, depth: int) -> _Tile:
         rows = machine.tile(0, rows, 2**18 // (sizes[0] * sizes[1]))
         return _Tile(min(rows, depth), max(rows // depth, 1), *sizes)
     if rows <= depth * others // 4 and 2 * inputs > others:
-        return _Tile(_FEW_ROWS, 1, others, across)
+        return _Tile(few_rows, 1, others, across)
     return _Tile(depth, others, 1, across)
 
 
@@ -81,7 +81,8 @@ def forward_geometry(problem: Problem) -> Geometry:
     machine, rows, inputs, outputs, _, itemsize, form = problem
     # Sixteen rows a thread hide the cost of loading a curve; narrow layers need the parallelism.
     depth = 4 if itemsize == 8 else 16 if outputs > 16 and form != DERIVATIVE.value else 8
-    tile = _tile(problem, depth)
+    # A Cauchy layer can have its solve fused in, but only where one tile holds all rows.
+    tile = _tile(problem, depth, max(depth, _FEW_ROWS) if form == CAUCHY.value else _FEW_ROWS)
     programs = ceil_div(rows, tile.depth * tile.rows) * ceil_div(outputs, tile.outputs)
     splits = machine.splits(programs, ceil_div(inputs, tile.inputs), 4, rows * outputs * itemsize)
     constants = {**_constants(problem, tile), "ROWS": tile.depth * tile.rows}

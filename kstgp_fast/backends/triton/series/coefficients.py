@@ -9,27 +9,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._core.curves import point_count
+from .. import high_low
 from ..covariance import FITTED
 from ..curve import CENTRES, curve_slopes, curve_values
 from ..device_math import add_product, lanes, program_pair
+from ..high_low import ALIGNMENT, pitch, pitch_of
 from ..launch import ceil_div, float32_precision, kernel, launch, machine_of
 from ..plan import HIGH, LOW, ORDERS, SPLIT_ORDERS, Plan, plan_entry
-from . import high_low
 from .planning import chebyshev, order_capacity
 
-_ALIGNMENT = tl.constexpr(16)
 ORDER_BLOCK = tl.constexpr(4)  # The coefficients' gradient comes in blocks of so many orders.
 _MOST_COPIES = tl.constexpr(2)
-
-
-def pitch(outputs: int) -> int:
-    """Returns the length of a row in memory, which is padded so that every row is aligned."""
-    return ceil_div(outputs, _ALIGNMENT.value) * _ALIGNMENT.value
-
-
-@triton.jit
-def pitch_of(outputs: tl.tensor) -> tl.tensor:
-    return tl.cdiv(outputs, _ALIGNMENT) * _ALIGNMENT
 
 
 @triton.jit
@@ -149,7 +139,7 @@ def series_adjoint_kernel(
 
 def _tile(curves: Tensor, terms: int, nodes: int) -> tuple[tuple[int], dict[str, int | str]]:
     (inputs, _, outputs), machine = curves.shape, machine_of(curves.device)
-    output_block = max(machine.tile(machine.product_columns // 2, outputs, 256), _ALIGNMENT.value)
+    output_block = max(machine.tile(machine.product_columns // 2, outputs, 256), ALIGNMENT.value)
     return (inputs * ceil_div(outputs, output_block),), {
         "PRECISION": float32_precision(),
         "CAPACITY": order_capacity(curves),

@@ -17,55 +17,76 @@ from torch import Tensor
 from ...._core.curves import Grads, Spec
 from ...base import WantedGradients
 from ..exact import layer as exact
+from ..high_low import pitch
 from ..launch import (
     BATCH_BYTES,
     DOT_WEIGHT,
     LONGEST_SUM,
+    Machine,
     ceil_div,
     launch,
     machine_of,
+    once_per_shape,
     power_of_two,
-    sum_partials,
-    tf32_allowed,
+    precision_of,
 )
+from ..partial_sums import sum_partials
 from ..plan import Plan
-from .coefficients import ORDER_BLOCK, coefficients_of, gradient_at_nodes, pitch
+from .coefficients import ORDER_BLOCK, coefficients_of, gradient_at_nodes
 from .operands import high_low_of, variables_of
 from .planning import INPUT_GROUP, make_plan, order_capacity
 from .products import series_coefficient_kernel, series_forward_kernel, series_input_kernel
 
-# Terms down to exp(-decay) are split, and the key is whether tf32 is allowed. A single float16
-# product errs by 3e-4 and a bfloat16 one by 2.4e-3, so the rest cost a quarter of the tolerances.
-_FORWARD_DECAY = {False: 5.1, True: 0.0}
-_BACKWARD_DECAY = {False: 6.2, True: 2.0}
+# A series ends at exp(-first), and its terms down to exp(-second) are split. At 13.5, with every
+# curve as sharp as the sharpest, outputs err by 7e-6. A single float16 product errs by 3e-4 and a
+# bfloat16 one by 2.4e-3, so in full precision the other terms cost a quarter of the tolerances.
+FORWARD_DECAYS = {
+    "full": (13.5, 5.1),
+    "tf32": (13.5, 0.0),
+    "float16": (10.0, 1.0),
+    "bfloat16": (7.5, 0.0),
+}
+_BACKWARD_DECAYS = {
+    "full": (13.5, 6.2),
+    "tf32": (13.5, 2.0),
+    "float16": (10.5, 4.0),
+    "bfloat16": (8.0, 0.0),
+}
 
 
 class _Tile(NamedTuple):
     rows: int
     inputs: int
     outputs: int
-    stages: int = 3
+    warps: int
+    stages: int
 
 
-# These are the largest tiles that do not spill, and whose stages fit in shared memory. The inner
-# key is Machine.wide_products.
+# The inner key is Machine.wide_products. The wide tiles were the fastest on an H100, although they
+# spill outside their loops. The narrow ones are the largest that fit a small GPU without spilling.
 _TILES = {
-    "forward": {True: _Tile(128, 16, 128), False: _Tile(128, 16, 64, stages=2)},
-    "input": {True: _Tile(128, 64, 64), False: _Tile(128, 32, 64, stages=2)},
-    "coefficient": {True: _Tile(64, 32, 128), False: _Tile(32, 32, 128, stages=2)},
+    "forward": {True: _Tile(128, 32, 128, 8, 4), False: _Tile(128, 16, 64, 8, 2)},
+    "input": {True: _Tile(128, 64, 128, 8, 3), False: _Tile(128, 32, 64, 8, 2)},
+    "coefficient": {True: _Tile(32, 16, 256, 4, 3), False: _Tile(32, 32, 128, 8, 2)},
 }
 
 
-def _tile(product: str, x: Tensor, outputs: int) -> dict[str, int]:
-    machine = machine_of(x.device)
+@once_per_shape
+def _sized_tile(
+    product: str, machine: Machine, rows: int, inputs: int, outputs: int
+) -> dict[str, int]:
     tile = _TILES[product][machine.wide_products]
     sizes = {
-        "ROWS": machine.tile(tile.rows, len(x), 1024),
-        "INPUTS": machine.tile(tile.inputs, x.shape[1], INPUT_GROUP.value),
+        "ROWS": machine.tile(tile.rows, rows, 1024),
+        "INPUTS": machine.tile(tile.inputs, inputs, INPUT_GROUP.value),
         "OUTPUTS": machine.tile(min(power_of_two(outputs), tile.outputs), outputs, 256),
     }
-    options = {"num_warps": 8, "num_stages": tile.stages}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return {**{name: max(size, 16) for name, size in sizes.items()}, **options}
+
+
+def _tile(product: str, x: Tensor, outputs: int) -> dict[str, int]:
+    return _sized_tile(product, machine_of(x.device), *x.shape, outputs)
 
 
 def _panels(curves: Tensor) -> list[slice]:
@@ -95,7 +116,10 @@ def _batches(curves: Tensor, plan: Plan) -> Iterator[tuple[slice, Tensor, Plan]]
 
 def _forward_panel(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    plan, tile = make_plan(x, curves, _FORWARD_DECAY[tf32_allowed()]), _tile("forward", x, outputs)
+    plan, tile = (
+        make_plan(x, curves, *FORWARD_DECAYS[precision_of(spec)]),
+        _tile("forward", x, outputs),
+    )
     programs = ceil_div(rows, tile["ROWS"]) * ceil_div(outputs, tile["OUTPUTS"])
     splits = machine_of(x.device).splits(
         2 * DOT_WEIGHT * programs, ceil_div(inputs, tile["INPUTS"]), 1, 4 * rows * outputs
@@ -151,7 +175,7 @@ def _backward_panel(
     grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: WantedGradients
 ) -> Grads:
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    plan = make_plan(x, curves, _BACKWARD_DECAY[tf32_allowed()])
+    plan = make_plan(x, curves, *_BACKWARD_DECAYS[precision_of(spec, wanted.kernel)])
     grad_x, grad_curves = exact.backward(grad, x, curves, spec, wanted, plan=plan)
     variables, angles = variables_of(x, plan, wanted.x, wanted.curves)
     grad_high_low = high_low_of(grad)

@@ -3,11 +3,11 @@
 import triton.language as tl
 from torch import Tensor
 
+from .. import high_low
 from ..device_math import arccos, lanes, load_widened, program_pair
+from ..high_low import pitch, pitch_of
 from ..launch import ceil_div, kernel, launch, machine_of
 from ..plan import Plan, serves
-from . import high_low
-from .coefficients import pitch, pitch_of
 from .planning import INPUT_GROUP, series_variable
 
 

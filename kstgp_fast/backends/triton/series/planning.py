@@ -45,8 +45,6 @@ from ..plan import (
 
 # So many inputs have series of one length, and make one matrix product.
 INPUT_GROUP = tl.constexpr(64)
-# A series ends at exp(-13.5). With every curve as sharp as the sharpest, outputs then err by 7e-6.
-_DECAY = tl.constexpr(13.5)
 
 _INFINITY = tl.constexpr(float("inf"))
 
@@ -246,9 +244,10 @@ def order_kernel(
     rows: tl.int64,
     inputs: tl.int64,
     capacity: tl.int64,
+    decay: tl.float32,
     split_decay: tl.float32,
 ) -> None:
-    """Chooses each input's variable, and the series' length of about _DECAY / rate + 3 terms.
+    """Chooses each input's variable, and the series' length of about decay / rate + 3 terms.
 
     Each program handles one group of inputs. It tries 16 widths for each input and keeps the one
     with the highest rate. The group's lowest rate then sets one even length for all. The program
@@ -283,9 +282,9 @@ def order_kernel(
     near_rows, outliers = plan_entry(counts, i, NEAR_ROWS), plan_entry(counts, i, OUTLIERS)
     served = (near_rows > 0) & (8 * near_rows >= rows - outliers)
     served &= tl.abs(anchor) + tl.maximum(tl.abs(first), tl.abs(last)) < 64 * pole
-    served &= rate * (capacity - 3) >= _DECAY
+    served &= rate * (capacity - 3) >= decay
     slowest = tl.min(tl.where(served, rate, _INFINITY))
-    orders = 2 * tl.ceil((1 / slowest * _DECAY + 3) / 2).to(tl.int32)
+    orders = 2 * tl.ceil((1 / slowest * decay + 3) / 2).to(tl.int32)
     orders = tl.where(slowest < _INFINITY, orders, 0)
     split = tl.where(split_decay > 0, 2 * tl.ceil(split_decay / slowest / 2 + 1).to(tl.int32), 0)
 
@@ -321,8 +320,8 @@ def order_capacity(curves: Tensor) -> int:
     return min(max(14 * power_of_two(point_count(curves)), 112), 448)
 
 
-def make_plan(x: Tensor, curves: Tensor, split_decay: float = 0.0) -> Plan:
-    """Plans a call. Terms down to exp(-split_decay) count among the SPLIT_ORDERS."""
+def make_plan(x: Tensor, curves: Tensor, decay: float, split_decay: float) -> Plan:
+    """Plans series that end at exp(-decay). Terms down to exp(-split_decay) are split."""
     (rows, inputs), outputs = x.shape, curves.shape[2]
     machine, capacity = machine_of(x.device), order_capacity(curves)
     plan = Plan(
@@ -352,7 +351,7 @@ def make_plan(x: Tensor, curves: Tensor, split_decay: float = 0.0) -> Plan:
     launch(
         order_kernel,
         (ceil_div(inputs, INPUT_GROUP.value),),
-        *(plan.intervals, plan.counts, plan.nodes, rows, inputs, capacity, split_decay),
+        *(plan.intervals, plan.counts, plan.nodes, rows, inputs, capacity, decay, split_decay),
         num_warps=8,
     )
     return plan

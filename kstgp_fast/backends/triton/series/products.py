@@ -8,11 +8,12 @@ the layer's inputs.
 import triton
 import triton.language as tl
 
+from .. import high_low
 from ..device_math import in_product_layout, lanes, program, program_pair, rough_cos, split_range
+from ..high_low import add_grad_term, add_slope_term, add_term, in_registers, pitch_of
 from ..launch import kernel
 from ..plan import ORDERS, SPLIT_ORDERS, plan_entry
-from . import high_low
-from .coefficients import ORDER_BLOCK, gradient_slots, pitch_of
+from .coefficients import ORDER_BLOCK, gradient_slots
 
 
 @triton.jit
@@ -21,24 +22,6 @@ def _load_variables(
 ) -> tl.tensor:
     pointers = variables + r * pitch_of(inputs) + i
     return in_product_layout(tl.load(pointers, i < pitch_of(batch), other=0))
-
-
-@triton.jit
-def _add_term(
-    polynomial: tl.tensor,
-    source: tl.tensor,
-    step: tl.tensor,
-    inside: tl.tensor,
-    sums: tl.tensor,
-    SPLIT: tl.constexpr,
-) -> tl.tensor:
-    matrix = tl.load(source, inside, other=0)
-    if SPLIT:
-        high, low = high_low.split(polynomial, False)
-        rest = tl.load(source + step, inside, other=0)
-        return tl.dot(high, rest, tl.dot(low, matrix, tl.dot(high, matrix, sums)))
-    else:
-        return tl.dot(high_low.rounded(polynomial, False), matrix, sums)
 
 
 @kernel("variables", "coefficients", "y", "outputs")
@@ -77,46 +60,20 @@ def series_forward_kernel(
         series = coefficients + i[:, None] * (CAPACITY * 2 * step) + o
         inside = (i < batch)[:, None] & (o < step)
         # Tensor cores round towards zero, so the long sum is kept outside them.
-        sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
         for TAIL in tl.static_range(2):
+            sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
             lowest = plan_entry(counts, first, SPLIT_ORDERS).to(tl.int32) if TAIL else 0
             highest = plan_entry(counts, first, ORDERS if TAIL else SPLIT_ORDERS).to(tl.int32)
             for order in range(lowest, highest, 2):
                 source = series + order * (2 * step)
-                sums = _add_term(even, source, step, inside, sums, not TAIL)
-                sums = _add_term(odd, source + 2 * step, step, inside, sums, not TAIL)
+                sums = add_term(even, source, step, inside, sums, not TAIL)
+                sums = add_term(odd, source + 2 * step, step, inside, sums, not TAIL)
                 even = twice * odd - even
                 odd = twice * even - odd
-        totals += sums
+            totals += sums
     unit = high_low.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
     target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
     tl.store(target, tl.load(target, exists) + totals * unit, exists)
-
-
-@triton.jit
-def _in_registers(pointers: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Loads an operand of many products, so that none reads it from shared memory again."""
-    tile = tl.load(pointers, columns[None, :], other=0)
-    return in_product_layout(tile.to(tl.float32)).to(tile.dtype)
-
-
-@triton.jit
-def _add_slope_term(
-    grad: tl.tuple,
-    source: tl.tensor,
-    step: tl.tensor,
-    inside: tl.tensor,
-    sums: tl.tensor,
-    SPLIT: tl.constexpr,
-    SPLIT_GRAD: tl.constexpr,
-) -> tl.tensor:
-    matrix = tl.load(source, inside, other=0)
-    sums = tl.dot(grad[0], matrix, sums)
-    if SPLIT:
-        sums = tl.dot(grad[0], tl.load(source + step, inside, other=0), sums)
-        if SPLIT_GRAD:
-            sums = tl.dot(grad[1], matrix, sums)
-    return sums
 
 
 @kernel("variables", "grad_high_low", "coefficients", "grad_x", "batch", "inputs")
@@ -154,7 +111,7 @@ def series_input_kernel(
     for first in range(0, step, OUTPUTS):
         o = first + lanes(OUTPUTS)
         pointers = grad_high_low + r * (2 * step) + o[None, :]
-        grad = _in_registers(pointers, o < step), _in_registers(pointers + step, o < step)
+        grad = in_registers(pointers, o < step), in_registers(pointers + step, o < step)
         series = coefficients + i * (CAPACITY * 2 * step) + o[:, None]
         inside = (i < batch) & (o < step)[:, None]
         even = tl.zeros((ROWS, INPUTS), tl.float32)
@@ -164,9 +121,9 @@ def series_input_kernel(
             for down in range(0, split_orders if HEAD else orders - split_orders, 2):
                 source = series + (highest - 2 - down) * (2 * step)
                 odd = twice * even - odd
-                odd = _add_slope_term(grad, source + 2 * step, step, inside, odd, HEAD, SPLIT_GRAD)
+                odd = add_slope_term(grad, source + 2 * step, step, inside, odd, HEAD, SPLIT_GRAD)
                 even = twice * odd - even
-                even = _add_slope_term(grad, source, step, inside, even, HEAD, SPLIT_GRAD)
+                even = add_slope_term(grad, source, step, inside, even, HEAD, SPLIT_GRAD)
         totals += even - 0.5 * twice * odd
     target, exists = grad_x + r * inputs + i, (r < rows) & (i < batch)
     totals = tl.where(twice == twice, totals, 0)
@@ -192,14 +149,7 @@ def _sum_over_rows(
         angle = tl.reshape(tl.broadcast_to(angle, (ORDER_BLOCK, INPUTS, ROWS)), order.shape)
         polynomial = tl.where(angle < 0, 0, rough_cos(order * angle))
         source = grad_high_low + block * (2 * ROWS * step)
-        g = tl.load(source, inside, other=0)
-        if SPLIT:
-            high, low = high_low.split(polynomial, True)
-            sums = tl.dot(low, g, tl.dot(high, g, sums))
-            if SPLIT_GRAD:
-                sums = tl.dot(high, tl.load(source + step, inside, other=0), sums)
-        else:
-            sums = tl.dot(high_low.rounded(polynomial, True), g, sums)
+        sums = add_grad_term(polynomial, source, step, inside, sums, SPLIT, SPLIT_GRAD)
     return sums
 
 

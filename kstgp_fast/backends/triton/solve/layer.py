@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._core.curves import Grads, Neurons, Spec, curves_shape, point_count
+from ...base import empty_gradients, is_plain_cauchy
 from ..covariance import form_of
 from ..device_math import lanes, program
 from ..launch import (
@@ -140,13 +141,6 @@ def empty_curves(neurons: Neurons, spec: Spec) -> Tensor:
     return neurons.control_y.new_empty(curves_shape(neurons.control_y.shape, spec.layout))
 
 
-def empty_grads(curves: Tensor, wanted: Sequence[bool]) -> Grads:
-    """Returns room for the wanted ones among the gradients of the five parameters and the bias."""
-    (inputs, _, outputs), points = curves.shape, point_count(curves)
-    shapes = [(outputs, inputs, points)] * 2 + [(outputs, inputs)] * 3 + [(outputs,)]
-    return [curves.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=False)]
-
-
 def forward(neurons: Neurons, spec: Spec, bias: Tensor | None) -> Tensor:
     curves = empty_curves(neurons, spec)
     _run(curves, neurons, spec, None, bias)
@@ -154,8 +148,9 @@ def forward(neurons: Neurons, spec: Spec, bias: Tensor | None) -> Tensor:
 
 
 def backward(grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]) -> Grads:
-    grads = empty_grads(grad_curves, wanted)
-    _run(grad_curves, neurons, spec, grads, None)
+    """Returns the parameters' gradients, and the bias's too if `wanted` has a sixth entry."""
+    grads = empty_gradients(grad_curves, wanted)
+    _run(grad_curves, neurons, spec, grads[:5], grads[5] if len(grads) > 5 else None)
     return grads
 
 
@@ -178,12 +173,10 @@ class FusedSolve(NamedTuple):
 
 
 def can_fuse(neurons: Neurons, spec: Spec) -> bool:
-    """Tells whether `solve_block` can serve a summed layer. It needs a thread for each neuron."""
+    """Tells whether `solve_block` can serve a call. It needs a thread for each neuron."""
     return (
-        spec.kernel == "cauchy"
-        and spec.full_shapes
+        is_plain_cauchy(neurons, spec)
         and neurons.control_y.shape[2] <= UNROLLED_POINTS
-        and neurons.control_y.numel() > 0
         and all(tensor.is_contiguous() for tensor in neurons)
     )
 

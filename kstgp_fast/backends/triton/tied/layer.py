@@ -17,8 +17,8 @@ from ..launch import (
     launch,
     machine_of,
     power_of_two,
-    sum_partials,
 )
+from ..partial_sums import sum_partials
 from .kernels import tied_coefficient_kernel, tied_feature_kernel, tied_forward_kernel
 
 
@@ -34,7 +34,7 @@ def _tile(
     row_block = machine.tile(rows, len(x), 256)
     output_block = machine.tile(min(max(power_of_two(all_outputs), 16), outputs), all_outputs, 256)
     return {
-        "PRECISION": dot_precision(control_y.dtype),
+        "PRECISION": dot_precision(control_y.dtype, spec),
         "FORM": form_of(spec),
         "POINTS": points,
         "PADDED": padded,
