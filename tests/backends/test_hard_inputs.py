@@ -20,6 +20,7 @@ from ..support.contract import (
     inputs,
     neurons,
     results,
+    with_alpha,
 )
 
 each_method = pytest.mark.parametrize("method", ["exact", "table"])
@@ -28,16 +29,6 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 each_layout_and_kernel = pytest.mark.parametrize(
     "layout", [*LAYOUTS, *(f"cauchy {layout}" for layout in LAYOUTS)]
 )
-
-
-def with_alpha(fixed, function):
-    """The function at `fixed(alpha)`. The given alpha gets a gradient of zero."""
-
-    def call(x, control_x, control_y, lengthscale, alpha, noise, **options):
-        y = function(x, control_x, control_y, lengthscale, fixed(alpha), noise, **options)
-        return y + 0 * alpha.sum()
-
-    return call
 
 
 def problem(layout, rows, width, **settings):

@@ -8,7 +8,7 @@ import torch
 from kstgp_fast import functional as F
 
 from ..support import oracle
-from ..support.contract import TOLERANCES, inputs, neurons, results
+from ..support.contract import TOLERANCES, inputs, neurons, results, with_alpha
 
 ELEMENTS = 2**31
 ROWS = 10_000_000
@@ -62,6 +62,18 @@ def test_ten_million_rows_through_a_narrow_layer(gpu, kind):
     formula = functools.partial(oracle.gp_linear, mean="linear")
     tensors = [inputs(1009, 5), *neurons((2, 5), tied=kind == "tied")]
     assert_tiled(gpu, function, formula, tensors, ROWS // 1009 + 1, torch.float32)
+
+
+@pytest.mark.parametrize("kernel", ["fitted", "cauchy"])
+def test_the_widest_tiles_of_a_table(gpu, kernel):
+    """One curve is too sharp for a series. The Cauchy kernel's alpha gets a gradient of zero."""
+    function = functools.partial(F.gp_linear, mean="linear", method="table")
+    formula = functools.partial(oracle.gp_linear, mean="linear")
+    if kernel == "cauchy":
+        function, formula = with_alpha(lambda _: 1, function), with_alpha(torch.ones_like, formula)
+    tensors = [2 * inputs(53, 80), *neurons((272, 80))]
+    tensors[3][7, 70] = 0.02
+    assert_tiled(gpu, function, formula, tensors, 200, torch.float32)
 
 
 @pytest.mark.parametrize("kind", ["exact", "table", "tied"])

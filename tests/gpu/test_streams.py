@@ -16,6 +16,11 @@ LAYERS = {
     "tied": lambda **where: kg.GPLinear(WIDTH, 40, tied=True, learn_kernel=True, **where),
     "activation": lambda **where: kg.GPActivation(WIDTH, learn_kernel=True, **where),
     "table": lambda **where: kg.GPLinear(WIDTH, 40, method="table", **where),
+    "cauchy": lambda **where: kg.GPLinear(WIDTH, 40, kernel="cauchy", method="exact", **where),
+    "cauchy table": lambda **where: kg.GPLinear(
+        WIDTH, 40, kernel="cauchy", method="table", **where
+    ),
+    "cauchy activation": lambda **where: kg.GPActivation(WIDTH, kernel="cauchy", **where),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
 

@@ -84,6 +84,16 @@ def with_kernel(kernel, function, tensors, options):
     return cauchy, [*tensors[:4], ones, tensors[5]], {**options, "wanted": wanted}
 
 
+def with_alpha(fixed, function):
+    """The function at `fixed(alpha)`. The given alpha gets a gradient of zero."""
+
+    def call(x, control_x, control_y, lengthscale, alpha, noise, **options):
+        y = function(x, control_x, control_y, lengthscale, fixed(alpha), noise, **options)
+        return y + 0 * alpha.sum()
+
+    return call
+
+
 def assert_linear(
     route,
     tensors,

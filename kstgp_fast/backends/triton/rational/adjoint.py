@@ -15,7 +15,7 @@ from ..curve import (
     load_group,
     store_sums,
 )
-from ..device_math import any_of, lanes, load_widened, program_pair, threads_last
+from ..device_math import lanes, load_widened, program_pair, threads_last
 from ..high_low import pitch_of
 from ..launch import kernel
 from ..solve.neurons import solve_block
@@ -38,25 +38,29 @@ def _leftover_gradients(
     grad: tl.tensor,
     fields: tl.tensor,
     target: tl.tensor,
-    left: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
     POINTS: tl.constexpr,
     PIECE: tl.constexpr,
     DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """Runs the exact backward down all rows. `x` and `grad` point at each neuron's first row."""
-    depth = lanes(DEPTH)[:, None, None, None]
+    """Runs one curve's exact backward. `x` and `grad` point at its first row.
+
+    All threads share out the rows, so that a single leftover does not hold up the whole launch.
+    """
+    r = lanes(DEPTH)[:, None, None, None] * ROWS + lanes(ROWS)[None, :, None, None]
+    one = lanes(1)[None, None, None, :]
     for first_point in range(0, POINTS, PIECE):
-        group = load_group(fields, outputs, first_point, POINTS, PIECE, CAUCHY)
-        sums = empty_sums(tl.zeros((1, left.shape[2], left.shape[3]), tl.float32), PIECE)
-        for first_row in range(0, rows, DEPTH):
-            r = first_row + depth
-            values = load_widened(x + r * inputs, left & (r < rows))
-            g = load_widened(grad + r * outputs, left & (r < rows))
+        group = load_group(fields + one, outputs, first_point, POINTS, PIECE, CAUCHY)
+        sums = empty_sums(tl.zeros((ROWS, 1, 1), tl.float32), PIECE)
+        for first in range(0, rows, DEPTH * ROWS):
+            inside = r < rows - first
+            values = load_widened(x + first * inputs + threads_last(r * inputs, 1), inside)
+            g = load_widened(grad + first * outputs + threads_last(r * outputs, 1), inside)
             _, sums = add_rows(values, g, g, group, sums, 0, True, True, CAUCHY)
-        store_sums(target, outputs, left, group, sums, first_point, POINTS, True)
+        store_sums(target + one, outputs, one == 0, group, sums, first_point, POINTS, True)
         tl.debug_barrier()  # The next pass reads what other threads stored in this one.
 
 
@@ -95,6 +99,7 @@ def rational_adjoint_kernel(
     PIECE: tl.constexpr,
     PIECE_LANES: tl.constexpr,
     DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -163,13 +168,16 @@ def rational_adjoint_kernel(
         by_beta += tl.sum(tl.where(real, own_beta, 0), 0, keep_dims=True)
     tl.store(target + LENGTHSCALE * outputs, by_beta * per_height * ROOT_TWO, served)
 
-    if any_of(left):
-        own_x = x + threads_last(i + 0 * o, OUTPUTS)
-        own_grad = grad + threads_last(o + 0 * i, OUTPUTS)
+    waiting = tl.where(exists & left, i * outputs + o, batch * outputs)
+    neuron = tl.min(waiting)
+    while neuron < batch * outputs:
+        own_i, own_o = neuron // outputs, neuron % outputs
+        own = own_i * (CENTRES + 2 * POINTS) * outputs + own_o
         _leftover_gradients(
-            own_x, own_grad, fields, target, exists & left, rows, inputs, outputs,
-            POINTS, PIECE, DEPTH,
+            x + own_i, grad + own_o, curves + own, grad_curves + own, rows, inputs, outputs,
+            POINTS, PIECE, DEPTH, ROWS,
         )  # fmt: skip
+        neuron = tl.min(tl.where(waiting > neuron, waiting, batch * outputs))
     if control_x is not None:
         tl.debug_barrier()
         own_inputs = input_block * INPUTS, tl.minimum((input_block + 1) * INPUTS, batch)

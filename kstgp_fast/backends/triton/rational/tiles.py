@@ -19,8 +19,8 @@ class _Tile(NamedTuple):
     stages: int
 
 
-# These are the largest tiles that do not spill, and whose stages fit in shared memory. The inner
-# key is Machine.wide_products.
+# These are the largest tiles that do not spill inside a run of products, and whose stages fit in
+# shared memory. None has been timed with these kernels. The inner key is Machine.wide_products.
 _TILES = {
     "forward": {True: _Tile(128, 32, 128, 8, 4), False: _Tile(128, 16, 64, 8, 2)},
     "input": {True: _Tile(128, 64, 64, 8, 3), False: _Tile(128, 32, 64, 8, 2)},
@@ -144,7 +144,8 @@ def adjoint(shape: Shape) -> Geometry:
         "POINTS": points,
         "PIECE": group_size(points),
         "PIECE_LANES": machine.tile(min(power_of_two(points), 8), points, 64),
-        "DEPTH": machine.tile(4, rows, 2**17 // (sizes[0] * sizes[1])),
+        "DEPTH": 4,
+        "ROWS": machine.tile(THREADS, ceil_div(rows, 4), 4096),
         "INPUTS": sizes[0],
         "OUTPUTS": sizes[1],
     }
