@@ -3,6 +3,7 @@
 import argparse
 import platform
 from importlib import metadata
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,40 @@ from .._ops import calls
 from .._ops.layer import LayerOptions
 from ..backends import cpu
 
-# "default" is a layer's usual call: it has a bias, a fixed kernel, and the method is left open.
-# "cauchy" is the same call with that kernel.
-_KINDS = ("default", "cauchy", "exact", "table", "tied", "activation")
+
+class _Check(NamedTuple):
+    """One seeded call. A layer's usual one has a bias and a fixed kernel, and any method."""
+
+    layout: str = "summed"
+    method: str = "auto"
+    cauchy: bool = False
+    learns_kernel: bool = False
+    rows: int = 100
+    autocast: bool = False
+
+
+_CHECKS = {
+    "default": _Check(),
+    "exact": _Check(method="exact", learns_kernel=True),
+    "table": _Check(method="table", learns_kernel=True),
+    "tied": _Check("tied", learns_kernel=True),
+    "activation": _Check("channels", learns_kernel=True),
+    "cauchy": _Check(cauchy=True),
+    "cauchy with few rows": _Check(cauchy=True, rows=8),
+    "cauchy activation": _Check("channels", cauchy=True),
+    "cauchy table": _Check(method="table", cauchy=True),
+    "cauchy table under autocast": _Check(method="table", cauchy=True, autocast=True),
+}
+
+
+class _Size(NamedTuple):
+    inputs: int
+    outputs: int
+    repeats: int  # of the rows, which the slow reference then takes only once
+
+
+_SMALL = _Size(19, 19, 1)
+_GPU_TABLE = _Size(64, 256, 100)  # A GPU's table has its widest tiles only for a large call.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,10 +72,12 @@ def run(args: argparse.Namespace) -> int:
         with backends.use_backend(name):
             line = f"  {name}: {backends.backend_for(device).describe()}"
             if not args.no_check:
-                share = _worst_share_of_tolerance(device)
-                passed &= share <= 1
-                verdict = "passed" if share <= 1 else "FAILED"
-                line += f"; self-check {verdict} (worst error {share:.0%} of its tolerance)"
+                shares = {kind: _share_of_tolerance(own, device) for kind, own in _CHECKS.items()}
+                failed = [kind for kind, share in shares.items() if not share <= 1]
+                passed &= not failed
+                verdict = f"FAILED for {', '.join(failed)}" if failed else "passed"
+                worst = float(torch.stack([*shares.values()]).max())
+                line += f"; self-check {verdict} (worst error {worst:.0%} of its tolerance)"
         print(line)
     return 0 if passed else 1
 
@@ -55,30 +89,35 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _worst_share_of_tolerance(device: torch.device) -> float:
+def _share_of_tolerance(check: _Check, device: torch.device) -> Tensor:
     """Compares the current backend in float32 with the reference in float64."""
-    shares = []
-    for kind in _KINDS:
-        got = _results(kind, device, torch.float32)
-        with backends.use_backend("reference"):
-            want = _results(kind, torch.device("cpu"), torch.float64)
-        for name, right in want.items():
-            shares.append(relative_error(got[name], right) / TOLERANCES[torch.float32].of(name))
-    return float(torch.stack(shares).max())
+    size = _GPU_TABLE if check.method == "table" and device.type == "cuda" else _SMALL
+    with torch.autocast(device.type, torch.bfloat16, enabled=check.autocast):
+        got = _results(check, size, device, torch.float32)
+    with backends.use_backend("reference"):
+        want = _results(check, size._replace(repeats=1), torch.device("cpu"), torch.float64)
+    least = torch.finfo(torch.bfloat16).eps if check.autocast else 0
+    shares = [
+        relative_error(got[name], right) / max(TOLERANCES[torch.float32].of(name), least)
+        for name, right in want.items()
+    ]
+    return torch.stack(shares).max()
 
 
-def _results(kind: str, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The output "y" and the gradients of one seeded problem, by name."""
+def _results(
+    check: _Check, size: _Size, device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Returns the output "y" and the gradients by name, as means over the repeats of the rows."""
     generator = torch.Generator().manual_seed(0)
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
         values = torch.rand(shape, generator=generator, dtype=torch.float32)
         return (low + (high - low) * values).to(dtype).to(device)
 
-    rows, width = 100, 19
-    batch = (width,) if kind == "activation" else (width, width)
-    own = (1, width) if kind == "tied" else batch
-    x, bias = uniform(-1, 1, rows, width), uniform(-1, 1, width)
+    inputs, outputs, repeats = size
+    batch = (inputs,) if check.layout == "channels" else (outputs, inputs)
+    own = (1, inputs) if check.layout == "tied" else batch
+    x, bias = uniform(-1, 1, check.rows, inputs), uniform(-1, 1, outputs)
     neurons = Neurons(
         control_x=uniform(-0.1, 0.1, *own, 6) + torch.arange(-2.5, 3).to(device) / 2.5,
         control_y=uniform(-1, 1, *batch, 6),
@@ -86,13 +125,15 @@ def _results(kind: str, device: torch.device, dtype: torch.dtype) -> dict[str, T
         alpha=uniform(0.5, 2, *own),
         noise=uniform(0.02, 0.1, *own),
     )
+    if check.cauchy:  # The series leaves this curve to the exact formula.
+        neurons.lengthscale.view(-1)[-1] = 0.05
     trained = {"x": x, **neurons._asdict()}
-    if kind in ("default", "cauchy"):
+    if not check.learns_kernel:
         trained = {"x": x, "control_x": neurons[0], "control_y": neurons[1], "bias": bias}
     leaves = [tensor.requires_grad_() for tensor in trained.values()]
-    method = kind if kind in ("exact", "table") else "auto"
-    options = LayerOptions("linear", method, 0.5, -1 if kind == "activation" else None)
-    parameters = (*neurons[:3], None, neurons.noise) if kind == "cauchy" else neurons
-    y = calls.layer(x, parameters, trained.get("bias"), options)
-    grads = torch.autograd.grad(y, leaves, uniform(-1, 1, rows, width))
+    options = LayerOptions("linear", check.method, 0.5, -1 if check.layout == "channels" else None)
+    parameters = (*neurons[:3], None, neurons.noise) if check.cauchy else neurons
+    y = calls.layer(x.repeat(repeats, 1), parameters, trained.get("bias"), options)
+    y = y.to(dtype).unflatten(0, (repeats, -1)).mean(0)
+    grads = torch.autograd.grad(y, leaves, uniform(-1, 1, check.rows, outputs))
     return {"y": y, **dict(zip(trained, grads, strict=True))}

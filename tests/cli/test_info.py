@@ -5,6 +5,8 @@ from kstgp_fast._core.curves import Kept
 from kstgp_fast.backends import cpu
 from kstgp_fast.cli import info
 
+from ..support.routes import USABLE_ROUTES
+
 
 @pytest.fixture(autouse=True)
 def _cpu_backends_only(monkeypatch):
@@ -31,3 +33,21 @@ def test_info_makes_a_layers_usual_call_too(capsys, monkeypatch):
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: forward(*a[:3], None, a[4]))
     assert cli.main(["info"]) == 1
     assert "self-check FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "route", [r for r in USABLE_ROUTES if "triton" in r.name], ids=lambda r: r.name
+)
+def test_info_checks_the_rational_series(route, capsys, monkeypatch):
+    """The fault is planted in the float32 call alone, so the other shows a pass."""
+    monkeypatch.setattr(info.backends, "NAMES", ("triton", "reference"))
+    series = {kind: check for kind, check in info._CHECKS.items() if "cauchy table" in kind}
+    monkeypatch.setattr(info, "_CHECKS", series)
+    with route.activate():
+        from kstgp_fast.backends.triton.rational import layer
+
+        rough = layer.ACCURACIES["bfloat16"]
+        monkeypatch.setitem(layer.ACCURACIES, "full", rough)
+        assert cli.main(["info"]) == 1
+    assert "self-check FAILED for cauchy table (" in capsys.readouterr().out
