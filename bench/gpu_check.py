@@ -31,6 +31,11 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 COMPILED_AHEAD = (
     "layer",
     "activation",
+    "cauchy",
+    "cauchy activation",
+    "cauchy narrow",
+    "cauchy wide",
+    "autocast",
     "fewer rows",
     "few rows",
     "narrow",
@@ -40,11 +45,19 @@ COMPILED_AHEAD = (
     "262144 x 32 x 32",
     "1048576 x 16 x 16",
 )
+MODELS = ("gelu", "GPActivation", "GPLinear")  # These name the feed-forward parts of gpu_model.
 # These tests reach every kernel, with ragged tiles, in few enough launches for a sanitizer.
 SANITIZED = (
     "(test_linear or test_tied or test_activation) and linear-f32"
     " or (test_other_methods and table) or test_half_types or (test_point_counts and 13)"
+    " or (test_cauchy_kernel and f32)"
 )
+# Each has a case of gpu_speed, our contenders in it, and the rival of the best of them.
+_CAUCHY_RIVALS = [
+    ("cauchy", ("cauchy-exact", "cauchy-table"), "gaussian"),
+    *((case, ("cauchy",), "gaussian") for case in ("autocast", "cauchy wide", "cauchy narrow")),
+    ("cauchy activation", ("cauchy-activation",), "gelu"),
+]
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
     """`folder` takes the measurements. A timed part has a stage, and so the GPU, to itself."""
     routes = REHEARSAL_ROUTES if rehearse else GPU_ROUTES
     build = [sys.executable, "setup.py", "build_ext", "--inplace"]
-    info = [sys.executable, "-m", "kstgp_fast", "info", "--no-check"]
+    info = [sys.executable, "-m", "kstgp_fast", "info", *["--no-check"] * rehearse]
     tests = [Part("info", "build", info)]
     for backend, route in routes.items():
         chosen = f"{route} and test_activation and shape0" if rehearse else route
@@ -87,19 +100,25 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         stand_in = ["tests.support.run_on_route", route] if rehearse else []
         return [sys.executable, "-m", *stand_in, "bench.gpu_speed", name, route, str(folder)]
 
+    model = [sys.executable, "-m", "bench.gpu_model", str(folder), *["--device=cpu"] * rehearse]
+
     # Compiling takes far longer than timing, so it happens side by side, among the tests.
     ahead = [("compile", "fewer rows"), *(("triton", case) for case in COMPILED_AHEAD)]
     compiling = [
         Part(f"{name}: {case}", "build", [*speed(name), "--compile-only", case], ONE_THREAD)
         for name, case in ([] if rehearse else ahead)
     ]
+    compiling += [
+        Part(f"model: {name}", "build", [*model, "--compile-only", name], ONE_THREAD)
+        for name in ([] if rehearse else MODELS)
+    ]
     planned = [
         Stage(100, [Part("build", "build", build)]),
-        Stage(260, [*tests, *compiling]),
-        *(
-            Stage(seconds, [Part(f"{name} speed", "speed", speed(name))])
-            for name, seconds in (("cuda", 35), ("triton", 90), ("compile", 45))
-        ),
+        Stage(245, [*tests, *compiling]),
+        Stage(25, [Part("cuda speed", "speed", speed("cuda"))]),
+        Stage(90, [Part("triton speed", "speed", speed("triton"))]),
+        Stage(50, [Part("model speed", "speed", model)]),
+        Stage(25, [Part("compile speed", "speed", speed("compile"))]),
     ]
     # The limits suit a GPU's host, with 16 cores or so.
     return [Stage(stage.seconds * (5 if rehearse else 1), stage.parts) for stage in planned]
@@ -197,7 +216,23 @@ def ratios(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
             ),
             "best step in ms": (best(name, "layer"), 1),
         }
+        for case, ours, rival in _CAUCHY_RIVALS:
+            pairs[f"{case}: speed over {rival}"] = (
+                measured(name, case, rival),
+                min(filter(None, (measured(name, case, own) for own in ours)), default=None),
+            )
+        pairs["autocast: memory over gaussian's"] = (
+            measured(name, "autocast", "cauchy", "peak_mb"),
+            measured(name, "autocast", "gaussian", "peak_mb"),
+        )
         found[name] = {label: a / b for label, (a, b) in pairs.items() if a and b}
+    found["model"] = {
+        f"{name}, {mode}: {key} over GELU's": own[key] / models["gelu"][key]
+        for mode, models in speed.get("model", {}).items()
+        for name, own in models.items()
+        for key in ("tokens_per_second", "peak_mb")
+        if name != "gelu" and "gelu" in models and own[key]
+    }
     return found
 
 

@@ -41,16 +41,26 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
     if part == "compile":
         return {"fewer rows": uniform(*fewer_rows, ("compile",))}
     methods = ("exact", "table") if part == "triton" else ("exact",)
+    cauchy = [f"cauchy-{method}" for method in methods]
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
     found = {
         "layer": uniform(rows, width, width, everyone),
         "activation": Case(tokens, channels, channels, ("activation", "gelu"), dtype="bfloat16"),
+        "cauchy": Case(rows, width, width, (*cauchy, "gaussian")),
+        "cauchy activation": Case(
+            tokens, channels, channels, ("cauchy-activation", "gelu"), dtype="bfloat16"
+        ),
+        "cauchy narrow": Case(rows, 5, 2, ("cauchy", "gaussian")),
         "fewer rows": uniform(*fewer_rows, methods),
         "few rows": uniform(max(rows // 128, 1), width, width, everyone),
         "narrow": uniform(rows, 5, 2, everyone),
     }
     if part == "triton" and on_gpu:
         tensor_cores = ("table", "tied", "gaussian", "nn.Linear")
+        both = ("cauchy", "auto", "gaussian")
+        found["autocast"] = Case(rows, width, width, both, autocast="bfloat16")
+        found["cauchy wide"] = Case(256, 1024, 1024, ("cauchy", *cauchy, "gaussian"))
+        found["cauchy trained"] = Case(rows, width, width, ("cauchy", "gaussian"), trained=True)
         found["normal"] = Case(rows, width, width, ("table", "gaussian"))
         found["tf32"] = uniform(rows, width, width, tensor_cores, tf32=True)
         found["32 points"] = uniform(rows, width, width, (*methods, "gaussian"), points=32)
@@ -87,6 +97,13 @@ def compile_only(case: Case, device: torch.device) -> None:
         runner.forward()
 
 
+def save(found: dict[str, Any], path: Path) -> None:
+    """A process that is killed here leaves the earlier file whole."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(found))
+    draft.replace(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["cuda", "triton", "compile"])
@@ -114,9 +131,7 @@ def main() -> None:
             except Exception:
                 traceback.print_exc()
                 failed.append(name)
-            draft = args.folder / f"{args.part}.draft"
-            draft.write_text(json.dumps(found))
-            draft.replace(draft.with_suffix(".json"))
+            save(found, args.folder / f"{args.part}.json")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
     print(f"\nmeasured on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}")

@@ -32,6 +32,7 @@ class Case:
     dtype: str = "float32"
     tf32: bool = False
     image: tuple[int, ...] = ()  # the height and width
+    autocast: str | None = None  # Its dtype, which the incoming gradient then has too.
 
     @property
     def shape(self) -> str:
@@ -48,6 +49,7 @@ class Case:
             self.instruction_set,
             self.dtype * (self.dtype != "float32"),
             "tf32" * self.tf32,
+            self.autocast and f"{self.autocast} autocast",
         ]
         return ", ".join([self.shape, *(str(note) for note in notes if note)])
 

@@ -51,6 +51,9 @@ class Runner:
         # With fullgraph, a peer that fails to compile cannot run eagerly under the wrong name.
         compiled = self.contender.compiled
         self.call = torch.compile(self.layer, fullgraph=True) if compiled else self.layer
+        if case.autocast:
+            self.grad = self.grad.to(getattr(torch, case.autocast))
+            self.call = torch.autocast(device.type, self.grad.dtype)(self.call)
         self.leaves = [self.x, *(p for p in self.layer.parameters() if p.requires_grad)]
 
     def forward(self) -> None:
@@ -90,7 +93,7 @@ def checked(name: str, case: Case, device: torch.device) -> tuple[Runner, Result
     runner = Runner(name, case, device)
     value, gradient = runner.errors()
     # Of a 16-bit result, or of tf32's operands.
-    rounding = torch.finfo(torch.float16 if case.tf32 else runner.x.dtype).eps
+    rounding = torch.finfo(torch.float16 if case.tf32 else runner.grad.dtype).eps
     if runner.contender.role == "ours" and not (
         value <= max(TOLERANCES[torch.float32].output, rounding)
         and gradient <= max(TOLERANCES[torch.float32].gradient, rounding)
@@ -104,7 +107,8 @@ def checked(name: str, case: Case, device: torch.device) -> tuple[Runner, Result
     result.value_error = value if math.isfinite(value) else None
     result.gradient_error = gradient if math.isfinite(gradient) else None
     if isinstance(runner.layer, GPLinear):
-        result.method = runner.layer.choose_method(runner.x).method
+        with torch.autocast(device.type, runner.grad.dtype, enabled=bool(case.autocast)):
+            result.method = runner.layer.choose_method(runner.x).method
     return runner, result
 
 

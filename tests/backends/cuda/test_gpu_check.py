@@ -5,8 +5,13 @@ import subprocess
 import sys
 import time
 
-from bench import gpu_check
+import pytest
+import torch
+
+from bench import gpu_check, gpu_model, gpu_speed
 from bench.gpu_check import Part, Stage
+from kstgp_fast.benchmark.cases import Case
+from kstgp_fast.benchmark.measure import checked
 
 
 def python(name, code):
@@ -47,3 +52,25 @@ def test_ratios_use_the_best_method_and_leave_out_what_was_not_measured():
     found = gpu_check.ratios(speed)
     assert found["cuda"] == {}
     assert list(found["triton"].values()) == [0.75, 1.5, 4, 2]
+
+
+def test_every_case_that_it_names_exists():
+    cases = gpu_speed.cases("triton", on_gpu=True)
+    assert set(gpu_check.COMPILED_AHEAD) <= set(cases)
+    for case, ours, rival in gpu_check._CAUCHY_RIVALS:
+        assert {*ours, rival} <= set(cases[case].contenders)
+    assert tuple(gpu_model.FEED_FORWARDS) == gpu_check.MODELS
+
+
+def test_a_case_under_autocast_has_its_rounding():
+    _, result = checked("cauchy", Case(40, 4, 4, autocast="bfloat16"), torch.device("cpu"))
+    assert 2e-4 < result.value_error < 2**-8
+
+
+@pytest.mark.slow
+def test_the_whole_model_trains_alike_with_and_without_fsdp2(tmp_path):
+    gpu_model.main([str(tmp_path), "--device=cpu", "--modes", "eager", "fsdp2"])
+    found = json.loads((tmp_path / "model.json").read_text())
+    for name, eager in found["eager"].items():
+        assert found["fsdp2"][name]["first_loss"] == pytest.approx(eager["first_loss"], 1e-3)
+    assert len(gpu_check.ratios({"model": found})["model"]) == 4
