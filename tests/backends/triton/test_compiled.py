@@ -132,8 +132,8 @@ def test_compilations_grids_and_workspace():
     for kind, runs in ahead_of_time("dry-run").items():
         layout, covariance = kind.split()
         if covariance == "cauchy":
-            assert 5 <= len(runs["wide"]["launches"]) <= 8, layout
-            assert 5 <= len(runs["16-bit"]["launches"]) <= 8, layout
+            for name in ("wide", "wider", "16-bit"):
+                assert 5 <= len(runs[name]["launches"]) <= 8, (layout, name)
 
         # Two tiles for few and many rows, each with or without a split sum.
         assert max(runs["row counts"]["compilations"].values()) <= 4, layout
@@ -152,6 +152,7 @@ def test_compilations_grids_and_workspace():
         # x, y, the parameters and the curves, and a gradient for each.
         for name, (rows, width, points) in {
             "wide": (8192, 512, 6),
+            "wider": (256, 1024, 6),
             "many points": (16384, 128, 64),
         }.items():
             operands = 2 * 4 * (2 * rows * width + width**2 * (4 * points + 7))

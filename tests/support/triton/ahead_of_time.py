@@ -276,6 +276,7 @@ def dry_runs(layout, kernel):
         "few rows": dry_run([case(2, 4096, 1024)]),
         "few neurons": dry_run([case(10**7, 5, 2)]),
         "wide": dry_run([case(8192, 512, 512)], memory=True),
+        "wider": dry_run([case(256, 1024, 1024)], memory=True),
         "16-bit": dry_run([case(512, 64, 64)._replace(dtype="bfloat16")], memory=True),
         "many points": dry_run([case(16384, 128, 128, 64)], memory=True),
     }

@@ -48,11 +48,16 @@ ACCURACIES = {
 }
 
 
-def _batches(x: Tensor, curves: Tensor, accuracy: Accuracy) -> Iterator[tuple[slice, Shape]]:
-    """Cuts the inputs into the fewest equal batches whose coefficients fit the workspace."""
+def _batches(
+    x: Tensor, curves: Tensor, accuracy: Accuracy, *, gradient: bool = False
+) -> Iterator[tuple[slice, Shape]]:
+    """Cuts the inputs into the fewest equal batches whose coefficients, or their gradient, fit."""
     inputs, _, outputs = curves.shape
     whole = Shape(machine_of(x.device), len(x), inputs, outputs, point_count(curves), accuracy)
-    unit_bytes = _BATCH_UNIT * 8 * gradient_pairs(whole.capacity) * pitch(outputs)
+    neuron_bytes = 2 * whole.halves * slot_count(whole.capacity)
+    if gradient:  # It is float32, and so at least as large.
+        neuron_bytes = 8 * gradient_pairs(whole.capacity)
+    unit_bytes = _BATCH_UNIT * neuron_bytes * pitch(outputs)
     units = ceil_div(inputs, _BATCH_UNIT)
     size = _BATCH_UNIT * ceil_div(units, ceil_div(units, max(BATCH_BYTES // unit_bytes, 1)))
     for first in range(0, inputs, size):
@@ -153,7 +158,8 @@ def backward(
 ) -> Grads:
     """Returns the gradients of x and the curves. With `solve`, it also fills the parameters'."""
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    batches = [*_batches(x, curves, ACCURACIES[precision_of(spec, wanted.kernel)][1])]
+    accuracy = ACCURACIES[precision_of(spec, wanted.kernel)][1]
+    batches = [*_batches(x, curves, accuracy, gradient=True)]
     first = batches[0][1]
     padded = first.padded_rows
     operands = tiles.operands(first.machine, padded, first.batch, outputs)
