@@ -249,7 +249,7 @@ def find_formula(
         for each in map(candidate, found.others)
         if not found.exact or each.length < best.length
     ]
-    size = f"{number(best.error)} ({100 * best.relative_error:.2g}% of y's sd)"
+    size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
     if found.doubt is None:
         quality = "It is an approximation" if approximate else "It leaves only noise"
         quality = "It is exact" if found.exact else quality
