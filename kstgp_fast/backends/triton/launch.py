@@ -79,6 +79,11 @@ class Machine(NamedTuple):
     capability: int = 0  # NVIDIA's major compute capability times ten plus the minor one, or 0
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Tells whether all of a program's products must share 512 columns of such memory."""
+        return 100 <= self.capability < 120
+
+    @property
     def product_columns(self) -> int:
         return 128 if self.wide_products else 64
 

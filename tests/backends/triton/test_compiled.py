@@ -13,6 +13,7 @@ import pytest
 from ...support import sass
 from ...support.triton.launch_limits import (
     LIMITS,
+    ON_TENSOR_CORES,
     ONLY_PRODUCTS_ON,
     PRODUCTS,
     RATIONAL_PRODUCTS,
@@ -26,10 +27,9 @@ pytest.importorskip("triton")
 ROOT = Path(__file__).parents[3]
 SOURCE = "".join(path.read_text() for path in ROOT.glob("kstgp_fast/backends/triton/**/*.py"))
 KERNELS = set(re.findall(r"^@kernel\(.*\)\ndef (\w+)", SOURCE, re.M))
-# To save time, the suite compiles these for sm_90 alone. `compile-all` does so for any target.
+# To save time, the suite compiles most of these for sm_90 alone. `compile-all` takes any target.
 CAUCHY_KERNELS = {name for name in KERNELS if name.startswith(("rational", "few_rows", "rounded"))}
 EXACT_FORWARDS = {f"{name}_forward_kernel" for name in ("summed", "few_rows", "channels")}
-ON_TENSOR_CORES = PRODUCTS | RATIONAL_PRODUCTS | TRANSFORMS
 
 
 def ahead_of_time(*arguments):
@@ -90,6 +90,7 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
     records = ahead_of_time("compile", tmp_path, target)
     expected = KERNELS if target == "sm_90" else KERNELS - CAUCHY_KERNELS
     expected = PRODUCTS | TRANSFORMS if target in ONLY_PRODUCTS_ON else expected
+    expected = ON_TENSOR_CORES if target == "sm_100" else expected
     assert {record["kernel"] for record in records} == expected > PRODUCTS
     for record in records:
         name = record["kernel"]

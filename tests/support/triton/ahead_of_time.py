@@ -30,7 +30,7 @@ from kstgp_fast.backends.base import WantedGradients
 from kstgp_fast.backends.triton import launch, load
 
 from .. import sass
-from .launch_limits import ONLY_PRODUCTS_ON, PRODUCTS, TRANSFORMS, Resources, excesses
+from .launch_limits import ON_TENSOR_CORES, ONLY_PRODUCTS_ON, Resources, excesses
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -197,11 +197,15 @@ def compile_case(target, case, folder):
 
 
 def compile_each_kernel(target, folder):
-    """One variant of each kernel that a fitted layer runs. All usual ones would take far longer."""
+    """One variant of each kernel that a fitted layer runs. All usual ones would take far longer.
+
+    The rational series' products join them where they could exceed the tensor memory.
+    """
     seen = set()
+    cases = [*FITTED, CAUCHY[0]] if target == "sm_100" else FITTED
 
     def skip_repeats(fn, compile, **_):
-        if target in ONLY_PRODUCTS_ON and fn.name not in PRODUCTS | TRANSFORMS:
+        if target in ONLY_PRODUCTS_ON and fn.name not in ON_TENSOR_CORES:
             return True
         backward = fn.name == "solve_kernel" and compile["signature"]["grad_control_x"][0] == "*"
         repeat = (fn.name, backward) in seen
@@ -210,7 +214,7 @@ def compile_each_kernel(target, folder):
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = skip_repeats
-        return [record for case in FITTED for record in compile_case(target, case, folder)]
+        return [record for case in cases for record in compile_case(target, case, folder)]
 
 
 def compile_fragile(target, folder):

@@ -27,6 +27,7 @@ PRODUCTS = {
 }
 RATIONAL_PRODUCTS = {f"rational_{name}_kernel" for name in ("forward", "input", "coefficient")}
 TRANSFORMS = {"series_transform_kernel", "series_adjoint_kernel"}
+ON_TENSOR_CORES = PRODUCTS | RATIONAL_PRODUCTS | TRANSFORMS
 # Only those kernels use the tensor cores, and so tensor memory and much shared memory. To save time
 # the suite compiles no others for these targets; `compile-all` does.
 ONLY_PRODUCTS_ON = ("sm_100", "sm_120")

@@ -26,7 +26,8 @@ _TILES = {
     "input": {True: _Tile(128, 64, 64, 8, 3), False: _Tile(128, 32, 64, 8, 2)},
     "coefficient": {True: _Tile(32, 16, 256, 4, 3), False: _Tile(32, 16, 64, 4, 2)},
 }
-# These serve where the others would leave over half of the processors without a program.
+# These serve where the others would leave over half of the processors without a program, and on
+# GPUs with tensor memory, which the others exceed.
 _SMALL_TILES = {"forward": _Tile(64, 16, 64, 4, 3), "input": _Tile(64, 32, 64, 4, 3)}
 
 
@@ -60,7 +61,7 @@ def _tile(product: str, shape: Shape) -> _Tile:
     machine, rows, batch, outputs = shape[:4]
     tile = _TILES[product][machine.wide_products]
     columns = ceil_div(*((outputs, tile.outputs) if product == "forward" else (batch, tile.inputs)))
-    if 2 * ceil_div(rows, tile.rows) * columns < machine.processors:
+    if machine.has_tensor_memory or 2 * ceil_div(rows, tile.rows) * columns < machine.processors:
         tile = _SMALL_TILES.get(product, tile)
     sizes = (
         machine.tile(tile.rows, rows, 1024),
