@@ -49,6 +49,9 @@ enum class Layout {
 
 enum class Method { kExact, kTable, kAuto };
 
+// A fixed function of x, which the layout kChannels adds to its curves at order 0.
+enum class Base { kNone, kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kTanh };
+
 // Every array is contiguous.
 struct EvaluateArgs {
   Dtype dtype;
@@ -69,6 +72,7 @@ struct EvaluateArgs {
   // grad_x then leaves those factors out.
   int order = 0;
   Address row_factors = 0;
+  Base base = Base::kNone;
   // These are for the CPU's table. A grid that serves both passes can be kept from one to the
   // other, in `plans`. The driver gives each thread its own part of that memory.
   bool plans_both_passes = false;
@@ -86,6 +90,7 @@ struct LayerShape {
   int points;
   bool linear_mean;
   double gain;
+  Base base = Base::kNone;
   // The rows are so many equal runs, and a fused backward gives each its own parameter gradients.
   Index samples = 1;
 };
@@ -109,6 +114,7 @@ static constexpr EvaluateArgs evaluate_args(const LayerShape& shape, Address x, 
           shape.cauchy,
           0,
           0,
+          shape.base,
           true};
 }
 

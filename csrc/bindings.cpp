@@ -90,13 +90,21 @@ PYBIND11_MODULE(_native, module) {
       .value("exact", Method::kExact)
       .value("table", Method::kTable)
       .value("auto", Method::kAuto);
+  py::enum_<Base>(module, "Base")
+      .value("none", Base::kNone)
+      .value("identity", Base::kIdentity)
+      .value("relu", Base::kRelu)
+      .value("gelu", Base::kGelu)
+      .value("gelu_tanh", Base::kGeluTanh)
+      .value("silu", Base::kSilu)
+      .value("tanh", Base::kTanh);
 
   py::class_<SolveArgs>(module, "SolveArgs").def(py::init(&solve_args));
   py::class_<EvaluateArgs>(module, "EvaluateArgs")
       .def(py::init<Dtype, Layout, Method, Index, Index, Index, Index, int, Address, Address,
-                    Address, Address, Address, bool, bool, int, Address>());
+                    Address, Address, Address, bool, bool, int, Address, Base>());
   py::class_<LayerShape>(module, "LayerShape")
-      .def(py::init<Dtype, Layout, Method, bool, Index, Index, Index, Index, int, bool, double>());
+      .def(py::init<Dtype, Layout, Method, bool, Index, Index, Index, Index, int, bool, double, Base>());
   py::class_<TableReport>(module, "TableReport")
       .def_readonly("tabled_pairs", &TableReport::tabled_pairs)
       .def_readonly("tabled_inputs", &TableReport::tabled_inputs)

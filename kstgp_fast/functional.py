@@ -93,6 +93,7 @@ def gp_activation(
     *,
     mean: str = "zero",
     dim: int = -1,
+    base: str | None = None,
 ) -> Tensor:
     """Applies one curve to each channel of x.
 
@@ -103,6 +104,7 @@ def gp_activation(
         lengthscale, alpha, noise: as in `gp_linear`; each broadcasts to ``(C,)``.
         mean: as in `gp_linear`.
         dim: the dimension of the channels.
+        base: a fixed function that is added to the curves, as in GPActivation.
 
     Returns:
         A tensor of x's shape and dtype. It is channels-last if x is.
@@ -113,6 +115,7 @@ def gp_activation(
         >>> F.gp_activation(torch.rand(2, 4, 9), control_x, control_y, *kernel, dim=1).shape
         torch.Size([2, 4, 9])
     """
-    options = LayerOptions(mean, "exact", 1.0, checks.integer("dim", dim, None))
+    dim = checks.integer("dim", dim, None)
+    options = LayerOptions(mean, "exact", 1.0, dim, base="none" if base is None else base)
     parameters = (control_x, control_y, lengthscale, checks.alpha_tensor(alpha), noise)
     return calls.layer(x, parameters, None, options)

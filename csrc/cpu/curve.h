@@ -84,11 +84,12 @@ struct Curve : Fields<T> {
   int points;
   bool cauchy;
   int order = 0;  // The loops evaluate its derivative of this order.
+  Base base = Base::kNone;  // They add this function.
 
   // load(field) gives each field of args.h.
   template <class Load>
   KSTGP_INLINE Curve(const EvaluateArgs& args, Load load)
-      : points(args.points), cauchy(args.cauchy), order(args.order) {
+      : points(args.points), cauchy(args.cauchy), order(args.order), base(args.base) {
     this->level = load(kLevel);
     this->slope = load(kSlope);
     this->lengthscale = load(kLengthscale);

@@ -3,6 +3,7 @@
 
 #include <new>
 
+#include "base_loops.h"
 #include "cauchy_loops.h"
 #include "derivative_loops.h"
 
@@ -18,6 +19,11 @@ class Loops {
   }
 
   void values(Lines<T> x, Output<T> y, int count, Lines<T> factors = ones()) const {
+    Vec<T> packed_x[kBlock], of_base[kBlock];
+    if (curve_.base != Base::kNone) {  // Channels set their results, so y has no base of its own.
+      base_values(curve_.base, x, packed_x, of_base, count);
+      x = packed_x, y.base = of_base;
+    }
     if (cauchy_) return cauchy_values(curve_, scale_, x, y, count);
     if (curve_.order) {
       return with_policy(
@@ -31,6 +37,11 @@ class Loops {
   template <RowResult Result>
   void gradient(Lines<T> x, Lines<T> g, Output<T> out, int count, bool kernel_grads,
                 Fields<T>& sums, Lines<T> factors = ones()) const {
+    Vec<T> packed_x[kBlock], packed_g[kBlock], of_base[kBlock];
+    if (curve_.base != Base::kNone) {
+      base_gradient(curve_.base, x, g, packed_x, packed_g, of_base, count);
+      x = packed_x, g = packed_g, out.base = of_base;
+    }
     if (curve_.order) {
       with_policy([&](const auto& policy) {
         derivative_gradient(policy, curve_, x, factors, g, Result, out, count, sums);

@@ -73,6 +73,11 @@ KSTGP_INLINE Vec<float, K> residual_in_float64(Vec<float, K> y, Vec<float, K> le
   return y;
 }
 
+KSTGP_INLINE Vec<double> erfc_in_float64(Vec<double> v) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) v.part[0][lane] = __builtin_erfc(v.part[0][lane]);
+  return v;
+}
+
 // The inverse of the largest power of two that is at most v, for a positive v.
 template <class T>
 KSTGP_INLINE Vec<T> inverse_power_of_two(Vec<T> v) {

@@ -118,7 +118,7 @@ KSTGP_INLINE Own piece_of(const RowIterator<T>& iterator, const EvaluateArgs& ar
   return iterator.live ? Own::load(args, 0, iterator.channel, iterator.role.piece) : Own{};
 }
 
-// Computes y[a, c, b] = curve[c](x[a, c, b]). Each thread keeps one piece of one channel's curve in
+// Computes y[a, c, b] = base(x[a, c, b]) + curve[c](x[a, c, b]). Each thread keeps one piece of one channel's curve in
 // registers, and runs over its rows in batches. A curve's pieces are added in shared memory.
 template <class T, int P, Form F>
 KSTGP_KERNEL(5)
@@ -132,6 +132,11 @@ channels_forward_kernel(ChannelsJob<T> job) {
     T x[kBatch<T>], y[kBatch<T>] = {};
     job.x.widen_fetched(next_x, x);
     iterator.fetch(job.x, next_x);
+    if (F != Form::kDerivative && iterator.role.piece == 0) {
+      with_base<T>(job.args.base, [&](auto function) {
+        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) y[k] = function(x[k]).value;
+      });
+    }
     if (iterator.live) piece.add_values(x, y);
     iterator.store_sum(job.y, y, exchange);
   }
@@ -144,7 +149,7 @@ struct BackwardMemory {
 };
 
 // Computes the gradients of channels_forward_kernel:
-//   grad_x[a, c, b] = g[a, c, b] curve[c]'(x[a, c, b])
+//   grad_x[a, c, b] = g[a, c, b] (base + curve[c])'(x[a, c, b])
 //   grad_curves[f, c] = sum over a and b of g[a, c, b] d curve[c](x[a, c, b]) / d field f
 // Each thread keeps one piece and its gradient in registers. Each block writes one partial sum.
 template <class T, int P, Form F, bool KernelGrads>
@@ -163,7 +168,13 @@ channels_backward_kernel(ChannelsJob<T> job) {
     job.y.widen_fetched(next_g, g);
     iterator.fetch(job.x, next_x, job.y, next_g);
     if (iterator.live) gradient.add(x, g, g, grad_x);
-    if (job.grad_x.data) iterator.store_sum(job.grad_x, grad_x, shared.exchange);
+    if (!job.grad_x.data) continue;
+    if (F != Form::kDerivative && iterator.role.piece == 0) {
+      with_base<T>(job.args.base, [&](auto function) {
+        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) grad_x[k] += g[k] * function(x[k]).slope;
+      });
+    }
+    iterator.store_sum(job.grad_x, grad_x, shared.exchange);
   }
   if (!job.grad_curves.wanted()) return;
   gradient.finish(job.args, job.layout, iterator.role, iterator.live,

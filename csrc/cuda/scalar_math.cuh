@@ -39,6 +39,8 @@ KSTGP_INLINE float log2_1p(float z) {
 }
 KSTGP_INLINE double log2_1p(double z) { return log1p(z) * 1.4426950408889634; }
 
+KSTGP_INLINE double erfc_in_float64(double v) { return erfc(v); }
+
 // These take any exponent, -infinity included.
 KSTGP_INLINE float exp2_product(float a, float b) { return hardware::exp2(a * b); }
 KSTGP_INLINE double exp2_product(double a, double b) { return exp2(a * b); }
@@ -64,5 +66,6 @@ KSTGP_INLINE float precise_value(const Kernel<float>& kernel, float d) {
 
 }  // namespace kstgp::gpu
 
+#include "../math/bases.h"
 #include "../math/derivatives.h"
 #include "../math/solve.h"

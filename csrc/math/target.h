@@ -9,6 +9,7 @@
 //   exp2_product(a, b)      2^(a b) for a b in [-kExponentRange, 0]
 //   residual_in_float64(y, level, slope, x, origin)
 //                           y - level - slope (x - origin) for floats, rounded once
+//   erfc_in_float64(v)      the complementary error function, for doubles
 //   quotient(a, b)          optional: a cheaper a / b for b >= 1
 //
 // Each target compiles them into a namespace of its own, so that the linker can never hand one

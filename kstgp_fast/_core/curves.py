@@ -145,3 +145,4 @@ class Spec(NamedTuple):
     order: int = 0  # The curves' derivatives of this order stand in for the curves.
     # Autocast will round the result to this dtype, so a backend need not compute more digits.
     autocast: str = "off"
+    base: str = "none"  # In the "channels" layout, this function of x is added to the curves.

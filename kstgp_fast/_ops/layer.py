@@ -47,7 +47,8 @@ class LayerOptions(NamedTuple):
     gain: float
     dim: int | None = None  # With it, each channel along this dimension of x has one curve.
     patches: tuple[int, ...] | None = None  # With these Patches, the layer is a convolution.
-    autocast: str = "off"  # This is as in Spec.
+    autocast: str = "off"  # These two are as in Spec.
+    base: str = "none"
 
 
 def _parameters(operands: LayerOperands, plan: Plan) -> tuple[Parameters, Tensor | None]:
@@ -121,7 +122,8 @@ class Layer(Operator):
         spec = Spec(
             layout, options.mean, options.method, options.gain, patches, kernel, full_shapes
         )
-        return Plan(spec._replace(autocast=options.autocast), result_shape, dim, is_arranged)
+        spec = spec._replace(autocast=options.autocast, base=shapes.checked_base(options.base, dim))
+        return Plan(spec, result_shape, dim, is_arranged)
 
     def forward(self, backend: Backend, operands: LayerOperands, plan: Plan) -> tuple[Tensor, Kept]:
         x = operands.x

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from .._core import checks
+from .._core.bases import BASES
 from .._core.curves import Patches
 from .operator import Plan
 
@@ -15,6 +17,13 @@ def checked_patches(sizes: Sequence[int] | None, dim: int | None) -> Patches | N
     if len(sizes) != len(Patches._fields) or min(sizes) < 1 or dim is not None:
         raise ValueError(f"patches must be 7 positive sizes, and go with no dim; got {sizes}")
     return Patches(*sizes)
+
+
+def checked_base(base: str, dim: int | None) -> str:
+    checks.option("base", base, BASES)
+    if base != "none" and dim is None:
+        raise ValueError(f"only an activation, which has a dim, takes a base; got {base!r}")
+    return base
 
 
 def checked_dim(x: Tensor, dim: int | None) -> int | None:

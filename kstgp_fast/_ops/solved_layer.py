@@ -40,6 +40,7 @@ class SolvedOptions(NamedTuple):
     patches: tuple[int, ...] | None = None
     kernel: str = "fitted"  # With "cauchy", the caller promises that the curves' alphas are all 1.
     autocast: str = "off"
+    base: str = "none"
 
 
 class SolvedLayer(Operator):
@@ -73,9 +74,8 @@ class SolvedLayer(Operator):
         elif coefficients is not None or bias is not None:
             raise ValueError("only a tied layer has coefficients, and a bias outside its curves")
         patches = shapes.checked_patches(options.patches, dim)
-        spec = Spec(
-            layout, "zero", options.method, 1.0, patches, options.kernel, autocast=options.autocast
-        )
+        spec = Spec(layout, "zero", options.method, 1.0, patches, options.kernel)
+        spec = spec._replace(autocast=options.autocast, base=shapes.checked_base(options.base, dim))
         return Plan(spec, shapes.result_shape(x, inputs, outputs, dim, patches), channel_dim=dim)
 
     def forward(

@@ -82,7 +82,7 @@ class Backend(ABC):
 
         With ``m = spec.order``, a summed one is ``sum_i factors[r, i] curve_io^(m)(x[r, i])``.
         Factors are like x, and come only with that layout and an order above 0. At such an order
-        x has the curves' dtype.
+        x has the curves' dtype. Only the layout "channels" at order 0 has a `spec.base`.
         """
 
     @abstractmethod

@@ -34,6 +34,7 @@ class CompiledBackend(Backend):
         self._dtypes = {torch.float32: native.Dtype.float32, torch.float64: native.Dtype.float64}
         self._layouts = dict(native.Layout.__members__)
         self._methods = dict(native.Method.__members__)
+        self._bases = dict(native.Base.__members__)
 
     @abstractmethod
     def launch_solve(self, args: "native.SolveArgs", neurons: Neurons, backward: bool) -> None: ...
@@ -171,4 +172,5 @@ class CompiledBackend(Backend):
             spec.kernel == "cauchy",
             spec.order,
             address(factors),
+            self._bases[spec.base],
         )

@@ -66,6 +66,7 @@ def _layer_call(
         *(x_shape[0] * inner, inputs, outputs, inner, points),
         spec.mean == "linear",
         spec.gain,
+        native.Base.__members__[spec.base],
     )
     y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
     stored = None if native.cpu_fuses(layer, target) else curves_shape(shape, spec.layout)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._core import checks, formulas
+from .._core import bases, checks, formulas
 from .._core.chunking import Formula, Tensors
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Spec, point_count
+from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Solved, Spec, point_count
 from .base import Backend, WantedGradients, cardinal_neurons
 
 
@@ -170,6 +170,25 @@ class ReferenceBackend(Backend):
     ) -> Grads:
         flags = (wanted.x, wanted.curves, wanted.control_y)
         return _backward("tied", grad, (x, basis, control_y), flags)
+
+    # The base is added here and not in `evaluate`, so that subclasses with other steps have it too.
+    def apply(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
+        if spec.base == "none":
+            return super().apply(x, solved, spec)
+        wide = x.to(solved.curves.dtype)
+        y = super().apply(wide, solved, spec._replace(base="none"))
+        return (y + bases.FUNCTIONS[spec.base](wide)).to(x.dtype).contiguous()
+
+    def apply_backward(
+        self, grad: Tensor, x: Tensor, solved: Solved, spec: Spec, wanted: WantedGradients
+    ) -> Grads:
+        if spec.base == "none":
+            return super().apply_backward(grad, x, solved, spec, wanted)
+        grad, wide = grad.to(solved.curves.dtype), x.to(solved.curves.dtype)
+        grads = super().apply_backward(grad, wide, solved, spec._replace(base="none"), wanted)
+        if grads[0] is not None:
+            grads[0] = (grads[0] + grad * bases.slope(spec.base, wide)).to(x.dtype).contiguous()
+        return grads
 
     def forward(
         self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec

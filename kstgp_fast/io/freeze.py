@@ -31,6 +31,7 @@ class FrozenModule(VersionedModule):
     bias: Tensor | None  # It is None where the curves' levels hold the bias.
     # Released pickles have no such attributes of their own.
     _kernel, _needs_float64 = "fitted", False
+    base: str | None = None  # an activation's
 
     def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
         super().__init__()
@@ -87,6 +88,7 @@ class FrozenModule(VersionedModule):
         level + slope * (x - centres[0]) + sum_j weights[j] * k(x, centres[j])
 
         The layer's gain is in them, and its bias is in the level of the first input's curves.
+        An activation's `base` is not.
         """
         fields, points = self.curves.permute(2, 0, 1).clone(), point_count(self.curves)
         if self.mix is not None:
@@ -106,7 +108,8 @@ class FrozenModule(VersionedModule):
         self, x: Tensor, dim: int | None = None, patches: tuple[int, ...] | None = None
     ) -> Tensor:
         operands = SolvedOperands(x, self.curves, self.mix, self.bias)
-        return calls.solved_layer(operands, SolvedOptions(self.method, dim, patches, self._kernel))
+        options = SolvedOptions(self.method, dim, patches, self._kernel, base=self.base or "none")
+        return calls.solved_layer(operands, options)
 
     def extra_repr(self) -> str:
         kernel = ", kernel='cauchy'" * (self.kernel == "cauchy")
@@ -149,7 +152,7 @@ class FrozenActivation(FrozenModule):
         super().__init__(
             neurons, None, Spec("channels", layer.mean, "exact", 1.0, kernel=layer.kernel)
         )
-        self.num_features, self.dim = layer.num_features, layer.dim
+        self.num_features, self.dim, self.base = layer.num_features, layer.dim, layer.base
 
     def forward(self, x: Tensor) -> Tensor:
         return on_channels(self._evaluate, x, self.num_features, self.dim)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core import checks
+from .._core.bases import FUNCTIONS
 from .._core.curves import Parameters
 from .._core.formulas import Elementwise
 from .._ops import calls
@@ -16,13 +17,6 @@ from .initial import CurveInit, point_spacing
 from .kernel_fit import prior_medians
 from .projection import Basis, Samples, project
 
-FUNCTIONS: dict[str, Elementwise] = {
-    "identity": torch.clone,
-    "gelu": nn.functional.gelu,
-    "silu": nn.functional.silu,
-    "relu": torch.relu,
-    "tanh": torch.tanh,
-}
 _SAMPLES = 513
 
 
@@ -85,15 +79,20 @@ class GPActivation(CurveModule):
         dim: the dimension of x that holds them.
         groups: the number of curves, each shared by a run of channels. By default each channel has
             its own.
-        init: how the curves start. ``"identity"``, ``"gelu"``, ``"silu"``, ``"relu"``, ``"tanh"``
-            or an elementwise callable is fitted over `domain`; a CurveInit draws random curves.
-            The default is the identity plus a small random curve.
+        base: a fixed function that is added to the curves in the same pass: ``"gelu"``,
+            ``"gelu_tanh"``, ``"silu"``, ``"relu"``, ``"tanh"`` or ``"identity"``. The curves then
+            start at zero, so the layer starts as that function for every input.
+        init: how the curves start. One of those names or an elementwise callable is fitted over
+            `domain`; a CurveInit draws random curves. Without a base, the default is the identity
+            plus a small random curve.
         num_points, domain, mean, kernel, learn_kernel, device, dtype: as in GPLinear.
 
     Example:
-        >>> kg.GPActivation(4, dim=1, init="gelu")(torch.randn(2, 4, 9)).shape
+        >>> kg.GPActivation(4, dim=1, base="gelu")(torch.randn(2, 4, 9)).shape
         torch.Size([2, 4, 9])
     """
+
+    base: str | None = None  # Released pickles have no such attribute of their own.
 
     def __init__(
         self,
@@ -102,6 +101,7 @@ class GPActivation(CurveModule):
         *,
         dim: int = -1,
         groups: int | None = None,
+        base: str | None = None,
         init: str | Elementwise | CurveInit | None = None,
         domain: tuple[float, float] = (-3, 3),
         mean: str = "linear",
@@ -114,6 +114,9 @@ class GPActivation(CurveModule):
         groups = num_features if groups is None else checks.integer("groups", groups)
         if num_features % groups:
             raise ValueError(f"groups must divide num_features={num_features}; got {groups}")
+        if base is not None:
+            checks.option("base", base, FUNCTIONS)
+            init = torch.zeros_like if init is None else init
         near_identity = init is None
         if init is None:
             init = CurveInit(slope_sd=0)
@@ -134,7 +137,7 @@ class GPActivation(CurveModule):
             device=device,
             dtype=dtype,
         )
-        self.num_features, self.groups = num_features, groups
+        self.num_features, self.groups, self.base = num_features, groups, base
         self.dim = checks.integer("dim", dim, None)
         self._near_identity = near_identity
         self._start = _fitted(init, self) if callable(init) else None
@@ -189,11 +192,12 @@ class GPActivation(CurveModule):
 
     def forward(self, x: Tensor) -> Tensor:
         def per_channel(x: Tensor, dim: int) -> Tensor:
-            options = LayerOptions(self.mean, "exact", 1.0, dim)
+            options = LayerOptions(self.mean, "exact", 1.0, dim, base=self.base or "none")
             return calls.layer(x, self.channel_parameters(), None, options)
 
         return on_channels(per_channel, x, self.num_features, self.dim)
 
     def extra_repr(self) -> str:
         groups = "" if self.groups == self.num_features else f", groups={self.groups}"
-        return f"{self.num_features}, {super().extra_repr()}, dim={self.dim}{groups}"
+        base = "" if self.base is None else f", base={self.base!r}"
+        return f"{self.num_features}, {super().extra_repr()}, dim={self.dim}{groups}{base}"

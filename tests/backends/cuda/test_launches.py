@@ -141,7 +141,7 @@ def test_the_workspace_stays_within_its_limit_at_any_size(controls, points, dtyp
                 head = (code, layout, native.Method.exact, *shape, points)
                 for grad in (0, anywhere):
                     args = native.EvaluateArgs(
-                        *head, *[anywhere] * 3, grad, grad, False, False, 0, 0
+                        *head, *[anywhere] * 3, grad, grad, False, False, 0, 0, native.Base.none
                     )
                     calls.append((kernels.evaluate, args, 0, bool(grad)))
             for entry, *args in calls:

@@ -97,6 +97,7 @@ class RemoteKernels:
             *regions,
             *map(int, rest[5:8]),
             factors,
+            int(rest[9]),
         ]
 
     def TiedShape(self, dtype, cauchy, cardinal, images, outputs, points, channels, *axes):

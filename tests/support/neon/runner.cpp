@@ -40,7 +40,7 @@ SolveArgs solve_args() {
 EvaluateArgs evaluate_args() {
   return {next<Dtype>(), next<Layout>(), next<Method>(), next(),      next(),    next(),
           next(),        next<int>(),    address(),      address(),   address(), address(),
-          address(),     next<bool>(),   next<bool>(),   next<int>(), address()};
+          address(),     next<bool>(),   next<bool>(),   next<int>(), address(), next<Base>()};
 }
 
 cpu::PatchAxis patch_axis() { return {next(), next(), next(), next()}; }

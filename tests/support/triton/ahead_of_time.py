@@ -25,6 +25,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
+from kstgp_fast._core.bases import BASES
 from kstgp_fast._core.curves import Neurons, Spec
 from kstgp_fast.backends.base import WantedGradients
 from kstgp_fast.backends.triton import launch, load
@@ -54,6 +55,7 @@ class Case(NamedTuple):
     kernel: str = "fitted"
     autocast: str = "off"
     order: int = 0
+    base: str = "none"
 
     def run(self):
         _, inputs, outputs = self.shape
@@ -67,7 +69,7 @@ class Case(NamedTuple):
         bias = None if self.layout == "channels" else torch.empty(outputs, dtype=dtype)
         summed = self.layout in ("exact", "table")
         spec = Spec("summed", "linear", self.layout, 0.5, None, self.kernel, full_shapes=True)
-        spec = spec._replace(autocast=self.autocast, order=self.order)
+        spec = spec._replace(autocast=self.autocast, order=self.order, base=self.base)
         spec = spec if summed else spec._replace(layout=self.layout, method="exact")
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
         if self.order:
@@ -95,6 +97,7 @@ USUAL = FITTED + CAUCHY
 UNUSUAL = [
     Case("exact", (3, 197, 5), 13, "bfloat16", kernel_grads=True),
     Case("tied", (100, 5, 3), 2, "float64", kernel_grads=True),
+    Case("channels", (300, 3, 1), 2, "bfloat16", kernel="cauchy", base="gelu"),
 ]
 # Each of these has crashed Triton's compiler, in the one kernel that is named.
 FRAGILE = {
@@ -120,6 +123,8 @@ def every_case():
         yield cauchy._replace(shape=narrow, autocast="float16", kernel_grads=True)
     yield from (Case("exact", order=2), Case("channels", (2, 5, 5000), order=1))
     yield Case("channels", (2, 5, 5000))
+    for base in BASES[1:]:
+        yield from (CAUCHY[2]._replace(base=base), Case("channels", odd, 9, "float64", base=base))
     # Tiles with a side of one are where the compiler has crashed.
     pick = random.Random(0).choice
     for _ in range(100):

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...._core.bases import BASES
 from ...._core.curves import Grads, Spec, point_count
 from ...base import WantedGradients
 from ..covariance import CAUCHY, form_of
@@ -42,6 +43,7 @@ from ..launch import (
     power_of_two,
 )
 from ..partial_sums import sum_partials
+from .bases import NONE, base_and_slope
 
 
 @triton.jit
@@ -92,6 +94,7 @@ def channels_forward_kernel(
     inner: tl.int64,
     steps: tl.int64,
     order: tl.int64,
+    BASE: tl.constexpr,
     FORM: tl.constexpr,
     POINTS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -101,7 +104,7 @@ def channels_forward_kernel(
     CHANNELS: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
-    """Computes y[a, c, b] = curve[c](x[a, c, b]).
+    """Computes y[a, c, b] = base(x[a, c, b]) + curve[c](x[a, c, b]).
 
     Each program handles one block of channels and one range of their tiles. Each thread keeps its
     curve in registers, if that is one GROUP of points. It reads one tile ahead, so that memory
@@ -123,6 +126,8 @@ def channels_forward_kernel(
             values = group_values(x_tile, group, order, FORM)
         else:
             values = exact_values(x_tile, fields, channels, order, POINTS, GROUP, FORM)
+        if BASE != NONE:
+            values += base_and_slope(x_tile, BASE)[0]
         store_rounded(y + offsets, values, mask)
 
 
@@ -139,6 +144,7 @@ def channels_backward_kernel(
     steps: tl.int64,
     order: tl.int64,
     KERNEL_GRADS: tl.constexpr,
+    BASE: tl.constexpr,
     FORM: tl.constexpr,
     POINTS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -150,7 +156,7 @@ def channels_backward_kernel(
 ) -> None:
     """Computes the gradients of `channels_forward_kernel`.
 
-        grad_x[a, c, b] = grad[a, c, b] * curve[c]'(x[a, c, b])
+        grad_x[a, c, b] = grad[a, c, b] * (base + curve[c])'(x[a, c, b])
         grad_curves[f, c] = sum over a and b of grad[a, c, b] * d curve[c](x[a, c, b]) / d field f
 
     Each program handles one block of channels and one range of their tiles, and writes one partial
@@ -182,6 +188,8 @@ def channels_backward_kernel(
                 x_tile, g, g, group, sums, order, grad_curves is not None, KERNEL_GRADS, FORM
             )
             if grad_x is not None:
+                if BASE != NONE:
+                    by_x += tl.where(first_point == 0, g * base_and_slope(x_tile, BASE)[1], 0)
                 if POINTS > GROUP:
                     by_x += load_widened(grad_x + offsets, mask & (first_point > 0))
                 store_rounded(grad_x + offsets, by_x, mask)
@@ -235,7 +243,8 @@ def forward(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
         machine_of(x.device), x.shape, point_count(curves), form_of(spec), depth, 0
     )
     y = x.new_empty(x.shape)
-    launch(channels_forward_kernel, grid, x, curves, y, *x.shape, steps, spec.order, **constants)
+    arguments = x, curves, y, *x.shape, steps, spec.order
+    launch(channels_forward_kernel, grid, *arguments, BASE=BASES.index(spec.base), **constants)
     return y
 
 
@@ -257,6 +266,7 @@ def backward(grad: Tensor, x: Tensor, curves: Tensor, spec: Spec, wanted: Wanted
         grid,
         *(x, grad, curves, grad_x, grad_curves, *x.shape, steps, spec.order),
         KERNEL_GRADS=wanted.kernel,
+        BASE=BASES.index(spec.base),
         **constants,
     )
     return [
