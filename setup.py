@@ -27,8 +27,8 @@ class NativeBuild(build_ext):
         switch = os.environ.get("KSTGP_FAST_CUDA", "")
         if switch not in ("", "0", "1"):
             raise ValueError(f"KSTGP_FAST_CUDA must be 0, 1 or unset; got {switch!r}")
-        if not steps.compiler_accepts([]):
-            cause, left_out = f"no working C++ compiler ({steps.compiler()[0]})", [NATIVE, CUDA]
+        if cause := steps.why_not_buildable():
+            left_out = [NATIVE, CUDA]
         else:
             cause = "KSTGP_FAST_CUDA is 0" if switch == "0" else cuda.why_not_buildable()
             left_out = [CUDA] if cause else []

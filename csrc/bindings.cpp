@@ -104,7 +104,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<Dtype, Layout, Method, Index, Index, Index, Index, int, Address, Address,
                     Address, Address, Address, bool, bool, int, Address, Base>());
   py::class_<LayerShape>(module, "LayerShape")
-      .def(py::init<Dtype, Layout, Method, bool, Index, Index, Index, Index, int, bool, double, Base>());
+      .def(py::init<Dtype, Layout, Method, bool, Index, Index, Index, Index, int, bool, double,
+                    Base>());
   py::class_<TableReport>(module, "TableReport")
       .def_readonly("tabled_pairs", &TableReport::tabled_pairs)
       .def_readonly("tabled_inputs", &TableReport::tabled_inputs)

@@ -13,10 +13,12 @@ from .edit.swap import swap
 from .fitting.fit import fit
 from .io import compatibility
 from .io.freeze import freeze
-from .io.onnx import export_onnx
+from .io.onnx import export_onnx, exportable
+from .io.pretrained import from_pretrained, record_layers
 from .io.storage import load, save
 from .nn.activation import GPActivation
-from .nn.conv import GPConv1d, GPConv2d
+from .nn.base import initialize_missing
+from .nn.conv import GPConv1d, GPConv2d, GPConv3d
 from .nn.initial import CurveInit
 from .nn.linear import GPLinear
 from .nn.network import GPNetwork, KSTNetwork
@@ -35,19 +37,24 @@ __all__ = [
     "GPActivation",
     "GPConv1d",
     "GPConv2d",
+    "GPConv3d",
     "GPLinear",
     "GPNetwork",
     "KSTNetwork",
     "available_backends",
     "coverage",
     "export_onnx",
+    "exportable",
     "fit",
     "freeze",
+    "from_pretrained",
     "functional",
+    "initialize_missing",
     "load",
     "move_points",
     "parameter_groups",
     "prune",
+    "record_layers",
     "refine",
     "save",
     "swap",

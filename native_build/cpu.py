@@ -2,11 +2,32 @@
 
 import os
 import platform
+import sys
+import warnings
 
-from .steps import SOURCES, Module, binding_flags, compiler_accepts, cxx_unit
+from .steps import (
+    SOURCES,
+    Module,
+    binding_flags,
+    compiler,
+    compiler_accepts,
+    cxx_unit,
+    library_flags,
+    probe,
+)
 
 KERNEL = ["-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 GCC_SCHEDULING = ["-fschedule-insns", "-fsched-pressure"]
+_THREADED_PROGRAM = """
+#ifndef _OPENMP
+#error no OpenMP
+#endif
+void count(int* threads) {
+#pragma omp parallel
+#pragma omp atomic
+  ++*threads;
+}
+"""
 
 
 def instruction_sets() -> dict[str, list[str]]:
@@ -20,10 +41,27 @@ def instruction_sets() -> dict[str, list[str]]:
     return sets
 
 
+def openmp_flags() -> tuple[list[str], list[str]]:
+    """Returns the flags that compile and that link threaded code, or none where that fails."""
+    if os.environ.get("KSTGP_FAST_OPENMP") == "0":
+        return [], []
+    compiling, linking = ["-fopenmp"], ["-fopenmp"]
+    if sys.platform == "darwin":
+        # Apple's Clang takes the flag only this way. No runtime is linked, since a second one
+        # beside torch's aborts the process; the library finds torch's when it is loaded.
+        compiling, linking = ["-Xpreprocessor", "-fopenmp"], []
+    command = [*compiler(), "-fPIC", *compiling, *library_flags()]
+    if probe(command, "probe.cpp", _THREADED_PROGRAM) is None:
+        return compiling, linking
+    warnings.warn(
+        f"{compiler()[0]} has no working OpenMP, so the CPU kernels will use one thread",
+        stacklevel=2,
+    )
+    return [], []
+
+
 def module() -> Module:
-    sets = instruction_sets()
-    threaded = os.environ.get("KSTGP_FAST_OPENMP") != "0" and compiler_accepts(["-fopenmp"])
-    openmp = ["-fopenmp"] if threaded else []
+    sets, (openmp, link_flags) = instruction_sets(), openmp_flags()
     tuning = KERNEL + (GCC_SCHEDULING if compiler_accepts(GCC_SCHEDULING) else [])
     built = [f"-DKSTGP_HAS_{name.upper()}" for name in sets]
     units = [
@@ -35,4 +73,4 @@ def module() -> Module:
     units.append(cxx_unit("layer", SOURCES / "cpu/layer.cpp", openmp))
     units.append(cxx_unit("tied_driver", SOURCES / "cpu/tied/driver.cpp", openmp))
     units.append(cxx_unit("bindings", SOURCES / "bindings.cpp", binding_flags()))
-    return Module(units, openmp)
+    return Module(units, link_flags)

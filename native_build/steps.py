@@ -66,6 +66,22 @@ def compiler_accepts(flags: list[str]) -> bool:
     return probe([*compiler(), "-Werror", *flags], "probe.cpp", program) is None
 
 
+def why_not_buildable() -> str | None:
+    """Returns why no extension can be built here, and what would help, or None if one can."""
+    if sys.platform == "win32":
+        return "the kernels need GCC or Clang on Linux or macOS; on Windows, install under WSL"
+    if not compiler_accepts([]):
+        return f"no working C++17 compiler ({compiler()[0]})"
+    if not Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return "Python.h is missing; install Python's headers, such as the package python3-dev"
+    return None
+
+
+def library_flags() -> list[str]:
+    """On macOS a library must be told to find Python's and OpenMP's symbols when it is loaded."""
+    return ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
+
+
 def binding_flags() -> list[str]:
     """Returns the flags that find pybind11. Where that is not installed, torch has a copy."""
     spec = importlib.util.find_spec("pybind11") or importlib.util.find_spec("torch")
@@ -82,8 +98,7 @@ def build(module: Module, name: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
         objects = list(pool.map(lambda unit: _compile(unit, folder), module.units))
-    link = [*compiler(), *objects, "-shared", "-pthread", *module.link_flags]
-    link += ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+    link = [*compiler(), *objects, *library_flags(), "-pthread", *module.link_flags]
     return _update(folder / f"{name}.so", [*link, *environment_words("LDFLAGS")], objects)
 
 

@@ -83,7 +83,7 @@ struct Curve : Fields<T> {
   using V = Vec<T>;
   int points;
   bool cauchy;
-  int order = 0;  // The loops evaluate its derivative of this order.
+  int order = 0;            // The loops evaluate its derivative of this order.
   Base base = Base::kNone;  // They add this function.
 
   // load(field) gives each field of args.h.

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with KSTGP_TARGET naming it.
 #include "few_rows.h"
+#include "single_row.h"
 #include "solve.h"
 #include "table/table.h"
 
@@ -11,6 +12,7 @@ namespace {
 
 template <class T, bool Backward>
 void evaluate_as(const EvaluateArgs& args, Tile tile, Scratch scratch) {
+  if (!Backward && is_single_row(args)) return single_row_forward<T>(args, tile);
   if (table_may_serve(args, tile.rows.size(), tile.outputs.size())) {
     return table<Backward>(args, tile, scratch);
   }

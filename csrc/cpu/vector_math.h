@@ -74,7 +74,8 @@ KSTGP_INLINE Vec<float, K> residual_in_float64(Vec<float, K> y, Vec<float, K> le
 }
 
 KSTGP_INLINE Vec<double> erfc_in_float64(Vec<double> v) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) v.part[0][lane] = __builtin_erfc(v.part[0][lane]);
+  for (int lane = 0; lane < kLanes<double>; ++lane)
+    v.part[0][lane] = __builtin_erfc(v.part[0][lane]);
   return v;
 }
 

@@ -118,8 +118,9 @@ KSTGP_INLINE Own piece_of(const RowIterator<T>& iterator, const EvaluateArgs& ar
   return iterator.live ? Own::load(args, 0, iterator.channel, iterator.role.piece) : Own{};
 }
 
-// Computes y[a, c, b] = base(x[a, c, b]) + curve[c](x[a, c, b]). Each thread keeps one piece of one channel's curve in
-// registers, and runs over its rows in batches. A curve's pieces are added in shared memory.
+// Computes y[a, c, b] = base(x[a, c, b]) + curve[c](x[a, c, b]). Each thread keeps one piece of one
+// channel's curve in registers, and runs over its rows in batches. A curve's pieces are added in
+// shared memory.
 template <class T, int P, Form F>
 KSTGP_KERNEL(5)
 channels_forward_kernel(ChannelsJob<T> job) {
@@ -171,7 +172,8 @@ channels_backward_kernel(ChannelsJob<T> job) {
     if (!job.grad_x.data) continue;
     if (F != Form::kDerivative && iterator.role.piece == 0) {
       with_base<T>(job.args.base, [&](auto function) {
-        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) grad_x[k] += g[k] * function(x[k]).slope;
+        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) grad_x[k] +=
+            g[k] * function(x[k]).slope;
       });
     }
     iterator.store_sum(job.grad_x, grad_x, shared.exchange);

@@ -42,12 +42,12 @@ KSTGP_INLINE GateTail<V> normal_tail(V size) {
 
 // The gate is the logistic function of linear x + cubic x^3.
 template <class V>
-KSTGP_INLINE GateTail<V> logistic_tail(V size, Scalar<V> limit, Scalar<V> linear, Scalar<V> cubic) {
+KSTGP_INLINE GateTail<V> logistic_tail(V size, double limit, double linear, double cubic) {
   using T = Scalar<V>;
-  size = at_most(size, V(limit));
-  const V bend = cubic * size * size, odds = decay(size * (linear + bend));
+  size = at_most(size, V(T(limit)));
+  const V bend = T(cubic) * size * size, odds = decay(size * (T(linear) + bend));
   const V rest = quotient(V(T(1)), T(1) + odds), gate = odds * rest;
-  return {size, gate, gate * rest * (linear + T(3) * bend)};
+  return {size, gate, gate * rest * (T(linear) + T(3) * bend)};
 }
 
 template <class V>
@@ -64,9 +64,8 @@ KSTGP_INLINE BaseResult<V> hyperbolic_tangent(V x, V size) {
   // 1 - odds cancels near zero, where a Pade fraction takes over.
   const V s = x * x, zero(T(0));
   const auto is_small = size < V(T(sizeof(T) == 4 ? 0.5 : 0.0625));
-  const V value =
-      quotient(select(is_small, size * (T(945) + s * (T(105) + s)), T(1) - odds),
-               select(is_small, T(945) + s * (T(420) + s * T(15)), T(1) + odds));
+  const V value = quotient(select(is_small, size * (T(945) + s * (T(105) + s)), T(1) - odds),
+                           select(is_small, T(945) + s * (T(420) + s * T(15)), T(1) + odds));
   return {select(x < zero, -value, value), T(1) - value * value};
 }
 

@@ -161,4 +161,4 @@ def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
 def readable_kernel_values(*kernel: Tensor) -> None:
     """Checks lengthscale, alpha and noise wherever reading them costs nothing."""
     if kernel[0].device.type == "cpu" and torch_private.is_untraced(*kernel):
-        kernel_values(*map(torch_private.unwrapped, kernel))
+        kernel_values(*map(torch.func.debug_unwrap, kernel))

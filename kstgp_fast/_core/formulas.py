@@ -83,7 +83,9 @@ def solve(*neurons: Tensor, mean: str, gain: float) -> Tensor:
     return fields.permute(1, 2, 0).contiguous()
 
 
-def evaluate(layout: str, x: Tensor, curves: Tensor, log1p: Elementwise = torch.log1p) -> Tensor:
+def evaluate(
+    layout: str, x: Tensor, curves: Tensor, kernel: Callable[..., Tensor] = kernel
+) -> Tensor:
     """A layer's output. For a tied layer it is the features, ``(rows, inputs, points)``."""
     points = point_count(curves)
     head, centres, weights = curves.split([CENTRES, points, points], dim=1)
@@ -92,7 +94,7 @@ def evaluate(layout: str, x: Tensor, curves: Tensor, log1p: Elementwise = torch.
         centres, lengthscale, alpha = centres[..., :1], lengthscale[:, :1], alpha[:, :1]
     # This x broadcasts against (inputs, outputs).
     x = x.transpose(1, 2)[..., None, :] if layout == "channels" else x[..., None]
-    bumps = kernel(x[..., None, :] - centres, lengthscale[:, None], alpha[:, None], log1p)
+    bumps = kernel(x[..., None, :] - centres, lengthscale[:, None], alpha[:, None])
     values = level + slope * (x - centres[:, 0]) + (weights * bumps).sum(-2)
     if layout == "channels":
         return values[..., 0, :].transpose(1, 2)

@@ -1,4 +1,8 @@
-"""Every private torch call of the project, so that an upgrade has one file to check."""
+"""Every private torch call of the project, so that an upgrade has one file to check.
+
+torch_support.py lists the names. Where one is missing, the stand-ins below send every call down the
+traced route or to the formulas, and the functions that have none are then never reached.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -6,25 +10,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
+from .torch_support import MISSING, if_torch_changed
+
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
-_Key = torch._C.DispatchKey
-_functorch = torch._C._functorch
-_Kind = _functorch.TransformType
+
+if not MISSING:
+    from torch._functorch import pyfunctorch
+    from torch._functorch.utils import enable_single_level_autograd_function
+
+    _Key = torch._C.DispatchKey
+    _functorch = torch._C._functorch
+    _Kind = _functorch.TransformType
 
 
-def in_func_transform() -> bool:
+@if_torch_changed(lambda tensors: any(torch.func.debug_unwrap(t) is not t for t in tensors))
+def in_func_transform(tensors: Sequence[Tensor]) -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def in_transform() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
+def _any_is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+    given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    if not torch.compiler.is_compiling() and in_func_transform(given):
+        return True
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in given)
+
+
+@if_torch_changed(_any_is_transformed)
+def in_transform(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether torch.func or forward-mode differentiation may be at work on these tensors."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+@if_torch_changed(False)
 def functions_are_sound() -> bool:
     """Whether a Function without a jvp keeps every term: only vmap and reverse mode are at work."""
     levels = _functorch.get_interpreter_stack() or ()
@@ -32,6 +51,7 @@ def functions_are_sound() -> bool:
     return forward_ad._current_level < 0 and all(level.key() in kinds for level in levels)
 
 
+@if_torch_changed(False)
 def can_unwrap(tensors: Sequence[Tensor | None]) -> bool:
     """Whether the transforms at work can be taken off these tensors, down to their memory."""
     if _is_tracing():
@@ -141,6 +161,7 @@ def forward_mode_restored() -> AbstractContextManager[Any]:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
+@if_torch_changed(1)
 def vmap_size() -> int:
     """How many samples the enclosing calls of vmap work on together."""
     size = 1
@@ -151,11 +172,13 @@ def vmap_size() -> int:
     return size
 
 
+@if_torch_changed(torch.compiler.is_exporting)
 def is_exporting() -> bool:
     """Under torch 2.11's compile, the public function of this name is always true."""
     return torch.compiler._is_exporting_flag
 
 
+@if_torch_changed(False)
 def is_batched_gradient(grad: Tensor) -> bool:
     """Whether it comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
     return not torch.compiler.is_compiling() and _functorch.is_legacy_batchedtensor(grad)
@@ -170,6 +193,7 @@ def _is_tracing() -> bool:
     )
 
 
+@if_torch_changed(False)
 def is_untraced(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors with memory, and nothing records what is done to them."""
     return not _is_tracing() and all(
@@ -177,6 +201,7 @@ def is_untraced(*tensors: Tensor | None) -> bool:
     )
 
 
+@if_torch_changed(False)
 def is_readable(tensors: Sequence[Tensor | None]) -> bool:
     """Whether they are untraced, and their memory holds their values.
 
@@ -210,13 +235,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
-    """The values under torch.func's wrappers, with any vmap dimensions."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
-
-
+@if_torch_changed(lambda tensor: tensor)
 def without_ended_transforms(tensor: Any) -> Any:
     """What torch.func.vjp saved keeps its wrapper, which a later transform takes for its own."""
     while tensor is not None and (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
@@ -243,6 +262,7 @@ def gradients_in_use(
     return [want and in_use(*pair) for want, *pair in zip(wanted, nodes, operands, strict=True)]
 
 
+@if_torch_changed(-1)
 def running_backward_pass() -> int:
     """The number of the backward pass that this thread is working for, or -1."""
     return torch._C._current_graph_task_id()
@@ -254,21 +274,25 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+@if_torch_changed(0)
 def next_node_number() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()
 
 
+@if_torch_changed(False)
 def in_checkpointed_function() -> bool:
     """Whether ``checkpoint(..., use_reentrant=False)`` is running its function."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
 
 
+@if_torch_changed(True)
 def any_autocast() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+@if_torch_changed(torch.enable_grad)
 @contextmanager
 def autograd_restored() -> Iterator[None]:
     """Turns autograd on, also inside an operator, which torch runs with it switched off."""
@@ -278,6 +302,14 @@ def autograd_restored() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+@if_torch_changed(())
+def active_flop_formulas() -> Sequence[dict[Any, Any]]:
+    """The table of formulas of each FlopCounterMode that is at work."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    counters: list[Any] = [getattr(mode, "counter", None) for mode in modes]
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

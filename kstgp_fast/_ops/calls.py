@@ -18,11 +18,14 @@ _AUTOCASTS = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives nn.Linear's result for x, or None if it does not apply."""
-    if not torch_private.any_autocast() or not isinstance(x, Tensor) or x.dtype == torch.float64:
+    # torch's quick question leaves MPS out.
+    if not (isinstance(x, Tensor) and (torch_private.any_autocast() or x.is_mps)):
+        return None
+    if x.dtype == torch.float64:
         return None
     device = x.device.type
     # torch 2.11 cannot compile the general question.
-    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    available = device in ("cpu", "cuda", "mps") or torch.amp.is_autocast_available(device)
     enabled = available and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
 

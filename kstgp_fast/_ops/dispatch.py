@@ -17,7 +17,8 @@ from .._core import saving, torch_private
 from .._core.curves import Grads, Kept
 from ..backends import backend_for
 from ..backends.base import Backend
-from ..backends.reference import REFERENCE, STANDARD_OPERATORS
+from ..backends.reference import REFERENCE
+from ..backends.standard import STANDARD_OPERATORS
 from .gradients import BackwardPass
 from .operator import Batch, Call, Operator, Plan, Tensors
 from .transforms import Results, Transformable
@@ -35,9 +36,10 @@ class Route(enum.Enum):
 
 def choose_route(tensors: Tensors, grad: Tensor | None = None) -> Route:
     """The route of a forward pass, or with `grad` that of a backward pass."""
-    is_transformed = torch_private.in_transform()
     if grad is not None:
         tensors = (grad, *tensors)
+    is_transformed = torch_private.in_transform(tensors)
+    if grad is not None:
         is_transformed = (
             is_transformed or torch.is_grad_enabled() or torch_private.is_batched_gradient(grad)
         )
@@ -60,7 +62,7 @@ def call(
     """
     route = choose_route(operands)
     if route is Route.DIRECT:
-        keeps = torch.is_grad_enabled()
+        keeps = torch.is_grad_enabled() and _any_requires_grad(operands)
         plan, signature = remembered_plan(operator, operands, options, keeps)
         backend = backend or backend_for(operands[0].device)
         if not keeps:
@@ -80,6 +82,7 @@ def call(
     is_stored = torch_private.is_exporting() or torch.jit.is_tracing()
     if is_stored and operator.exports_standard_operators:
         return operator.forward(STANDARD_OPERATORS, operands, plan)[0]
+    _inform_flop_counters(operator)
     # A stored graph must not depend on what this release's backends keep.
     may_keep = torch.compiler.is_compiling() and torch.is_grad_enabled() and not is_stored
     result: Tensor
@@ -88,6 +91,21 @@ def call(
     else:
         result = operator.traced(*operands, *options)
     return result
+
+
+def _any_requires_grad(operands: Tensors) -> bool:
+    for tensor in operands:  # noqa: SIM110 - A generator would cost a small layer a microsecond.
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
+
+
+def _inform_flop_counters(operator: Operator) -> None:
+    """Registering the formulas for good would import Triton, so each counter at work gets them."""
+    if not torch.compiler.is_compiling():
+        for formulas in torch_private.active_flop_formulas():
+            for key, formula in operator.flop_formulas.items():
+                formulas.setdefault(key, formula)
 
 
 def remembered_plan(
@@ -192,6 +210,7 @@ def backward(
     if route is not Route.TRANSFORMED:
         # Only a traced forward leaves its extras in the form that the operator takes.
         buffers = extras if backend is None else ()
+        _inform_flop_counters(operator)
         found = operator.traced_backward(grad, wanted, buffers, *operands, *own.options)
         return saving.with_gaps(found, wanted)
     tensors = [*map(torch_private.without_ended_transforms, (grad, *operands))]

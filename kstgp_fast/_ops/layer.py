@@ -22,7 +22,7 @@ from .._core.curves import (
 )
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
-from . import batching, per_sample, shapes
+from . import batching, flops, per_sample, shapes
 from .composed import ComposedSteps
 from .gradients import BackwardPass
 from .operator import Batch, Call, Operator, Plan, Tensors
@@ -72,6 +72,12 @@ def _parameters(operands: LayerOperands, plan: Plan) -> tuple[Parameters, Tensor
         arranged(noise, rank - 1),
     )
     return parameters, None if bias is None else bias.to(dtype)
+
+
+def _sizes(operands: LayerOperands, plan: Plan) -> tuple[int, int, int]:
+    """The numbers of outputs, inputs and points."""
+    shape = operands.control_y.shape
+    return shape[0], shape[1] if plan.channel_dim is None else 1, shape[-1]
 
 
 class Layer(Operator):
@@ -155,12 +161,14 @@ class Layer(Operator):
     def kept_types(
         self, operands: LayerOperands, plan: Plan
     ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        x, spec, shape = operands.x, plan.spec, operands.control_y.shape
-        outputs, inputs, points = shape if plan.channel_dim is None else (shape[0], 1, shape[1])
+        x, spec, (outputs, inputs, points) = operands.x, plan.spec, _sizes(operands, plan)
         has_plans = spec.layout == "summed" and spec.patches is None and spec.method != "exact"
         room = plan_bytes(math.prod(x.shape[:-1]), inputs, points) if has_plans else 0
         stored = curves_shape((outputs, inputs, points), spec.layout)
         return [(stored, checks.compute_dtype(x.dtype)), ((room,), torch.uint8)]
+
+    def flops(self, operands: LayerOperands, plan: Plan) -> int:
+        return flops.forward_flops(plan, *_sizes(operands, plan))
 
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)

@@ -76,6 +76,7 @@ class Operator(ABC):
     traced: Any
     traced_keeping: Any
     traced_backward: Any
+    flop_formulas: dict[Any, Any]  # for each of those
 
     @abstractmethod
     def check(self, operands: Any, options: Any) -> Plan:
@@ -100,6 +101,10 @@ class Operator(ABC):
     def kept_types(self, operands: Any, plan: Plan) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype that any backend would give each field of Kept."""
         return []
+
+    def flops(self, operands: Any, plan: Plan) -> int:
+        """The forward pass's work, for FlopCounterMode. The backward counts as twice that."""
+        return 0
 
     def steps(self, backend: Backend) -> Backend:
         """Steps with which both passes become differentiable calls of simpler operators."""

@@ -127,6 +127,13 @@ class _Registration:
         grads = dispatch.gradients(ctx.call, ctx, grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
+    def flops(self, *arguments: Any, out_val: object) -> int:
+        operands, options = self.split(arguments)
+        return self.operator.flops(operands, self.operator.check(operands, options))
+
+    def backward_flops(self, *arguments: Any, out_val: object) -> int:
+        return 2 * self.flops(*arguments[3:], out_val=out_val)
+
     def plan_and_backend(
         self, operands: Any, options: Any, keeps: bool = False
     ) -> tuple[Plan, Backend]:
@@ -173,6 +180,10 @@ def register(operator: AnOperator) -> AnOperator:
         own.fake_backward,
     )
     torch.library.register_autograd(operator.traced, own.gradients, setup_context=own.setup_context)
+    operator.flop_formulas = {
+        operator.traced.overloadpacket: own.flops,
+        operator.traced_backward.overloadpacket: own.backward_flops,
+    }
     if operator.keeps_when_compiled:
         operator.traced_keeping = _define(
             f"_{operator.name}_keeping",

@@ -17,7 +17,7 @@ from .._core.curves import (
     curves_shape,
 )
 from ..backends.base import Backend, WantedGradients, bias_gradient
-from . import batching, shapes
+from . import batching, flops, shapes
 from .composed import ComposedSteps
 from .operator import Batch, Call, Operator, Plan
 from .registration import register
@@ -100,6 +100,12 @@ class SolvedLayer(Operator):
         grad_x, *others = backend.apply_backward(grad, rows, solved, plan.spec, asked)
         grad_bias = bias_gradient(grad, solved.curves.dtype) if wanted[3] else None
         return [None if grad_x is None else shapes.restored(grad_x, x, plan), *others, grad_bias]
+
+    def flops(self, operands: SolvedOperands, plan: Plan) -> int:
+        inputs, outputs, points = checks.solved_curves(operands.curves)
+        if operands.coefficients is not None:
+            outputs = operands.coefficients.shape[0]
+        return flops.forward_flops(plan, outputs, inputs, points)
 
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)

@@ -66,9 +66,10 @@ class CompiledBackend(Backend):
     def evaluate(
         self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
     ) -> Tensor:
+        dense_x = self.readable(x, curves.dtype)
         shape = x.shape if spec.layout == "channels" else (x.shape[0], curves.shape[2])
-        y = self._forward(spec, self.readable(x, curves.dtype), curves, shape, factors)
-        return y if y.dtype == x.dtype else y.to(x.dtype)
+        y = self._forward(spec, dense_x, curves, shape, factors)
+        return y if y.dtype is x.dtype else y.to(x.dtype)
 
     def evaluate_backward(
         self,
@@ -94,7 +95,7 @@ class CompiledBackend(Backend):
         shape: Sequence[int],
         factors: Tensor | None = None,
     ) -> Tensor:
-        y, curves = x.new_empty(shape), curves.contiguous()
+        y, curves = x.new_empty(*shape), curves.contiguous()  # torch reads a tuple more slowly.
         factors = None if factors is None else factors.contiguous()
         self.launch_evaluate(self._evaluate_args(spec, x, curves, y, factors=factors), x, False)
         return y

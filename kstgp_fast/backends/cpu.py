@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -274,4 +275,11 @@ def load(instruction_set: str | None = None) -> CpuBackend:
         source = INSTRUCTION_SET_VARIABLE
         instruction_set = os.environ.get(source) or usable[0]
     checks.option(f"on this CPU, {source}", instruction_set, usable)
+    if not native.cpu_has_openmp() and torch.get_num_threads() > 1:
+        warnings.warn(
+            "kstgp_fast was built without OpenMP, so its CPU kernels use one thread. Reinstall it "
+            "with a compiler that has OpenMP.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return CpuBackend(instruction_set)

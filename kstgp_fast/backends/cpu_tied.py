@@ -177,7 +177,7 @@ class TiedCpuBackend(CompiledBackend):
         source: _Source,
     ) -> tuple[Tensor, bool]:
         """The output, and whether the source's kernels were valid."""
-        dense_x, y = dense(x, basis.dtype), basis.new_empty(call.y_shape)
+        dense_x, y = dense(x, basis.dtype), basis.new_empty(*call.y_shape)
         bias = None if bias is None else bias.contiguous()
         tensors = (dense_x.data_ptr(), basis.data_ptr(), factors.data_ptr(), address(bias))
         is_valid = native.cpu_tied(

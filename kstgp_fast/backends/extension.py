@@ -7,6 +7,8 @@ import torch  # noqa: F401  Loaded first, so that the extension shares its OpenM
 
 __all__ = ["failure", "load", "native"]
 
+_TOOLS = "Python's headers and a C++17 compiler, GCC or Clang (on Windows, under WSL),"
+
 
 def load(module: str, description: str, needs: str) -> tuple[Any, str | None]:
     """The module and None, or None and the reason."""
@@ -23,4 +25,5 @@ failure: str | None = None
 if TYPE_CHECKING:
     from .. import _native as native
 else:
-    native, failure = load("_native", "the extension", "a C++17 compiler")
+    # pip hides a build's warnings, so this message must name every cause.
+    native, failure = load("_native", "the extension", _TOOLS)

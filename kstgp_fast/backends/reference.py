@@ -216,21 +216,4 @@ class ReferenceBackend(Backend):
         return [grad_x, *[None if found is None else found.float() for found in others]]
 
 
-class StandardOperators(ReferenceBackend):
-    """Evaluates solved layers for a graph that must run without this package, such as ONNX's."""
-
-    def evaluate(
-        self, x: Tensor, curves: Tensor, spec: Spec, factors: Tensor | None = None
-    ) -> Tensor:
-        y = formulas.evaluate(spec.layout, x.to(curves.dtype), curves, formulas.log1p_from_log)
-        return y.to(x.dtype)
-
-    def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
-    ) -> Tensor:
-        features = formulas.evaluate("tied", x.to(basis.dtype), basis, formulas.log1p_from_log)
-        y = features.flatten(1) @ control_y.flatten(1).T
-        return (y if bias is None else y + bias).to(x.dtype)
-
-
-REFERENCE, STANDARD_OPERATORS = ReferenceBackend(), StandardOperators()
+REFERENCE = ReferenceBackend()

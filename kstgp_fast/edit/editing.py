@@ -1,7 +1,8 @@
 """Every edit of a trained model uses these to watch it run, to undo a failure and to report."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,14 +16,14 @@ from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork, Network
 from ..nn.network.units import held_like, named_tensors
 
-Inputs = Tensor | tuple[Any, ...]
+Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class EditReport:
     """How far an edit moved the predictions on the data that it was given."""
 
-    change: float  # the root mean square of the move, over the predictions' sd
+    change: float  # the root mean square of the move, over the sd, in the output that moved most
     largest_change: float  # of any one prediction, in the predictions' units
 
     def __str__(self) -> str:
@@ -53,17 +54,37 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def _takes_keywords(model: nn.Module, keywords: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(model.forward).bind(**keywords)
+    except TypeError:  # The model may take the mapping whole, as its one argument.
+        return False
+    return True
+
+
 def _run(model: nn.Module, x: Inputs) -> Any:
+    if isinstance(x, Mapping) and _takes_keywords(model, x):
+        return model(**x)
     return model(*x) if isinstance(x, tuple) else model(x)
 
 
-def predictions(model: nn.Module, x: Inputs) -> Tensor:
-    y = _run(model, x)
-    checks.float_tensor("the model's output", y)
-    if y.numel() == 0:
+def _float_tensors(output: object) -> Iterator[Tensor]:
+    if isinstance(output, Tensor) and output.is_floating_point():
+        yield output
+    elif isinstance(output, Mapping | tuple | list):  # A ModelOutput is a mapping too.
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _float_tensors(part)
+
+
+def predictions(model: nn.Module, x: Inputs) -> list[Tensor]:
+    """Every floating-point tensor in the model's output, which may be nested."""
+    output = _run(model, x)
+    if not (found := [*_float_tensors(output)]):
+        got = output.dtype if isinstance(output, Tensor) else type(output).__name__
+        raise TypeError(f"the model's output must be or hold a floating-point tensor; got {got}")
+    if not any(y.numel() for y in found):
         raise ValueError("x must have at least one row")
-    found: Tensor = y.cpu().double()
-    return found
+    return [y.cpu().double() for y in found if y.numel()]
 
 
 def watch(
@@ -155,12 +176,14 @@ def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
                 setattr(layer, name, old.copy_(new))
 
 
-def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditReport:
+def measured(before: list[Tensor], after: list[Tensor], max_change: float | None) -> EditReport:
     """Reports how far the predictions moved, and raises if that is too far."""
-    move = after - before
-    change = float(move.square().mean().sqrt()) / spread(before)
-    report = EditReport(change, float(move.abs().max()))
-    if not after.isfinite().all():
+    if [y.shape for y in before] != [y.shape for y in after]:
+        raise ValueError("the edit would change the shapes of the outputs; the model is unchanged")
+    moves = [(new - old, spread(old)) for old, new in zip(before, after, strict=True)]
+    change = max(float(move.square().mean().sqrt()) / sd for move, sd in moves)
+    report = EditReport(change, max(float(move.abs().max()) for move, _ in moves))
+    if not all(y.isfinite().all() for y in after):
         raise ValueError("the edit would make predictions non-finite; the model is unchanged")
     if max_change is not None and report.change > max_change:
         raise ValueError(
@@ -170,11 +193,11 @@ def measured(before: Tensor, after: Tensor, max_change: float | None) -> EditRep
     return report
 
 
-def checked_start(model: nn.Module, x: Inputs, max_change: float | None) -> Tensor:
+def checked_start(model: nn.Module, x: Inputs, max_change: float | None) -> list[Tensor]:
     """Checks the arguments of an edit, and returns the predictions before it."""
     if max_change is not None:
         checks.real("max_change", max_change, least=0)
     before = predictions(model, x)
-    if not before.isfinite().all():
+    if not all(y.isfinite().all() for y in before):
         raise ValueError("the model's predictions for x must be finite")
     return before

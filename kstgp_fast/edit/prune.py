@@ -111,7 +111,7 @@ def prune(
         editing.undoing_on_error(layers),
         progress_bar(progress, "scoring", variables, "variable") as advance,
     ):
-        before = editing.checked_start(model, x, max_change).reshape(-1, layers[-1].out_features)
+        before = editing.checked_start(model, x, max_change)[0].reshape(-1, layers[-1].out_features)
         rows = hidden = x.reshape(-1, x.shape[-1])
         kept, scores, constants, spread = [], [], [], editing.spread(before)
         for depth, layer in enumerate(layers):
@@ -142,5 +142,5 @@ def prune(
         for layer, own_inputs, own_outputs in zip(layers, kept, outputs, strict=True):
             _select(layer, own_inputs, own_outputs)
         after = editing.predictions(model, rows[:, list(kept[0])])
-        report = editing.measured(before, after, max_change)
+        report = editing.measured([before], after, max_change)
         return PruneReport(report.change, report.largest_change, tuple(kept), tuple(scores))

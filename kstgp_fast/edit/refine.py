@@ -85,7 +85,7 @@ def coverage(model: nn.Module, x: Inputs) -> dict[str, Coverage]:
 
     Args:
         model: any module that contains layers of curves.
-        x: a sample of the model's input, or a tuple of its arguments.
+        x: a sample of the model's input, a tuple of its arguments or a dict of its keywords.
 
     Returns:
         A Coverage for each layer that x reaches, under the layer's name.
@@ -276,7 +276,7 @@ def refine(
 
     Args:
         model: any module that contains layers of curves.
-        x: a sample of the model's input, or a tuple of its arguments.
+        x: a sample of the model's input, a tuple of its arguments or a dict of its keywords.
         num_points: the new number of control points of a curve, from 2 to 64.
         tail: the share of each input's values, at either end, that gets no points of its own.
         max_change: if the report's change would be larger, the call raises and undoes the edit.
@@ -319,7 +319,7 @@ def move_points(
 
     Args:
         model: any module that contains layers of curves.
-        x: a sample of the model's input, or a tuple of its arguments.
+        x: a sample of the model's input, a tuple of its arguments or a dict of its keywords.
         num_points: the new number of control points. By default each layer keeps its own.
         tail: the share of each input's values, at either end, that the points need not cover.
         max_change: if the report's change would be larger, the call raises and undoes the edit.

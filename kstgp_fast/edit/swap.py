@@ -4,7 +4,7 @@ import fnmatch
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -12,10 +12,9 @@ from torch import nn
 from .._core import checks
 from ..nn.activation import GPActivation
 from ..nn.base import CurveModule, check_model
-from ..nn.conv import GPConv, GPConv1d, GPConv2d
-from ..nn.initial import CurveInit
+from ..nn.conv import GPConv, GPConv1d, GPConv2d, GPConv3d
 from ..nn.linear import GPLinear
-from . import editing
+from . import activations, editing
 from .editing import Inputs
 
 Choice = str | type | Sequence[str | type] | Callable[[str, nn.Module], bool]
@@ -25,13 +24,18 @@ _WEIGHTED: dict[type, type[GPLinear] | type[GPConv]] = {
     nn.Linear: GPLinear,
     nn.Conv1d: GPConv1d,
     nn.Conv2d: GPConv2d,
+    nn.Conv3d: GPConv3d,
 }
-_ELEMENTWISE = (
-    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish),
-    *(nn.Tanh, nn.Sigmoid, nn.LogSigmoid, nn.Softplus, nn.Softsign, nn.Identity),
-    *(nn.Hardtanh, nn.Hardsigmoid, nn.Hardswish),
-)
 _CONV_ARGUMENTS = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation")
+
+
+def _is_transposed_linear(module: nn.Module) -> bool:
+    """Whether it is the Conv1D of transformers' GPT-2, whose weight is (inputs, outputs)."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def _counterpart(module: nn.Module) -> type[CurveModule]:
+    return GPLinear if _is_transposed_linear(module) else _WEIGHTED.get(type(module), GPActivation)
 
 
 def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
@@ -55,11 +59,14 @@ def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
 
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, module in chosen.items():
-        if type(module) not in (*_WEIGHTED, *_ELEMENTWISE):
+        if _counterpart(module) is GPActivation and not activations.is_elementwise(module):
             raise TypeError(
-                f"cannot swap {name}, a {type(module).__name__}: only nn.Linear, nn.Conv1d, "
-                "nn.Conv2d and torch's elementwise activations have a counterpart"
+                f"cannot swap {name}, a {type(module).__name__}: only nn.Linear, nn.Conv1d to 3d, "
+                "transformers' Conv1D and modules that apply one fixed function to each element "
+                "have a counterpart"
             )
+        if inner := [other for other in chosen if other.startswith(f"{name}.")]:
+            raise ValueError(f"cannot swap both {name} and {inner[0]}, which is a part of it")
         if any(owners[id(parameter)] > 1 for parameter in module.parameters()):
             raise ValueError(f"cannot swap {name}: another module shares its parameters")
     return chosen
@@ -69,11 +76,12 @@ def _accepted(kind: type, options: dict[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in options.items() if name in inspect.signature(kind).parameters}
 
 
-def _weighted(old: Any, keep_function: bool, options: dict[str, Any]) -> CurveModule:
-    kind, weight = _WEIGHTED[type(old)], old.weight
+def _weighted(old: Any, keep_function: bool, options: dict[str, Any]) -> nn.Module:
+    kind: Any = _counterpart(old)
+    weight = old.weight.T if _is_transposed_linear(old) else old.weight
     own = {"bias": old.bias is not None, "device": weight.device, "dtype": weight.dtype}
     if kind is GPLinear:
-        own |= {"in_features": old.in_features, "out_features": old.out_features}
+        own |= {"in_features": weight.shape[1], "out_features": weight.shape[0]}
     else:
         own |= {name: getattr(old, name) for name in (*_CONV_ARGUMENTS, "groups", "padding_mode")}
     if fixed := own.keys() & options.keys():
@@ -89,14 +97,8 @@ def _weighted(old: Any, keep_function: bool, options: dict[str, Any]) -> CurveMo
         new.control_y.copy_(weight.flatten(1)[..., None].to(wide) / new.gain * new.control_x)
         if new.bias is not None:
             new.bias.copy_(old.bias)
-    return new.requires_grad_(weight.requires_grad)
-
-
-def _channel_count(name: str, inputs: Sequence[torch.Tensor], dim: int) -> int:
-    if any(not -x.dim() <= dim < x.dim() for x in inputs):
-        raise ValueError(f"the input of {name} has no dimension {dim}")
-    sizes = {x.shape[dim] for x in inputs}
-    return sizes.pop() if len(sizes) == 1 else 1
+    new.requires_grad_(old.weight.requires_grad)
+    return cast(nn.Module, new)
 
 
 def swap(
@@ -105,22 +107,27 @@ def swap(
     *,
     example: Inputs | None = None,
     keep_function: bool = True,
+    base: str | None = None,
     **options: Any,
 ) -> list[str]:
     """Replaces the chosen modules inside `model` with layers of curves.
 
-    nn.Linear, nn.Conv1d and nn.Conv2d become GPLinear, GPConv1d and GPConv2d, and an elementwise
-    activation becomes a GPActivation. If one module cannot be replaced, none is. Hooks on the old
-    modules are not carried over.
+    nn.Linear and transformers' Conv1D become GPLinear, torch's convolutions become ours, and any
+    elementwise module becomes a GPActivation. If one module cannot be replaced, none is. Hooks on
+    the old modules are not carried over.
 
     Args:
         model: the module to edit in place.
         which: a type, a name with ``*`` wildcards, a sequence of those, or a function of ``(name,
             module)``.
-        example: an input of the model. It tells each activation its number of channels along
-            ``dim``. Without it, or where that number varies, an activation gets one shared curve.
+        example: the model's input, a tuple of its arguments or a dict of its keywords. It tells
+            each activation its number of channels along ``dim``. Without it, or where that number
+            varies, an activation gets one shared curve.
         keep_function: whether a new layer starts as the old module's function. That is exact for
-            weights, and a fit over ``domain`` for an activation. Otherwise the curves are random.
+            weights, and for an activation with a `base`. Otherwise the curves are random.
+        base: ``"auto"`` keeps each activation's function and adds curves that start at zero. A
+            name of GPActivation's must be that function. Without a base the curves are only fitted
+            to it over ``domain``, and a warning tells where that fit is poor.
         options: keywords for the new layers, such as ``kernel="cauchy"``. Each layer gets those
             that it takes.
 
@@ -134,38 +141,41 @@ def swap(
     """
     check_model(model)
     chosen = _chosen(model, which)
-    kinds = {_WEIGHTED.get(type(module), GPActivation) for module in chosen.values()}
+    options = options if base is None else options | {"base": base}
+    kinds = {_counterpart(module) for module in chosen.values()}
     if unused := options.keys() - {name for kind in kinds for name in _accepted(kind, options)}:
         raise TypeError(f"none of the new layers takes {', '.join(sorted(unused))}")
 
-    activations = list({m: None for m in chosen.values() if type(m) in _ELEMENTWISE})
+    elementwise = {name: m for name, m in chosen.items() if _counterpart(m) is GPActivation}
     seen: dict[nn.Module, list[torch.Tensor]] = {}
-    if example is not None and activations:
+    if example is not None and elementwise:
         with editing.evaluating(model):
-            seen = editing.watch(model, example, activations)
+            seen = editing.watch(model, example, list(dict.fromkeys(elementwise.values())))
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+    own = {"device": like.device, "dtype": like.dtype} | _accepted(GPActivation, options)
     replacements: dict[nn.Module, nn.Module] = {}
     with torch.no_grad():
         for name, old in chosen.items():
             if old in replacements:
                 continue
-            if type(old) in _WEIGHTED:
-                new = _weighted(old, keep_function, options)
+            if name in elementwise:
+                new = activations.replacement(name, old, seen.get(old, []), keep_function, own)
             else:
-                own: dict[str, Any] = {"init": old.forward if keep_function else CurveInit()}
-                own |= {"device": like.device, "dtype": like.dtype}
-                count = _channel_count(name, seen.get(old, []), options.get("dim", -1))
-                new = GPActivation(count, **own | _accepted(GPActivation, options))
+                new = _weighted(old, keep_function, options)
             replacements[old] = new.train(old.training)
+        # Where warnings are errors, these too must come before the model changes.
+        pairs = {name: (old, replacements[old]) for name, old in elementwise.items()}
+        activations.warn_of_second_pass(pairs)
+        if keep_function and base is None and "init" not in options:
+            activations.warn_of_poor_fit(pairs, seen)
 
     for name, old in chosen.items():
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, replacements[old])
-    _leave_fused_paths(model)
+        model.set_submodule(name, replacements[old])
+    leave_fused_paths(model)
     return list(chosen)
 
 
-def _leave_fused_paths(model: nn.Module) -> None:
+def leave_fused_paths(model: nn.Module) -> None:
     """In inference torch's encoder reads its layers' weights and skips their forward methods."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoderLayer | nn.TransformerEncoder) and any(

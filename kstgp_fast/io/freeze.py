@@ -107,8 +107,10 @@ class FrozenModule(VersionedModule):
     def _evaluate(
         self, x: Tensor, dim: int | None = None, patches: tuple[int, ...] | None = None
     ) -> Tensor:
-        operands = SolvedOperands(x, self.curves, self.mix, self.bias)
-        options = SolvedOptions(self.method, dim, patches, self._kernel, base=self.base or "none")
+        # nn.Module's attribute fallback would cost a single row a tenth of its time.
+        buffers: dict[str, Any] = self._buffers
+        operands = SolvedOperands(x, buffers["curves"], buffers["mix"], buffers["bias"])
+        options = SolvedOptions(self.method, dim, patches, self._kernel, "off", self.base or "none")
         return calls.solved_layer(operands, options)
 
     def extra_repr(self) -> str:

@@ -30,11 +30,6 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DT
 _STORED = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<f4"}
 
 
-def _tensors(network: Network) -> dict[str, Tensor]:
-    state = network.state_dict()
-    return {name: value for name, value in state.items() if not name.endswith("._extra_state")}
-
-
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
@@ -61,8 +56,8 @@ def save(network: Network, path: PathLike) -> None:
             "have state_dict()"
         )
     check_whole("save", network)
-    config, tensors = network.config(), _tensors(network)
-    if _shapes(_tensors(kind.from_config(config, device="meta"))) != _shapes(tensors):
+    config, tensors = network.config(), network.state_dict()
+    if _shapes(kind.from_config(config, device="meta").state_dict()) != _shapes(tensors):
         raise ValueError("the network's tensors are not those of its config, so it would not load")
     dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()}
     if len(dtypes) != 1 or not dtypes <= _DTYPES.keys():
@@ -130,7 +125,7 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> N
         network = _NETWORKS[header["network"]].from_config(
             header["config"], device="meta", dtype=dtype
         )
-        shapes = _shapes(_tensors(network))
+        shapes = _shapes(network.state_dict())
         if odd := {_HEADER, *(f"{name}.npy" for name in shapes)} ^ set(archive.namelist()):
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
         stored = np.dtype(_STORED[header["dtype"]])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import checks
 from .._core.bases import FUNCTIONS
@@ -201,3 +201,16 @@ class GPActivation(CurveModule):
         groups = "" if self.groups == self.num_features else f", groups={self.groups}"
         base = "" if self.base is None else f", base={self.base!r}"
         return f"{self.num_features}, {super().extra_repr()}, dim={self.dim}{groups}{base}"
+
+
+class WithCurves(nn.Module):
+    """Computes ``function(x) + curves(x)``, for a function that no fused base computes."""
+
+    def __init__(self, function: nn.Module, curves: GPActivation) -> None:
+        super().__init__()
+        self.function, self.curves = function, curves
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The function may work in place, and the curves need x for their backward pass.
+        y: Tensor = self.curves(x) + self.function(x.clone())
+        return y

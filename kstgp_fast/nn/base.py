@@ -1,6 +1,8 @@
 """What every layer of curves has: control points, a kernel per neuron, and their initialisation."""
 
 import math
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,11 +19,10 @@ from .._core.curves import (
     stored_settings,
 )
 from .._ops.layer import LayerOptions
-from . import kernel_fit
+from . import kernel_fit, privacy, uninitialised
 from .initial import CurveInit, Initializer, initializer_bytes
 
 Device = torch.device | str | int | None
-STATE_FORMAT = 1
 # The narrowest domain and its farthest end. The kernels square distances, in float32 for 16 bits.
 _DOMAIN_LIMITS = {
     torch.float16: (1e-2, 1e4),
@@ -64,18 +65,61 @@ def check_whole(action: str, model: nn.Module) -> None:
                     )
 
 
+def initialize_missing(model: nn.Module) -> list[str]:
+    """Starts afresh each layer of curves that was built on the meta device and never loaded.
+
+    Hugging Face's ``from_pretrained`` leaves such layers where a checkpoint lacks them, as it lacks
+    a new head. Layers that were loaded stay as they are.
+
+    Args:
+        model: any module.
+
+    Returns:
+        The names of the layers that were initialised.
+
+    Example:
+        >>> head = kg.GPLinear(4, 2, device="meta").to_empty(device="cpu")
+        >>> kg.initialize_missing(nn.Sequential(kg.GPLinear(3, 4), head))
+        ['1']
+    """
+    check_model(model)
+    missing = {
+        name: tensors
+        for name, layer in model.named_modules()
+        if isinstance(layer, CurveModule) and layer._was_on_meta
+        if (tensors := uninitialised.missing_tensors(layer))
+    }
+    for name, tensors in missing.items():
+        if "control_y" not in tensors and tensors != ["bias"]:
+            raise ValueError(
+                f"{name or 'the layer'} was loaded without its {', '.join(tensors)}, and starting "
+                "afresh would lose its curves. Build it with the options that it was saved with."
+            )
+    for name, tensors in missing.items():
+        found: Any = model.get_submodule(name)
+        if tensors == ["bias"]:
+            nn.init.zeros_(found.bias)
+        else:
+            found.reset_parameters()
+    return list(missing)
+
+
 def _check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Runs before any value is copied, so a refused state leaves the module as it was."""
-    version = state.get(f"{prefix}_extra_state")
+    """Takes the format's version out of torch's copy of a state, before any value is copied.
+
+    A state without one has format 1. An entry that is no parameter or buffer breaks many tools, so
+    only the first release wrote it for that format.
+    """
+    version = state.pop(f"{prefix}_extra_state", None)
     if version is None or (isinstance(version, Tensor) and version.is_meta):
-        return  # A strict load reports the missing key.
+        return
     if not isinstance(version, Tensor) or version.numel() != 1:
         raise ValueError(f"{prefix}_extra_state must be a format version; got {version!r}")
-    # Averaging state dicts makes the version a float, so it is rounded.
-    if version.cpu().double().round().item() != STATE_FORMAT:
+    # A weighted sum of states scales the version too, so it is rounded.
+    if not version.cpu().double().round().item() <= 1:
         raise ValueError(
             f"{prefix}_extra_state says that the state has format {version.item():g}, but this "
-            f"kstgp_fast reads format {STATE_FORMAT}; a later format needs a later release"
+            "kstgp_fast reads format 1; a later format needs a later release"
         )
 
 
@@ -97,17 +141,11 @@ def _drop_alpha(state: dict[str, Any], prefix: str) -> None:
 
 
 class VersionedModule(nn.Module):
-    """Its state dict holds the format's version, as a tensor so that safetensors keeps it."""
+    """It refuses a state dict of a later format."""
 
     def __init__(self) -> None:
         super().__init__()
         self.register_load_state_dict_pre_hook(_check_format)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(STATE_FORMAT, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """There is nothing to keep: the version was checked before the load."""
 
 
 class CurveModule(VersionedModule):
@@ -123,7 +161,8 @@ class CurveModule(VersionedModule):
     """
 
     spacing: Tensor
-    _kernel = "fitted"  # Released pickles have no such attribute of their own.
+    # Released pickles have no such attributes of their own.
+    _kernel, _was_on_meta = "fitted", False
 
     def __init__(
         self,
@@ -225,6 +264,8 @@ class CurveModule(VersionedModule):
 
     def curve_parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Returns control_x, control_y, lengthscale, alpha and noise, for the functions."""
+        if self._was_on_meta:
+            self._require_values()
         control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
         return control_x, control_y, self.lengthscale, self.alpha, self.noise
 
@@ -232,8 +273,33 @@ class CurveModule(VersionedModule):
         """`curve_parameters` as the operators take them: a Cauchy layer's alpha is None."""
         if self._kernel != "cauchy":
             return self.curve_parameters()
+        if self._was_on_meta:
+            self._require_values()
         control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
         return control_x, control_y, self.lengthscale, None, self.noise
+
+    def _require_values(self) -> None:
+        """Raises if a tensor was never filled. A compiled layer cannot look, and computes NaN."""
+        if torch.compiler.is_compiling():
+            return
+        if missing := uninitialised.missing_tensors(self):
+            raise RuntimeError(
+                f"this {type(self).__name__} is uninitialised: it was built on the meta device, as "
+                f"by from_pretrained, and nothing was loaded into its {', '.join(missing)}. Call "
+                "kstgp_fast.initialize_missing(model), or the layer's reset_parameters()."
+            )
+        self._was_on_meta = missing is None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CurveModule":
+        super()._apply(fn, recurse)
+        self._was_on_meta |= uninitialised.mark(self)
+        return self
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        if "opacus" in sys.modules and privacy.is_opacus_check(sys._getframe(1)):
+            privacy.register_with_opacus(type(self))
+            return iter(())
+        return super().buffers(recurse)
 
     def curve_inputs(self, x: Tensor) -> Tensor:
         """What the curves see of the layer's input x, as ``(samples, columns)``.
@@ -278,6 +344,10 @@ class CurveModule(VersionedModule):
         """Draws new control points. Unless it is a Cauchy layer, its kernels are fitted to them."""
         if not self.control_y.is_meta:
             Initializer(self).fill(self)
+            return
+        self._was_on_meta = uninitialised.mark(self)
+        for buffer in self.buffers():  # accelerate leaves the buffers of an empty model in memory.
+            buffer.fill_(math.nan)
 
     @torch.no_grad()
     def fit_kernel(self) -> None:

@@ -1,4 +1,4 @@
-"""The layers that go where nn.Conv1d and nn.Conv2d would."""
+"""The layers that go where nn.Conv1d, nn.Conv2d and nn.Conv3d would."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,11 @@ def _sizes(name: str, value: Sizes, count: int, least: int = 1) -> tuple[int, ..
 
 @dataclass(frozen=True)
 class Geometry:
-    """How a convolution's input becomes the padded images that the operators take, and back."""
+    """How a convolution's input becomes the padded images that the operators take, and back.
+
+    A sequence is an image of width 1. A volume is one image for each depth of the result, whose
+    channels are the slices that the kernel meets there.
+    """
 
     channels: int
     kernel_size: tuple[int, ...]
@@ -38,15 +42,17 @@ class Geometry:
 
     def patches(self) -> tuple[int, ...]:
         """The fields of curves.Patches."""
-        width = (1,) * (2 - len(self.kernel_size))
-        sizes = (*self.kernel_size, *width, *self.stride, *width, *self.dilation, *width)
+        sizes: list[int] = []
+        for setting in (self.kernel_size, self.stride, self.dilation):
+            sizes += setting[-2:] if len(setting) > 1 else (*setting, 1)
         return (*sizes, self.groups)
 
-    def images(self, x: Tensor) -> Tensor:
+    def padded(self, x: Tensor) -> Tensor:
+        """x with its margins and a batch dimension."""
         checks.float_tensor("x", x)
         rank = len(self.kernel_size)
         if x.dim() not in (rank + 1, rank + 2) or x.shape[-rank - 1] != self.channels:
-            extent = "length" if rank == 1 else "height, width"
+            extent = ("length", "height, width", "depth, height, width")[rank - 1]
             raise ValueError(
                 f"x must have shape ([batch,] {self.channels}, {extent}); got {tuple(x.shape)}"
             )
@@ -60,11 +66,29 @@ class Geometry:
                 raise ValueError(
                     f"x is {tuple(images.shape[2:])} after padding, but the kernel spans {span}"
                 )
-        return images if rank == 2 else images[..., None]
+        return images
+
+    def images(self, x: Tensor) -> Tensor:
+        padded, rank = self.padded(x), len(self.kernel_size)
+        if rank < 3:
+            return padded if rank == 2 else padded[..., None]
+        step, gap = self.stride[0], self.dilation[0]
+        length = (self._result_depth(x) - 1) * step + 1
+        by_depth, starts = padded.transpose(1, 2), range(0, self.kernel_size[0] * gap, gap)
+        slices = [by_depth[:, start : start + length : step] for start in starts]
+        return torch.stack(slices, 3).flatten(2, 3).flatten(0, 1)
+
+    def _result_depth(self, x: Tensor) -> int:
+        span = (self.kernel_size[0] - 1) * self.dilation[0] + 1
+        return (x.shape[-3] + sum(self.margins[4:]) - span) // self.stride[0] + 1
 
     def result(self, y: Tensor, x: Tensor) -> Tensor:
         rank = len(self.kernel_size)
-        y = y if rank == 2 else y.squeeze(3)
+        if rank == 1:
+            y = y.squeeze(3)
+        elif rank == 3:
+            volumes = x.shape[0] if x.dim() == 5 else 1
+            y = y.unflatten(0, (volumes, self._result_depth(x))).transpose(1, 2).contiguous()
         return y if x.dim() == rank + 2 else y.squeeze(0)
 
 
@@ -156,7 +180,7 @@ class GPConv(SummedModule):
         return Geometry(self.in_channels, *sizes, self.groups, tuple(margins), self.padding_mode)
 
     def curve_inputs(self, x: Tensor) -> Tensor:
-        images = self.geometry().images(x)
+        images = self.geometry().padded(x)
         return images.movedim(1, -1).reshape(-1, self.in_channels // self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -207,3 +231,21 @@ class GPConv2d(GPConv):
     """
 
     rank = 2
+
+
+class GPConv3d(GPConv):
+    """A layer with a learned curve in place of each weight of nn.Conv3d.
+
+    It takes x of ``([batch,] in_channels, depth, height, width)``.
+
+    Args:
+        in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias,
+            padding_mode, device, dtype: as in nn.Conv3d.
+        num_points, domain, mean, tied, kernel, learn_kernel, method, gain, init: as in GPLinear.
+
+    Example:
+        >>> kg.GPConv3d(3, 8, 3)(torch.rand(2, 3, 5, 10, 10)).shape
+        torch.Size([2, 8, 3, 8, 8])
+    """
+
+    rank = 3

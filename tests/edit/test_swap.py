@@ -1,8 +1,12 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
 import kstgp_fast as kg
+
+pytestmark = pytest.mark.filterwarnings("ignore:the curve that replaces")
 
 
 def mlp():
@@ -77,6 +81,9 @@ def test_torchs_encoder_uses_the_new_layers_in_inference(which):
         (nn.Linear, {"mean": "zero"}, "keep_function needs"),
         ([nn.Linear, nn.GELU], {"groups": 1, "bias": False}, "bias comes from"),
         (["0", "1"], {"dim": 5, "example": torch.ones(2, 4)}, "no dimension 5"),
+        (nn.Linear, {"base": "auto"}, "none of the new layers takes base"),
+        (nn.GELU, {"base": "swish"}, "base must be one of 'auto'"),
+        (["0", "1"], {"base": "gelu_tanh"}, "would change the function.*base='gelu'"),
     ],
 )
 def test_a_refused_swap_changes_nothing(which, options, message):
@@ -92,3 +99,87 @@ def test_tied_weights_are_not_untied():
     model[1].weight = model[0].weight
     with pytest.raises(ValueError, match="shares its parameters"):
         kg.swap(model)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("module", "base"),
+    [
+        (nn.GELU(), "gelu"),
+        (nn.GELU("tanh"), "gelu_tanh"),
+        (nn.ReLU(inplace=True), "relu"),
+        (nn.Tanh(), "tanh"),
+        (nn.Identity(), "identity"),
+        (Function(lambda x: x * x.sigmoid()), "silu"),
+        (nn.ReLU6(inplace=True), None),
+        (nn.PReLU(init=0), None),
+        (Function(lambda x: nn.functional.gelu(x).clamp(max=100)), None),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else value,
+)
+def test_an_automatic_base_keeps_the_function_for_every_input(module, base):
+    model, x = nn.Sequential(module), torch.randn(9, 4) * torch.logspace(-2, 6, 9)[:, None]
+    want = model(x.clone())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kg.swap(model, "0", base="auto", example=x.clone())
+    assert ["second pass" in str(each.message) for each in caught] == [True] * (base is None)
+    layer = model[0] if base else model[0].curves
+    assert (layer.base, layer.num_features) == (base, 4)
+    for form in (kg.freeze(model), model):
+        torch.testing.assert_close(y := form(x), want, rtol=1e-6, atol=1e-6)
+    y.sum().backward()
+    assert layer.control_y.grad.any()
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        *(nn.Dropout(), nn.RReLU(), nn.PReLU(4), nn.GLU(), nn.Flatten(), nn.Softmax(0)),
+        *(nn.LayerNorm(4, elementwise_affine=False), Function(lambda x: x / x.abs().max())),
+        *(Function(lambda x: x.flip(-1)), Function(lambda x: (x, x))),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_a_module_that_is_not_elementwise_is_refused(module):
+    generator = torch.get_rng_state()
+    with pytest.raises(TypeError, match="one fixed function to each element"):
+        kg.swap(nn.Sequential(module).eval(), "0", base="auto")
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_poor_fit_warns_and_points_to_the_base():
+    with pytest.warns(UserWarning, match=r"poor fit in the tails: at -?9 .* base='auto'"):
+        kg.swap(mlp(), nn.GELU)
+    with pytest.warns(UserWarning, match="poor fit on the example"):
+        kg.swap(mlp(), nn.GELU, example=30 * torch.randn(9, 4))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        kg.swap(nn.Sequential(nn.Identity()), nn.Identity, example=30 * torch.randn(9, 4))
+
+
+@pytest.mark.parametrize("keywords", [True, False])
+def test_edits_take_dicts_and_measure_every_output(keywords):
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.Tanh()
+
+        def forward(self, x):
+            x = x if keywords else x["rows"]
+            return {"same": x, "rest": (None, x.argmax(1), [self.act(x)])}
+
+    model, x = TwoHeads(), 5 * torch.randn(50, 4)
+    example = {"x" if keywords else "rows": x}
+    kg.swap(model, "act", example=example)
+    assert kg.coverage(model, example)["act"].high.tolist() == x.amax(0).tolist()
+    with pytest.raises(ValueError, match="over max_change"):
+        kg.move_points(model, example, max_change=1e-3)

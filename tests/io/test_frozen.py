@@ -131,3 +131,54 @@ def test_convolutions_and_activations_go_to_onnx(tmp_path):
     for rows in (1, 5):
         x = torch.randn(rows, 2, 4, 4)
         assert oracle.error(run(x), model(x)) < 1e-5
+
+
+def largest_temporary(program):
+    values = (node.meta.get("val") for node in program.graph.nodes if node.op == "call_function")
+    return max(value.numel() for value in values if isinstance(value, torch.Tensor))
+
+
+@pytest.mark.parametrize("mean", ["linear", "zero"])
+@pytest.mark.parametrize("domain", [(-1, 1), (100, 103)])
+def test_a_cauchy_layer_is_exported_as_features_and_a_product(mean, domain):
+    layer = roughened(kg.GPLinear(5, 40, kernel="cauchy", mean=mean, domain=domain))
+    with torch.no_grad():
+        layer.control_y[0] *= 1e-6  # A small output is as accurate as the others.
+        layer.bias[0] = 0
+    program = torch.export.export(kg.exportable(layer), (torch.zeros(300, 5),))
+    assert largest_temporary(program) < 300 * 5 * 40 * 6 / 4
+    for scale in (1, 5, 1e20 if mean == "linear" else 20):
+        x = domain[0] + scale * torch.randn(300, 5)
+        x[-1, 0] = torch.nan
+        got, want = program.module()(x), formula(layer, x.double())
+        assert got[-1].isnan().all()
+        assert max(oracle.error(got[:-1, o], want[:-1, o]) for o in range(40)) < 1e-5
+
+
+def test_a_cauchy_layer_that_is_too_sharp_for_the_series_says_so():
+    layer, x = kg.GPLinear(2, 2, kernel="cauchy"), torch.randn(9, 2)
+    layer.lengthscale[0, 0] = 1e-3
+    with pytest.warns(RuntimeWarning, match="0 is exported curve by curve"):
+        torch.testing.assert_close(kg.exportable(nn.Sequential(layer))(x), layer(x))
+
+
+def test_a_fitted_layer_is_exported_in_pieces():
+    layer, x = roughened(kg.GPLinear(21, 64)), torch.randn(50, 21)
+    program = torch.export.export(kg.freeze(layer), (x,))
+    assert largest_temporary(program) == 50 * 3 * 64 * 6
+    assert oracle.error(program.module()(x), formula(layer, x.double())) < 1e-5
+
+
+@pytest.mark.slow
+def test_large_values_go_to_a_data_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("kstgp_fast.io.onnx.SINGLE_FILE_BYTES", 1000)
+    model = nn.Sequential(
+        kg.GPConv3d(2, 4, 2, groups=2, kernel="cauchy"),
+        kg.GPActivation(4, dim=1, base="gelu_tanh", kernel="cauchy"),
+        kg.GPLinear(2, 30, kernel="cauchy"),
+        kg.GPLinear(30, 3, kernel="cauchy", tied=True),
+    )
+    x = torch.randn(3, 2, 3, 3, 3)
+    run = run_onnx(roughened(model), x[:2], tmp_path / "model.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    assert oracle.error(run(x), model(x)) < 1e-5

@@ -75,11 +75,22 @@ def test_every_copy_gives_the_same_outputs(frozen):
 def test_a_newer_state_dict_is_refused_before_anything_is_copied():
     model, state = mixed_model(), mixed_model().state_dict()
     before = copy.deepcopy(model.state_dict())
-    versions = [key for key in state if key.endswith("_extra_state")]
-    assert [state[key].item() for key in versions] == [1, 1, 1]
+    versions = [key.replace("control_y", "_extra_state") for key in state if "control_y" in key]
+    assert len(versions) == 3
     with pytest.raises(ValueError, match="has format 2, but this kstgp_fast reads format 1"):
         model.load_state_dict(state | dict.fromkeys(versions, torch.tensor(2)))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("weights", [(0.3, 0.7), (0.2, 0.2), (2, 1)])
+def test_weighted_sums_of_state_dicts_load(weights):
+    model, states = mixed_model(), [roughened(mixed_model()).state_dict() for _ in range(2)]
+    total = {key: torch.zeros_like(value) for key, value in states[0].items()}
+    for weight, state in zip(weights, states, strict=True):
+        for key, value in state.items():
+            total[key] += weight * value
+    model.load_state_dict(total)
+    torch.testing.assert_close(model.state_dict(), total, rtol=0, atol=0)
 
 
 def test_files_of_format_1_still_load():
@@ -225,7 +236,7 @@ def test_a_wrong_file_is_refused_before_memory_is_taken(edit, message, saved):
 
 
 def test_a_file_that_cannot_fit_is_refused_before_an_array_is_read(saved, monkeypatch):
-    size = sum(tensor.nbytes for tensor in storage._tensors(kg.load(saved)).values())
+    size = sum(tensor.nbytes for tensor in kg.load(saved).state_dict().values())
     monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(memory, "available_bytes", lambda device: size)
     assert kg.load(saved).in_features == 2

@@ -67,6 +67,8 @@ def test_one_feature_takes_any_shape(shape):
     [
         ({"groups": 3}, "groups must divide"),
         ({"init": "swish"}, "init must be one of"),
+        ({"base": "auto"}, "base must be one of"),
+        ({"base": torch.relu}, "base must be one of"),
         ({"init": nn.GELU}, "init must be a name, a function"),
         ({"init": torch.log}, "finite values"),
         ({"init": torch.sum}, "of its shape"),

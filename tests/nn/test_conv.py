@@ -18,6 +18,8 @@ CASES = {
     "same": (kg.GPConv2d, (2, 2, 3), {"padding": "same", "dilation": 2}, (2, 5, 4)),
     "reflect": (kg.GPConv1d, (2, 3, 4), {"padding": 2, "padding_mode": "reflect"}, (2, 2, 9)),
     "strided-1d": (kg.GPConv1d, (2, 4, 2, 3), {"groups": 2, "mean": "zero"}, (2, 40)),
+    "volume": (kg.GPConv3d, (4, 2, 2, (2, 1, 1), 1, (2, 1, 1), 2), {}, (2, 4, 5, 2, 3)),
+    "tied-volume": (kg.GPConv3d, (2, 3, (3, 2, 1)), {"tied": True}, (2, 4, 3, 2)),
 }
 
 
@@ -57,6 +59,18 @@ def test_straight_curves_are_torchs_convolution(mode, padding):
     kg.swap(model, nn.Conv2d)
     assert isinstance(model[0], kg.GPConv2d)
     torch.testing.assert_close(model(x), want)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "circular"])
+def test_a_swapped_volume_convolution_can_be_frozen_and_refined(mode):
+    model = nn.Sequential(nn.Conv3d(2, 4, (3, 2, 2), (2, 1, 2), 1, padding_mode=mode, groups=2))
+    x = torch.randn(2, 2, 5, 4, 4)
+    want = model(x)
+    kg.swap(model, nn.Conv3d, kernel="cauchy")
+    assert kg.refine(model, x, 8).change < 1e-3
+    for form in (model, kg.freeze(model), kg.exportable(model)):
+        torch.testing.assert_close(form(x), want, atol=1e-4, rtol=0)
+    assert model(x[:0]).shape == (0, *want.shape[1:])
 
 
 def test_an_empty_batch_and_a_nan_that_stays_in_its_patches():

@@ -29,7 +29,7 @@ LAYERS = {
     "linear": (functools.partial(kg.GPLinear, 3, 2), (5, 3)),
     "cauchy": (functools.partial(kg.GPLinear, 3, 2, kernel="cauchy"), (5, 3)),
     "tied": (functools.partial(kg.GPLinear, 3, 2, tied=True, mean="zero"), (5, 2, 3)),
-    "activation": (functools.partial(kg.GPActivation, 4, dim=1, groups=2, init="gelu"), (5, 4, 2)),
+    "activation": (functools.partial(kg.GPActivation, 4, dim=1, groups=2, base="gelu"), (5, 4, 2)),
     "conv2d": (functools.partial(kg.GPConv2d, 2, 4, 2, 2, 1, groups=2), (5, 2, 3, 2)),
     "tied-conv1d": (functools.partial(kg.GPConv1d, 2, 3, 2, dilation=2, tied=True), (5, 2, 4)),
     "frozen": (lambda **options: kg.GPLinear(3, 2, **options).requires_grad_(False), (5, 3)),

@@ -34,7 +34,7 @@ def _convolution(layer, x, parameters):
     one_hot = (
         torch.eye(inputs, dtype=x.dtype).repeat(groups, 1).unflatten(1, (-1, *layer.kernel_size))
     )
-    convolve = (nn.functional.conv1d, nn.functional.conv2d)[rank - 1]
+    convolve = (nn.functional.conv1d, nn.functional.conv2d, nn.functional.conv3d)[rank - 1]
     patches = convolve(x, one_hot, None, layer.stride, padding, layer.dilation, groups)
     patches = patches.movedim(-rank - 1, -1)
     patches = patches.reshape(*patches.shape[:-1], groups, inputs)
@@ -50,7 +50,7 @@ def formula(layer, x):
     if isinstance(layer, kg.GPActivation):
         curve = torch.arange(x.shape[layer.dim]) * layer.groups // x.shape[layer.dim]
         parameters = [tensor[curve] for tensor in parameters]
-        return oracle.gp_activation(x, *parameters, mean=layer.mean, dim=layer.dim)
+        return oracle.gp_activation(x, *parameters, mean=layer.mean, dim=layer.dim, base=layer.base)
     bias = 0 if layer.bias is None else layer.bias.to(x)
     if isinstance(layer, kg.GPLinear):
         return layer.gain * oracle.gp_linear(x, *parameters, mean=layer.mean) + bias

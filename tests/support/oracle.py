@@ -37,8 +37,19 @@ def gp_linear(x, *parameters, mean="zero"):
     return curves(x[..., None, :], *parameters, mean).sum(-1)
 
 
-def gp_activation(x, *parameters, mean="zero", dim=-1):
-    return curves(x.movedim(dim, -1), *parameters, mean).movedim(-1, dim)
+BASES = {
+    "identity": lambda x: x,
+    "relu": lambda x: x * (x > 0),
+    "gelu": lambda x: x * torch.erfc(-x / 2**0.5) / 2,
+    "gelu_tanh": lambda x: x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "silu": lambda x: x * (1 + torch.tanh(x / 2)) / 2,
+    "tanh": torch.tanh,
+}
+
+
+def gp_activation(x, *parameters, mean="zero", dim=-1, base=None):
+    y = curves(x.movedim(dim, -1), *parameters, mean).movedim(-1, dim)
+    return y if base is None else y + BASES[base](x)
 
 
 def error(got, want):

@@ -1,4 +1,4 @@
-"""The fixed functions to which an activation may add its curves. csrc/math/bases.h explains them."""
+"""The fixed functions to which an activation may add its curves, as in csrc/math/bases.h."""
 
 import triton
 import triton.language as tl

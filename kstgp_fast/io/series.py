@@ -1,0 +1,86 @@
+"""An untied Cauchy layer as features and a matrix product, for runtimes that lack our kernels.
+
+With u = (x - middle) / width and the angle t = 2 atan(u), the whole real line becomes one period,
+and a Cauchy curve is a Fourier series in t whose terms fall geometrically. A bump of weight w is
+Im(w b / (u - q)), where b = sqrt(2) lengthscale / width and q = (centre - middle) / width + i b. So
+
+    bump = Im(first (1 + (1 + ratio) sum over k >= 1 of ratio^(k - 1) exp(-i k t)))
+
+with first = -w b / (i + q) and ratio = (i - q) / (i + q). The series holds for every input, so it
+needs no look at the data. Triton's rational series has fewer terms, but needs a recurrence.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .._core.curves import Patches, Solved, Spec, split_fields
+from ..backends.standard import StandardOperators
+from .freeze import FrozenConv, FrozenLinear
+
+MOST_HARMONICS = 128
+# The terms that are left out add up to at most this share of a curve's weights. That is about what
+# float32 loses in the exact sum.
+_TOLERANCE = 2.0**-22
+
+
+class _SeriesSteps(StandardOperators):
+    """The series is a tied layer, whose basis is each input's middle and width."""
+
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
+        assert bias is not None
+        u = (x.to(basis.dtype) - basis[:, 0, 0]) / basis[:, 1, 0]
+        harmonics = torch.arange(1, control_y.shape[2] // 2 + 1, dtype=u.dtype, device=u.device)
+        angles = (torch.atan(u)[:, None] * (2 * harmonics[:, None])).flatten(1)
+        slopes, waves = control_y.permute(2, 1, 0).split([1, 2 * len(harmonics)])
+        of_cosines, of_sines = waves.flatten(0, 1).chunk(2)
+        y = torch.addmm(bias, u, slopes[0]) + angles.cos() @ of_cosines + angles.sin() @ of_sines
+        return y.to(x.dtype)
+
+
+def series_of(curves: Tensor) -> Solved | None:
+    """The series of solved Cauchy curves, or None if it would need over MOST_HARMONICS."""
+    level, slope, kernel, centres, weights = split_fields(curves.cpu().double())
+    heights = math.sqrt(2) * kernel[:, :1]
+    low, high = centres.amin((1, 2), keepdim=True), centres.amax((1, 2), keepdim=True)
+    middle, width = (low + high) / 2, torch.hypot((high - low) / 2, heights.amin(2, keepdim=True))
+    poles = (centres - middle + 1j * heights) / width
+    first, ratio = -weights * poles.imag / (1j + poles), (1j - poles) / (1j + poles)
+    term, decay = first * (1 + ratio), ratio.abs()
+    left_out, allowed = term.abs() / (1 - decay), _TOLERANCE * weights.abs().sum(1)
+    coefficients: list[Tensor] = []
+    while not (coefficients and (left_out.sum(1) <= allowed).all()):
+        if len(coefficients) == MOST_HARMONICS:
+            return None
+        coefficients.append(term.sum(1).to(torch.complex64))
+        term, left_out = term * ratio, left_out * decay
+    waves = torch.stack(coefficients)
+    table = torch.cat([(slope * width)[None, :, 0].float(), waves.imag, -waves.real])
+    bias = (level + slope * (middle - centres[:, :1])).sum((0, 1)) + first.imag.sum((0, 1))
+    parts = torch.cat([middle, width], 1), table.permute(2, 1, 0), bias
+    return Solved(*(part.to(curves).contiguous() for part in parts))
+
+
+class SeriesLayer(nn.Module):
+    """Takes the place of a frozen layer or convolution."""
+
+    basis: Tensor
+    coefficients: Tensor
+    bias: Tensor
+
+    def __init__(self, layer: FrozenLinear | FrozenConv, series: Solved) -> None:
+        super().__init__()
+        self.geometry = layer.geometry if isinstance(layer, FrozenConv) else None
+        for name, tensor in zip(("basis", "coefficients", "bias"), series[:3], strict=True):
+            self.register_buffer(name, tensor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        series, spec = Solved(self.basis, self.coefficients, self.bias), Spec("tied", "zero", "", 1)
+        if self.geometry is None:
+            y = _SeriesSteps().apply(x.reshape(-1, x.shape[-1]), series, spec)
+            return y.reshape(*x.shape[:-1], y.shape[1])
+        spec = spec._replace(patches=Patches(*self.geometry.patches()))
+        return self.geometry.result(_SeriesSteps().apply(self.geometry.images(x), series, spec), x)
