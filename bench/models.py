@@ -5,6 +5,7 @@ The parts that use pretrained models download them, and need transformers.
 
 import copy
 import functools
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,8 @@ import torch
 from torch import Tensor, nn
 
 import kstgp_fast as kg
-from kstgp_fast.benchmark.timing import peak_bytes
 
-from .parts import CPU, compare, run_parts
+from .parts import compare, run_parts
 
 _RELOAD = """
 import sys, torch, transformers, kstgp_fast as kg
@@ -31,6 +31,14 @@ print(f"  reloaded in a new process: moved by {(model(**batch).logits - want).ab
 
 def _step(model: nn.Module, batch: dict[str, Tensor]) -> Callable[[], object]:
     return lambda: torch.autograd.grad(model(**batch).loss, list(model.parameters()))
+
+
+def _peak_tensor_bytes(call: Callable[[], object]) -> int:
+    """The process's own peak would move by a third from run to run, with malloc's free blocks."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
 
 
 def _tune_and_reload(model: Any, kind: str, batch: dict[str, Tensor]) -> None:
@@ -73,7 +81,7 @@ def _pretrained(
     model = swapped("activations", activations, base="auto", example=batch, **options)
     calls = {"original": _step(original, batch), "with curves": _step(model, batch)}
     compare("  forward + backward", calls)
-    peaks = [f"{(peak_bytes(call, CPU) or 0) / 1e6:.0f} MB" for call in calls.values()]
+    peaks = [f"{_peak_tensor_bytes(call) / 1e6:.0f} MB" for call in calls.values()]
     print(f"  a step's memory: {peaks[0]} for the original, and {peaks[1]} with curves")
     _tune_and_reload(model, kind, batch)
     _tune_and_reload(swapped("linear layers", linears, tied=True), kind, batch)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .._core import formulas
-from .._core.curves import Spec, split_fields
+from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, Spec, point_count
 from .reference import ReferenceBackend
 
 # A summed layer goes through its inputs in pieces with about so many kernel values for each row.
 # Every piece adds its operators to the graph, which limits their number.
-_PIECE_VALUES, _MOST_PIECES = 1024, 64
+_PIECE_VALUES, _MOST_PIECES = 1024, 16
 
 
 def _kernel(distance: Tensor, lengthscale: Tensor, alpha: Tensor, spec: Spec) -> Tensor:
@@ -32,7 +32,7 @@ class StandardOperators(ReferenceBackend):
             return formulas.evaluate(spec.layout, x, curves, functools.partial(_kernel, spec=spec))
 
         wide, (inputs, _, outputs) = x.to(curves.dtype), curves.shape
-        row_values = inputs * outputs * split_fields(curves)[3].shape[1]
+        row_values = inputs * outputs * point_count(curves)
         pieces = min(inputs, row_values // _PIECE_VALUES, _MOST_PIECES)
         if pieces < 2:
             return values(wide, curves).to(x.dtype)
@@ -46,11 +46,14 @@ class StandardOperators(ReferenceBackend):
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
     ) -> Tensor:
         """The features are the kernel values. All else is constant, and a runtime folds it."""
-        level, slope, kernel, centres, weights = split_fields(basis)
-        terms = torch.cat([level, slope, weights], 1) @ control_y.permute(1, 2, 0)
+        points = point_count(basis)
+        mix = torch.cat([basis[:, :LENGTHSCALE], basis[:, CENTRES + points :]], 1)
+        terms = mix @ control_y.permute(1, 2, 0)
         # The inputs come last, since runtimes broadcast slowly along a short dimension.
-        wide, centres = x.to(basis.dtype), centres[..., 0].T
-        features = _kernel(wide[:, None] - centres, kernel[:, 0, 0], kernel[:, 1, 0], spec)
+        wide, centres = x.to(basis.dtype), basis[:, CENTRES : CENTRES + points, 0].T
+        features = _kernel(
+            wide[:, None] - centres, basis[:, LENGTHSCALE, 0], basis[:, ALPHA, 0], spec
+        )
         level = terms[:, 0].sum(0) if bias is None else terms[:, 0].sum(0) + bias
         y = features.flatten(1) @ terms[:, 2:].transpose(0, 1).flatten(0, 1)
         return (y + torch.addmm(level, wide - centres[0], terms[:, 1])).to(x.dtype)

@@ -24,7 +24,7 @@ def _in_series(name: str, module: nn.Module) -> nn.Module:
             if inner is not None:
                 setattr(module, child, _in_series(f"{name}.{child}" if name else child, inner))
         return module
-    # Runtimes have no float64 arctangent, and a tied layer is features and a product already.
+    # The series has float32's precision, and a tied layer is features and a product already.
     if (module.kernel, module.layout, module.curves.dtype) != ("cauchy", "summed", torch.float32):
         return module
     if (series := series_of(module.curves)) is not None:

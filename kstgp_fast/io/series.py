@@ -7,7 +7,7 @@ Im(w b / (u - q)), where b = sqrt(2) lengthscale / width and q = (centre - middl
     bump = Im(first (1 + (1 + ratio) sum over k >= 1 of ratio^(k - 1) exp(-i k t)))
 
 with first = -w b / (i + q) and ratio = (i - q) / (i + q). The series holds for every input, so it
-needs no look at the data. Triton's rational series has fewer terms, but needs a recurrence.
+needs no look at the data. Triton's rational series has fewer terms, but many more operators.
 """
 
 import math
@@ -19,7 +19,9 @@ from .._core.curves import Patches, Solved, Spec, split_fields
 from ..backends.standard import StandardOperators
 from .freeze import FrozenConv, FrozenLinear
 
-MOST_HARMONICS = 128
+MOST_HARMONICS = 384
+# The recurrence's rounding grows with the square of its steps, and the terms fall much faster.
+_MOST_BLOCKS = 12
 # The terms that are left out add up to at most this share of a curve's weights. That is about what
 # float32 loses in the exact sum.
 _TOLERANCE = 2.0**-22
@@ -33,12 +35,28 @@ class _SeriesSteps(StandardOperators):
     ) -> Tensor:
         assert bias is not None
         u = (x.to(basis.dtype) - basis[:, 0, 0]) / basis[:, 1, 0]
-        harmonics = torch.arange(1, control_y.shape[2] // 2 + 1, dtype=u.dtype, device=u.device)
-        angles = (torch.atan(u)[:, None] * (2 * harmonics[:, None])).flatten(1)
-        slopes, waves = control_y.permute(2, 1, 0).split([1, 2 * len(harmonics)])
-        of_cosines, of_sines = waves.flatten(0, 1).chunk(2)
-        y = torch.addmm(bias, u, slopes[0]) + angles.cos() @ of_cosines + angles.sin() @ of_sines
+        angle = 2 * torch.atan(u)[:, None]
+        harmonics = control_y.shape[2] // 2
+        size = _block_size(harmonics)
+
+        def waves(first: int) -> Tensor:
+            orders = torch.arange(first, first + size, dtype=u.dtype, device=u.device)
+            angles = angle * orders[:, None]
+            return torch.stack([angles.cos(), angles.sin()], 2).flatten(1, 2)
+
+        # Sines are slow, so each block of harmonics follows from the two before it.
+        previous, block, factor = waves(1 - size), waves(1), 2 * (size * angle).cos()
+        table = control_y.permute(2, 1, 0)
+        y = torch.addmm(bias, u, table[0])
+        for first in range(1, 2 * harmonics, 2 * size):
+            if first > 1:
+                previous, block = block, factor * block - previous
+            y = torch.addmm(y, block.flatten(1), table[first : first + 2 * size].flatten(0, 1))
         return y.to(x.dtype)
+
+
+def _block_size(harmonics: int) -> int:
+    return math.ceil(harmonics / _MOST_BLOCKS)
 
 
 def series_of(curves: Tensor) -> Solved | None:
@@ -52,13 +70,15 @@ def series_of(curves: Tensor) -> Solved | None:
     term, decay = first * (1 + ratio), ratio.abs()
     left_out, allowed = term.abs() / (1 - decay), _TOLERANCE * weights.abs().sum(1)
     coefficients: list[Tensor] = []
-    while not (coefficients and (left_out.sum(1) <= allowed).all()):
-        if len(coefficients) == MOST_HARMONICS:
-            return None
+    for count in range(1, MOST_HARMONICS + 1):
         coefficients.append(term.sum(1).to(torch.complex64))
         term, left_out = term * ratio, left_out * decay
-    waves = torch.stack(coefficients)
-    table = torch.cat([(slope * width)[None, :, 0].float(), waves.imag, -waves.real])
+        if count % _block_size(count) == 0 and (left_out.sum(1) <= allowed).all():
+            break
+    else:
+        return None
+    waves = torch.stack([part for each in coefficients for part in (each.imag, -each.real)])
+    table = torch.cat([(slope * width)[None, :, 0].float(), waves])
     bias = (level + slope * (middle - centres[:, :1])).sum((0, 1)) + first.imag.sum((0, 1))
     parts = torch.cat([middle, width], 1), table.permute(2, 1, 0), bias
     return Solved(*(part.to(curves).contiguous() for part in parts))
