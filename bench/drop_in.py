@@ -38,11 +38,6 @@ def layers() -> None:
         "GPLinear, learn_kernel": kg.GPLinear(64, 64, learn_kernel=True),
     }
     compare("1024 x 64 x 64, forward + backward", {n: _step(m, x) for n, m in models.items()})
-    with torch.no_grad():
-        models = {"GPLinear": layer, "frozen": kg.freeze(layer)}
-        for rows in (1, 1024):
-            calls = {name: functools.partial(model, x[:rows]) for name, model in models.items()}
-            compare(f"{rows} x 64 x 64, inference", calls)
 
 
 def compiled() -> None:

@@ -182,3 +182,19 @@ def test_large_values_go_to_a_data_file(tmp_path, monkeypatch):
     run = run_onnx(roughened(model), x[:2], tmp_path / "model.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert oracle.error(run(x), model(x)) < 1e-5
+
+
+@pytest.mark.parametrize("kernel", ["fitted", "cauchy"])
+@pytest.mark.parametrize(("inputs", "outputs", "points"), [(19, 35, 6), (3, 1, 1), (9, 2, 8)])
+def test_a_single_row_on_every_backend(route, kernel, inputs, outputs, points):
+    for dtype, limit in ((torch.float32, 2e-5), (torch.float64, 1e-9)):
+        layer = roughened(kg.GPLinear(inputs, outputs, points, kernel=kernel, dtype=dtype))
+        if kernel == "fitted":
+            layer.alpha[:, 0] = 1e4
+        frozen, x = kg.freeze(layer.to(route.device)), torch.randn(1, inputs, dtype=dtype)
+        for row in (x, 1e25 * x):
+            want = formula(layer, row.double())
+            for form in (layer, frozen):
+                assert oracle.error(form(row.to(route.device)), want) < limit
+        x[0, 1] = torch.nan
+        assert frozen(x.to(route.device)).isnan().all()
