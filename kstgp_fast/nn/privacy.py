@@ -6,7 +6,6 @@ that check no buffers, and gives Opacus its own rule for per-sample gradients: O
 would leave the buffers on the meta device. All other callers see the buffers as usual.
 """
 
-import functools
 from collections.abc import Sequence
 from types import FrameType
 
@@ -47,7 +46,6 @@ def _per_sample_gradients(
     return {p: found[name] for name, p in trained.items()}
 
 
-@functools.cache
 def register_with_opacus(kind: type[nn.Module]) -> None:
     from opacus.grad_sample import register_grad_sampler
 

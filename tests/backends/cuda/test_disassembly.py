@@ -47,8 +47,11 @@ def row_loop(arch, name):
     return next(loop for loop in loops if loop.count("MUFU") > 2 * POINTS + 4)
 
 
-def special_functions(code):
-    return [code.count(opcode) for opcode in ("MUFU", "MUFU.LG2", "MUFU.EX2", "MUFU.RCP")]
+def special_functions(arch, name):
+    """The curves' own. An activation also has four branches, for the bases that need any."""
+    code, of_bases = row_loop(arch, name), 4 * ROWS * name.startswith("channels")
+    others = {"MUFU": 2 * of_bases, "MUFU.LG2": 0, "MUFU.EX2": of_bases, "MUFU.RCP": of_bases}
+    return [code.count(opcode) - count for opcode, count in others.items()]
 
 
 @pytest.mark.slow
@@ -59,12 +62,12 @@ def test_machine_code(arch):
     assert len(six_points) == 22
     assert [name for name, found in six_points.items() if found.spills or found.stack_bytes] == []
     for name in FORWARD:
-        assert special_functions(row_loop(arch, name)) == [2 * values, values, values, 0], name
+        assert special_functions(arch, name) == [2 * values, values, values, 0], name
     for name in BACKWARD:
-        assert special_functions(row_loop(arch, name)) == [3 * values, values, values, values], name
+        assert special_functions(arch, name) == [3 * values, values, values, values], name
     for names, count in ((CAUCHY_FORWARD, values // 2), (CAUCHY_BACKWARD, values)):
         for name in names:
-            assert special_functions(row_loop(arch, name)) == [count, 0, 0, count], name
+            assert special_functions(arch, name) == [count, 0, 0, count], name
     assert len(row_loop(arch, CAUCHY_FORWARD[0])) < 7 * values
 
     # A special function holds its unit for 8 cycles, and a scheduler issues once a cycle.
