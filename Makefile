@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-# Development builds add the 512-bit lane layout in a form that any CPU can test.
-export KSTGP_FAST_GENERIC512 := 1
+# On a CPU without AVX-512, development builds add the 512-bit lane layout in a form that it can test.
+export KSTGP_FAST_GENERIC512 ?= $(shell grep -qs avx512f /proc/cpuinfo && echo 0 || echo 1)
 
 .PHONY: demo test bench build lint format clean
 .PHONY: test-sanitize test-clang test-no-openmp test-neon test-install
@@ -43,16 +43,25 @@ format: $(VENV)/requirements-dev.stamp
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 clean:
-	rm -rf build dist kstgp_fast/*.so $(VENV)/package.stamp
+	rm -rf build dist kstgp_fast/*.so $(VENV)/kernels.stamp $(VENV)/package.stamp
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/requirements-%.stamp: requirements-%.txt | $(BIN)/python
+$(VENV)/build-tools.stamp: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt setuptools pybind11
+	touch $@
+
+$(VENV)/requirements-%.stamp: requirements-%.txt | $(VENV)/build-tools.stamp
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
 
-$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp setup.py pyproject.toml \
-		$(wildcard native_build/*.py) $(filter csrc/%,$(NATIVE_SOURCES))
+# The kernels need no torch, so under `make -j` they compile while it installs.
+$(VENV)/kernels.stamp: setup.py $(wildcard native_build/*.py) $(filter csrc/%,$(NATIVE_SOURCES)) \
+		| $(VENV)/build-tools.stamp
+	$(BIN)/python setup.py --quiet build_ext
+	touch $@
+
+$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp $(VENV)/kernels.stamp pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@

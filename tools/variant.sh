@@ -29,4 +29,5 @@ cd "build/$name"
 "$python" setup.py --quiet build_ext --inplace
 export PYTHONPATH=$PWD
 "${run[@]}" "$python" -m pytest -q --slow --capture=sys -k "$routes" "$@" \
-  tests/backends/test_{contract,hard_inputs}.py tests/backends/cpu tests/ops/test_robustness.py
+  tests/backends/test_{bases,contract,hard_inputs}.py tests/backends/cpu tests/ops/test_robustness.py \
+  tests/io/test_frozen.py

@@ -10,11 +10,12 @@ inline bool is_single_row(const EvaluateArgs& args) {
   return args.rows == 1 && args.layout == Layout::kSummed && !args.order;
 }
 
-// One input's vector of curves at x. load(field) gives each field of args.h.
-template <class T, class Load>
-KSTGP_INLINE Vec<T> curves_at(const EvaluateArgs& args, Vec<T> x, Load load) {
+// One input's vector of curves at x. Their fields lie `stride` elements apart.
+template <class T>
+KSTGP_INLINE Vec<T> curves_at(const EvaluateArgs& args, Vec<T> x, const T* fields, Index stride) {
   using V = Vec<T>;
   const int points = args.points;
+  const auto load = [=](int field) { return V::load(fields + field * stride); };
   V sum = load(kLevel) + load(kSlope) * (x - load(kCentres));
   if (args.cauchy) {
     const auto kernel = CauchyKernel<V>::from(load(kLengthscale), V(1));
@@ -45,20 +46,21 @@ KSTGP_LOOP void single_row_forward(const EvaluateArgs& args, Tile tile) {
   // Before this input, a whole vector can be read from any field. Its spare lanes are dropped.
   const Index last_inputs = ceil_div(kLanes<T>, field_count(args.points) * args.outputs);
   const Index first_partial = args.inputs - last_inputs;
+  V padded[field_count(kMaxPoints)];
   // The sums of a block of inputs are short, and its curves are few enough streams to prefetch.
   for_pieces(tile.inputs, 8, [&](Range inputs) {
     for_pieces(tile.outputs, kLanes<T>, [&](Range outputs) {
       V sum(0);
       for (Index input = inputs.begin; input < inputs.end; ++input) {
         const T* fields = fields_of<T>(args, args.curves, input, outputs.begin);
-        const V x(pointer<T>(args.x)[input]);
-        const auto at = [&](int field) { return fields + field * args.outputs; };
-        if (outputs.size() == kLanes<T> || input < first_partial) {
-          sum += curves_at(args, x, [&](int field) { return V::load(at(field)); });
-        } else {
-          sum +=
-              curves_at(args, x, [&](int field) { return V::load(at(field), outputs.size(), 1); });
+        Index stride = args.outputs;
+        if (outputs.size() < kLanes<T> && input >= first_partial) {
+          for (int field = 0; field < field_count(args.points); ++field) {
+            padded[field] = V::load(fields + field * stride, outputs.size(), 1);
+          }
+          fields = padded->lanes(), stride = kLanes<T>;
         }
+        sum += curves_at(args, V(pointer<T>(args.x)[input]), fields, stride);
       }
       sum.add_to(pointer<T>(args.y) + outputs.begin, outputs.size());
     });

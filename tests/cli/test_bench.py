@@ -88,6 +88,7 @@ def test_the_default_run_compiles_peers_for_its_largest_shape_only(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_shape_is_compiled_once():
     case = Case(9, 3, 4, ("gaussian-compiled",))
     assert measure.measure(case, CPU, 1)[0].skipped is None

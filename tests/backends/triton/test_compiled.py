@@ -81,7 +81,10 @@ def assert_two_special_functions_per_value(record, code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", LIMITS)
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "sm_90")) for name in LIMITS],
+)
 def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
     """One test for each target, because parallel test processes could not share a fixture.
 
