@@ -7,6 +7,7 @@ import torch
 
 from . import functional
 from .backends import available_backends, use_backend
+from .edit.missing import initialize_missing
 from .edit.prune import prune
 from .edit.refine import coverage, move_points, refine
 from .edit.swap import swap
@@ -17,7 +18,6 @@ from .io.onnx import export_onnx, exportable
 from .io.pretrained import from_pretrained, record_layers
 from .io.storage import load, save
 from .nn.activation import GPActivation
-from .nn.base import initialize_missing
 from .nn.conv import GPConv1d, GPConv2d, GPConv3d
 from .nn.initial import CurveInit
 from .nn.linear import GPLinear

@@ -15,10 +15,11 @@ from .._ops import calls
 from .._ops.solved_layer import SolvedOperands, SolvedOptions
 from ..backends import backend_for
 from ..nn.activation import GPActivation, on_channels
-from ..nn.base import CurveModule, SummedModule, VersionedModule, check_model, check_whole
+from ..nn.base import CurveModule, SummedModule, check_model, check_whole
 from ..nn.conv import GPConv
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
+from ..nn.states import VersionedModule
 
 _LEAST_FLOAT32_NOISE = 1e-6  # With less, a float64 solve gives weights that float32 cannot hold.
 

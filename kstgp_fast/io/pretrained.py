@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from .._core import checks
+from ..edit.missing import initialize_missing
 from ..edit.swap import leave_fused_paths
 from ..nn.activation import GPActivation, WithCurves
-from ..nn.base import CurveModule, check_model, initialize_missing
+from ..nn.base import CurveModule, check_model
 from ..nn.conv import GPConv1d, GPConv2d, GPConv3d
 from ..nn.linear import GPLinear
 from ..nn.network import GPNetwork, KSTNetwork, Network
@@ -73,15 +74,21 @@ def record_layers(model: nn.Module) -> list[str]:
     return list(layers)
 
 
-def _recorded(config: Any) -> dict[str, dict[str, Any]]:
-    record = getattr(config, _KEY, None) or {"format": _FORMAT, "layers": {}}
+def _recorded(model: Any) -> dict[str, dict[str, Any]]:
+    """The records under this model's names. It may have another head than the saved one."""
+    record = getattr(model.config, _KEY, None) or {"format": _FORMAT, "layers": {}}
     if record.get("format") != _FORMAT:
         raise ValueError(
             f"the config's record of layers has format {record.get('format')!r}, but this "
             f"kstgp_fast reads format {_FORMAT}; a later format needs a later release"
         )
-    layers: dict[str, dict[str, Any]] = record["layers"]
-    return layers
+    names, prefix = dict(model.named_modules(remove_duplicate=False)), f"{model.base_model_prefix}."
+    found = {}
+    for saved, layer in record["layers"].items():
+        places = [n for n in (saved, saved.removeprefix(prefix), prefix + saved) if n in names]
+        if places:
+            found[places[0]] = layer
+    return found
 
 
 def _built(record: dict[str, Any], original: nn.Module) -> nn.Module:
@@ -105,7 +112,7 @@ def _with_layers(kind: Any) -> Any:
     @functools.wraps(kind.__init__)
     def build(model: Any, *args: Any, **keywords: Any) -> None:
         kind.__init__(model, *args, **keywords)
-        records = _recorded(model.config).items()
+        records = _recorded(model).items()
         others.update({name: _built(record, model.get_submodule(name)) for name, record in records})
         _exchange(model, others)
         leave_fused_paths(model)
@@ -147,11 +154,11 @@ def from_pretrained(kind: Any, path: PathLike, **options: Any) -> Any:
     if dropped := sorted(key for key in report["unexpected_keys"] if key.endswith(".control_y")):
         raise ValueError(
             f"{path} has curves for which the model has no layer, such as {dropped[0]}. Call "
-            "kstgp_fast.record_layers(model) before saving it."
+            "kstgp_fast.record_layers(model) before saving it, and load it with the same head."
         )
     recorded = {
         layer
-        for name in _recorded(model.config)
+        for name in _recorded(model)
         for layer in model.get_submodule(name).modules()
         if isinstance(layer, CurveModule)
     }

@@ -21,6 +21,9 @@ from .._core.curves import (
 from .._ops.layer import LayerOptions
 from . import kernel_fit, privacy, uninitialised
 from .initial import CurveInit, Initializer, initializer_bytes
+from .states import VersionedModule, check_format, drop_alpha
+
+_check_format = check_format  # Released pickles name their hook here.
 
 Device = torch.device | str | int | None
 # The narrowest domain and its farthest end. The kernels square distances, in float32 for 16 bits.
@@ -63,89 +66,6 @@ def check_whole(action: str, model: nn.Module) -> None:
                         f"cannot {action} a model of {type(tensor.data).__name__} parameters; "
                         "gather a sharded model first"
                     )
-
-
-def initialize_missing(model: nn.Module) -> list[str]:
-    """Starts afresh each layer of curves that was built on the meta device and never loaded.
-
-    Hugging Face's ``from_pretrained`` leaves such layers where a checkpoint lacks them, as it lacks
-    a new head. Layers that were loaded stay as they are.
-
-    Args:
-        model: any module.
-
-    Returns:
-        The names of the layers that were initialised.
-
-    Example:
-        >>> head = kg.GPLinear(4, 2, device="meta").to_empty(device="cpu")
-        >>> kg.initialize_missing(nn.Sequential(kg.GPLinear(3, 4), head))
-        ['1']
-    """
-    check_model(model)
-    missing = {
-        name: tensors
-        for name, layer in model.named_modules()
-        if isinstance(layer, CurveModule) and layer._was_on_meta
-        if (tensors := uninitialised.missing_tensors(layer))
-    }
-    for name, tensors in missing.items():
-        if "control_y" not in tensors and tensors != ["bias"]:
-            raise ValueError(
-                f"{name or 'the layer'} was loaded without its {', '.join(tensors)}, and starting "
-                "afresh would lose its curves. Build it with the options that it was saved with."
-            )
-    for name, tensors in missing.items():
-        found: Any = model.get_submodule(name)
-        if tensors == ["bias"]:
-            nn.init.zeros_(found.bias)
-        else:
-            found.reset_parameters()
-    return list(missing)
-
-
-def _check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Takes the format's version out of torch's copy of a state, before any value is copied.
-
-    A state without one has format 1. An entry that is no parameter or buffer breaks many tools, so
-    only the first release wrote it for that format.
-    """
-    version = state.pop(f"{prefix}_extra_state", None)
-    if version is None or (isinstance(version, Tensor) and version.is_meta):
-        return
-    if not isinstance(version, Tensor) or version.numel() != 1:
-        raise ValueError(f"{prefix}_extra_state must be a format version; got {version!r}")
-    # A weighted sum of states scales the version too, so it is rounded.
-    if not version.cpu().double().round().item() <= 1:
-        raise ValueError(
-            f"{prefix}_extra_state says that the state has format {version.item():g}, but this "
-            "kstgp_fast reads format 1; a later format needs a later release"
-        )
-
-
-def _drop_alpha(state: dict[str, Any], prefix: str) -> None:
-    """Takes an alpha of ones out of torch's copy of a state that a Cauchy layer is to load.
-
-    Any other alpha raises here, since with ``strict=False`` torch would silently ignore it.
-    """
-    for key in (f"{prefix}alpha", f"{prefix}raw_alpha"):
-        if key not in state:
-            continue
-        checks.float_tensor(key, alpha := state.pop(key))
-        if key == f"{prefix}raw_alpha":
-            # No raw value need give exactly 1, so the nearest ones count as that.
-            one = kernel_fit.to_unbounded(torch.ones((), device="cpu"), 1).item()
-            is_one = (alpha - one).abs() <= max(torch.finfo(alpha.dtype).eps, 1e-6)
-            alpha = torch.where(is_one, 1, kernel_fit.from_unbounded(alpha, 1))
-        checks.cauchy_alpha(f"the state's {prefix}alpha", alpha)
-
-
-class VersionedModule(nn.Module):
-    """It refuses a state dict of a later format."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_load_state_dict_pre_hook(_check_format)
 
 
 class CurveModule(VersionedModule):
@@ -365,7 +285,7 @@ class CurveModule(VersionedModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         if self.kernel == "cauchy":
-            _drop_alpha(state_dict, prefix)
+            drop_alpha(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def extra_repr(self) -> str:

@@ -60,6 +60,8 @@ def test_a_swapped_and_refined_model_comes_back(hf, activation, tmp_path):
     loaded = kg.from_pretrained(hf.AutoModelForCausalLM, tmp_path)
     assert type(loaded) is hf.GPT2LMHeadModel
     assert torch.equal(loaded(**BATCH).logits, model(**BATCH).logits)
+    body = kg.from_pretrained(hf.AutoModel, tmp_path, device_map="cpu")
+    assert torch.equal(body(TOKENS).last_hidden_state, model.transformer(TOKENS).last_hidden_state)
 
     config = json.loads((tmp_path / "config.json").read_text())
     config["kstgp_fast"]["format"] = 2
