@@ -35,8 +35,16 @@ def _poisoned_buffers():
     torch.use_deterministic_algorithms(False)
 
 
-def _activated(route, monkeypatch):
-    ran = []
+_SKIPPED = pytest.StashKey[bool]()
+
+
+def pytest_runtest_makereport(item, call):
+    if call.excinfo and call.excinfo.errisinstance(pytest.skip.Exception):
+        item.stash[_SKIPPED] = True
+
+
+def _activated(request, monkeypatch):
+    route, ran = request.param, []
 
     def spy_on(kind):
         forward = kind.forward
@@ -46,19 +54,19 @@ def _activated(route, monkeypatch):
         backend = backend_for(torch.device(route.device))
         spy_on(type(backend))
         yield route
-    assert backend in ran, f"the test never reached {route.name}"
+    assert backend in ran or _SKIPPED in request.node.stash, f"the test never reached {route.name}"
 
 
 @pytest.fixture(params=USABLE_ROUTES, ids=lambda route: route.name)
 def route(request, monkeypatch, _poisoned_buffers):
     """Runs a test on each backend and instruction set, and checks that it really ran there."""
-    yield from _activated(request.param, monkeypatch)
+    yield from _activated(request, monkeypatch)
 
 
 @pytest.fixture(params=[r for r in USABLE_ROUTES if r.name.startswith("cpu")], ids=lambda r: r.name)
 def cpu_route(request, monkeypatch, _poisoned_buffers):
     """As `route`, for the CPU kernels alone."""
-    yield from _activated(request.param, monkeypatch)
+    yield from _activated(request, monkeypatch)
 
 
 @pytest.fixture
