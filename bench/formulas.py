@@ -3,9 +3,11 @@
 python -m bench.formulas precision               kg.fit on two functions, seed by seed, beside pykan
 python -m bench.formulas equations PATH          find_formula on each equation of a file
     [--noise 0.01] [--useless 2] [--time-limit 60] [--only NAME ...]
+    [--record FILE]                              keeps each outcome there, and resumes from it
 
 The file has the columns name, formula and variables, with each variable as name:low:high.
 bench/equations.csv is one. The docs' main figures are for the AI Feynman equations in this form.
+All times, and the search's time limit, are CPU time, so a busy machine changes no outcome.
 """
 
 import argparse
@@ -13,11 +15,13 @@ import contextlib
 import csv
 import importlib.util
 import io
+import json
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import sympy
@@ -120,7 +124,8 @@ def with_true_constants(found: Any, truth: Any, symbols: list[Any], x: np.ndarra
     return free.xreplace(dict(zip(unknowns, map(sympy.Float, values), strict=True)))
 
 
-def judge(equation: dict[str, str], args: argparse.Namespace) -> tuple[str, float]:
+def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
+    """Searches for one equation, and says whether the result is that equation."""
     variables = [variable.split(":") for variable in equation["variables"].split()]
     variables += [[f"useless{index}", "1", "5"] for index in range(args.useless)]
     names, symbols = [v[0] for v in variables], [sympy.Symbol(v[0]) for v in variables]
@@ -137,12 +142,13 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> tuple[str, floa
     y += args.noise * y.std() * generator.normal(size=ROWS)
 
     began = time.process_time()
-    result = kg.explain.find_formula(
-        x, y, feature_names=names, random_state=args.seed, time_limit=args.time_limit
-    )
+    with mock.patch("time.monotonic", time.process_time):
+        result = kg.explain.find_formula(
+            x, y, feature_names=names, random_state=args.seed, time_limit=args.time_limit
+        )
     seconds, found = time.process_time() - began, result.expression
     if not result.found:
-        outcome = "not found"
+        outcome = "out of time" if result.timed_out else "not found"
     elif mismatch(found, truth, symbols, new) < MATCH:
         outcome = "recovered" if node_count(found) <= 2 * node_count(truth) else "right but long"
     elif (
@@ -152,19 +158,35 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> tuple[str, floa
         outcome = "right form"
     else:
         outcome = "WRONG"
-    if outcome == "not found" and result.timed_out:
-        outcome = "out of time"
     shown = found if result.found else f"{result.message} Best: {result.best.expression}"
-    print(f"{equation['name']:12} {outcome:14} {seconds:5.1f} s  {shown}", flush=True)
-    return outcome, seconds
+    return {"outcome": outcome, "seconds": seconds, "result": str(shown)}
+
+
+def recorded_or_judged(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
+    """Reuses an outcome of the record only if the equation and all the settings are the same."""
+    case = equation | {key: vars(args)[key] for key in ("noise", "useless", "seed", "time_limit")}
+    if args.record is None:
+        return judge(equation, args)
+    with args.record.open("a+") as file:
+        file.seek(0)
+        for record in map(json.loads, file):
+            if case.items() <= record.items():
+                return dict(record)
+        print(json.dumps(record := case | judge(equation, args)), file=file)
+    return record
 
 
 def equations(args: argparse.Namespace) -> None:
     with args.path.open() as file:
-        chosen = [
-            row for row in csv.DictReader(file) if row["name"] in (args.only or [row["name"]])
-        ]
-    outcomes, times = zip(*(judge(equation, args) for equation in chosen), strict=True)
+        listed = {row["name"]: row for row in csv.DictReader(file)}
+    if unknown := set(args.only or ()) - listed.keys():
+        raise SystemExit(f"{args.path} has no equation named {', '.join(sorted(unknown))}")
+    chosen, outcomes, times = args.only or listed, [], []
+    for name in chosen:
+        record = recorded_or_judged(listed[name], args)
+        outcomes.append(record["outcome"])
+        times.append(record["seconds"])
+        print(f"{name:14} {outcomes[-1]:14} {times[-1]:5.1f} s  {record['result']}", flush=True)
     counts = Counter({"recovered": 0, "WRONG": 0})
     counts.update(outcomes)
     print(f"Of {len(chosen)}:", ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
@@ -180,6 +202,7 @@ def main() -> None:
     parser.add_argument("--noise", type=float, default=0.0, help="its sd, as a share of y's")
     parser.add_argument("--useless", type=int, default=0, help="columns of random numbers to add")
     parser.add_argument("--only", nargs="+", help="the names of the equations to run")
+    parser.add_argument("--record", type=Path, help="a file of outcomes, to resume a run")
     parser.add_argument("--time-limit", type=float, default=60.0, help="seconds an equation")
     parser.add_argument("--seed", type=int, default=0, help="of the equations' rows and search")
     parser.add_argument("--seeds", type=int, default=10, help="for the precision of kg.fit")
