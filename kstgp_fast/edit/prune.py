@@ -100,10 +100,8 @@ def prune(
         >>> kg.prune(network, x, threshold=1e-4, units=False).kept_inputs
         [0, 2]
     """
-    layers, threshold = (
-        editing.stacked_layers("prune", model),
-        checks.real("threshold", threshold, least=0),
-    )
+    layers = editing.stacked_layers("prune", model)
+    threshold = checks.real("threshold", threshold, least=0)
     checks.float_tensor("x", x)
     variables = sum(layer.in_features for layer in layers)
     with (

@@ -17,6 +17,8 @@ from .analysis.text import latex_text, number, printable, text_table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from .recovery.outcome import Outcome
+
 _MOST_COLUMNS = 50
 _LARGEST = 1e60  # The fits square these values and their reciprocals, and multiply such squares.
 
@@ -162,6 +164,18 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
     return kept
 
 
+def _message(found: "Outcome", best: Candidate, approximate: bool) -> str:
+    size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
+    if found.doubt is not None:
+        message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
+    elif found.exact:
+        message = f"Found {best}. It is exact: the held-out error is {size}."
+    else:
+        quality = "It is an approximation" if approximate else "It leaves only noise"
+        message = f"Found {best}. {quality}: the held-out error is {size}."
+    return message + (" The time limit ended the search." if found.timed_out else "")
+
+
 def find_formula(
     X: Any,
     y: Any,
@@ -207,6 +221,7 @@ def find_formula(
     import sympy
 
     from .recovery import expressions, outcome
+    from .recovery.refit import root_mean_square
 
     x, targets, names = _checked_table(X, y, feature_names)
     tolerance = checks.real("tolerance", tolerance, least=0)
@@ -230,40 +245,23 @@ def find_formula(
         )
 
     rows, wanted = x[found.held_out].T, targets[found.held_out]
-    spread = max(targets.std(), 1e-12 * abs(targets).max()) or 1.0
+    spread = float(max(targets.std(), 1e-12 * abs(targets).max())) or 1.0
 
     def candidate(expression: Any) -> Candidate:
         with np.errstate(over="ignore"):
-            error = np.sqrt(
-                np.mean((expressions.evaluated(expression, symbols, rows) - wanted) ** 2)
-            )
-        error, length = (
-            float(np.inf if np.isnan(error) else error),
-            expressions.node_count(expression),
-        )
-        return Candidate(expression, symbols, error, float(error / spread), length, column_names(X))
+            error = root_mean_square(expressions.evaluated(expression, symbols, rows) - wanted)
+        length = expressions.node_count(expression)
+        return Candidate(expression, symbols, error, error / spread, length, column_names(X))
 
-    best = candidate(found.best)
-    others = [
-        each
-        for each in map(candidate, found.others)
-        if not found.exact or each.length < best.length
-    ]
-    size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
-    if found.doubt is None:
-        quality = "It is an approximation" if approximate else "It leaves only noise"
-        quality = "It is exact" if found.exact else quality
-        message = f"Found {best}. {quality}: the held-out error is {size}."
-    else:
-        message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
-    message += " The time limit ended the search." * found.timed_out
-    predicted = expressions.evaluated(best.expression, symbols, rows)
+    best, others = candidate(found.best), list(map(candidate, found.others))
+    if found.exact:  # A longer formula can beat an exact one only by its rounding errors.
+        others = [each for each in others if each.length < best.length]
     return FormulaResult(
-        found.doubt is None,
-        found.exact,
-        message,
-        best,
-        _front(best, others),
-        found.timed_out,
-        (wanted, predicted),
+        found=found.doubt is None,
+        exact=found.exact,
+        message=_message(found, best, approximate),
+        best=best,
+        candidates=_front(best, others),
+        timed_out=found.timed_out,
+        _held_out=(wanted, expressions.evaluated(best.expression, symbols, rows)),
     )

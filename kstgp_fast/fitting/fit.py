@@ -1,21 +1,22 @@
 """`fit` checks its arguments, runs the stages from each start, and stores the best in the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._core import checks, memory
-from .._core.curves import KERNEL_NAMES, MAX_POINTS, stored_settings
+from .._core.curves import MAX_POINTS
 from ..edit import editing
 from ..edit.progress import progress_bar
 from ..nn.linear import GPLinear
 from . import starts, steps
 from .layers import Layer
+from .report import FitReport, StageReport, report_notes
 from .stages import COARSE_POINTS, NARROW, WIDE, Rows, Stage, Task, best_stage, narrowed, run_stages
+from .store import store
 
 MOST_VALUES = 3000  # A step solves a dense system of this size, in time that grows as its cube.
 _LEAST_ROWS = 5
@@ -24,35 +25,6 @@ _ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-10}
 # Without a tolerance, one unit that comes this close leaves the model's other units nothing to do.
 _ONE_UNIT_SUFFICES = {torch.float32: 1e-3, torch.float64: 1e-6}
 _ADAM = "Train it with torch.optim.Adam(kg.parameter_groups(model, lr)) instead."
-
-
-class StageReport(NamedTuple):
-    start: str  # "one unit" or "all units"
-    points: int
-    steps: int
-    train_error: float
-    held_out_error: float
-
-
-@dataclass(frozen=True)
-class FitReport:
-    """The result of `fit`. Errors are root mean squares in y's units, of the model as it now is."""
-
-    train_error: float
-    held_out_error: float
-    reached_tolerance: bool  # It is False where no tolerance was given.
-    num_points: int
-    kernel: str
-    kernel_changed: bool  # whether a Cauchy or a learned kernel gave way to a fixed, wide one
-    stages: tuple[StageReport, ...]
-    notes: tuple[str, ...]  # Sentences on the kernel, and on a tolerance that was missed.
-
-    def __str__(self) -> str:
-        head = (
-            f"RMSE {self.held_out_error:.3g} on held-out rows and {self.train_error:.3g} on "
-            f"training rows, with {self.num_points} points a curve."
-        )
-        return " ".join([head, *self.notes])
 
 
 def _as_float64(name: str, values: Any) -> Tensor:
@@ -84,8 +56,9 @@ def _checked_rows(layers: Sequence[GPLinear], x: Any, y: Any) -> Rows:
 
 
 def _check_model(layers: Sequence[GPLinear]) -> None:
-    for dtype in {layer.control_y.dtype for layer in layers} - _ROUNDING.keys():
-        raise TypeError(f"fit needs a float32 or float64 model; got {dtype}")
+    for layer in layers:
+        if layer.control_y.dtype not in _ROUNDING:
+            raise TypeError(f"fit needs a float32 or float64 model; got {layer.control_y.dtype}")
     if len({layer.control_y.requires_grad for layer in layers}) > 1:
         raise ValueError(f"fit moves every layer, but some of these do not require grad. {_ADAM}")
     if not all(layer.gain for layer in layers):
@@ -126,40 +99,6 @@ def _require_room(curves: int, max_points: int) -> None:
     memory.require(f"fitting {curves:,} curves", size, torch.device("cpu"), _ADAM)
 
 
-def _fix_kernel(layer: GPLinear) -> None:
-    """Makes all three settings plain buffers, which have no bounds and may hold any alpha."""
-    settings = [setting.detach().clone() for setting in layer.curve_parameters()[2:]]
-    for name, value in zip(KERNEL_NAMES, settings, strict=True):
-        layer._parameters.pop(f"raw_{name}", None)
-        layer._buffers[name] = value
-    layer._kernel, layer.learn_kernel = "fitted", False
-
-
-def _store(layer: GPLinear, fitted: Layer, level: Tensor, scale: float) -> None:
-    """Gives the layer the function ``level + scale * fitted``."""
-
-    def put(name: str, value: Tensor) -> None:
-        # The cast comes before the move, since MPS has no float64.
-        editing.replace_tensor(layer, name, value.to(getattr(layer, name).dtype))
-
-    control_x, *kernel = fitted.basis
-    values, points = scale * fitted.values, control_x.shape[1]
-    if layer.bias is None:
-        values = values + level[:, None, None] / layer.in_features
-    else:
-        put("bias", level)
-    if (kernel[1] != 1).any():
-        _fix_kernel(layer)
-    put("control_x", control_x.expand(*layer.control_x.shape[:-1], points))
-    put("control_y", values / layer.gain)
-    put("spacing", control_x[:, 1] - control_x[:, 0])
-    for name in stored_settings(layer.kernel):  # set_kernel writes in place, so it gets copies.
-        stored = f"raw_{name}" if layer.learn_kernel else name
-        put(stored, getattr(layer, stored))
-    layer.set_kernel(*(setting.to(layer.control_y.dtype) for setting in kernel))
-    layer.num_points = points
-
-
 def _model_error(layers: Sequence[GPLinear], rows: Rows) -> float:
     like = layers[0].control_y
     x = rows.x.to(like.dtype).to(like.device)
@@ -190,19 +129,6 @@ def _search(
         record += [("all units", stage) for stage in stages]
         best = best_stage([*([best] if best else []), *stages])
     return narrowed(task, best).layers, record
-
-
-def _notes(layers: Sequence[GPLinear], changed: bool, missed: float | None) -> list[str]:
-    notes, is_double = [], layers[0].control_y.dtype == torch.float64
-    if changed:
-        notes.append(
-            f"The kernel is now 'fitted' and not learned, with alpha {WIDE.alpha:g} and noise "
-            f"{WIDE.noise:g}. Its precision needs float64."
-        )
-    if missed is not None:
-        notes.append(f"The held-out error stopped improving above the tolerance of {missed:g}.")
-        notes += [] if is_double else ["A float64 model can go further: call model.double()."]
-    return notes
 
 
 def fit(
@@ -276,7 +202,7 @@ def fit(
             on_step=lambda: advance(1),
         )
         before = _model_error(layers, held)
-        if before < scale / 2:
+        if before < scale / 2:  # The model has been trained, so its curves are a good start.
             most = max(layer.num_points for layer in layers)
             points = min(max(most, COARSE_POINTS), max_points, MOST_VALUES // curves)
             start = starts.trained_curves(task, layers, points, level, scale)
@@ -288,9 +214,7 @@ def fit(
         kinds = [(layer.kernel, layer.learn_kernel) for layer in layers]
         improved = not before <= scale * steps.error(best, *task.held_out)
         if improved:
-            for layer, fitted in zip(layers[:-1], best, strict=False):
-                _store(layer, fitted, fitted.values.new_zeros(layer.out_features), 1.0)
-            _store(last, best[-1], level, scale)
+            store(layers, best, level, scale)
         errors = _model_error(layers, train), _model_error(layers, held)
         if not np.isfinite(errors).all():
             raise ValueError(
@@ -300,10 +224,9 @@ def fit(
 
     changed = kinds != [(layer.kernel, layer.learn_kernel) for layer in layers]
     reached = tolerance is not None and errors[1] <= tolerance
-    notes = _notes(layers, changed, None if reached else tolerance)
-    notes += [] if improved else ["No stage did better than the model, which is unchanged."]
+    notes = report_notes(dtype, changed, improved, None if reached else tolerance)
     stages = tuple(
         StageReport(name, s.points, s.steps, scale * s.train_error, scale * s.held_out_error)
         for name, s in record
     )
-    return FitReport(*errors, reached, last.num_points, last.kernel, changed, stages, tuple(notes))
+    return FitReport(*errors, reached, last.num_points, last.kernel, changed, stages, notes)

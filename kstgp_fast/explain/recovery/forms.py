@@ -25,12 +25,14 @@ class Form(NamedTuple):
 
 
 def _of(function: str, power: float = 1.0) -> Callable[[Sum], Term]:
+    """Builds ``function(z) ** power``."""
     return lambda z: applied(function, z, power)
 
 
 def _around(
     function: str, inner: Callable[[Sum], Term], scale: float, shift: float, power: float = 1.0
 ) -> Callable[[Sum], Term]:
+    """Builds ``function(scale * inner(z) + shift) ** power``."""
     return lambda z: applied(function, affine((inner(z),), scale, shift), power)
 
 
@@ -119,9 +121,8 @@ class Dictionary:
         whole = self.squares @ (pull * pull)
         new = whole - np.einsum("kp,kp->k", products[:, 1:], products[:, 1:])
         coefficients = np.where(new > 1e-12 * whole, np.clip(-products[:, 0] / new, *limits), 0)
-        return np.nan_to_num(
-            -coefficients * (2 * products[:, 0] + coefficients * new)
-        ), coefficients
+        gains = -coefficients * (2 * products[:, 0] + coefficients * new)
+        return np.nan_to_num(gains), coefficients
 
     def best(self, gains: Array, count: int) -> list[int]:
         """Returns the entries that gain most, with at most one of each kind."""

@@ -45,11 +45,8 @@ def _shortest_term(
     shortest = measure(term)
     for place in [i for i, factor in enumerate(term.factors) if factor.function == PLAIN]:
         while True:
-            factor, before, after = (
-                term.factors[place],
-                term.factors[:place],
-                term.factors[place + 1 :],
-            )
+            factor = term.factors[place]
+            before, after = term.factors[:place], term.factors[place + 1 :]
             trials = []
             for common in dict.fromkeys(_common_parts(factor, positive)):
                 trial = term._replace(factors=before).times(moved_out(factor, common))
@@ -90,7 +87,7 @@ def _oddness(factor: Factor) -> float:
     """Counts against a root of reciprocals, and slightly against one of ``u - 1``."""
     if factor.power.is_integer():
         return 0.0
-    if all(any(term.exponents) and set(term.exponents) <= {0, -2} for term in factor.argument):
+    if all(any(term.exponents) and max(term.exponents) <= 0 for term in factor.argument):
         return 2.0
     return 0.1 * any(term.is_constant and term.coefficient < 0 for term in factor.argument)
 

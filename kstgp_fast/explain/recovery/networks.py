@@ -102,10 +102,8 @@ class Networks:
 
     def useful_columns(self, unit: Unit) -> list[int]:
         """Returns the columns that the unit needs: it does worse with their curves held still."""
-        useful, enough = (
-            [],
-            _NEEDED * self.error(unit) + 1e-6 * np.std(self.data.y * self.data.weights),
-        )
+        useful = []
+        enough = _NEEDED * self.error(unit) + 1e-6 * np.std(self.data.y * self.data.weights)
         for column, curve in enumerate(unit.curves):
             still = unit.curves.copy()
             still[column] = np.median(curve, axis=0)

@@ -18,7 +18,8 @@ from .search import Search
 from .tree import Sum, constant, evaluate
 
 _LEAST_ROWS, _MOST_TRAINING_ROWS = 8, 3000
-_HELD_OUT, _SEARCH_TIME = 0.25, 0.85  # These are shares of the rows and of the time limit.
+_HELD_OUT = 0.25
+_SEARCH_TIME, _REFIT_TIME = 0.85, 0.95  # The two phases end at these shares of the time limit.
 _MOST_CANDIDATES = 12
 _CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
 _FLOAT32 = 3e-7  # A float32 result of several operations is off by about this share.
@@ -64,7 +65,9 @@ def recover(
     max_steps: int,
     advance: Callable[[int], object],
 ) -> Outcome:
+    """Searches, refits the finalists on all the training rows, and judges the best of them."""
     started = time.monotonic()
+    deadline = started + _REFIT_TIME * time_limit
     train, held_out = _split(x, y, generator)
     if (y == y[0]).all():
         level = expressions.to_sympy((constant(y[0], 0),), [])
@@ -78,7 +81,7 @@ def recover(
         ranked = search.ranked()
         is_noisy = ranked[0].error > data.floor
         weighted = selection.with_likeliest_noise(data, ranked[0].formula) if is_noisy else data
-        finalists = selection.finalists(ranked, weighted, count, started + 0.95 * time_limit)
+        finalists = selection.finalists(ranked, weighted, count, deadline)
         best = finalists[0].formula
         if approximate and is_noisy:
             best = selection.simplest_within(finalists + ranked, data, tolerance * y.std()) or best
@@ -103,13 +106,13 @@ def recover(
             rounded = round_digits(formula, weighted.subset(slice(count)), 0.01 if brief else 0)
             return expressions.to_sympy(rounded, symbols)
 
-        others = selection.front(ranked)[:_MOST_CANDIDATES] + finalists[1:3] * (not exact)
+        others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
         return Outcome(
             expressions.shortest_form(expression(best), symbols, data.x),
             [expression(entry.formula, True) for entry in others],
             doubt,
             exact,
-            search.timed_out or time.monotonic() > started + 0.95 * time_limit,
+            search.timed_out or time.monotonic() > deadline,
             held_out,
         )
 

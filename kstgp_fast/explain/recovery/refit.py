@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +62,8 @@ class Fitted(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """A formula that the search has kept."""
+
     formula: Sum
     error: float
     length: float
@@ -91,7 +93,7 @@ class Problem:
     def __init__(self, formula: Sum, data: Data, free: Free, centred: bool = True) -> None:
         self.data, self.terms = data, list(all_terms(formula))
         self._factors: list[Factor] = []
-        self._leads: list[int] = []
+        self._leads: list[int] = []  # the first term of each plain factor's sum
         self._layout = self._lay_out(formula, iter(range(len(self.terms))))
         count = len(self.terms)
         self._last: bytes | None = None
@@ -101,6 +103,7 @@ class Problem:
             [[t.coefficient for t in self.terms], exponents.ravel(), powers]
         )
         self._ends = count, count + exponents.size
+        # Monomials are computed from logarithms, which lose the sign of an odd power.
         self._signs: Array | float = 1.0
         if (odd := (exponents % 2 == 1) & ~data.nonnegative).any():
             self._signs = 1 - 2 * (odd.astype(float) @ (data.x < 0) % 2)
@@ -126,7 +129,7 @@ class Problem:
         _, terms, columns, _ = self._moving
         self._moving_logs = data.logs[columns] - self._centres[terms, columns][:, None]
 
-    def _lay_out(self, terms: Sum, numbers: Any) -> _Layout:
+    def _lay_out(self, terms: Sum, numbers: Iterator[int]) -> _Layout:
         layout: _Layout = []
         for term in terms:
             layout.append((next(numbers), []))
@@ -140,11 +143,13 @@ class Problem:
         return layout
 
     def _free_exponents(self, exponents: Array, free: Free) -> Any:
+        """Returns a mask of ``(terms, columns)``. A negative column takes only whole exponents."""
         data = self.data
         allowed = data.positive | (data.nonnegative & (exponents > 0))
         loose = np.array([free == Free.ALL and not t.is_constant for t in self.terms], dtype=bool)
-        for term, _ in self._layout * (free == Free.OUTSIDE):
-            loose[term] = not self.terms[term].is_constant
+        if free == Free.OUTSIDE:
+            for term, _ in self._layout:
+                loose[term] = not self.terms[term].is_constant
         unrounded = (4 * exponents % 1 != 0) & (3 * exponents % 1 != 0)
         return allowed & (unrounded | (loose[:, None] & (data.active | (exponents != 0))))
 
@@ -259,7 +264,7 @@ class Problem:
 
 def loosest_problem(formula: Sum, data: Data, most: Free = Free.ALL) -> Problem:
     """Frees as many constants as the rows can determine."""
-    choices: Iterable[Free] = [free for free in reversed(Free) if Free.COEFFICIENTS <= free <= most]
+    choices = [free for free in reversed(Free) if Free.COEFFICIENTS <= free <= most]
     for free in choices:
         problem = Problem(formula, data, free)
         if 2 * len(problem.free) <= data.rows:

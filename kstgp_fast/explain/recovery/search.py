@@ -26,13 +26,14 @@ _LONGEST = 70  # symbols
 # inner exponents held, only the right function fits well. With them free, a wrong one does too, but
 # it shows what the exponents should be.
 _ROUNDS = {Free.OUTSIDE: (36, 8, 3), Free.ALL: (14, 5, 2)}
+# The choice of a formula to extend takes turns with these weights of its length and its log error.
 _TURNS = ((0.3, 1.5), (0.5, 0.0), (0.5, 1.5))
 _WAVE_STEPS = 4  # The residuals are scanned for waves once in this many steps.
-_MOST_TIES = 8
-_NAMED_UNITS = 3
+_MOST_TIES = 8  # This many more extensions go on if they fit as well as the best.
+_NAMED_UNITS = 3  # The curves of this many of the best networks are named.
 _HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
 _PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
-_FEW_COLUMNS = 12
+_FEW_COLUMNS = 12  # With no more than these, the dropped columns get a second chance.
 
 
 class _Done(Exception):
@@ -99,11 +100,13 @@ class Search:
         return sorted(self.entries.values(), key=lambda e: score(e.error, e.length, rows))
 
     def _tick(self) -> None:
+        """Ends the search if the time is up. Every loop that can be slow calls it."""
         if time.monotonic() > self._deadline:
             self.timed_out = True
             raise _Done
 
     def _keep(self, fitted: Fitted) -> None:
+        """Records a formula, unless a better one has the same outline."""
         entry = Entry(*fitted, length(fitted.formula))
         if entry.formula and math.isfinite(entry.error) and entry.length <= 2 * _LONGEST:
             old = self.entries.setdefault(key := _outline(entry.formula), entry)
@@ -146,6 +149,7 @@ class Search:
             self._start(networks.formulas(unit))
 
     def _grow(self, max_steps: int, enough: float) -> None:
+        """Extends one formula in each step, after trying new names, waves and monomials."""
         data, grower = self._data, Grower(self._data, self._tick)
         lowest, idle = math.inf, 0
         for step in range(max_steps):
@@ -188,6 +192,7 @@ class Search:
         return None
 
     def _new_direction(self) -> Term | None:
+        """Returns a monomial inside the best formulas that has not been tried with every form."""
         for entry in self.ranked(self._evidence)[:_HINTING]:
             for direction in directions(entry.formula):
                 if direction not in self._followed:
@@ -196,6 +201,7 @@ class Search:
         return None
 
     def _try(self, extensions: Iterable[Sum], freedoms: Iterable[Free]) -> None:
+        """Fits the extensions with each choice of free constants, and keeps the best."""
         formulas = []
         for extension in extensions:
             self._tick()

@@ -11,7 +11,10 @@ from .refit import Data, Entry, Free, refit, root_mean_square
 from .rounding import round_constants
 from .tree import Sum, evaluate
 
-_FINALISTS, _LOOSENED = 20, 3
+_FINALISTS, _LOOSENED = (
+    20,
+    3,
+)  # These many formulas are refitted, and these many with all exponents.
 
 
 def with_likeliest_noise(data: Data, formula: Sum) -> Data:
@@ -35,9 +38,11 @@ def finalists(ranked: Sequence[Entry], data: Data, train: int, deadline: float) 
     usable = (entry for entry in ranked if math.isfinite(data.error(entry.formula)))
     for place, entry in zip(range(_FINALISTS), usable, strict=False):
         formulas = [entry.formula]
+        freedoms = [Free.COEFFICIENTS]
         # Bold rounding may have fixed an exponent that all the rows together would move.
-        loose = [Free.ALL] * (place < _LOOSENED and entry.error > data.floor)
-        for free in [Free.COEFFICIENTS, *loose]:
+        if place < _LOOSENED and entry.error > data.floor:
+            freedoms.append(Free.ALL)
+        for free in freedoms:
             if time.monotonic() < deadline:
                 fitted = refit(entry.formula, rows, free, 30)
                 formulas.append(round_constants(fitted, rows, train).formula)

@@ -43,6 +43,7 @@ def looks_like_noise(formula: Sum, data: Data) -> bool:
 
 
 def free_constants(formula: Sum) -> int:
+    """Counts the coefficients and exponents that are not simple numbers."""
     coefficients = sum(not as_simple(term.coefficient) for term in all_terms(formula))
     return coefficients + _free_exponents(formula)
 
@@ -96,10 +97,9 @@ def _has_rival(finalists: Sequence[Entry], data: Data, generator: np.random.Gene
     best, outside = finalists[0], _rows_outside(data, generator)
     predicted = evaluate(best.formula, outside)
     weights = relative_weights(np.nan_to_num(predicted, posinf=0, neginf=0))
+    lowest = score(best.error, best.length, data.rows)
     for other in finalists[1:]:
-        gap = score(other.error, other.length, data.rows) - score(
-            best.error, best.length, data.rows
-        )
+        gap = score(other.error, other.length, data.rows) - lowest
         differences = abs(evaluate(other.formula, outside) - predicted) * weights
         differences = differences[np.isfinite(differences)]
         if (
