@@ -65,8 +65,8 @@ def fit_pykan(x: Tensor, y: Tensor, seed: int) -> Model:
     return model
 
 
-def precision(seeds: int, peer_seeds: int) -> None:
-    """The inner rows keep 5% from each side of the box, so that training rows surround them."""
+def precision(rows: int, seeds: int, peer_seeds: int) -> None:
+    """Tests on new rows of the same box, and on inner rows that keep 5% from each of its sides."""
     contenders = {"kg.fit": (fit_ours, seeds), "pykan": (fit_pykan, peer_seeds)}
     if not importlib.util.find_spec("kan"):
         print("pykan is not run: pip install 'kstgp_fast[bench]'")
@@ -76,11 +76,11 @@ def precision(seeds: int, peer_seeds: int) -> None:
             records = []
             for seed in range(count):
                 torch.manual_seed(seed)
-                draws = torch.rand(3, 2 * ROWS, 2, dtype=torch.float64)
+                draws = torch.rand(3, max(rows, 2 * ROWS), 2, dtype=torch.float64)
                 draws[1] = 0.05 + 0.9 * draws[1]
                 x, *tests = low + (high - low) * draws
                 start = time.process_time()
-                model = train(x, function(*x.T), seed)
+                model = train(x[:rows], function(*x[:rows].T), seed)
                 seconds = time.process_time() - start
                 with torch.no_grad():
                     errors = [(model(t)[:, 0] - function(*t.T)).square().mean() for t in tests]
@@ -205,13 +205,14 @@ def main() -> None:
     parser.add_argument("--record", type=Path, help="a file of outcomes, to resume a run")
     parser.add_argument("--time-limit", type=float, default=60.0, help="seconds an equation")
     parser.add_argument("--seed", type=int, default=0, help="of the equations' rows and search")
-    parser.add_argument("--seeds", type=int, default=10, help="for the precision of kg.fit")
-    parser.add_argument("--peer-seeds", type=int, default=3, help="for that of pykan")
+    parser.add_argument("--rows", type=int, default=2 * ROWS, help="that kg.fit and pykan get")
+    parser.add_argument("--seeds", type=int, default=10, help="for kg.fit")
+    parser.add_argument("--peer-seeds", type=int, default=3, help="for pykan")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):
         if args.study == "precision":
-            precision(args.seeds, args.peer_seeds)
+            precision(args.rows, args.seeds, args.peer_seeds)
         else:
             equations(args)
 

@@ -22,6 +22,8 @@ MOST_VALUES = 3000  # A step solves a dense system of this size, in time that gr
 _LEAST_ROWS = 5
 # No stage gains much below these errors, which are shares of the targets' sd.
 _ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-10}
+# A fit without a tolerance ends here. More points would gain inside the rows, but lose beside them.
+_DEFAULT_TOLERANCE = 1e-8
 # Without a tolerance, one unit that comes this close leaves the model's other units nothing to do.
 _ONE_UNIT_SUFFICES = {torch.float32: 1e-3, torch.float64: 1e-6}
 _ADAM = "Train it with torch.optim.Adam(kg.parameter_groups(model, lr)) instead."
@@ -155,7 +157,8 @@ def fit(
             most 500 curves.
         x: a tensor or an array, ``(rows, inputs)``.
         y: the targets, ``(rows, outputs)``, or ``(rows,)`` for one output.
-        tolerance: the held-out root mean square error that is enough, in y's units.
+        tolerance: the held-out root mean square error that is enough, in y's units. By default it
+            is 1e-8 of y's sd.
         max_points: the most control points that a curve may get, from 2 to 64.
         max_steps: the most steps in one stage.
         held_out: the share of the rows that only judges the fit.
@@ -173,7 +176,8 @@ def fit(
     """
     layers = editing.stacked_layers("fit", model)
     _check_model(layers)
-    goal = 0.0 if tolerance is None else checks.real("tolerance", tolerance, least=0)
+    if tolerance is not None:
+        tolerance = checks.real("tolerance", tolerance, least=0)
     max_points = checks.integer("max_points", max_points, 2, MAX_POINTS)
     max_steps = checks.integer("max_steps", max_steps)
     if not 0 < checks.real("held_out", held_out) < 1:
@@ -193,11 +197,12 @@ def fit(
         # A curve with a zero mean cannot hold a constant exactly, so it must be fitted to it.
         level = rows.y.mean(0) * (last.bias is not None or last.mean == "linear")
         scale = editing.spread(rows.y)
+        goal = _DEFAULT_TOLERANCE if tolerance is None else tolerance / scale
         task = Task(
             Rows(train.x, (train.y - level) / scale),
             Rows(held.x, (held.y - level) / scale),
             shape=WIDE if dtype == torch.float64 else NARROW,
-            tolerance=max(goal / scale, _ROUNDING[dtype]),
+            tolerance=max(goal, _ROUNDING[dtype]),
             max_steps=max_steps,
             on_step=lambda: advance(1),
         )

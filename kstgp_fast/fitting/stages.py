@@ -17,6 +17,9 @@ from .layers import CurveValues, KernelShape, Layer, nearest_layer
 # Only float64 can hold a kernel this wide. The narrow one is within a layer's own bounds.
 WIDE, NARROW = KernelShape(3.0, 100.0, 1e-10), KernelShape(2.0, 1.0, 1.1e-3)
 COARSE_POINTS = 6  # With so few points a narrow kernel finds the right valley more often.
+# Few points can bear a still wider kernel, which follows a curve further beyond its last rows. With
+# more of them, its rounding errors would pass 1e-7.
+_FEW_POINTS, _WIDEST = 24, WIDE._replace(spacings=3.5)
 _PATIENCE = 10  # A stage ends after this many steps that gain less than _GAIN together.
 _GAIN = 0.03
 _MARGIN = 2.0  # The held-out error is only an estimate, so it must be this far under the tolerance.
@@ -56,7 +59,9 @@ class Task:
         return torch.cat([self.train.x, self.held_out.x])
 
     def shape_for(self, points: int) -> KernelShape:
-        return NARROW if points <= COARSE_POINTS else self.shape
+        if points <= COARSE_POINTS:
+            return NARROW
+        return _WIDEST if self.shape == WIDE and points <= _FEW_POINTS else self.shape
 
     def spread(
         self, curves: Sequence[CurveValues], means: Sequence[str], points: int

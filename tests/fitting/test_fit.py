@@ -55,6 +55,12 @@ def test_one_unit_reaches_1e_7_and_reloads(function, low, high, widths, tmp_path
     assert rmse(kg.freeze(model.float()), unseen.float(), function(unseen)) < 1e-2
 
 
+def test_the_error_holds_in_the_corners_of_the_rows_box():
+    model, x, unseen = network(2, 1, 1), uniform(2000, 1, 3), uniform(2000, 1, 3)
+    assert kg.fit(model, x, x.prod(1)).num_points == 24
+    assert rmse(model, unseen, unseen.prod(1)) < 1e-7
+
+
 def test_the_normal_equations_are_those_of_the_oracles_jacobian(monkeypatch):
     monkeypatch.setattr(steps, "_CHUNK_ELEMENTS", 500)
     x, y = uniform(30), uniform(30)
