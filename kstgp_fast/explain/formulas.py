@@ -184,7 +184,7 @@ def find_formula(
     random_state: int | np.random.Generator | None = None,
     tolerance: float = 0.25,
     approximate: bool = False,
-    time_limit: float = 60.0,
+    time_limit: float | None = 60.0,
     max_steps: int = 32,
     progress: bool = False,
 ) -> FormulaResult:
@@ -203,7 +203,7 @@ def find_formula(
         tolerance: the largest held-out error of a found formula, as a share of y's sd.
         approximate: whether a formula within `tolerance` counts as found, though it may not be the
             true one. The search then ends once it has a short one.
-        time_limit: in seconds.
+        time_limit: in seconds, or None for no limit.
         max_steps: the most formulas to extend. Each takes about a second.
         progress: whether to show a progress bar, which needs tqdm.
 
@@ -225,7 +225,7 @@ def find_formula(
 
     x, targets, names = _checked_table(X, y, feature_names)
     tolerance = checks.real("tolerance", tolerance, least=0)
-    if checks.real("time_limit", time_limit) <= 0:
+    if time_limit is not None and checks.real("time_limit", time_limit) <= 0:
         raise ValueError(f"time_limit must be positive; got {time_limit}")
     max_steps = checks.integer("max_steps", max_steps, least=0)
     if random_state is not None and not isinstance(random_state, np.random.Generator):
@@ -239,7 +239,7 @@ def find_formula(
             np.random.default_rng(random_state),
             tolerance=tolerance,
             approximate=bool(approximate),
-            time_limit=time_limit,
+            time_limit=time_limit or np.inf,
             max_steps=max_steps,
             advance=advance,
         )

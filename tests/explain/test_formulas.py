@@ -44,6 +44,7 @@ def find(X, y, **options):
         ("a*b*sin(c) + a*d", 1, 5, 4),
         ("a*tanh(b/c)", 1, 3, 3),
         ("a*cos(5*b*c)", 1, 3, 3),
+        ("a*sinh(2*b)", -2, 2, 2),
     ],
 )
 def test_a_formula_is_recovered_without_its_useless_columns(text, low, high, columns):
@@ -100,6 +101,13 @@ def test_what_only_resembles_the_data_is_not_found(text, options, reason):
             call()
 
 
+def test_a_spike_on_an_outlier_and_a_steep_curve_on_a_step_are_not_exact():
+    X = np.random.default_rng(1).uniform(1, 3, (300, 3))
+    outlier = find(X, changed(X[:, 0] * X[:, 1], 7, 100), max_steps=2)
+    assert (outlier.exact, outlier.best.expression) == (False, sympy.sympify("a*b"))
+    assert not find(X, X[:, 0] > 2, max_steps=2).found
+
+
 def test_an_approximation_can_be_asked_for():
     X, y, _ = table("erf(a)", -2, 2, columns=1)
     result = find(X, y, approximate=True, tolerance=0.02, max_steps=0)
@@ -118,7 +126,7 @@ def test_a_constant_target_is_its_value(value, text):
 
 def test_ten_exact_rows_are_enough():
     X, y, truth = table("a*b", rows=10)
-    assert find(X, y).expression == truth
+    assert find(X, y, time_limit=None).expression == truth
 
 
 def test_the_time_limit_ends_the_search(monkeypatch):

@@ -29,8 +29,8 @@ def score(error: float, symbols: float, rows: float) -> float:
 
 
 def _common_parts(factor: Factor, positive: Sequence[bool]) -> Iterator[Term]:
-    """Yields each coefficient and each power of a column that may move out of a plain factor."""
-    columns, whole = len(positive), factor.power.is_integer()
+    """Yields each coefficient and each power of a column that may move out of the factor."""
+    columns, whole = len(positive), factor.function == PLAIN and factor.power.is_integer()
     for term in factor.argument:
         if abs(term.coefficient) != 1:
             yield monomial(columns, {}, abs(term.coefficient))
@@ -43,7 +43,7 @@ def _shortest_term(
     term: Term, positive: Sequence[bool], measure: Callable[[Term], float] = term_length
 ) -> Term:
     shortest = measure(term)
-    for place in [i for i, factor in enumerate(term.factors) if factor.function == PLAIN]:
+    for place in [i for i, factor in enumerate(term.factors) if factor.function in (PLAIN, "Abs")]:
         while True:
             factor = term.factors[place]
             before, after = term.factors[:place], term.factors[place + 1 :]

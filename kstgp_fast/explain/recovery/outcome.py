@@ -78,7 +78,7 @@ def recover(
         data = Data(x[rows].T, y[rows], relative_weights(y[rows]), _floor(y))
         search = Search(data, count, generator, started + _SEARCH_TIME * time_limit, advance)
         search.run(max_steps, tolerance * y.std() if approximate else 0.0)
-        ranked = search.ranked()
+        ranked = [entry for entry in search.ranked() if verdict.is_supported(entry.formula, data)]
         is_noisy = ranked[0].error > data.floor
         weighted = selection.with_likeliest_noise(data, ranked[0].formula) if is_noisy else data
         finalists = selection.finalists(ranked, weighted, count, deadline)
@@ -86,9 +86,15 @@ def recover(
         if approximate and is_noisy:
             best = selection.simplest_within(finalists + ranked, data, tolerance * y.std()) or best
 
-        # Only a sample of a large table was searched, so a claim is checked on all of it.
+        def written(formula: Sum, slack: float = 0.0) -> Sum:
+            formula = readable(formula, data.positive)
+            return round_digits(formula, weighted.subset(slice(count)), slack)
+
+        # Only a sample of a large table was searched, and rounding sees only the training rows. So
+        # a claim is checked on the whole table, for the formula as the user gets it.
+        exact, best = verdict.is_exact(best, data), written(best)
         whole = Data(x.T, y, relative_weights(y), data.floor)
-        exact = verdict.is_exact(best, data) and whole.error(best) <= 10 * data.floor
+        exact = exact and whole.error(best) <= 10 * data.floor
         share = root_mean_square(evaluate(best, x[held_out].T) - y[held_out]) / y.std()
         if exact:
             doubt = None
@@ -96,20 +102,15 @@ def recover(
             doubt = f"the best candidate's error is over tolerance={tolerance:g} of y's sd"
         elif approximate:
             doubt = None
-        elif search.timed_out:
-            doubt = "the time limit came before the best candidate's rivals were tried"
         else:
             doubt = verdict.doubt(finalists, weighted, search.network_beats(best), generator)
-
-        def expression(formula: Sum, brief: bool = False) -> Any:
-            formula = readable(formula, data.positive)
-            rounded = round_digits(formula, weighted.subset(slice(count)), 0.01 if brief else 0)
-            return expressions.to_sympy(rounded, symbols)
+            if doubt is None and search.timed_out:
+                doubt = "the time limit came before the best candidate's rivals were tried"
 
         others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
         return Outcome(
-            expressions.shortest_form(expression(best), symbols, data.x),
-            [expression(entry.formula, True) for entry in others],
+            expressions.shortest_form(expressions.to_sympy(best, symbols), symbols, data.x),
+            [expressions.to_sympy(written(entry.formula, 0.01), symbols) for entry in others],
             doubt,
             exact,
             search.timed_out or time.monotonic() > deadline,

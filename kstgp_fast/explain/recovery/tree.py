@@ -28,6 +28,7 @@ FUNCTIONS = {
     "cos": Function(np.cos, lambda z, v: -np.sin(z)),
     "tan": Function(np.tan, lambda z, v: 1 + v * v),
     "tanh": Function(np.tanh, lambda z, v: 1 - v * v),
+    "sinh": Function(np.sinh, lambda z, v: np.cosh(z)),
     "cosh": Function(np.cosh, lambda z, v: np.sinh(z)),
     "asin": Function(np.arcsin, lambda z, v: (1 - z * z) ** -0.5),
     "atan": Function(np.arctan, lambda z, v: 1 / (1 + z * z)),
@@ -121,7 +122,7 @@ def real_power(base: float, exponent: float) -> float:
 
 
 def moved_out(factor: Factor, common: Term) -> Term:
-    """Rewrites a plain factor with a monomial taken out of its sum, and in front of it."""
+    """Rewrites a plain factor or an Abs with a monomial taken out of its sum, in front of it."""
     inverse = Term(real_power(common.coefficient, -1), tuple(-e for e in common.exponents))
     return Term(
         real_power(common.coefficient, factor.power),

@@ -9,13 +9,14 @@ from scipy import spatial, stats
 from ..analysis.columns import Array
 from .constants import as_simple, is_simple_exponent
 from .length import score
-from .refit import Data, Entry, relative_weights
+from .refit import Data, Entry, Free, Problem, relative_weights
 from .tree import Sum, all_terms, evaluate, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
 _LAST_BITS = 3e-15  # No approximation of a few constants has a relative error this small.
 _ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
+_WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
 
 
@@ -55,6 +56,21 @@ def _free_exponents(formula: Sum) -> int:
     return sum(not is_simple_exponent(exponent) for exponent in exponents)
 
 
+def is_supported(formula: Sum, data: Data) -> bool:
+    """Returns whether every coefficient has an effect on more than a few rows.
+
+    A narrow spike can match an outlier, and a steep tanh a step, to the last bit. The rows then say
+    nothing about their shape. A sum of monomials has no such trick.
+    """
+    if not any(term.factors for term in formula):
+        return True
+    problem = Problem(formula, data, Free.COEFFICIENTS)
+    count, error = problem.coefficient_count, problem.error(problem.values)
+    effects = problem.jacobian(problem.values)[:count] * problem.values[problem.free[:count], None]
+    witnesses = (abs(effects) > max(data.floor, error / 100)).sum(1)
+    return bool((witnesses >= min(_WITNESSES, data.rows // 2)).all())
+
+
 def is_exact(formula: Sum, data: Data) -> bool:
     """Returns whether only rounding errors are left.
 
@@ -62,9 +78,9 @@ def is_exact(formula: Sum, data: Data) -> bool:
     then tiny but smooth.
     """
     error = data.error(formula)
-    return error <= 3 * data.floor and (
-        error < _LAST_BITS or free_constants(formula) <= 2 or looks_like_noise(formula, data)
-    )
+    if error > 3 * data.floor or not is_supported(formula, data):
+        return False
+    return error < _LAST_BITS or free_constants(formula) <= 2 or looks_like_noise(formula, data)
 
 
 def _rows_outside(data: Data, generator: np.random.Generator) -> Array:
