@@ -45,6 +45,8 @@ def find(X, y, **options):
         ("a*tanh(b/c)", 1, 3, 3),
         ("a*cos(5*b*c)", 1, 3, 3),
         ("a*sinh(2*b)", -2, 2, 2),
+        ("a*log(b) - a*log(c) - 3*d", 20, 40, 4),
+        ("sin(3*a) + cos(7*a)/2", 0, 6, 1),
     ],
 )
 def test_a_formula_is_recovered_without_its_useless_columns(text, low, high, columns):

@@ -1,8 +1,8 @@
 """Starts that a linear fit gives at once: power laws, sparse polynomials and their ratios."""
 
+import functools
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +13,7 @@ from .refit import Data
 from .tree import PLAIN, Sum, Term, all_terms, applied, evaluate, monomial
 
 _MOST_DEGREE, _MOST_CANDIDATES, _MOST_TERMS = 9, 210, 16
+_MOST_LOG_DEGREE = 3  # Beyond it, a column's powers and its logarithm's are too much alike.
 _POLYNOMIAL_OUTERS = ((PLAIN, 1), (PLAIN, 0.5), ("exp", 1))
 _SIGNIFICANT = 4.0  # A polynomial keeps the terms that lie this many standard errors from zero.
 
@@ -32,14 +33,20 @@ def power_law(data: Data) -> Sum:
     return (term._replace(coefficient=float(values @ (data.y * data.weights) / (values @ values))),)
 
 
-def _monomials(data: Data, most: int) -> Iterator[tuple[list[Term], Array]]:
-    """Yields the monomials up to each degree with their values, while they are at most `most`."""
-    active, terms = np.flatnonzero(data.active).tolist(), [monomial(data.columns, {})]
-    for degree in range(1, _MOST_DEGREE + 1):
-        if math.comb(len(active) + degree, degree) > most:
+def _columns(data: Data) -> list[Term]:
+    return [monomial(data.columns, {index: 1}) for index in np.flatnonzero(data.active).tolist()]
+
+
+def _monomials(
+    data: Data, bases: list[Term], most: int, most_degree: int = _MOST_DEGREE
+) -> Iterator[tuple[list[Term], Array]]:
+    """Yields the bases' products up to each degree with their values, while at most `most`."""
+    terms = [monomial(data.columns, {})]
+    for degree in range(1, most_degree + 1):
+        if math.comb(len(bases) + degree, degree) > most:
             return
-        products = itertools.combinations_with_replacement(active, degree)
-        terms = terms + [monomial(data.columns, dict(Counter(columns))) for columns in products]
+        products = itertools.combinations_with_replacement(bases, degree)
+        terms = terms + [functools.reduce(Term.times, product) for product in products]
         values = np.array([evaluate((term,), data.x) for term in terms])
         if not ((sizes := abs(values).max(1)) < 1e100).all() or sizes.min() < 1e-100:
             return
@@ -51,6 +58,7 @@ def _sparse_fit(design: Array, targets: Array, floor: float) -> tuple[Array, flo
     norms = np.linalg.norm(design, axis=1) + 1e-300
     inverse = np.linalg.pinv(design / norms[:, None], 1e-13) / norms
     values = targets @ inverse
+    values += (targets - values @ design) @ inverse  # This wins back what the inverse rounded away.
     error = np.linalg.norm(values @ design - targets) / math.sqrt(len(targets) - len(design))
     error = max(float(error), floor)
     return values * (abs(values) > _SIGNIFICANT * error * np.linalg.norm(inverse, axis=0)), error
@@ -62,11 +70,15 @@ def _with_coefficients(terms: list[Term], values: Array) -> Sum:
     )
 
 
+def _most_candidates(data: Data) -> int:
+    return min(_MOST_CANDIDATES, int(0.7 * data.rows))
+
+
 def _polynomial(data: Data) -> Sum:
     """Returns the significant terms at the lowest degree that no higher one clearly beats."""
     best: Sum = ()
     lowest = math.inf
-    for terms, values in _monomials(data, min(_MOST_CANDIDATES, int(0.7 * data.rows))):
+    for terms, values in _monomials(data, _columns(data), _most_candidates(data)):
         found, error = _sparse_fit(values * data.weights, data.y * data.weights, data.floor)
         if error < lowest / 1.3:
             best, lowest = _with_coefficients(terms, found), error
@@ -75,9 +87,25 @@ def _polynomial(data: Data) -> Sum:
     return best
 
 
+def _with_logarithms(data: Data) -> Sum:
+    """Returns the polynomial in the columns and their logarithms that fits exactly, if one does.
+
+    Growth imitates a logarithm by powers near zero, and seldom comes back from them.
+    """
+    columns = _columns(data)
+    bases = columns + [
+        applied("log", (term,)) for term in columns if data.positive[term.exponents.index(1)]
+    ]
+    for terms, values in _monomials(data, bases, _most_candidates(data), _MOST_LOG_DEGREE):
+        found, error = _sparse_fit(values * data.weights, data.y * data.weights, data.floor)
+        if error <= data.floor:
+            return _with_coefficients(terms, found)
+    return ()
+
+
 def _ratio(data: Data) -> Sum:
     """Returns the ratio P / Q of lowest degree that fits exactly. P = y Q is linear in both."""
-    for terms, values in _monomials(data, min(_MOST_CANDIDATES, int(0.7 * data.rows)) // 2):
+    for terms, values in _monomials(data, _columns(data), _most_candidates(data) // 2):
         design = np.vstack([values, -data.y * values]) * data.weights
         norms = np.linalg.norm(design, axis=1) + 1e-300
         axes, sizes, _ = np.linalg.svd(design / norms[:, None], full_matrices=False)
@@ -96,7 +124,7 @@ def direct_starts(data: Data) -> Iterator[Sum]:
     yield power_law(data)
     for outer, sign, inner in inverted(data):
         if (outer.function, outer.power) in _POLYNOMIAL_OUTERS:
-            for fit in (_polynomial, _ratio):
+            for fit in (_polynomial, _ratio, _with_logarithms):
                 if 0 < len(list(all_terms(terms := fit(inner)))) <= _MOST_TERMS:
                     yield outer.around(terms, sign)
 

@@ -139,6 +139,7 @@ class Grower:
                 yield whole.terms + wave
             else:
                 yield self._times(whole, applied(PLAIN, affine(wave, 1, 1)))
+                yield self._times(whole, applied("exp", wave))
 
     def _with_terms(
         self, part: _Part, library: Dictionary, count: int, residuals: Array, span: Array

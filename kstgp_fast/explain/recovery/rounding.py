@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..analysis.columns import Array
-from .constants import FREE_COEFFICIENT, as_simple, simple_between
+from .constants import FREE_COEFFICIENT, as_simple, clean_coefficient, simple_between
 from .length import NATS_PER_SYMBOL, length, score, shorten, term_length
 from .refit import Data, Fitted, Free, Problem
 from .tree import Sum, all_terms, mapped, tidy
@@ -146,7 +146,7 @@ def _with_digits(formula: Sum, place: int, digits: int) -> Sum:
     numbers = itertools.count()
 
     def short(value: float) -> float:
-        return value if as_simple(value) else float(f"{value:.{digits}g}")
+        return clean_coefficient(value) if as_simple(value) else float(f"{value:.{digits}g}")
 
     return mapped(
         formula,

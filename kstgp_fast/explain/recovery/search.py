@@ -33,6 +33,7 @@ _MOST_TIES = 8  # This many more extensions go on if they fit as well as the bes
 _NAMED_UNITS = 3  # The curves of this many of the best networks are named.
 _HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
 _PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
+_SERIES_COLUMNS, _GREEDY_STEPS, _GREEDY_EVIDENCE = 2, 3, 20  # See `_grow_from_constant`.
 _FEW_COLUMNS = 12  # With no more than these, the dropped columns get a second chance.
 
 
@@ -77,8 +78,8 @@ class Search:
         self.timed_out = False
         self._network: tuple[Data, float] | None = None  # held-out rows, and the best unit's error
         level = np.average(self._data.y, weights=(self._data.weights / data.weights.max()) ** 2)
-        mean = (constant(level or 1e-100, data.columns),)
-        self._keep(Fitted(mean, max(self._data.error(mean), data.floor)))
+        self._mean: Sum = (constant(level or 1e-100, data.columns),)
+        self._keep(Fitted(self._mean, max(self._data.error(self._mean), data.floor)))
 
     def run(self, max_steps: int, enough: float) -> None:
         """An error of `enough`, in y's units, ends the growth after a few more steps."""
@@ -87,6 +88,8 @@ class Search:
             self._start(direct.direct_starts(self._data))
             self._start(direct.power_laws_inside(self._data))
             self._start_from_networks()
+            if self._data.active.sum() <= _SERIES_COLUMNS:
+                self._grow_from_constant(min(max_steps, _GREEDY_STEPS))
             self._grow(max_steps, enough)
 
     def network_beats(self, formula: Sum) -> bool:
@@ -112,10 +115,11 @@ class Search:
             old = self.entries.setdefault(key := _outline(entry.formula), entry)
             self.entries[key] = min(old, entry, key=lambda e: score(e.error, e.length, _EVIDENCE))
 
-    def _keep_rounded(self, fitted: Fitted) -> None:
+    def _keep_rounded(self, fitted: Fitted) -> Fitted:
         """Keeps a careful rounding and a bold one, since either may be the way to the answer."""
         for rows in (self._data.rows, self._evidence):
             self._keep(fitted := round_constants(fitted, self._data, rows))
+        return fitted
 
     def _stop_if_exact(self) -> None:
         best = min(self.entries.values(), key=lambda entry: (entry.error, entry.length))
@@ -147,6 +151,20 @@ class Search:
                 self._data.active = np.isin(np.arange(data.columns), useful)
         for unit in networks.units[:_NAMED_UNITS]:
             self._start(networks.formulas(unit))
+
+    def _grow_from_constant(self, steps: int) -> None:
+        """Takes the best short extension a few times over, whatever else has been found.
+
+        In few columns a long series fits any curve closely, and the main growth would follow it.
+        """
+        formula, grower = self._mean, Grower(self._data, self._tick)
+        for _ in range(steps):
+            extensions = itertools.chain(grower.extensions(formula), grower.waves(formula))
+            if not (found := self._try(extensions, [Free.OUTSIDE])):
+                return
+            formula = min(
+                found, key=lambda f: score(f.error, length(f.formula), _GREEDY_EVIDENCE)
+            ).formula
 
     def _grow(self, max_steps: int, enough: float) -> None:
         """Extends one formula in each step, after trying new names, waves and monomials."""
@@ -200,17 +218,18 @@ class Search:
                     return direction
         return None
 
-    def _try(self, extensions: Iterable[Sum], freedoms: Iterable[Free]) -> None:
-        """Fits the extensions with each choice of free constants, and keeps the best."""
-        formulas = []
+    def _try(self, extensions: Iterable[Sum], freedoms: Iterable[Free]) -> list[Fitted]:
+        """Fits the extensions with each choice of free constants. It keeps and returns the best."""
+        formulas, kept = [], []
         for extension in extensions:
             self._tick()
             formulas.append(tidy(extension, self._data.positive))
         for free in freedoms:
             for problem in self._best_fits(filter(None, formulas), free):
                 self._tick()
-                self._keep_rounded(problem.fitted())
+                kept.append(self._keep_rounded(problem.fitted()))
             self._stop_if_exact()
+        return [fitted for fitted in kept if fitted.formula and math.isfinite(fitted.error)]
 
     def _best_fits(self, formulas: Iterable[Sum], free: Free) -> list[Problem]:
         """Gives the formulas more and more work, each time keeping only the best of them."""
