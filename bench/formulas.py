@@ -34,6 +34,7 @@ import kstgp_fast as kg
 from kstgp_fast.explain.recovery.expressions import evaluated, node_count
 
 ROWS, MATCH, GOAL = 1000, 1e-6, 1e-7
+PEER_STARTS = 5  # Most of pykan's single starts end in a local minimum, with an error near 0.5.
 FUNCTIONS = {
     "exp(sin(pi a) + b^2)": (lambda a, b: torch.exp(torch.sin(torch.pi * a) + b**2), -1, 1),
     "a b": (lambda a, b: a * b, 1, 3),
@@ -55,11 +56,15 @@ def fit_pykan(x: Tensor, y: Tensor, seed: int) -> Model:
     rows = {"train_input": x, "train_label": y[:, None]}
     rows |= {"test_input": x[:10], "test_label": y[:10, None]}
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        model = KAN([2, 1, 1], grid=3, k=3, seed=seed, auto_save=False, symbolic_enabled=False)
-        for grid in (3, 5, 10, 20, 50):
-            if grid > 3:
-                model = model.refine(grid)
-                model.auto_save = False  # refine turns it on again.
+        starts = [
+            KAN([2, 1, 1], grid=3, seed=draw, auto_save=False, symbolic_enabled=False)
+            for draw in range(PEER_STARTS * seed, PEER_STARTS * (seed + 1))
+        ]
+        model = min(starts, key=lambda start: start.fit(rows, steps=10)["train_loss"][-1])
+        for grid in (5, 10, 20, 50):
+            model(x)  # refine lays the new grid over the last input, which was the test rows.
+            model = model.refine(grid)
+            model.auto_save = False  # refine turns it on again.
             model.fit(rows, opt="LBFGS", steps=30)
     torch.set_default_dtype(torch.float32)
     return model
