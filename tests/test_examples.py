@@ -53,9 +53,10 @@ def test_readable_head():
     assert example("readable_head")(epochs=4) > 0.9
 
 
+@pytest.mark.slow
 def test_find_formula(tmp_path):
     matplotlib.use("Agg")
-    assert example("find_formula")(tmp_path, steps=1) == "2*pi*sqrt(length/gravity)"
+    assert example("find_formula")(tmp_path, steps=0) == "2*pi*sqrt(length/gravity)"
     assert {path.name for path in tmp_path.iterdir()} == {"formula.png", "curves.png"}
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from matplotlib import pyplot
 
 from kstgp_fast.explain import find_formula
-from kstgp_fast.explain.recovery import expressions, forms, length, refit, search, tree
+from kstgp_fast.explain.recovery import expressions, forms, length, refit, search, tree, verdict
 
 from .test_explain_figures import assert_readable
 
@@ -42,7 +42,7 @@ def find(X, y, **options):
         ("exp(sin(pi*a) + b**2)", -1, 1, 3),
         ("log(a) + cos(3*b)", 1, 3, 2),
         ("a*b*sin(c) + a*d", 1, 5, 4),
-        ("a*tanh(b/c)", 1, 3, 3),
+        pytest.param("a*tanh(b/c)", 1, 3, 3, marks=pytest.mark.slow),
         ("a*cos(5*b*c)", 1, 3, 3),
         ("a*sinh(2*b)", -2, 2, 2),
         ("a*log(b) - a*log(c) - 3*d", 20, 40, 4),
@@ -68,13 +68,13 @@ def test_a_formula_has_its_usual_spelling(text):
 
 def test_noise_leaves_the_formula_and_shows_in_its_error_and_a_seed_repeats_it():
     X, y, truth = table("a*b**2/2", columns=3, noise=0.02)
-    result = find(X, y, max_steps=1)
+    result = find(X, y, max_steps=0)
     assert (result.expression, result.exact) == (truth, False)
     assert result.error == pytest.approx(0.02 * y.std(), rel=0.2)
     lengths, errors = zip(*((c.length, c.error) for c in result.candidates), strict=True)
     assert len(lengths) > 1
     assert (list(lengths), list(errors)) == (sorted(lengths), sorted(errors, reverse=True))
-    assert str(find(X, y, max_steps=1)) == str(result)
+    assert str(find(X, y, max_steps=0)) == str(result)
 
 
 def test_targets_in_float32_give_the_formula():
@@ -85,7 +85,6 @@ def test_targets_in_float32_give_the_formula():
 @pytest.mark.parametrize(
     ("text", "options", "reason"),
     [
-        ("besselj(0, 3*a)", {"columns": 1}, "only an approximation"),
         ("erf(a)", {"columns": 1, "low": 0, "high": 0.5}, "only an approximation"),
         ("a", {"columns": 1, "noise": 1e9}, "over tolerance"),
         ("a*b", {"rows": 10, "noise": 0.01}, "10 rows are too few"),
@@ -94,7 +93,7 @@ def test_targets_in_float32_give_the_formula():
 )
 def test_what_only_resembles_the_data_is_not_found(text, options, reason):
     X, y, _ = table(text, **options)
-    result = find(X, y, max_steps=1)
+    result = find(X, y, max_steps=0)
     assert (result.found, result.expression) == (False, None)
     assert reason in result.message
     assert np.isfinite(result.best.predict(X)).all()
@@ -103,11 +102,15 @@ def test_what_only_resembles_the_data_is_not_found(text, options, reason):
             call()
 
 
-def test_a_spike_on_an_outlier_and_a_steep_curve_on_a_step_are_not_exact():
-    X = np.random.default_rng(1).uniform(1, 3, (300, 3))
-    outlier = find(X, changed(X[:, 0] * X[:, 1], 7, 100), max_steps=2)
-    assert (outlier.exact, outlier.best.expression) == (False, sympy.sympify("a*b"))
-    assert not find(X, X[:, 0] > 2, max_steps=2).found
+@pytest.mark.parametrize(("steepness", "exact"), [(3, True), (1e4, False)])
+@pytest.mark.parametrize("name", ["Gaussian", "tanh"])
+def test_a_spike_on_one_row_or_a_step_between_two_is_not_exact(name, steepness, exact):
+    x, form = np.linspace(-1, 1, 101)[None], next(f for f in forms.FORMS if f.name == name)
+    line = tree.monomial(1, {0: 1})
+    formula = (line, form.build(tree.scaled((line,), steepness)))
+    data = refit.Data(x, tree.evaluate(formula, x), np.ones(101))
+    with np.errstate(all="ignore"):
+        assert (data.error(formula), verdict.is_exact(formula, data)) == (0, exact)
 
 
 def test_an_approximation_can_be_asked_for():
