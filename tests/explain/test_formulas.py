@@ -113,6 +113,16 @@ def test_a_spike_on_one_row_or_a_step_between_two_is_not_exact(name, steepness, 
         assert (data.error(formula), verdict.is_exact(formula, data)) == (0, exact)
 
 
+@pytest.mark.parametrize(("power", "doubted"), [(2.0, False), (700.0, True)])
+def test_with_noise_a_huge_power_of_a_sum_is_doubted(power, doubted):
+    generator = np.random.default_rng(0)
+    x, base = generator.uniform(1, 3, (1, 200)), tree.affine((tree.monomial(1, {0: 1}),), 1e-3, 1)
+    formula = (tree.applied(tree.PLAIN, base, power),)
+    data = refit.Data(x, tree.evaluate(formula, x) + 1e-4 * generator.normal(size=200), x[0] ** 0)
+    entry = refit.Entry(formula, data.error(formula), length.length(formula))
+    assert ("so flexible" in str(verdict.doubt([entry], data, False, generator))) == doubted
+
+
 def test_an_approximation_can_be_asked_for():
     X, y, _ = table("erf(a)", -2, 2, columns=1)
     result = find(X, y, approximate=True, tolerance=0.02, max_steps=0)

@@ -16,6 +16,7 @@ _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree b
 _TESTED_ROWS = 4000
 _LAST_BITS = 3e-15  # No approximation of a few constants has a relative error this small.
 _ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
+_HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
 
@@ -138,7 +139,9 @@ def doubt(
     ):
         return "the best candidate is only an approximation, since its residuals have a pattern"
     is_power_law = len(best.formula) == 1 and not best.formula[0].factors
-    if best.length > _LONGEST_WITH_NOISE or (_free_exponents(best.formula) and not is_power_law):
+    powers = (factor.power for term in all_terms(best.formula) for factor in term.factors)
+    is_bent = _free_exponents(best.formula) or max(map(abs, powers), default=0) > _HIGHEST_POWER
+    if best.length > _LONGEST_WITH_NOISE or (is_bent and not is_power_law):
         return "the best candidate is so flexible that it may only imitate the true formula"
     if _has_rival(finalists, data, generator):
         return "several candidates fit within the noise, and they differ outside the data"
