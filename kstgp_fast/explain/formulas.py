@@ -17,6 +17,8 @@ from .analysis.text import latex_text, number, printable, text_table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from .recovery.outcome import Outcome
+
 _MOST_COLUMNS = 50
 _LARGEST = 1e60  # The fits square these values and their reciprocals, and multiply such squares.
 
@@ -162,6 +164,18 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
     return kept
 
 
+def _message(found: "Outcome", best: Candidate, approximate: bool) -> str:
+    size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
+    if found.doubt is not None:
+        message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
+    elif found.exact:
+        message = f"Found {best}. It is exact: the held-out error is {size}."
+    else:
+        quality = "It is an approximation" if approximate else "It leaves only noise"
+        message = f"Found {best}. {quality}: the held-out error is {size}."
+    return message + (" The time limit ended the search." if found.timed_out else "")
+
+
 def find_formula(
     X: Any,
     y: Any,
@@ -170,7 +184,7 @@ def find_formula(
     random_state: int | np.random.Generator | None = None,
     tolerance: float = 0.25,
     approximate: bool = False,
-    time_limit: float = 60.0,
+    time_limit: float | None = 60.0,
     max_steps: int = 32,
     progress: bool = False,
 ) -> FormulaResult:
@@ -189,7 +203,7 @@ def find_formula(
         tolerance: the largest held-out error of a found formula, as a share of y's sd.
         approximate: whether a formula within `tolerance` counts as found, though it may not be the
             true one. The search then ends once it has a short one.
-        time_limit: in seconds.
+        time_limit: in seconds, or None for no limit.
         max_steps: the most formulas to extend. Each takes about a second.
         progress: whether to show a progress bar, which needs tqdm.
 
@@ -207,10 +221,11 @@ def find_formula(
     import sympy
 
     from .recovery import expressions, outcome
+    from .recovery.refit import root_mean_square
 
     x, targets, names = _checked_table(X, y, feature_names)
     tolerance = checks.real("tolerance", tolerance, least=0)
-    if checks.real("time_limit", time_limit) <= 0:
+    if time_limit is not None and checks.real("time_limit", time_limit) <= 0:
         raise ValueError(f"time_limit must be positive; got {time_limit}")
     max_steps = checks.integer("max_steps", max_steps, least=0)
     if random_state is not None and not isinstance(random_state, np.random.Generator):
@@ -224,46 +239,29 @@ def find_formula(
             np.random.default_rng(random_state),
             tolerance=tolerance,
             approximate=bool(approximate),
-            time_limit=time_limit,
+            time_limit=time_limit or np.inf,
             max_steps=max_steps,
             advance=advance,
         )
 
     rows, wanted = x[found.held_out].T, targets[found.held_out]
-    spread = max(targets.std(), 1e-12 * abs(targets).max()) or 1.0
+    spread = float(max(targets.std(), 1e-12 * abs(targets).max())) or 1.0
 
     def candidate(expression: Any) -> Candidate:
         with np.errstate(over="ignore"):
-            error = np.sqrt(
-                np.mean((expressions.evaluated(expression, symbols, rows) - wanted) ** 2)
-            )
-        error, length = (
-            float(np.inf if np.isnan(error) else error),
-            expressions.node_count(expression),
-        )
-        return Candidate(expression, symbols, error, float(error / spread), length, column_names(X))
+            error = root_mean_square(expressions.evaluated(expression, symbols, rows) - wanted)
+        length = expressions.node_count(expression)
+        return Candidate(expression, symbols, error, error / spread, length, column_names(X))
 
-    best = candidate(found.best)
-    others = [
-        each
-        for each in map(candidate, found.others)
-        if not found.exact or each.length < best.length
-    ]
-    size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
-    if found.doubt is None:
-        quality = "It is an approximation" if approximate else "It leaves only noise"
-        quality = "It is exact" if found.exact else quality
-        message = f"Found {best}. {quality}: the held-out error is {size}."
-    else:
-        message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
-    message += " The time limit ended the search." * found.timed_out
-    predicted = expressions.evaluated(best.expression, symbols, rows)
+    best, others = candidate(found.best), list(map(candidate, found.others))
+    if found.exact:  # A longer formula can beat an exact one only by its rounding errors.
+        others = [each for each in others if each.length < best.length]
     return FormulaResult(
-        found.doubt is None,
-        found.exact,
-        message,
-        best,
-        _front(best, others),
-        found.timed_out,
-        (wanted, predicted),
+        found=found.doubt is None,
+        exact=found.exact,
+        message=_message(found, best, approximate),
+        best=best,
+        candidates=_front(best, others),
+        timed_out=found.timed_out,
+        _held_out=(wanted, expressions.evaluated(best.expression, symbols, rows)),
     )

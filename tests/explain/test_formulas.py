@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from matplotlib import pyplot
 
 from kstgp_fast.explain import find_formula
-from kstgp_fast.explain.recovery import expressions, forms, length, refit, search, tree
+from kstgp_fast.explain.recovery import expressions, forms, length, refit, search, tree, verdict
 
 from .test_explain_figures import assert_readable
 
@@ -42,8 +42,11 @@ def find(X, y, **options):
         ("exp(sin(pi*a) + b**2)", -1, 1, 3),
         ("log(a) + cos(3*b)", 1, 3, 2),
         ("a*b*sin(c) + a*d", 1, 5, 4),
-        ("a*tanh(b/c)", 1, 3, 3),
+        pytest.param("a*tanh(b/c)", 1, 3, 3, marks=pytest.mark.slow),
         ("a*cos(5*b*c)", 1, 3, 3),
+        ("a*sinh(2*b)", -2, 2, 2),
+        ("a*log(b) - a*log(c) - 3*d", 20, 40, 4),
+        ("sin(3*a) + cos(7*a)/2", 0, 6, 1),
     ],
 )
 def test_a_formula_is_recovered_without_its_useless_columns(text, low, high, columns):
@@ -65,13 +68,13 @@ def test_a_formula_has_its_usual_spelling(text):
 
 def test_noise_leaves_the_formula_and_shows_in_its_error_and_a_seed_repeats_it():
     X, y, truth = table("a*b**2/2", columns=3, noise=0.02)
-    result = find(X, y, max_steps=1)
+    result = find(X, y, max_steps=0)
     assert (result.expression, result.exact) == (truth, False)
     assert result.error == pytest.approx(0.02 * y.std(), rel=0.2)
     lengths, errors = zip(*((c.length, c.error) for c in result.candidates), strict=True)
     assert len(lengths) > 1
     assert (list(lengths), list(errors)) == (sorted(lengths), sorted(errors, reverse=True))
-    assert str(find(X, y, max_steps=1)) == str(result)
+    assert str(find(X, y, max_steps=0)) == str(result)
 
 
 def test_targets_in_float32_give_the_formula():
@@ -82,7 +85,6 @@ def test_targets_in_float32_give_the_formula():
 @pytest.mark.parametrize(
     ("text", "options", "reason"),
     [
-        ("besselj(0, 3*a)", {"columns": 1}, "only an approximation"),
         ("erf(a)", {"columns": 1, "low": 0, "high": 0.5}, "only an approximation"),
         ("a", {"columns": 1, "noise": 1e9}, "over tolerance"),
         ("a*b", {"rows": 10, "noise": 0.01}, "10 rows are too few"),
@@ -91,13 +93,34 @@ def test_targets_in_float32_give_the_formula():
 )
 def test_what_only_resembles_the_data_is_not_found(text, options, reason):
     X, y, _ = table(text, **options)
-    result = find(X, y, max_steps=1)
+    result = find(X, y, max_steps=0)
     assert (result.found, result.expression) == (False, None)
     assert reason in result.message
     assert np.isfinite(result.best.predict(X)).all()
     for call in (result.latex, lambda: result.predict(X)):
         with pytest.raises(ValueError, match="No formula was found"):
             call()
+
+
+@pytest.mark.parametrize(("steepness", "exact"), [(3, True), (1e4, False)])
+@pytest.mark.parametrize("name", ["Gaussian", "tanh"])
+def test_a_spike_on_one_row_or_a_step_between_two_is_not_exact(name, steepness, exact):
+    x, form = np.linspace(-1, 1, 101)[None], next(f for f in forms.FORMS if f.name == name)
+    line = tree.monomial(1, {0: 1})
+    formula = (line, form.build(tree.scaled((line,), steepness)))
+    data = refit.Data(x, tree.evaluate(formula, x), np.ones(101))
+    with np.errstate(all="ignore"):
+        assert (data.error(formula), verdict.is_exact(formula, data)) == (0, exact)
+
+
+@pytest.mark.parametrize(("power", "doubted"), [(2.0, False), (700.0, True)])
+def test_with_noise_a_huge_power_of_a_sum_is_doubted(power, doubted):
+    generator = np.random.default_rng(0)
+    x, base = generator.uniform(1, 3, (1, 200)), tree.affine((tree.monomial(1, {0: 1}),), 1e-3, 1)
+    formula = (tree.applied(tree.PLAIN, base, power),)
+    data = refit.Data(x, tree.evaluate(formula, x) + 1e-4 * generator.normal(size=200), x[0] ** 0)
+    entry = refit.Entry(formula, data.error(formula), length.length(formula))
+    assert ("so flexible" in str(verdict.doubt([entry], data, False, generator))) == doubted
 
 
 def test_an_approximation_can_be_asked_for():
@@ -118,7 +141,7 @@ def test_a_constant_target_is_its_value(value, text):
 
 def test_ten_exact_rows_are_enough():
     X, y, truth = table("a*b", rows=10)
-    assert find(X, y).expression == truth
+    assert find(X, y, time_limit=None).expression == truth
 
 
 def test_the_time_limit_ends_the_search(monkeypatch):

@@ -25,12 +25,14 @@ class Form(NamedTuple):
 
 
 def _of(function: str, power: float = 1.0) -> Callable[[Sum], Term]:
+    """Builds ``function(z) ** power``."""
     return lambda z: applied(function, z, power)
 
 
 def _around(
     function: str, inner: Callable[[Sum], Term], scale: float, shift: float, power: float = 1.0
 ) -> Callable[[Sum], Term]:
+    """Builds ``function(scale * inner(z) + shift) ** power``."""
     return lambda z: applied(function, affine((inner(z),), scale, shift), power)
 
 
@@ -48,13 +50,15 @@ FORMS = [
     Form("sine", _of("sin"), _WAVES),
     Form("tangent", _of("tan"), sizes=[1.0, 1.4]),
     Form("tanh", _of("tanh"), _CENTRAL[:4], [1.5, 3, 6, 12, 25]),
+    Form("sinh", _of("sinh"), _CENTRAL[:1], [1.5, 4]),
+    Form("cosh", _of("cosh"), _CENTRAL[:1], [1.5, 4]),
     Form("arctangent", _of("atan"), _CENTRAL[:2], [2, 10]),
     Form("arcsine", _of("asin"), sizes=[0.7, 0.97]),
     Form("absolute value", _of("Abs"), _ACROSS_ZERO),
     Form("Gaussian", _around("exp", _SQUARE, -1, 0), _CENTRAL),
     Form("Lorentzian", _around(PLAIN, _SQUARE, 1, 1, -1.0), _CENTRAL[:4]),
     Form("hyperbola", _around(PLAIN, _SQUARE, 1, 1, 0.5), _CENTRAL[1:4]),
-    Form("hyperbolic secant", _of("cosh", -1.0), sizes=[1.5, 3, 6, 12]),
+    Form("hyperbolic secant", _of("cosh", -1.0), _CENTRAL[:4], [1.5, 3, 6, 12]),
     Form("softplus", _around("log", _of("exp"), 1, 1), _CENTRAL[:2]),
     Form("logistic", _around(PLAIN, _of("exp"), 1, 1, -1.0), sizes=[-5, 5]),
     Form("exponential less 1", _around(PLAIN, _of("exp"), 1, -1), sizes=[-10, -3, 1, 3, 8]),
@@ -119,9 +123,8 @@ class Dictionary:
         whole = self.squares @ (pull * pull)
         new = whole - np.einsum("kp,kp->k", products[:, 1:], products[:, 1:])
         coefficients = np.where(new > 1e-12 * whole, np.clip(-products[:, 0] / new, *limits), 0)
-        return np.nan_to_num(
-            -coefficients * (2 * products[:, 0] + coefficients * new)
-        ), coefficients
+        gains = -coefficients * (2 * products[:, 0] + coefficients * new)
+        return np.nan_to_num(gains), coefficients
 
     def best(self, gains: Array, count: int) -> list[int]:
         """Returns the entries that gain most, with at most one of each kind."""

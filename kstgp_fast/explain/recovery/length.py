@@ -29,8 +29,8 @@ def score(error: float, symbols: float, rows: float) -> float:
 
 
 def _common_parts(factor: Factor, positive: Sequence[bool]) -> Iterator[Term]:
-    """Yields each coefficient and each power of a column that may move out of a plain factor."""
-    columns, whole = len(positive), factor.power.is_integer()
+    """Yields each coefficient and each power of a column that may move out of the factor."""
+    columns, whole = len(positive), factor.function == PLAIN and factor.power.is_integer()
     for term in factor.argument:
         if abs(term.coefficient) != 1:
             yield monomial(columns, {}, abs(term.coefficient))
@@ -43,13 +43,10 @@ def _shortest_term(
     term: Term, positive: Sequence[bool], measure: Callable[[Term], float] = term_length
 ) -> Term:
     shortest = measure(term)
-    for place in [i for i, factor in enumerate(term.factors) if factor.function == PLAIN]:
+    for place in [i for i, factor in enumerate(term.factors) if factor.function in (PLAIN, "Abs")]:
         while True:
-            factor, before, after = (
-                term.factors[place],
-                term.factors[:place],
-                term.factors[place + 1 :],
-            )
+            factor = term.factors[place]
+            before, after = term.factors[:place], term.factors[place + 1 :]
             trials = []
             for common in dict.fromkeys(_common_parts(factor, positive)):
                 trial = term._replace(factors=before).times(moved_out(factor, common))
@@ -90,7 +87,7 @@ def _oddness(factor: Factor) -> float:
     """Counts against a root of reciprocals, and slightly against one of ``u - 1``."""
     if factor.power.is_integer():
         return 0.0
-    if all(any(term.exponents) and set(term.exponents) <= {0, -2} for term in factor.argument):
+    if all(any(term.exponents) and max(term.exponents) <= 0 for term in factor.argument):
         return 2.0
     return 0.1 * any(term.is_constant and term.coefficient < 0 for term in factor.argument)
 

@@ -18,7 +18,8 @@ from .search import Search
 from .tree import Sum, constant, evaluate
 
 _LEAST_ROWS, _MOST_TRAINING_ROWS = 8, 3000
-_HELD_OUT, _SEARCH_TIME = 0.25, 0.85  # These are shares of the rows and of the time limit.
+_HELD_OUT = 0.25
+_SEARCH_TIME, _REFIT_TIME = 0.85, 0.95  # The two phases end at these shares of the time limit.
 _MOST_CANDIDATES = 12
 _CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
 _FLOAT32 = 3e-7  # A float32 result of several operations is off by about this share.
@@ -64,7 +65,9 @@ def recover(
     max_steps: int,
     advance: Callable[[int], object],
 ) -> Outcome:
+    """Searches, refits the finalists on all the training rows, and judges the best of them."""
     started = time.monotonic()
+    deadline = started + _REFIT_TIME * time_limit
     train, held_out = _split(x, y, generator)
     if (y == y[0]).all():
         level = expressions.to_sympy((constant(y[0], 0),), [])
@@ -75,17 +78,23 @@ def recover(
         data = Data(x[rows].T, y[rows], relative_weights(y[rows]), _floor(y))
         search = Search(data, count, generator, started + _SEARCH_TIME * time_limit, advance)
         search.run(max_steps, tolerance * y.std() if approximate else 0.0)
-        ranked = search.ranked()
+        ranked = [entry for entry in search.ranked() if verdict.is_supported(entry.formula, data)]
         is_noisy = ranked[0].error > data.floor
         weighted = selection.with_likeliest_noise(data, ranked[0].formula) if is_noisy else data
-        finalists = selection.finalists(ranked, weighted, count, started + 0.95 * time_limit)
+        finalists = selection.finalists(ranked, weighted, count, deadline)
         best = finalists[0].formula
         if approximate and is_noisy:
             best = selection.simplest_within(finalists + ranked, data, tolerance * y.std()) or best
 
-        # Only a sample of a large table was searched, so a claim is checked on all of it.
+        def written(formula: Sum, slack: float = 0.0) -> Sum:
+            formula = readable(formula, data.positive)
+            return round_digits(formula, weighted.subset(slice(count)), slack)
+
+        # Only a sample of a large table was searched, and rounding sees only the training rows. So
+        # a claim is checked on the whole table, for the formula as the user gets it.
+        exact, best = verdict.is_exact(best, data), written(best)
         whole = Data(x.T, y, relative_weights(y), data.floor)
-        exact = verdict.is_exact(best, data) and whole.error(best) <= 10 * data.floor
+        exact = exact and whole.error(best) <= 10 * data.floor
         share = root_mean_square(evaluate(best, x[held_out].T) - y[held_out]) / y.std()
         if exact:
             doubt = None
@@ -93,23 +102,18 @@ def recover(
             doubt = f"the best candidate's error is over tolerance={tolerance:g} of y's sd"
         elif approximate:
             doubt = None
-        elif search.timed_out:
-            doubt = "the time limit came before the best candidate's rivals were tried"
         else:
             doubt = verdict.doubt(finalists, weighted, search.network_beats(best), generator)
+            if doubt is None and search.timed_out:
+                doubt = "the time limit came before the best candidate's rivals were tried"
 
-        def expression(formula: Sum, brief: bool = False) -> Any:
-            formula = readable(formula, data.positive)
-            rounded = round_digits(formula, weighted.subset(slice(count)), 0.01 if brief else 0)
-            return expressions.to_sympy(rounded, symbols)
-
-        others = selection.front(ranked)[:_MOST_CANDIDATES] + finalists[1:3] * (not exact)
+        others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
         return Outcome(
-            expressions.shortest_form(expression(best), symbols, data.x),
-            [expression(entry.formula, True) for entry in others],
+            expressions.shortest_form(expressions.to_sympy(best, symbols), symbols, data.x),
+            [expressions.to_sympy(written(entry.formula, 0.01), symbols) for entry in others],
             doubt,
             exact,
-            search.timed_out or time.monotonic() > started + 0.95 * time_limit,
+            search.timed_out or time.monotonic() > deadline,
             held_out,
         )
 

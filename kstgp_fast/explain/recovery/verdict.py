@@ -9,13 +9,15 @@ from scipy import spatial, stats
 from ..analysis.columns import Array
 from .constants import as_simple, is_simple_exponent
 from .length import score
-from .refit import Data, Entry, relative_weights
+from .refit import Data, Entry, Free, Problem, relative_weights
 from .tree import Sum, all_terms, evaluate, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
 _LAST_BITS = 3e-15  # No approximation of a few constants has a relative error this small.
 _ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
+_HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
+_WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
 
 
@@ -43,6 +45,7 @@ def looks_like_noise(formula: Sum, data: Data) -> bool:
 
 
 def free_constants(formula: Sum) -> int:
+    """Counts the coefficients and exponents that are not simple numbers."""
     coefficients = sum(not as_simple(term.coefficient) for term in all_terms(formula))
     return coefficients + _free_exponents(formula)
 
@@ -54,6 +57,21 @@ def _free_exponents(formula: Sum) -> int:
     return sum(not is_simple_exponent(exponent) for exponent in exponents)
 
 
+def is_supported(formula: Sum, data: Data) -> bool:
+    """Returns whether every coefficient has an effect on more than a few rows.
+
+    A narrow spike can match an outlier, and a steep tanh a step, to the last bit. The rows then say
+    nothing about their shape. A sum of monomials has no such trick.
+    """
+    if not any(term.factors for term in formula):
+        return True
+    problem = Problem(formula, data, Free.COEFFICIENTS)
+    count, error = problem.coefficient_count, problem.error(problem.values)
+    effects = problem.jacobian(problem.values)[:count] * problem.values[problem.free[:count], None]
+    witnesses = (abs(effects) > max(data.floor, error / 100)).sum(1)
+    return bool((witnesses >= min(_WITNESSES, data.rows // 2)).all())
+
+
 def is_exact(formula: Sum, data: Data) -> bool:
     """Returns whether only rounding errors are left.
 
@@ -61,9 +79,9 @@ def is_exact(formula: Sum, data: Data) -> bool:
     then tiny but smooth.
     """
     error = data.error(formula)
-    return error <= 3 * data.floor and (
-        error < _LAST_BITS or free_constants(formula) <= 2 or looks_like_noise(formula, data)
-    )
+    if error > 3 * data.floor or not is_supported(formula, data):
+        return False
+    return error < _LAST_BITS or free_constants(formula) <= 2 or looks_like_noise(formula, data)
 
 
 def _rows_outside(data: Data, generator: np.random.Generator) -> Array:
@@ -96,10 +114,9 @@ def _has_rival(finalists: Sequence[Entry], data: Data, generator: np.random.Gene
     best, outside = finalists[0], _rows_outside(data, generator)
     predicted = evaluate(best.formula, outside)
     weights = relative_weights(np.nan_to_num(predicted, posinf=0, neginf=0))
+    lowest = score(best.error, best.length, data.rows)
     for other in finalists[1:]:
-        gap = score(other.error, other.length, data.rows) - score(
-            best.error, best.length, data.rows
-        )
+        gap = score(other.error, other.length, data.rows) - lowest
         differences = abs(evaluate(other.formula, outside) - predicted) * weights
         differences = differences[np.isfinite(differences)]
         if (
@@ -122,7 +139,9 @@ def doubt(
     ):
         return "the best candidate is only an approximation, since its residuals have a pattern"
     is_power_law = len(best.formula) == 1 and not best.formula[0].factors
-    if best.length > _LONGEST_WITH_NOISE or (_free_exponents(best.formula) and not is_power_law):
+    powers = (factor.power for term in all_terms(best.formula) for factor in term.factors)
+    is_bent = _free_exponents(best.formula) or max(map(abs, powers), default=0) > _HIGHEST_POWER
+    if best.length > _LONGEST_WITH_NOISE or (is_bent and not is_power_law):
         return "the best candidate is so flexible that it may only imitate the true formula"
     if _has_rival(finalists, data, generator):
         return "several candidates fit within the noise, and they differ outside the data"
