@@ -4,22 +4,27 @@ python -m bench.estimators paper PATH [--figure FILE]   the case study on bankno
 python -m bench.estimators defaults PATH                KSTGPClassifier(repetitions=1) on them
 python -m bench.estimators tradeoff PATH                their accuracy against R
 python -m bench.estimators tables                       three tables, beside four other models
+python -m bench.estimators ebm FOLDER                   the CSV tables of a folder, beside EBM
+python -m bench.estimators seeds FOLDER                 German credit and horse colic, seed by seed
 """
 
 import argparse
 import importlib.util
+import signal
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn import datasets
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import KFold, StratifiedKFold, cross_val_score
+from sklearn.metrics import r2_score, roc_auc_score
+from sklearn.model_selection import KFold, StratifiedKFold, cross_val_score, train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -121,19 +126,109 @@ def cross_validate(names: list[str], models: list[str]) -> None:
             )
 
 
+def held_out_score(
+    model: Any, X: pd.DataFrame, y: pd.Series, seed: int, limit: float = 0
+) -> tuple[float, float]:
+    """Returns the AUC or R² on 30% of the rows, and the fit's CPU seconds.
+
+    A fit is stopped after `limit` seconds, if that is not 0, and then has no score.
+    """
+
+    def stop(*_: Any) -> None:
+        raise TimeoutError
+
+    classes = y if y.nunique() == 2 else None
+    train_x, test_x, train_y, test_y = train_test_split(
+        X, y, test_size=0.3, random_state=seed, stratify=classes
+    )
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, limit)
+    start = time.process_time()
+    try:
+        model.fit(train_x, train_y)
+    except TimeoutError:
+        return np.nan, time.process_time() - start
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    seconds = time.process_time() - start
+    if classes is None:
+        return r2_score(test_y, model.predict(test_x)), seconds
+    return roc_auc_score(test_y, model.predict_proba(test_x)[:, 1]), seconds
+
+
+def beside_ebm(folder: Path, patience: float) -> None:
+    from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
+
+    print("table            rows  units   score  CPU s      EBM  CPU s")
+    scores = []
+    for path in sorted(folder.glob("*.csv")):
+        X = pd.read_csv(path)
+        y, results = X.pop("target"), []
+        binary = y.nunique() == 2
+        # One split of a small table says little.
+        for seed in range(5 if len(X) <= 1000 else 1):
+            ours = (KSTGPClassifier if binary else KSTGPRegressor)(random_state=0)
+            kind = ExplainableBoostingClassifier if binary else ExplainableBoostingRegressor
+            score, seconds = held_out_score(ours, X, y, seed)
+            ebm = kind(outer_bags=2, n_jobs=1, random_state=0)
+            others = held_out_score(ebm, X, y, seed, patience * seconds)
+            results.append([ours.network_.repetitions + 1, score, seconds, *others])
+        units, score, seconds, other, other_seconds = np.mean(results, 0)
+        scores.append([score, other])
+        shown = "stopped" if np.isnan(other) else f"{other:.4f}"
+        print(
+            f"{path.stem:14} {len(X):6} {units:6.0f}  {score:.4f} {seconds:6.1f}  {shown:>7} "
+            f"{other_seconds:6.1f}",
+            flush=True,
+        )
+    print("mean {:.4f}, EBM {:.4f}".format(*np.mean(scores, 0)))
+
+
+def raw_tables(folder: Path) -> dict[str, tuple[pd.DataFrame, pd.Series]]:
+    """Reads UCI's files with pandas' defaults, so text and "?" stay as they are."""
+    german = pd.read_csv(folder / "german.csv", header=None)
+    horses = pd.read_csv(folder / "horse-colic.csv", header=None)
+    # Column 2 is an identifier, and those from 22 on are outcomes.
+    signs = horses.drop(columns=[2, *range(22, 28)])
+    return {"german": (german.drop(columns=20), german[20]), "horse-colic": (signs, horses[23])}
+
+
+def seed_by_seed(folder: Path, seeds: int) -> None:
+    for name, (X, y) in raw_tables(folder).items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            runs = [held_out_score(KSTGPClassifier(random_state=s), X, y, s) for s in range(seeds)]
+        scores, seconds = np.transpose(runs)
+        constant = sum("than a constant" in str(each.message) for each in caught)
+        print(
+            f"{name}: AUC {scores.mean():.3f} ({scores.min():.3f} to {scores.max():.3f}), "
+            f"{seconds.mean():.1f} CPU s a fit, {constant} of {seeds} no better than a constant",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("study", choices=("paper", "defaults", "tradeoff", "tables"))
+    parser.add_argument(
+        "study", choices=("paper", "defaults", "tradeoff", "tables", "ebm", "seeds")
+    )
     parser.add_argument("data", nargs="?", default="banknote", help="a local copy; default: OpenML")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--figure", type=Path, help="draw the network of seed 0 instead")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument(
+        "--patience", type=float, default=0, help="stop EBM after this many times our CPU time"
+    )
     args = parser.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):
         if args.study == "tables":
             cross_validate(args.tables, args.models)
+        elif args.study == "ebm":
+            beside_ebm(Path(args.data), args.patience)
+        elif args.study == "seeds":
+            seed_by_seed(Path(args.data), args.seeds)
         elif args.study == "tradeoff":
             tradeoff(tables.load(args.data))
         elif args.figure:

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 import kstgp_fast as kg
 from kstgp_fast.explain import Explainer
 from kstgp_fast.sklearn import KSTGPRegressor
-from kstgp_fast.tabular import base
+from kstgp_fast.tabular import members
 
 
 class LikeMps(TorchFunctionMode):
@@ -57,17 +57,19 @@ def test_a_network_and_its_rows_are_explained():
 
 
 def test_an_estimator_is_fitted(monkeypatch):
-    x, train, mps = np.linspace(0, 1, 20)[:, None], base.train, LikeMps()
-    model = KSTGPRegressor(epochs=3, random_state=0)
-    want = model.fit(x, x[:, 0]).predict(x)
+    x, export, mps = np.linspace(0, 1, 20)[:, None], members.Members.network, LikeMps()
+    model = KSTGPRegressor(epochs=3, smoothness=0, weight_decay=0, random_state=0)
+    y = np.sin(9 * x[:, 0])
+    want = model.fit(x, y).predict(x)
 
-    def train_on_mps(*args):
-        network, *record = train(*args)
-        return mps.placed(network), *record
+    def export_from_mps(self, shares):
+        mps.placed(self.parts.bias)
+        return export(self, mps.placed(shares))
 
-    monkeypatch.setattr(base, "train", train_on_mps)
+    monkeypatch.setattr(members.Members, "network", export_from_mps)
     with mps:
-        model.fit(x, x[:, 0])
+        model.fit(x, y)
+    assert mps.storages
     assert np.array_equal(model.predict(x), want)
 
 

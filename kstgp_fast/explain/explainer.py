@@ -1,6 +1,7 @@
 """The Explainer holds one model and its data, and offers every analysis and figure of them."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +16,10 @@ from ..io import files
 from .analysis import counterfactuals
 from .analysis.columns import Array
 from .analysis.curves import Curves, StackCurves, network_curves
+from .analysis.effects import Effect, feature_effect
 from .analysis.importance import Importance, feature_effects, unit_ranges
 from .analysis.model import ExplainedModel
+from .analysis.pipeline import explained
 from .analysis.text import printable
 from .analysis.trace import Trace, trace_row
 from .formulas import FormulaResult, find_formula
@@ -37,7 +40,8 @@ class Explainer:
     output by name or by position.
 
     Args:
-        model: a GPNetwork, a KSTNetwork, or a fitted KSTGPClassifier or KSTGPRegressor.
+        model: a GPNetwork, a KSTNetwork, a fitted KSTGPClassifier or KSTGPRegressor, or a Pipeline
+            that ends in one of those two.
         X: an array, tensor or DataFrame in the units that `model` takes, usually the training rows.
         feature_names, output_names: by default they come from the estimator or the DataFrame.
         classes: the labels that make a bare network a classifier. Give two if its one output is the
@@ -60,7 +64,17 @@ class Explainer:
         classes: Sequence[Any] | None = None,
     ) -> None:
         with torch.inference_mode(False):  # Counterfactuals differentiate through the copy.
-            self._model = ExplainedModel(model, X, feature_names, output_names, classes)
+            self._model = explained(model, X, feature_names, output_names, classes)
+
+    @property
+    def _columns(self) -> ExplainedModel:
+        """The model in the user's own columns, unless a Pipeline mixes them."""
+        return self._model.own if self._model.is_mixed else self._model
+
+    def _rows(self, table: Any) -> Array:
+        """Encodes the user's rows for `_columns`."""
+        rows = self._model.rows(table)
+        return self._model.own_rows(rows) if self._model.is_mixed else rows
 
     def curves(self, resolution: int = 200) -> Curves | StackCurves:
         """Samples every curve over the range of its input.
@@ -77,12 +91,11 @@ class Explainer:
             >>> explainer.curves(10).inner.y.shape
             (2, 3, 10)
         """
-        return network_curves(self._model, checks.integer("resolution", resolution, least=2))
+        return network_curves(self._model.own, checks.integer("resolution", resolution, least=2))
 
     @functools.cached_property
     def _feature_effects(self) -> Array:
-        model = self._model
-        return feature_effects(model.network, model.inputs(model.data), softmax=model.softmax)
+        return _importance(self._columns).values
 
     def feature_importance(self) -> Importance:
         """Measures how much each feature moves the score.
@@ -96,7 +109,28 @@ class Explainer:
             >>> explainer.feature_importance().names
             ['x0', 'x1', 'x2']
         """
-        return Importance(self._model.feature_names, self._feature_effects.copy())
+        return Importance(self._columns.feature_names, self._feature_effects.copy())
+
+    def effect(self, feature: str | int, *, output: str | int = 0, resolution: int = 60) -> Effect:
+        """Measures a feature's net effect on the score, through every unit.
+
+        Args:
+            feature: its name or its position.
+            output: the output to measure.
+            resolution: the number of points of a numeric feature's grid.
+
+        Returns:
+            An Effect, with the `mean` change of the score at each of the feature's `values`, and
+            its spread over the rows from `low` to `high`. It prints as a table.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.effect("x1", resolution=10).mean.shape
+            (10,)
+        """
+        model, resolution = self._columns, checks.integer("resolution", resolution, least=2)
+        index = model.feature_index(feature)
+        return feature_effect(model, index, model.output_index(output), resolution)
 
     def unit_importance(self, output: str | int | None = None) -> Importance:
         """Measures how much each unit moves the score.
@@ -115,7 +149,7 @@ class Explainer:
             ['unit 1', 'unit 2']
         """
         model = self._model
-        ranges = unit_ranges(model.network, model.inputs(model.data))
+        ranges = unit_ranges(model.network, model.data_inputs)
         values = ranges.mean(0) if output is None else ranges[model.output_index(output)]
         return Importance(model.unit_names, values)
 
@@ -134,10 +168,10 @@ class Explainer:
             >>> np.allclose(trace.outer.sum(1) + trace.bias, trace.score)
             True
         """
-        rows = self._model.rows(row)
+        rows = self._rows(row)
         if len(rows) != 1:
             raise ValueError(f"trace takes one row; got {len(rows)}")
-        return trace_row(self._model, rows[0])
+        return trace_row(self._columns, rows[0])
 
     @torch.inference_mode(False)
     def counterfactuals(
@@ -149,8 +183,8 @@ class Explainer:
         output: str | int | None = None,
         bounds: counterfactuals.Bounds | None = None,
         locked: Iterable[str | int] = (),
-        margin: float = 0.01,
-        tries: int = 24,
+        margin: float = counterfactuals.MARGIN,
+        tries: int = counterfactuals.TRIES,
     ) -> counterfactuals.Counterfactuals:
         """Searches for the smallest change that takes each row to a class or to a score.
 
@@ -159,7 +193,7 @@ class Explainer:
             target_class, score: the goal. Give one of them, as one value or one for each row.
             output: the output that must reach `score`, if the model has several.
             bounds: ``{feature: (low, high)}``, with None for no limit. Any other feature stays in
-                the data's range, widened to hold the row.
+                the data's range, widened to hold the row, or among its categories.
             locked: the features that keep their values, whatever their bounds.
             margin: how far the logit of `target_class` must lead.
             tries: the number of starting points for each row. The search is local, so more tries
@@ -174,8 +208,7 @@ class Explainer:
             >>> explainer.counterfactuals([0.5, 0.5, 0.5], score=goal).rows.shape
             (1, 3)
         """
-        model = self._model
-        rows = model.rows(rows)
+        model, rows = self._columns, self._rows(rows)
         if (target_class is None) == (score is None):
             raise ValueError("give either target_class or score")
         if score is None:
@@ -184,10 +217,8 @@ class Explainer:
             raise ValueError("the model has several outputs; say with output= whose score it is")
         else:
             goal = counterfactuals.score_goal(model, rows, score, model.output_index(output or 0))
-        low, high = counterfactuals.allowed_box(
-            model, rows, {} if bounds is None else bounds, locked
-        )
-        return counterfactuals.find(model, rows, goal, low, high, checks.integer("tries", tries))
+        bounds, tries = {} if bounds is None else bounds, checks.integer("tries", tries)
+        return counterfactuals.find(model, rows, goal, bounds, locked, tries)
 
     def formula(self) -> "Formula":
         """Writes the model in closed form.
@@ -202,7 +233,7 @@ class Explainer:
         """
         from .analysis.symbolic import closed_form
 
-        return closed_form(self._model)
+        return closed_form(self._model.own)
 
     def named_curves(self, progress: bool = False) -> NamedCurves:
         """Finds the nearest simple form for every curve, which takes about 50 ms each.
@@ -218,13 +249,15 @@ class Explainer:
             >>> kg.explain.Explainer(network, torch.rand(50, 1)).named_curves()[0].form
             'line'
         """
+        model = self._model.own
+        levels = enumerate(itertools.pairwise(map(len, model.level_names)))
         curves = [
             (depth, output, index)
-            for depth, layer in enumerate(self._model.network.layers)
-            for output, index in np.ndindex(layer.out_features, layer.in_features)
+            for depth, (inputs, outputs) in levels
+            for output, index in np.ndindex(outputs, inputs)
         ]
         with progress_bar(progress, "naming", len(curves), "curve") as advance:
-            return name_curves(self._model, curves, advance)
+            return name_curves(model, curves, advance)
 
     def find_formula(self, output: str | int = 0, **options: Any) -> FormulaResult:
         """Searches for a short formula for the model's scores on the data.
@@ -244,10 +277,10 @@ class Explainer:
             >>> kg.explain.Explainer(network, torch.rand(50, 2)).find_formula().found
             True
         """
-        model = self._model
+        model = self._columns
         scores = model.scores(model.data)[:, model.output_index(output)]
         options = {"feature_names": model.feature_names, "tolerance": 0.01, **options}
-        return find_formula(model.data, scores, approximate=True, **options)
+        return find_formula(model.encoding.decode(model.data), scores, approximate=True, **options)
 
     def plot_network(
         self, rows: Any = None, *, output: str | int = 0, max_features: int = 6, max_units: int = 4
@@ -270,8 +303,48 @@ class Explainer:
         require("drawing", "matplotlib")
         from .plots import diagram, style
 
-        scene = self._scene(rows, output, max_features, max_units)
+        scene = self._scene(self._traced(rows, output), output, max_features, max_units)
         return diagram.draw_network(style.pyplot_figure(), scene)
+
+    def plot_effects(
+        self,
+        features: Iterable[str | int] | None = None,
+        *,
+        output: str | int = 0,
+        max_features: int = 9,
+    ) -> "Figure":
+        """Draws each feature's `effect`: a curve for numbers, and bars for categories.
+
+        Args:
+            features: the features to draw. The default is the most important ones.
+            output: the output that the effects are on.
+            max_features: how many to draw if `features` is not given.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.plot_effects().savefig("effects.png")
+        """
+        require("drawing", "matplotlib")
+        from .plots import effects, style
+
+        parts = self._effects(features, output, max_features)
+        return effects.draw_effects(style.pyplot_figure(), *parts)
+
+    def _effects(
+        self, features: Iterable[str | int] | None, output: str | int, most: int
+    ) -> tuple[list[Effect], list[float], int]:
+        """Returns the effects, their features' shares of the importance, and the feature count."""
+        importance = self.feature_importance()
+        if features is None:
+            features = importance.order[: checks.integer("max_features", most)]
+        named = [features] if isinstance(features, str | int) else features
+        if not (shown := [*map(self._columns.feature_index, named)]):
+            raise ValueError("features must name at least one feature")
+        effects = [self.effect(index, output=output) for index in shown]
+        return effects, importance.shares[shown].tolist(), len(importance.names)
 
     def plot_importance(self, max_bars: int = 15) -> "Figure":
         """Draws the importance of the features and of the units as bars.
@@ -344,19 +417,29 @@ class Explainer:
 
         if tradeoff is not None and not isinstance(tradeoff, Tradeoff):
             raise TypeError(f"tradeoff must come from tradeoff(); got {type(tradeoff).__name__}")
-        scene, units = self._scene(rows, output, 6, 4), self.unit_importance()
-        page = report.html_page(scene, units, self.counterfactuals, title, tradeoff)
+        traced = self._traced(rows, output)
+        summary = report.Columns(
+            self._columns, traced, self.feature_importance(), self._effects(None, output, 12)
+        )
+        scene = self._scene(traced, output, 6, 4)
+        page = report.html_page(summary, scene, self.unit_importance(), title, tradeoff)
         files.write_whole(path, printable(page).encode())
         return Path(path)
 
-    def _scene(self, rows: Any, output: str | int, max_features: int, max_units: int) -> "Scene":
+    def _traced(self, rows: Any, output: str | int) -> Array:
+        if rows is None:
+            return _typical_rows(self._columns, self._model.output_index(output))
+        traced = self._rows(rows)
+        if len(traced) > 2:
+            raise ValueError(f"at most 2 rows can be traced in a figure; got {len(traced)}")
+        return traced
+
+    def _scene(self, rows: Array, output: str | int, max_features: int, max_units: int) -> "Scene":
         from .plots.diagram import Scene
 
-        model, index = self._model, self._model.output_index(output)
-        rows = _typical_rows(model, index) if rows is None else model.rows(rows)
-        if len(rows) > 2:
-            raise ValueError(f"at most 2 rows can be traced in a figure; got {len(rows)}")
-        features, units = self.feature_importance(), self.unit_importance(index)
+        model, index = self._model.own, self._model.output_index(output)
+        rows, units = self._columns.own_rows(rows), self.unit_importance(index)
+        features = self.feature_importance() if model is self._columns else _importance(model)
         shown = [sorted(features.order[: checks.integer("max_features", max_features)])]
         max_units = checks.integer("max_units", max_units)
         for part in model.unit_slices:
@@ -374,9 +457,15 @@ class Explainer:
         )
 
 
+def _importance(model: ExplainedModel) -> Importance:
+    values = feature_effects(model.network, model.data_inputs, model.groups, softmax=model.softmax)
+    return Importance(model.feature_names, values)
+
+
 def _typical_rows(model: ExplainedModel, output: int) -> Array:
     """Returns the median row of the high scorers and of the rest, avoiding outliers if it can."""
-    usual = ((model.data >= model.low) & (model.data <= model.high)).all(1)
+    outside = (model.data < model.low) | (model.data > model.high)
+    usual = ~(outside & model.is_number(model.data)).any(1)
     rows = model.data[usual] if usual.sum() >= 2 else model.data
     scores = model.scores(rows)
     if model.classes is None:

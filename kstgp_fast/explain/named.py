@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._core.extras import require
 from ..edit.progress import Advance
 from .analysis.model import ExplainedModel
@@ -49,15 +51,24 @@ def name_curves(
     from .recovery.outcome import describe_curve
 
     # An outlier would decide the form alone, so it counts as the end of the usual range.
-    rows = model.data[:: -(-len(model.data) // _MOST_ROWS)].clip(model.low, model.high)
+    rows = model.data[:: -(-len(model.data) // _MOST_ROWS)]
+    is_number = model.is_number(rows)
+    rows = np.where(is_number, rows.clip(model.low, model.high), rows)
     inputs, names, found = model.layer_inputs(rows), model.level_names, NamedCurves()
     for depth, output, index in curves:
-        layer, x = model.network.layers[depth], inputs[depth][:, index : index + 1]
+        # Categories, missing values and codes lie on no curve.
+        kept = np.ones(len(rows), dtype=bool) if depth else is_number[:, index]
+        if not kept.any():
+            advance(1)
+            continue
+        layer, x = model.network.layers[depth], inputs[depth][kept.tolist(), index : index + 1]
         # A tied layer has one row of every tensor but control_y.
         own = [t[min(output, len(t) - 1), index][None, None] for t in layer.curve_parameters()]
         values = curve_values(layer, own, x).numpy().ravel()
         symbol = sympy.Symbol("u" if depth else names[0][index])
-        described = describe_curve(x.numpy().ravel() if depth else rows[:, index], values, symbol)
+        described = describe_curve(
+            x.numpy().ravel() if depth else rows[kept, index], values, symbol
+        )
         found.append(NamedCurve(depth, names[depth][index], names[depth + 1][output], *described))
         advance(1)
     return found

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core import checks
 from .._core.extras import require
-from .analysis.columns import Array, check_columns
+from .analysis.columns import Array
 from .analysis.text import Cells, text_table
 
 if TYPE_CHECKING:
@@ -82,7 +82,6 @@ def tradeoff(
     levels = sorted({checks.integer("repetitions", level, least=0) for level in repetitions})
     if not levels:
         raise ValueError("repetitions must hold at least one value")
-    check_columns(X)
     classifier = is_classifier(estimator)
     folds = list(check_cv(cv, y, classifier=classifier).split(X, y))  # The same for every R.
     runs = [

@@ -1,17 +1,20 @@
 """Writes every explanation as one HTML page, with no scripts and no outside files."""
 
 import io
+import itertools
 import warnings
-from collections.abc import Callable
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
+from .analysis import counterfactuals
 from .analysis.columns import Array
-from .analysis.counterfactuals import Counterfactuals
+from .analysis.counterfactuals import MARGIN, TRIES, Counterfactuals
+from .analysis.effects import Effect
 from .analysis.importance import Importance
 from .analysis.model import ExplainedModel
 from .analysis.symbolic import closed_form
@@ -19,9 +22,8 @@ from .analysis.text import Cells, number
 from .named import name_curves
 from .plots import charts, diagram
 from .plots.diagram import Scene
+from .plots.effects import draw_effects
 from .repetitions import Tradeoff
-
-Search = Callable[..., Counterfactuals]  # Explainer.counterfactuals
 
 _MAX_BARS = 15
 _MAX_OPEN_ROWS = 14
@@ -47,35 +49,53 @@ pre { font-size: 12px; background: #f6f8fa; padding: 1em; white-space: pre-wrap;
 """
 
 
+class Columns(NamedTuple):
+    """Holds what the report says in the user's columns. A Scene is in the estimator's own."""
+
+    model: ExplainedModel
+    traced: Array
+    importance: Importance
+    effects: tuple[list[Effect], list[float], int]  # the arguments of draw_effects
+
+
 def html_page(
-    scene: Scene, units: Importance, search: Search, title: str, tradeoff: Tradeoff | None
+    columns: Columns, scene: Scene, units: Importance, title: str, tradeoff: Tradeoff | None
 ) -> str:
     model = scene.model
-    network, classifier = model.network, model.classes is not None
-    curves = sum(layer.in_features * layer.out_features for layer in network.layers)
-    features = scene.features
+    classifier, sizes = model.classes is not None, map(len, model.level_names)
+    curves = sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
+    features = columns.importance
     tables = [_table(features.cells(), "features"), _table(units.cells(), "units")]
     parts = [
         f"<h1>{escape(title)}</h1>",
-        _paragraph(_summary(model, curves)),
+        "<h2>Importance</h2>",
+        _paragraph(
+            f"Measured on {len(model.data):,} rows. A feature's importance is the mean absolute "
+            "change of the score when its curves are held at their means. A unit's is the range of "
+            "that change over the data, which in the last hidden layer is the range of its outer "
+            "curve."
+        ),
+        _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
+        _side_by_side(*tables[: 2 if units.names else 1]),
+        "<h2>Effects</h2>",
+        _paragraph(
+            "How the score changes when one feature is set to each of its values, with the "
+            "feature's share of the importance in the corner. The band is the spread over the "
+            "rows: it is wide where the effect depends on other features, and it is not an "
+            "uncertainty."
+        ),
+        _figure(draw_effects(Figure(), *columns.effects), "Effects"),
         "<h2>The network</h2>",
+        _paragraph(_summary(model, curves)),
         _figure(diagram.draw_network(Figure(), scene), "The network's curves"),
         _paragraph(
             "The curves of a row share a vertical scale, and so do those of the last layer. The "
             "band shows the distance from a curve's control points; it is not the uncertainty of "
             "a prediction. Control points outside a panel are not drawn."
         ),
-        "<h2>Importance</h2>",
-        _paragraph(
-            "A feature's effect is the mean absolute change of the score when its curves are held "
-            "at their means. A unit's is the range of that change over the data, which in the last "
-            "hidden layer is the range of its outer curve."
-        ),
-        _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
-        _side_by_side(*tables[: 2 if units.names else 1]),
         *_named_curves(scene),
         *_traces(scene),
-        *_counterfactuals(search, scene),
+        *_counterfactuals(columns.model, columns.traced, scene),
     ]
     if model.history is not None:
         figure = charts.draw_learning(Figure(), model.history, classifier)
@@ -95,14 +115,14 @@ def html_page(
 
 
 def _summary(model: ExplainedModel, curves: int) -> str:
-    widths, rows = model.network.widths, f"explained on {len(model.data):,} rows"
+    widths = [*map(len, model.level_names)]
     if len(widths) != 3:
         return (
-            f"A network of {curves} curves, with the widths {widths}, {rows}. Each layer passes "
+            f"A network of {curves} curves, with the widths {widths}. Each layer passes "
             "every input through a curve for each of its outputs, and adds the results."
         )
     return (
-        f"A network of {curves} curves, with R = {widths[1] - 1}, {rows}. Each unit passes every "
+        f"A network of {curves} curves, with R = {widths[1] - 1}. Each unit passes every "
         "feature through an inner curve, adds the results and passes that sum through an outer "
         "curve. The outer curves add up to the score, with any bias."
     )
@@ -138,24 +158,23 @@ def _traces(scene: Scene) -> list[str]:
     return parts
 
 
-def _counterfactuals(search: Search, scene: Scene) -> list[str]:
-    model, output = scene.model, scene.output
-    rows = np.array([trace.row for trace in scene.traces])
-    scores = model.scores(rows)
+@torch.inference_mode(False)
+def _counterfactuals(model: ExplainedModel, rows: Array, scene: Scene) -> list[str]:
+    scores, output = model.scores(rows), scene.output
     if model.classes is None:
         median = np.median(model.scores(model.data)[:, output])
-        found = search(rows, score=median, output=output)
-        goals = [f"the median score, {number(median, scene.resolution)}"] * len(rows)
+        goal = counterfactuals.score_goal(model, rows, median, output)
+        aims = [f"the median score, {number(median, scene.resolution)}"] * len(rows)
     else:
         rivals = scores.argsort(1)[:, -2] if model.softmax else 1 - model.class_indices(scores)
-        found = search(rows, model.classes[rivals])
-        goals = [f"class {label}" for label in model.classes[rivals]]
-    blocks = []
-    for index, (letter, goal) in enumerate(zip("AB", goals, strict=False)):
+        goal = counterfactuals.class_goal(model, model.classes[rivals], len(rows), MARGIN)
+        aims = [f"class {label}" for label in model.classes[rivals]]
+    found, blocks = counterfactuals.find(model, rows, goal, {}, (), TRIES), []
+    for index, (letter, aim) in enumerate(zip("AB", aims, strict=False)):
         content = _paragraph(f"{found.describe(index).capitalize()}.")
         if found.distance[index] > 0:
-            content = _changes(model, found.original[index], found.rows[index])
-        blocks.append(f"<h3>Row {letter} to {escape(goal)}</h3>{content}")
+            content = _changes(model, found, index)
+        blocks.append(f"<h3>Row {letter} to {escape(aim)}</h3>{content}")
     return [
         "<h2>Reverse analysis</h2>",
         _paragraph(
@@ -166,17 +185,13 @@ def _counterfactuals(search: Search, scene: Scene) -> list[str]:
     ]
 
 
-def _changes(model: ExplainedModel, old: Array, new: Array) -> str:
-    change = new - old
-    changed = np.flatnonzero(change)
-    sizes = abs(change[changed]) / model.ranges[changed]
-    shown = changed[np.argsort(-sizes)][:_MAX_CHANGES]
+def _changes(model: ExplainedModel, found: Counterfactuals, row: int) -> str:
+    change, changed = found.change[row], found.texts(row)
+    sizes = abs(change) / model.ranges
+    sizes[list(found.categorical)] = 1
+    shown = sorted(changed, key=lambda index: -sizes[index])[:_MAX_CHANGES]
     lines = [
-        [
-            model.feature_names[i],
-            *(number(value, change[i]) for value in (old[i], new[i])),
-            f"{change[i]:+.3g}",
-        ]
+        [model.feature_names[i], *changed[i], "" if i in found.categorical else f"{change[i]:+.3g}"]
         for i in shown
     ]
     table = _table([["", "from", "to", "change"], *lines], "changes")

@@ -1,7 +1,6 @@
 """The classifier and the regressor share these settings, input checks and steps of a fit."""
 
 import math
-import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -11,24 +10,25 @@ import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.model_selection import train_test_split
-from sklearn.utils import check_array, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from .._core import checks
-from .._core.curves import MAX_POINTS
-from ..explain.analysis.columns import Array, check_columns, column_names
+from .._core.curves import KERNELS, MAX_POINTS
+from ..explain.analysis.columns import Array, cell_array, dense, labelled_columns
 from ..explain.analysis.importance import feature_effects, shares
-from ..explain.analysis.scaling import Scaling
-from ..nn.network import KSTNetwork
-from .training import Rows, Settings, Task, train
+from .columns import fit_encoding, monotonic_signs, warn
+from .fitting import Sample, fit_network
+from .rows import Task
+from .scales import LIMIT, fit_scalings
+from .settings import Settings
 
 _IMPORTANCE_ROWS = 2000
-# Layers draw from torch's global generator, which fits in several threads would share.
-_GLOBAL_GENERATOR = threading.Lock()
+_CHUNK_ELEMENTS = 1 << 22
 
 
 class Table(NamedTuple):
-    """Holds rows in the user's units, with their targets as numbers."""
+    """Holds encoded rows, with their targets as numbers."""
 
     features: Array
     targets: NDArray[Any]
@@ -39,7 +39,8 @@ class Table(NamedTuple):
 
     def merged(self) -> "Table":
         """Sorts the rows and merges equal ones, so that order is irrelevant and weights count."""
-        cells = np.column_stack([self.features, self.targets])
+        # NaN would differ from itself, and infinity was refused.
+        cells = np.nan_to_num(np.column_stack([self.features, self.targets]), nan=np.inf)
         _, first, group = np.unique(cells, axis=0, return_index=True, return_inverse=True)
         weights = np.bincount(group.ravel(), self.weights).astype(np.float64)
         return self.take(first)._replace(weights=weights)
@@ -62,10 +63,17 @@ class KSTGPEstimator(BaseEstimator, ABC):
     early_stopping: bool = False
     validation_fraction: float = 0.1
     n_iter_no_change: int = 20
+    categorical_features: Any = "from_dtype"
+    monotonic_cst: Any = None
     network: str = "default"
     device: torch.device | str = "cpu"
     verbose: bool = False
     random_state: Any = None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.categorical = tags.input_tags.sparse = True
+        return tags
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
@@ -73,7 +81,8 @@ class KSTGPEstimator(BaseEstimator, ABC):
         """Trains a new network. If that fails, an earlier fit stays as it was.
 
         Args:
-            X: an array or DataFrame of numbers, ``(rows, features)``.
+            X: an array, DataFrame or sparse matrix, ``(rows, features)``. It may hold text and
+                missing values.
             y: the labels or targets.
             sample_weight: a weight for each row. A weight of k equals k copies of the row.
             X_val, y_val: rows that are measured after every epoch, into `history_`. They change the
@@ -103,29 +112,43 @@ class KSTGPEstimator(BaseEstimator, ABC):
         if (device := checks.usable_device(self.device)).type == "meta":
             raise ValueError("device 'meta' cannot be used here: it holds no values")
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        table = self._table(X, y, sample_weight, reset=True)
-        held_out = None if X_val is None else self._table(X_val, y_val, None, reset=False)
-        if self.early_stopping and held_out is None:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        X = self._checked_table(X, reset=True)
+        signs = monotonic_signs(X, self.monotonic_cst)
+        encoding = fit_encoding(X, self.categorical_features, signs)
+        table = self._table(encoding.encode(X), y, sample_weight, reset=True)
+        held_out = None
+        if X_val is not None:
+            features = encoding.encode(self._checked_table(X_val, reset=False))
+            held_out = self._table(features, y_val, None, reset=False)
+        elif self.early_stopping:
             table, held_out = self._split(table, seed)
         table = table.merged()
-        settings = self._settings(table)
+        settings = self._settings(table, device)
+        self._prepare_targets(table)
 
-        self.scaling_ = Scaling.fit(table.features)
-        outputs = self._prepare_targets(table)
-        rows = self._rows(table, device)
-        validation = None if held_out is None else self._rows(held_out, device)
-        generator = torch.Generator().manual_seed(seed)
-        network, self.history_, self.best_epoch_ = train(
-            lambda attempt: self._new_network(outputs, seed + attempt).to(device),
+        counts = table.weights / table.weights.sum() * settings.evidence
+        labels = [label for _, label in labelled_columns(X)]
+        scalings = fit_scalings(table.features, counts, encoding, signs, labels)
+        if settings.paper and signs.any():
+            raise ValueError("monotonic_cst needs network='default': the paper's curves fall to 0")
+        if settings.points == 1 and scalings[0].indicators:
+            raise ValueError("num_points must be at least 2 for categories and missing values")
+        fitted = fit_network(
             self._task,
-            rows,
-            validation,
+            self._sample(table),
+            None if held_out is None else self._sample(held_out),
+            scalings,
+            signs,
             settings,
-            generator,
+            torch.Generator().manual_seed(seed),
         )
+        self.network_, self.scaling_, self.history_, self.best_epoch_ = fitted[:4]
         self.n_iter_ = len(self.history_["train_loss"])
-        # In float64 a row's prediction does not depend on the rows beside it.
-        self.network_ = network.cpu().double().eval()  # In this order: MPS has no float64.
+        self.validation_losses_ = fitted.validation_losses
         self._finish()
         self.feature_importances_ = self._importances(table, seed)
 
@@ -133,8 +156,8 @@ class KSTGPEstimator(BaseEstimator, ABC):
     def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]: ...
 
     @abstractmethod
-    def _prepare_targets(self, table: Table) -> int:
-        """Learns what `_target_tensor` needs, and returns the network's number of outputs."""
+    def _prepare_targets(self, table: Table) -> None:
+        """Learns what `_target_tensor` needs."""
 
     @abstractmethod
     def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor: ...
@@ -142,12 +165,22 @@ class KSTGPEstimator(BaseEstimator, ABC):
     def _finish(self) -> None:
         return
 
-    def _table(self, X: Any, y: Any, sample_weight: Any, *, reset: bool) -> Table:
-        check_columns(X)
+    def _checked_table(self, X: Any, *, reset: bool) -> Any:
+        """Returns a DataFrame or a two-dimensional array, after scikit-learn's checks of it."""
+        table = dense(X)
+        if not hasattr(table, "iloc") or table.ndim != 2 or 0 in table.shape:
+            table = check_array(
+                cell_array(table), dtype=None, ensure_all_finite=False, estimator=self
+            )
+        named = X if hasattr(X, "columns") else table
+        validate_data(self, named, reset=reset, skip_check_array=True)
+        return table
+
+    def _table(self, features: Array, y: Any, sample_weight: Any, *, reset: bool) -> Table:
         _check_targets_present(y)
-        features, y = validate_data(
-            self, X, y, reset=reset, dtype=np.float64, multi_output=not is_classifier(self)
-        )
+        y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self)
+        y = column_or_1d(y, warn=True) if is_classifier(self) else y
+        check_consistent_length(features, y)
         weights = _checked_weights(sample_weight, len(features))
         return Table(features, self._numeric_targets(y, reset=reset), weights).take(weights > 0)
 
@@ -166,67 +199,65 @@ class KSTGPEstimator(BaseEstimator, ABC):
             raise ValueError(f"early_stopping cannot hold out validation rows: {error}") from None
         return table.take(kept), table.take(held_out)
 
-    def _settings(self, table: Table) -> Settings:
+    def _settings(self, table: Table, device: torch.device) -> Settings:
         rows = len(table.features)
         evidence = max(rows, float(table.weights.sum()))  # Weights may sum to less than rows.
         batch_size = _integer_or_auto("batch_size", self.batch_size, 1)
         patience = checks.integer("n_iter_no_change", self.n_iter_no_change)
         if checks.real("learning_rate", self.learning_rate) <= 0:
             raise ValueError(f"learning_rate must be positive; got {self.learning_rate}")
+        repetitions = _integer_or_auto("repetitions", self.repetitions, 0)
+        checks.option("network", self.network, ("default", "paper"))
+        checks.option("kernel", self.kernel, KERNELS)
         return Settings(
+            units=None if repetitions is None else repetitions + 1,
+            points=checks.integer("num_points", self.num_points, 1, MAX_POINTS),
+            kernel=self.kernel,
+            paper=self.network == "paper",
             epochs=checks.integer("epochs", self.epochs),
             batch_size=batch_size or min(max(math.ceil(rows / 10), 16), 2048),
             learning_rate=float(self.learning_rate),
-            # The paper has one rate for both coordinates.
-            position_lr_scale=1.0 if self.network == "paper" else 0.1,
             sparsity=checks.real("sparsity", self.sparsity, least=0),
-            smoothness=checks.real("smoothness", self.smoothness, least=0) / evidence,
-            weight_decay=checks.real("weight_decay", self.weight_decay, least=0) / evidence,
+            smoothness=checks.real("smoothness", self.smoothness, least=0),
+            weight_decay=checks.real("weight_decay", self.weight_decay, least=0),
             patience=patience if self.early_stopping else None,
             progress=bool(self.verbose),
+            device=device,
+            evidence=evidence,
         )
 
-    def _new_network(self, outputs: int, seed: int) -> KSTNetwork:
-        checks.option("network", self.network, ("default", "paper"))
-        points = checks.integer("num_points", self.num_points, 1, MAX_POINTS)
-        repetitions = _integer_or_auto("repetitions", self.repetitions, 0)
-        build = KSTNetwork.paper if self.network == "paper" else KSTNetwork
-        with _GLOBAL_GENERATOR, torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return build(
-                self.n_features_in_,
-                outputs,
-                repetitions=2 * outputs + 1 if repetitions is None else repetitions,
-                num_points=points,
-                kernel=self.kernel,
-                device="cpu",
-                dtype=torch.float32,
-            )
-
-    def _rows(self, table: Table, device: torch.device) -> Rows:
-        inputs = torch.from_numpy(self.scaling_.apply(table.features)).float().contiguous()
-        weights = torch.from_numpy(table.weights / table.weights.mean()).float()
-        return Rows(*(t.to(device) for t in (inputs, self._target_tensor(table.targets), weights)))
+    def _sample(self, table: Table) -> Sample:
+        return Sample(table.features, self._target_tensor(table.targets), table.weights)
 
     def _importances(self, table: Table, seed: int) -> Array:
         if len(table.features) > _IMPORTANCE_ROWS:
             chances = table.weights / table.weights.sum()
             picks = np.random.default_rng(seed).choice(len(chances), _IMPORTANCE_ROWS, p=chances)
             table = table.take(picks)._replace(weights=np.ones(_IMPORTANCE_ROWS))
-        inputs = torch.from_numpy(self.scaling_.apply(table.features))
+        inputs = torch.from_numpy(self.scaling_.inputs(table.features))
         softmax = is_classifier(self) and self.network_.out_features > 1
-        weights = torch.from_numpy(table.weights)
-        return shares(feature_effects(self.network_, inputs, weights, softmax=softmax))
+        weights, groups = torch.from_numpy(table.weights), self.scaling_.groups
+        return shares(feature_effects(self.network_, inputs, groups, weights, softmax=softmax))
 
     def _outputs(self, X: Any) -> torch.Tensor:
         check_is_fitted(self)
+        table, scaling = self._checked_table(X, reset=False), self.scaling_
         names = list(getattr(self, "feature_names_in_", ()))
-        if not names or column_names(X) in (None, names):  # Wrong names are reported first.
-            check_columns(X, names)
-        features = validate_data(self, X, reset=False, dtype=np.float64)
+        rows = scaling.encoding.encode(table, names)
+        far = (abs(scaling.unclipped(rows)) > np.maximum(scaling.limit, LIMIT)) & (
+            scaling.limit > 0
+        )
+        if far.any():
+            column = far.any(0).argmax()
+            warn(
+                f"{labelled_columns(table, names)[column][1]} has values far outside the training "
+                f"data, such as {rows[far[:, column].argmax(), column]:g}. They were clipped, so "
+                "the prediction does not follow them"
+            )
+        # Indicators can make the inputs far wider than the table.
+        pieces = np.array_split(rows, math.ceil(len(rows) * scaling.input_count / _CHUNK_ELEMENTS))
         with torch.no_grad():
-            outputs: torch.Tensor = self.network_(torch.from_numpy(self.scaling_.apply(features)))
-        return outputs
+            return torch.cat([self.network_(torch.from_numpy(scaling.inputs(p))) for p in pieces])
 
 
 def _integer_or_auto(name: str, value: object, least: int) -> int | None:

@@ -13,22 +13,26 @@ from sklearn.utils.multiclass import check_classification_targets
 from ..explain.analysis.columns import Array
 from ..explain.analysis.neurons import layer_bias
 from .base import KSTGPEstimator, Table
-from .training import CLASSIFICATION, REGRESSION
+from .rows import CLASSIFICATION, REGRESSION
 
 _SHARED_DOC = """{summary}
 
     Args:
-        repetitions: the paper's R, for R + 1 units. ``"auto"`` is twice the outputs, plus 1.
+        repetitions: the paper's R, for R + 1 units. ``"auto"`` leaves it to validation.
         num_points: the number of control points of each curve.
-        kernel: ``"fitted"`` or ``"cauchy"``, as in GPLinear.
+        kernel: ``"fitted"`` or ``"cauchy"``, the kind of the layers in `network_`.
         epochs, batch_size, learning_rate: the settings of Adam, whose rate has cosine decay.
         sparsity: the weight of the inner curves' summed standard deviation, which flattens the
             curves of useless features.
         smoothness, weight_decay: the penalties on bent and on large curves. They fade with more
-            rows, and with less noise in the targets.
+            rows, and cross-validation chooses a factor for them.
         early_stopping, validation_fraction, n_iter_no_change: with `early_stopping`, the fit holds
             out that fraction of the rows, stops after that many epochs without a lower loss on
             them, and keeps the best epoch's network.
+        categorical_features: ``"from_dtype"`` takes the columns of text, booleans or pandas'
+            category dtype. A list of names, positions or booleans takes those, and None takes none.
+        monotonic_cst: 1 if the score must never fall as a feature rises, -1 if it must never rise,
+            and 0 otherwise. Give one for each feature, or a dict by name.
         network: ``"default"`` for KSTNetwork, or ``"paper"`` for KSTNetwork.paper.
         device: where training runs. The fitted network is on the CPU.
         verbose: whether to show a progress bar.
@@ -38,6 +42,7 @@ _SHARED_DOC = """{summary}
         network_: the KSTNetwork, in float64. Its inputs are ``scaling_.apply(X)``.
         feature_importances_: each feature's share of the effect on the score.
         history_: each epoch's loss and score, on the training and any validation rows.
+        validation_losses_: the cross-validated losses of a constant, a linear fit and a network.
         n_iter_, best_epoch_: the number of epochs run, and the one whose network was kept.
 
     Example:
@@ -144,13 +149,15 @@ class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
             raise ValueError(f"y_val has the label {y[unknown].tolist()[0]!r}, which y does not")
         return np.searchsorted(self.classes_, y)
 
-    def _prepare_targets(self, table: Table) -> int:
+    def _prepare_targets(self, table: Table) -> None:
         if len(np.unique(table.targets)) < 2:
             raise ValueError("y needs at least 2 classes with some weight; got 1 class")
-        return 1 if len(self.classes_) == 2 else len(self.classes_)
+        if len(self.classes_) > 2 and self.monotonic_cst is not None:
+            raise ValueError(f"monotonic_cst needs 2 classes; got {len(self.classes_)}")
 
     def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(targets).long()
+        chosen = torch.nn.functional.one_hot(torch.from_numpy(targets).long(), len(self.classes_))
+        return chosen[:, 1:] if len(self.classes_) == 2 else chosen
 
 
 class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
@@ -189,13 +196,12 @@ class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
             raise ValueError(f"y_val must have y's number of columns; got shape {y.shape}")
         return y.reshape(len(y), -1)
 
-    def _prepare_targets(self, table: Table) -> int:
+    def _prepare_targets(self, table: Table) -> None:
         size = np.maximum(abs(table.targets).max(0), np.finfo(float).tiny)  # Squares can overflow.
         targets = table.targets / size
         mean = np.average(targets, 0, table.weights)
         self._target_mean = size * mean
         self._target_sd = size * np.sqrt(np.average((targets - mean) ** 2, 0, table.weights))
-        return len(mean)
 
     def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor:
         scale = np.where(self._target_sd > 0, self._target_sd, 1)

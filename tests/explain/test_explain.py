@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import sympy
 import torch
+from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 
 import kstgp_fast as kg
@@ -237,6 +238,7 @@ def test_the_formula_is_the_network(network):
     np.testing.assert_allclose(formula.evaluate(data), want, rtol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
 def test_the_formula_takes_the_users_units(regressor):
     formula, data = Explainer(regressor, TABLE).formula(), TABLE[:5].copy()
     data.iloc[0, 0] = 1e9
@@ -282,13 +284,14 @@ def test_the_tradeoff_shows_what_one_unit_cannot_do():
     ("call", "message"),
     [
         (lambda e, m: Explainer(KSTGPClassifier(), TABLE), "not fitted"),
-        (lambda e, m: Explainer(make_pipeline(m), TABLE), "its last step"),
+        (lambda e, m: Explainer(make_pipeline(PCA()), TABLE), "a Pipeline that ends in one"),
         (lambda e, m: Explainer(m, TABLE[:0]), r"rows of 4 features; got shape \(0, 4\)"),
         (lambda e, m: Explainer(m, rows()), r"rows of 4 features; got shape \(40, 3\)"),
         (lambda e, m: Explainer(m, TABLE.drop(columns="z_1")), "one column named 'z_1'; got 0"),
         (lambda e, m: Explainer(m, TABLE, feature_names=list("aabc")), "'a' more than once"),
         (lambda e, m: Explainer(m, TABLE, classes=[0, 1]), "needs 3 classes"),
-        (lambda e, m: e.trace([1, np.nan, 3, 4]), "column 'lambda' has missing values"),
+        (lambda e, m: e.trace([1, "x", 3, 4]), "column 'lambda' is not numeric"),
+        (lambda e, m: Explainer(bumpy(2), [[0, np.nan]]), "column 'x1' has missing values"),
         (lambda e, m: e.trace(TABLE), "takes one row"),
         (lambda e, m: e.unit_importance("x"), "no output named 'x'"),
         (lambda e, m: e.counterfactuals(TABLE), "either target_class or score"),

@@ -65,6 +65,7 @@ def assert_readable(figure):
 def test_no_text_overlaps_or_is_clipped(awkward):
     assert NAMES[0] in assert_readable(awkward.plot_network())
     assert NAMES[0] in assert_readable(awkward.plot_importance())
+    assert NAMES[0] in assert_readable(awkward.plot_effects())
     assert "held-out rows" in assert_readable(awkward.plot_learning())
     assert "R = 1\n14 curves" in assert_readable(TRADEOFF.plot())
 
@@ -112,10 +113,11 @@ class Page(HTMLParser):
 def test_the_report_is_self_contained_and_names_stay_text(awkward, tmp_path):
     path = awkward.report(tmp_path / "report.html", title="<i>é</i>", tradeoff=TRADEOFF)
     page = Page(path)
-    assert page.tags.count("svg") == 4
+    assert page.tags.count("svg") == 5
     assert not {"script", "link", "b", "i"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
     assert {*NAMES, "<i>é</i>", "Reverse analysis"} <= set(page.texts)
+    assert sorted(order := ["Importance", "Effects", "The network"], key=page.texts.index) == order
     assert pyplot.get_fignums() == []
     latex = html.unescape(re.search(r"(?s)<pre>(.*)</pre>", path.read_text(encoding="utf-8"))[1])
     assert r"\text{\$\textbackslash{}bad\{\$ 5\%\_\textasciicircum{}\textasciitilde{}}" in latex

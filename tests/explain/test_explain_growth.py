@@ -24,13 +24,13 @@ def counted(monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("columns", [10, 100])
-def test_importance_solves_each_curve_twice_at_any_width(columns, monkeypatch):
+def test_importance_solves_each_curve_once_at_any_width(columns, monkeypatch):
     explainer = Explainer(*wide(columns))
     monkeypatch.setattr(neurons, "_CHUNK_ELEMENTS", 200)
     solves = counted(monkeypatch, functional, "gp_activation")
     totals = counted(monkeypatch, importance, "shares")
     assert len(explainer.feature_importance().ranking()) == columns
-    assert sum(len(control_y) for _, _, control_y, *_ in solves) == 2 * (2 * columns)
+    assert sum(len(control_y) for _, _, control_y, *_ in solves) == 2 * columns
     assert len(totals) == 1
 
 

@@ -77,6 +77,9 @@ def test_estimators_explainers_and_their_results():
     rows = want["rows"].numpy()
     got = [stored["classifier"].predict_proba(rows), stored["regressor"].predict(rows)]
     assert_all_close([*map(torch.tensor, got)], [want["probabilities"], want["predictions"]], 1e-9)
+    with pytest.raises(ValueError, match="column 0 has missing values"):
+        stored["regressor"].predict(rows * float("nan"))
+    assert stored["explainer"].effect(0).mean.any()
     assert str(stored["explainer"].feature_importance()) == want["importance"]
     assert stored["explainer"].counterfactuals(rows[0], "high")
     assert [type(result).__name__ for result in stored["results"]] == want["results"]

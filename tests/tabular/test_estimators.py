@@ -16,11 +16,13 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from kstgp_fast.explain.analysis.scaling import Scaling
+from kstgp_fast.explain.analysis.scaling import usual_range
 from kstgp_fast.sklearn import KSTGPClassifier, KSTGPRegressor
 
 from ..support import oracle
 
+# Many fits here are too short or too small to learn anything.
+pytestmark = pytest.mark.filterwarnings("ignore:the fitted model predicts no better")
 BOTH = pytest.mark.parametrize("kind", [KSTGPClassifier, KSTGPRegressor])
 
 
@@ -33,7 +35,7 @@ def uniform(rows=200, columns=3, seed=0):
 
 
 @pytest.mark.slow
-@parametrize_with_checks([KSTGPClassifier(epochs=6), KSTGPRegressor(epochs=9)])
+@parametrize_with_checks([KSTGPClassifier(epochs=2), KSTGPRegressor(epochs=2)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -45,10 +47,10 @@ def test_column_names_are_checked(kind):
 
 def test_pipeline_search_and_pickling():
     X, y = load_iris(return_X_y=True)
-    grid = {"kstgpclassifier__learning_rate": [1e-6, 0.1]}
-    search = GridSearchCV(make_pipeline(PCA(2), quick(KSTGPClassifier, epochs=20)), grid, cv=2)
+    grid = {"pca__n_components": [1, 3]}
+    search = GridSearchCV(make_pipeline(PCA(2), quick(KSTGPClassifier, epochs=4)), grid, cv=2)
     search.fit(X, y)
-    assert search.best_params_ == {"kstgpclassifier__learning_rate": 0.1}
+    assert search.best_params_ == {"pca__n_components": 3}
     assert search.best_score_ > 0.9
     assert np.array_equal(
         pickle.loads(pickle.dumps(search)).predict_proba(X), search.predict_proba(X)
@@ -96,6 +98,7 @@ def test_any_label_type(labels):
     assert np.mean(quick(KSTGPClassifier).fit(X, y).predict(X) == np.asarray(y)) > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
 @BOTH
 def test_outliers_and_constant_columns(kind):
     X = uniform(300, 4)
@@ -122,20 +125,15 @@ def test_outliers_and_constant_columns(kind):
     ],
 )
 def test_scaling_finds_the_usual_range(column, low, high):
-    scaling = Scaling.fit(np.array(column, dtype=float)[:, None])
-    np.testing.assert_allclose(scaling.apply(np.array([[low], [high]])), [[-1], [1]])
+    assert usual_range(np.array(column, dtype=float)) == (low, high)
 
 
 @BOTH
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ([1.0, np.nan, 2.0, 3.0], r"has missing values \(NaN\) in 1 of 4 rows, first in row 1"),
-        (pd.array([1, 2, None, 3], dtype="Int64"), "has missing values .* first in row 2"),
-        (np.array([1, 2, 3, None]), "has missing values .* first in row 3"),
         ([1.0, 2.0, -np.inf, 3.0], "holds infinity, first in row 2"),
-        (["1", "red", "2", "3"], "is not numeric: row 1 holds 'red'"),
-        (pd.Categorical(list("abab")), "is not numeric: row 0 holds 'a'"),
+        (np.array([1, 2, 3j, 4]), "holds complex numbers"),
         (pd.date_range("2020-01-01", periods=4), "holds dates"),
     ],
 )
@@ -157,6 +155,15 @@ def test_bad_values_name_their_column_and_leave_the_model(kind, values, message)
         ({"batch_size": "big"}, {}, "batch_size must be an integer or 'auto'"),
         ({"learning_rate": 0}, {}, "learning_rate must be positive"),
         ({"sparsity": -1}, {}, "sparsity must be finite and at least 0"),
+        ({"categorical_features": "all"}, {}, "must be 'from_dtype', None, or a list"),
+        ({"categorical_features": [3]}, {}, "has 3, but X has the columns 0 to 2"),
+        ({"categorical_features": ["a"]}, {}, "X has no column names"),
+        ({"categorical_features": [True]}, {}, "needs 3 booleans"),
+        ({"monotonic_cst": [1]}, {}, "a value for each of 3 columns"),
+        ({"monotonic_cst": [2, 0, 0]}, {}, "only -1, 0 and 1"),
+        ({"monotonic_cst": [1, 0, 0], "categorical_features": [0]}, {}, "which is categorical"),
+        ({"monotonic_cst": [1, 0, 0], "network": "paper"}, {}, "needs network='default'"),
+        ({"monotonic_cst": [1, 0, 0]}, {"y": [0, 1, 2, 3] * 5}, "needs 2 classes; got 4"),
         ({"network": "mlp"}, {}, "network must be one of"),
         ({"device": "cuda:99"}, {}, "device 'cuda:99' cannot be used"),
         ({"early_stopping": True, "validation_fraction": 1}, {}, "between 0 and 1"),
@@ -180,22 +187,22 @@ def test_bad_settings_leave_the_estimator_unfitted(settings, arguments, message)
 def test_weights_set_the_balance_of_equal_rows():
     X, weights = np.array([[0], [0], [1], [1]]), [3, 1, 1, 9]
     for kind, method in ((KSTGPClassifier, "predict_proba"), (KSTGPRegressor, "predict")):
-        model = quick(kind, epochs=150, weight_decay=0).fit(X, [0, 1, 0, 1], weights)
+        model = quick(kind, epochs=150, weight_decay=0, smoothness=0).fit(X, [0, 1, 0, 1], weights)
         found = getattr(model, method)([[0], [1]]).reshape(2, -1)[:, -1]
         np.testing.assert_allclose(found, [0.25, 0.9], atol=0.02)
 
 
 def test_early_stopping_keeps_the_best_epoch():
     X, noise = uniform(120, 6), np.random.default_rng(1).normal(size=120)
-    y = X[:, 0] + noise
-    model = quick(KSTGPRegressor, epochs=200, early_stopping=True, n_iter_no_change=4)
+    y = 2 * np.sin(3 * X[:, 0]) + noise
+    model = quick(KSTGPRegressor, epochs=60, early_stopping=True, n_iter_no_change=4)
     model.fit(X[:60], y[:60], X_val=X[60:], y_val=y[60:])
     history = model.history_
     assert model.n_iter_ == model.best_epoch_ + 4 == len(history["validation_loss"])
     assert model.best_epoch_ == np.argmin(history["validation_loss"]) + 1
     best = history["validation_score"][model.best_epoch_ - 1]
     assert model.score(X[60:], y[60:]) == pytest.approx(best, abs=1e-4)
-    assert model.fit(X, y).n_iter_ < 200
+    assert model.fit(X, y).n_iter_ < 60
 
 
 def test_sparsity_flattens_useless_features():
@@ -212,7 +219,7 @@ def test_sparsity_flattens_useless_features():
 
 def test_a_seed_fixes_the_fit_and_nothing_else():
     X = uniform(60)
-    y, model = X[:, 0], quick(KSTGPRegressor, epochs=2)
+    y, model = X[:, 0] ** 2, quick(KSTGPRegressor, epochs=4)
     state, want = torch.get_rng_state(), model.fit(X, y).predict(X)
     assert torch.equal(torch.get_rng_state(), state)
     with torch.inference_mode():

@@ -12,14 +12,18 @@ from torch import Tensor
 from ..._core import checks
 from .columns import Array
 from .model import ExplainedModel
+from .scaling import same
 from .search import shortest_steps
 from .text import number, printable
 
 Bounds = Mapping[Any, tuple[float | None, float | None]]
-# It takes the scores (rows, tries, outputs) of a slice of the rows, and returns how far each is
-# past its goal.
-Goal = Callable[[Tensor, slice], Tensor]
+Indices = NDArray[np.intp]
+# It takes scores (rows, tries, outputs) with the positions of their rows, and returns how far each
+# is past its goal.
+Goal = Callable[[Tensor, Indices], Tensor]
+MARGIN, TRIES = 0.01, 24
 _CHUNK_ELEMENTS = 1 << 16
+_BEAM = 3  # how many of the most promising changes of categories are followed up
 
 
 @dataclass(frozen=True)
@@ -27,25 +31,44 @@ class Counterfactuals:
     """The changed rows. Where `found` is False, `rows`, `scores` and `distance` are NaN."""
 
     feature_names: list[str]
-    original: Array  # (rows, features)
-    rows: Array  # (rows, features)
+    original: NDArray[Any]  # (rows, features), of objects if a feature is categorical
+    rows: NDArray[Any]  # likewise
     scores: Array  # (rows, outputs), of the changed rows
     distance: Array  # (rows,): the length of the change, each feature's in shares of its range
     found: NDArray[np.bool_]
+    categorical: tuple[int, ...] = ()  # the positions of such features
+
+    @property
+    def changed(self) -> NDArray[np.bool_]:
+        """Marks the cells that differ from the original's. A missing value never changes."""
+        present = self.original == self.original
+        return (self.rows != self.original) & present & self.found[:, None]
 
     @property
     def change(self) -> Array:
-        return self.rows - self.original
+        """The new numbers less the old. A categorical feature has 1 if it changed, or else 0."""
+        change = np.where(self.found[:, None], self.changed, np.nan)
+        moved = self.changed & ~np.isin(np.arange(change.shape[1]), self.categorical)
+        change[moved] = self.rows[moved] - self.original[moved]
+        return change
+
+    def texts(self, index: int) -> dict[int, tuple[str, str]]:
+        """Returns the old and the new value of each feature that changed in one row."""
+        texts = {}
+        for feature in np.flatnonzero(self.changed[index]).tolist():
+            old, new = self.original[index, feature], self.rows[index, feature]
+            if feature in self.categorical:
+                texts[feature] = str(old), str(new)
+            else:
+                texts[feature] = number(old, new - old), number(new, new - old)
+        return texts
 
     def describe(self, index: int) -> str:
         if not self.found[index]:
             return "no change was found that reaches the target within the bounds"
         changes = [
-            f"{name}: {number(old, new - old)} -> {number(new, new - old)}"
-            for name, old, new in zip(
-                self.feature_names, self.original[index], self.rows[index], strict=True
-            )
-            if old != new
+            f"{self.feature_names[feature]}: {old} -> {new}"
+            for feature, (old, new) in self.texts(index).items()
         ]
         return printable("; ".join(changes)) or "already at the target"
 
@@ -67,7 +90,7 @@ def class_goal(model: ExplainedModel, labels: Any, count: int, margin: float) ->
     wanted = torch.tensor([known.index(label) for label in labels], device="cpu")
     chosen = torch.nn.functional.one_hot(wanted, len(known)).bool()[:, None]
 
-    def goal(scores: Tensor, part: slice) -> Tensor:
+    def goal(scores: Tensor, part: Indices) -> Tensor:
         logits = scores if model.softmax else torch.nn.functional.pad(scores, (1, 0))
         rival = logits.masked_fill(chosen[part], -torch.inf).amax(-1)
         return (logits * chosen[part]).sum(-1) - rival - margin
@@ -97,8 +120,12 @@ def allowed_box(
     if not isinstance(bounds, Mapping):
         raise TypeError(f"bounds must map features to (low, high); got {type(bounds).__name__}")
     low, high = np.minimum(rows, model.low), np.maximum(rows, model.high)
+    categorical = list(model.encoding.categories)
+    low[:, categorical], high[:, categorical] = -np.inf, np.inf
     for feature, pair in bounds.items():
         index, name = model.feature_index(feature), f"bounds[{feature!r}]"
+        if index in categorical:
+            raise ValueError(f"{name}: a categorical feature has no bounds, but it can be locked")
         try:
             least, most = pair
             least = float(-np.inf if least is None else least)
@@ -111,12 +138,90 @@ def allowed_box(
     for feature in [locked] if isinstance(locked, str | int) else locked:
         index = model.feature_index(feature)
         low[:, index] = high[:, index] = rows[:, index]
-    return low, high
+    # A missing value, or a code that stands for one, is not something that could be changed.
+    movable = model.is_number(rows)
+    movable[:, categorical] = ~np.isnan(rows[:, categorical])
+    return np.where(movable, low, rows), np.where(movable, high, rows)
 
 
 def find(
-    model: ExplainedModel, rows: Array, goal: Goal, low: Array, high: Array, tries: int
+    model: ExplainedModel,
+    rows: Array,
+    goal: Goal,
+    bounds: Bounds,
+    locked: Iterable[str | int],
+    tries: int,
 ) -> Counterfactuals:
+    """Moves the numbers alone, and then also switches one category after another.
+
+    A switch counts as a whole range, so k of them can only improve on a distance over sqrt(k).
+    """
+    low, high = allowed_box(model, rows, bounds, locked)
+    best, lengths = np.full_like(rows, np.nan), np.full(len(rows), np.inf)
+    owners, starts = np.arange(len(rows)), rows.copy()
+    for feature, choices in model.choices.items():
+        outside = (rows[:, feature] < low[:, feature]) | (rows[:, feature] > high[:, feature])
+        for row in np.flatnonzero(outside):
+            allowed = choices[(choices >= low[row, feature]) & (choices <= high[row, feature])]
+            if not len(allowed):
+                raise ValueError(f"the bounds of {model.feature_names[feature]!r} allow no value")
+            starts[row, feature] = allowed[0]
+    discrete = np.isin(np.arange(rows.shape[1]), list(model.choices))
+    for switches in range(1, len(model.choices) + 2):
+        box = (np.where(discrete, starts, bound[owners]) for bound in (low, high))
+        moved, found = _move_numbers(model, starts, owners, goal, next(box), next(box), tries)
+        steps = np.where(discrete, ~same(moved, rows[owners]), (moved - starts) / model.ranges)
+        found_lengths = np.where(found, np.linalg.norm(np.nan_to_num(steps), axis=1), np.inf)
+        for row, new, length in zip(owners, moved, found_lengths, strict=True):
+            if length < lengths[row]:
+                best[row], lengths[row] = new, length
+        beams = {
+            row: _switched(model, rows[row], starts[owners == row], row, goal, low[row], high[row])
+            for row in np.unique(owners[lengths[owners] ** 2 > switches])
+        }
+        owners = np.array([row for row, beam in beams.items() for _ in beam])
+        if not len(owners):
+            break
+        starts = np.vstack([*beams.values()])
+
+    found = np.isfinite(lengths)
+    scores = model.scores(np.where(found[:, None], best, rows))
+    scores[~found], lengths[~found] = np.nan, np.nan
+    old, new = map(model.encoding.decode, (rows, best))
+    categorical = tuple(model.encoding.categories)
+    return Counterfactuals(model.feature_names, old, new, scores, lengths, found, categorical)
+
+
+def _switched(
+    model: ExplainedModel, row: Array, beam: Array, owner: int, goal: Goal, low: Array, high: Array
+) -> Array:
+    """Switches one more category in each row of the beam, and keeps those nearest to the goal."""
+    tried = {}
+    for start in beam:
+        for feature, choices in model.choices.items():
+            if start[feature] == row[feature]:
+                allowed = (choices >= low[feature]) & (choices <= high[feature])
+                for value in choices[allowed & (choices != row[feature])]:
+                    new = start.copy()
+                    new[feature] = value
+                    tried[new.tobytes()] = new
+    if not tried:
+        return beam[:0]
+    candidates = np.array([*tried.values()])
+    excess = goal(torch.from_numpy(model.scores(candidates))[None], np.array([owner]))[0]
+    return candidates[np.argsort(-excess.numpy(), kind="stable")[:_BEAM]]
+
+
+def _move_numbers(
+    model: ExplainedModel,
+    rows: Array,
+    owners: Indices,
+    goal: Goal,
+    low: Array,
+    high: Array,
+    tries: int,
+) -> tuple[Array, NDArray[np.bool_]]:
+    """Returns each row after its smallest move within the box, and whether it meets the goal."""
     ranges = model.ranges
     generator = np.random.default_rng(0)
     starts = (
@@ -131,18 +236,29 @@ def find(
             return np.clip(rows[part, None] + steps * ranges, low[part, None], high[part, None])
 
         def excess(steps: Array, part: slice = part) -> tuple[Array, Array]:
+            points = moved(steps, part)
             with torch.inference_mode(False), torch.enable_grad():
-                inputs = model.inputs(moved(steps, part)).requires_grad_()
-                value = goal(model.network(inputs), part)
+                inputs = model.inputs(points).requires_grad_()
+                value = goal(model.network(inputs), owners[part])
                 (gradient,) = torch.autograd.grad(value.sum(), inputs)
-            slope = model.scaling.slope(inputs.detach().numpy()) * ranges
-            return value.detach().numpy(), gradient.numpy() * slope * (low < high)[part, None]
+            free = (low < high)[part, None]
+            return value.detach().numpy(), _slopes(model, points, free, gradient.numpy())
 
-        box = ((bound[part] - rows[part]) / ranges for bound in (low, high))
+        box = (np.nan_to_num((bound[part] - rows[part]) / ranges) for bound in (low, high))
         steps, found[part] = shortest_steps(excess, next(box), next(box), starts)
         changed[part] = moved(steps[:, None])[:, 0]
+    return changed, found
 
-    scores = model.scores(changed)
-    changed[~found], scores[~found] = np.nan, np.nan
-    distance = np.linalg.norm((changed - rows) / ranges, axis=1)
-    return Counterfactuals(model.feature_names, rows, changed, scores, distance, found)
+
+def _slopes(model: ExplainedModel, rows: Array, free: NDArray[np.bool_], gradient: Array) -> Array:
+    """Turns a gradient for the network's inputs into one for the free features, per range.
+
+    Each input comes from one feature, so one difference gives the slopes of them all. It also
+    passes through a Pipeline's steps, which have no derivatives.
+    """
+    step = np.maximum(1e-6 * model.ranges, 16 * np.spacing(abs(rows))) * free
+    ahead, behind = (model.inputs(rows + sign * step).numpy() for sign in (1, -1))
+    change = gradient * (ahead - behind)
+    if any(group != [feature] for feature, group in enumerate(model.groups)):
+        change = np.stack([change[..., group].sum(-1) for group in model.groups], -1)
+    return np.divide(change * model.ranges, 2 * step, out=np.zeros_like(rows), where=step > 0)

@@ -1,7 +1,8 @@
 """Samples every curve of a network into arrays."""
 
+import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,7 @@ from ..._core import formulas
 from ...nn.linear import GPLinear
 from .columns import Array
 from .model import ExplainedModel
-from .neurons import neuron_values
-from .scaling import Scaling
+from .neurons import feature_values, neuron_values
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,9 @@ class LayerCurves:
 
     `band` is the posterior standard deviation of the curve's Gaussian process. It measures the
     distance from the control points. It is not the uncertainty of a prediction.
+
+    For a categorical feature, `x` steps through positions in its `categories`, the band is 0, and
+    the control points are NaN.
     """
 
     input_names: list[str]
@@ -31,6 +34,7 @@ class LayerCurves:
     band: Array  # (outputs, inputs, resolution)
     control_x: Array  # (outputs, inputs, points)
     control_y: Array  # (outputs, inputs, points)
+    categories: dict[int, list[Any]] | None = None  # by the position of the feature
 
 
 class Curves(NamedTuple):
@@ -56,24 +60,41 @@ def network_curves(
     """Samples the curves over the range of the data, widened to hold `rows`."""
     rows, names = model.data[:0] if rows is None else rows, model.level_names
     units = [each.numpy() for each in model.layer_inputs(np.vstack([model.data, rows]))[1:]]
-    covered = [np.vstack([model.low, model.high, rows]), *units]
-    scalings = [model.scaling, *(Scaling.identity(each.shape[1]) for each in units)]
-    layers = [
-        LayerCurves(names[depth], names[depth + 1], *_arrays(*parts, resolution))
-        for depth, parts in enumerate(zip(model.network.layers, scalings, covered, strict=True))
-    ]
+    layers = [_feature_curves(model, rows, resolution)]
+    for depth, covered in enumerate(units, 1):
+        layer = model.network.layers[depth]
+        grid = np.linspace(covered.min(0), covered.max(0), resolution)
+        x = torch.from_numpy(grid)
+        y = neuron_values(layer, x).permute(1, 2, 0).numpy()
+        layers.append(LayerCurves(names[depth], names[depth + 1], grid.T, y, *_details(layer, x)))
     return Curves(*layers) if len(layers) == 2 else StackCurves(layers)
 
 
-def _arrays(layer: GPLinear, scaling: Scaling, covered: Array, resolution: int) -> list[Array]:
+def _feature_curves(model: ExplainedModel, rows: Array, resolution: int) -> LayerCurves:
+    layer, count = model.network.layers[0], len(model.feature_names)
+    covered = np.vstack([model.low, model.high, np.where(model.is_number(rows), rows, model.low)])
     grid = np.linspace(covered.min(0), covered.max(0), resolution)
-    x = torch.from_numpy(scaling.apply(grid))
+    categories = copy.deepcopy(model.encoding.categories)
+    for index in categories:
+        if len(choices := model.choices[index]):
+            grid[:, index] = choices[np.arange(resolution) * len(choices) // resolution]
+    x = model.inputs(grid)
+    y = feature_values(layer, x, model.groups).permute(1, 2, 0).numpy()
+    band, control_x, control_y = (array[:, :count] for array in _details(layer, x))
+    control_x = model.scaling.undo(control_x.swapaxes(1, 2)).swapaxes(1, 2)
+    for index in categories:
+        band[:, index], control_x[:, index], control_y[:, index] = 0, np.nan, np.nan
+    features, units = model.level_names[:2]
+    return LayerCurves(features, units, grid.T, y, band, control_x, control_y, categories)
+
+
+def _details(layer: GPLinear, x: Tensor) -> tuple[Array, Array, Array]:
+    """Returns the band at x, and the control points' two coordinates."""
     control_x, control_y, lengthscale, alpha, noise = layer.curve_parameters()
     variance = functional.posterior_variance(x[:, None], control_x, lengthscale, alpha, noise)
     band = abs(layer.gain) * (variance * _signal_variance(layer)).sqrt()
-    positions = scaling.undo(control_x.expand_as(control_y).mT.numpy()).swapaxes(1, 2)
-    y, band = (values.permute(1, 2, 0) for values in (neuron_values(layer, x), band))
-    return [grid.T, y.numpy(), band.numpy(), positions, (layer.gain * control_y).numpy()]
+    positions = control_x.expand_as(control_y).clone()
+    return band.permute(1, 2, 0).numpy(), positions.numpy(), (layer.gain * control_y).numpy()
 
 
 def _signal_variance(layer: GPLinear) -> Tensor:

@@ -9,51 +9,55 @@ from torch import Tensor, nn
 from ...nn.linear import GPLinear
 from ...nn.network import Network
 from .columns import Array
-from .neurons import curve_values, tile_shape
+from .neurons import feature_values, tile_shape
 from .text import Cells, number, text_table
+
+Groups = Sequence[Sequence[int]]  # the network's inputs that come from each feature
 
 
 def _changes(
-    layers: Sequence[GPLinear], inputs: Tensor, shares: Tensor
+    layers: Sequence[GPLinear], inputs: Tensor, shares: Tensor, groups: Groups
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields how the scores change when one input's curves are held at their means.
+    """Yields how the scores change when one group's curves are held at their means.
 
-    Each tile comes as its inputs, its rows' shares, and the changes ``(inputs, rows, outputs)``.
+    Each tile comes as its groups, its rows' shares, and the changes ``(groups, rows, outputs)``.
     """
     first, rest = layers[0], nn.Sequential(*layers[1:])
     height, width = tile_shape(len(inputs), max(layer.out_features for layer in layers))
     row_shares, units = shares.split(height), first(inputs).split(height)
     scores = [rest(part) for part in units]
-    parameters = first.call_parameters()
-    for start in range(0, first.in_features, width):
+    tiles = inputs.split(height)
+    for start in range(0, len(groups), width):
         columns = slice(start, start + width)
-        own = [t if t is None else t[:, columns] for t in parameters]
-        tiles = inputs[:, columns].split(height)
-        means = sum(
-            torch.tensordot(share, curve_values(first, own, tile), 1)
-            for tile, share in zip(tiles, row_shares, strict=True)
-        )
-        for tile, share, sums, score in zip(tiles, row_shares, units, scores, strict=True):
-            deviations = (curve_values(first, own, tile) - means).permute(2, 0, 1)
+        values = [feature_values(first, tile, groups[columns]) for tile in tiles]
+        means = sum(map(torch.tensordot, row_shares, values, [1] * len(tiles)))
+        for tile, share, sums, score in zip(values, row_shares, units, scores, strict=True):
+            deviations = (tile - means).permute(2, 0, 1)
             yield columns, share, score - rest(sums - deviations)
 
 
 @torch.no_grad()
 def feature_effects(
-    network: Network, inputs: Tensor, weights: Tensor | None = None, *, softmax: bool
+    network: Network,
+    inputs: Tensor,
+    groups: Groups,
+    weights: Tensor | None = None,
+    *,
+    softmax: bool,
 ) -> Array:
     """Returns the score's mean absolute change when a feature's curves are held at their means.
 
     With `softmax` the outputs are class logits, so a change common to all of them does not count.
     """
     weights = inputs.new_ones(len(inputs)) if weights is None else weights
-    effects = inputs.new_zeros(network.in_features)
-    for features, share, change in _changes(network.layers, inputs, weights / weights.sum()):
+    effects, weights = inputs.new_zeros(len(groups)), weights / weights.sum()
+    for features, share, change in _changes(network.layers, inputs, weights, groups):
         if softmax:
             change -= change.mean(2, keepdim=True)
         effects[features] += change.abs().mean(2) @ share
-    varies = (inputs != inputs[0]).any(0)  # Otherwise rounding would give a constant a share.
-    return (effects * varies).numpy()
+    # Without this, rounding would give a constant a share.
+    varies = (inputs != inputs[0]).any(0).tolist()
+    return effects.numpy() * [any(varies[index] for index in group) for group in groups]
 
 
 @torch.no_grad()
@@ -68,8 +72,8 @@ def unit_ranges(network: Network, inputs: Tensor) -> Array:
     for depth in range(1, len(layers)):
         inputs = layers[depth - 1](inputs)
         low = inputs.new_full((inputs.shape[1], network.out_features), torch.inf)
-        high = -low
-        for units, _, change in _changes(layers[depth:], inputs, even):
+        high, groups = -low, [[unit] for unit in range(len(low))]
+        for units, _, change in _changes(layers[depth:], inputs, even, groups):
             low[units] = low[units].minimum(change.amin(1))
             high[units] = high[units].maximum(change.amax(1))
         ranges.append(high - low)

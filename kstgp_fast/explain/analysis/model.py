@@ -1,6 +1,7 @@
 """Bundles what every analysis needs: a network, the user's names and units, and rows of data."""
 
 import copy
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,8 @@ from ..._core import checks
 from ...nn.base import check_whole
 from ...nn.linear import GPLinear
 from ...nn.network import Network
-from .columns import Array, check_columns, checked_names, column_names
+from .columns import Array, cell_array, checked_names, column_names, dense
+from .encoding import Encoding
 from .scaling import Scaling, usual_range
 
 
@@ -23,8 +25,10 @@ class ExplainedModel:
     """Holds a copy of the network with its scaling, names and data.
 
     The copy is in float64 on the CPU, so that the parts of an explanation add up and the original
-    is never changed.
+    is never changed. Its methods take and give encoded rows (encoding.py).
     """
+
+    is_mixed = False  # See PipelineModel.
 
     def __init__(
         self,
@@ -39,18 +43,11 @@ class ExplainedModel:
         self.network.requires_grad_(False)
         if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
             raise ValueError("the network's parameters are not all finite")
-        features, outputs = self.network.in_features, self.network.out_features
-        self.scaling: Scaling = getattr(source, "scaling_", Scaling.identity(features))
+        outputs = self.network.out_features
+        identity = Scaling.identity(self.network.in_features)
+        self.scaling: Scaling = copy.deepcopy(getattr(source, "scaling_", identity))
         self.history: dict[str, list[float]] | None = getattr(source, "history_", None)
-
-        # A DataFrame's columns are found by these names, whatever they are called in the results.
-        self._columns: list[str] | None = list(
-            getattr(source, "feature_names_in_", ())
-        ) or column_names(data)
-        if feature_names is None:
-            feature_names = self._columns or [f"x{index}" for index in range(features)]
-        self.feature_names = checked_names("feature names", feature_names, features)
-        self._feature_places = _places(self.feature_names)
+        self._name_features(source, data, feature_names, len(self.scaling.centre))
         hidden = self.network.widths[1:-1]
         self.unit_names = [
             f"unit {unit + 1}" if len(hidden) == 1 else f"unit {depth + 1}.{unit + 1}"
@@ -66,12 +63,67 @@ class ExplainedModel:
             output_names = self._default_output_names()
         self.output_names = checked_names("output names", output_names, outputs)
 
-        self.data = self.rows(data)
-        self.low, self.high = np.array([usual_range(column) for column in self.data.T]).T
-        # A constant column has no range, so the network's own stands in.
-        self.ranges = np.where(
-            self.high > self.low, self.high - self.low, 2 * self.scaling.half_range
-        )
+        self._hold(self.rows(data))
+
+    def _name_features(
+        self, source: Any, data: Any, names: Sequence[str] | None, count: int
+    ) -> None:
+        # A DataFrame's columns are found by these names, whatever they are called in the results.
+        self._columns: list[str] | None = list(
+            getattr(source, "feature_names_in_", ())
+        ) or column_names(data)
+        if names is None:
+            names = self._columns or [f"x{index}" for index in range(count)]
+        self.feature_names = checked_names("feature names", names, count)
+
+    @functools.cached_property
+    def _feature_places(self) -> dict[str, int]:
+        return _places(self.feature_names)
+
+    def _hold(self, rows: Array) -> None:
+        self.data = rows
+        columns = zip(rows.T, self.is_number(rows).T, strict=True)
+        self.low, self.high = np.array([usual_range(column[kept]) for column, kept in columns]).T
+        self.ranges = np.where(self.high > self.low, self.high - self.low, self._fallback_ranges())
+
+    def _fallback_ranges(self) -> Array | float:
+        """A constant column has no range, so the network's own stands in."""
+        low, high = self.scaling.undo(np.outer([-1, 1], np.ones(len(self.feature_names))))
+        return high - low
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.scaling.encoding
+
+    @functools.cached_property
+    def groups(self) -> list[list[int]]:
+        """The network's inputs that come from each feature."""
+        return self.scaling.groups
+
+    def is_number(self, rows: Array) -> NDArray[np.bool_]:
+        return self.scaling.is_number(rows)
+
+    @functools.cached_property
+    def choices(self) -> dict[int, Array]:
+        """The values of each feature that has nothing between them: categories, or 0 and 1."""
+        found = {index: self._categories(index) for index in self.encoding.categories}
+        for index in np.flatnonzero((self.low == 0) & (self.high == 1)):
+            column = self.data[:, index]
+            if np.isin(column[~np.isnan(column)], (0, 1)).all():
+                found[int(index)] = np.array([0.0, 1.0])
+        return found
+
+    def _categories(self, feature: int) -> Array:
+        values = np.array([one.value for one in self.scaling.indicators if one.column == feature])
+        return values[~np.isnan(values)]
+
+    @property
+    def own(self) -> "ExplainedModel":
+        """The model in the features that its estimator sees, which differ behind a Pipeline."""
+        return self
+
+    def own_rows(self, rows: Array) -> Array:
+        return rows
 
     def _default_output_names(self) -> list[str]:
         outputs = self.network.out_features
@@ -106,7 +158,11 @@ class ExplainedModel:
 
     def rows(self, table: Any) -> Array:
         """Checks a table, or one row of it, and copies it into a ``(rows, features)`` array."""
-        count = len(self.feature_names)
+        # The lists of categories are this object's own. One that is new sets no indicator.
+        return self.encoding.encode(self._ordered(table), self.feature_names, learn=True)
+
+    def _ordered(self, table: Any) -> Any:
+        count, table = len(self.feature_names), dense(table)
         if isinstance(table, Tensor):
             table = table.detach().cpu().double().numpy()
         elif (names := column_names(table)) is not None:
@@ -116,12 +172,11 @@ class ExplainedModel:
             items = list(table.items())
             table = [items[i][1] for i in self._positions([str(key) for key, _ in items])]
         if np.ndim(table) == 1:
-            table = np.asarray(table).reshape((-1, 1) if count == 1 else (1, -1))
+            table = cell_array(table).reshape((-1, 1) if count == 1 else (1, -1))
         shape = np.shape(table)
         if len(shape) != 2 or shape[1] != count or not shape[0]:
-            raise ValueError(f"expected dense rows of {count} features; got shape {shape}")
-        check_columns(table, self.feature_names)
-        return np.array(table, dtype=np.float64, order="C")
+            raise ValueError(f"expected rows of {count} features; got shape {shape}")
+        return table
 
     def _positions(self, names: list[str]) -> list[int]:
         if self._columns is None and names == [str(index) for index in range(len(names))]:
@@ -136,7 +191,11 @@ class ExplainedModel:
         return [places[name] for name in wanted]
 
     def inputs(self, rows: Array) -> Tensor:
-        return torch.from_numpy(self.scaling.apply(rows))
+        return torch.from_numpy(self.scaling.inputs(rows))
+
+    @functools.cached_property
+    def data_inputs(self) -> Tensor:
+        return self.inputs(self.data)
 
     def scores(self, rows: Array) -> Array:
         scores: Array = self.network(self.inputs(rows)).numpy()
@@ -158,8 +217,8 @@ def _network_of(model: Any) -> Network:
         if hasattr(model, "repetitions") and hasattr(model, "fit"):
             raise ValueError(f"this {type(model).__name__} is not fitted; call fit first")
         raise TypeError(
-            "model must be a GPNetwork, a KSTNetwork or a fitted KSTGP estimator (of a Pipeline, "
-            f"its last step; of a search, its best_estimator_); got {type(model).__name__}"
+            "model must be a GPNetwork, a KSTNetwork, a fitted KSTGP estimator or a Pipeline that "
+            f"ends in one (of a search, its best_estimator_); got {type(model).__name__}"
         )
     for layer in network.layers:
         if not isinstance(layer, GPLinear):

@@ -1,18 +1,23 @@
 """Writes a network's closed form in SymPy and LaTeX."""
 
+import copy
 import functools
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import sympy
+from sympy.codegen.cfunctions import isnan
 
 from ..._core import checks, formulas
 from ..._core.curves import CENTRES, Neurons
 from ...nn.linear import GPLinear
-from .columns import Array
+from .columns import Array, cell_array
+from .encoding import Encoding
 from .model import ExplainedModel
-from .neurons import layer_bias
+from .neurons import layer_bias, neuron_values
+from .scaling import Scaling
 from .text import latex_text
 
 _TERMS_PER_LINE = 2
@@ -20,12 +25,18 @@ _TERMS_PER_LINE = 2
 
 @dataclass(frozen=True)
 class Formula:
-    """Gives the scores in three steps: scaled features z, the units' inputs u, and outputs."""
+    """Gives the scores in three steps: scaled features z, the units' inputs u, and outputs.
+
+    A categorical feature's symbol stands for a position in its list in ``encoding.categories``.
+    """
 
     symbols: list[Any]  # the features, named as their columns
     scaled: dict[Any, Any]  # z: its expression in a feature. A bare network has none.
     units: dict[Any, Any]  # u: its expression in z, or in the u of the layer before
     outputs: dict[str, Any]  # an output's name: its expression in u
+    # Released pickles lack these, and so read the defaults.
+    encoding: Encoding = Encoding({})  # noqa: RUF009
+    conditions: tuple[tuple[Any, str], ...] = ()  # each z that is 1 or 0, with its test in LaTeX
 
     def expression(self, output: str | int = 0) -> Any:
         """Returns one output as a single expression in `symbols`."""
@@ -39,10 +50,11 @@ class Formula:
             return self.outputs[output].xreplace(known)
 
     def evaluate(self, rows: Any) -> Array:
-        """Computes ``(rows, outputs)`` from the formula, for an array in the features' order."""
-        table = np.asarray(rows, dtype=np.float64)
+        """Computes ``(rows, outputs)`` from the formula, for a table in the features' order."""
+        table = cell_array(rows)
         if table.ndim != 2 or table.shape[1] != len(self.symbols):
             raise ValueError(f"rows must have shape (n, {len(self.symbols)}); got {table.shape}")
+        table = self.encoding.encode(table)
         values = dict(zip(self.symbols, table.T, strict=True))
 
         def value(expression: Any) -> Array:
@@ -72,7 +84,11 @@ class Formula:
             return f"{left} &= " + " \\\\\n  &\\quad ".join(map(" ".join, lines))
 
         # A centre can be far larger than its range, so the scaling keeps its digits.
-        equations = [f"{names[z]} &= {printed(value, 15)}" for z, value in self.scaled.items()]
+        conditions = dict(self.conditions)
+        equations = [
+            f"{names[z]} &= {conditions.get(z) or printed(value, 15)}"
+            for z, value in self.scaled.items()
+        ]
         equations += [equation(names[unit], value) for unit, value in self.units.items()]
         equations += [equation(latex_text(name), value) for name, value in self.outputs.items()]
         return "\\begin{align*}\n" + " \\\\\n".join(equations) + "\n\\end{align*}"
@@ -85,6 +101,9 @@ def _evaluated(expression: Any, values: dict[Any, Any]) -> Any:
     """Evaluates node by node, since lambdify on a whole sum costs its terms times its symbols."""
     if not expression.args:
         return values[expression] if expression.is_Symbol else float(expression)
+    if expression.is_Piecewise:
+        (symbol,) = expression.free_symbols
+        return sympy.lambdify([symbol], expression, "numpy", dummify=True)(values[symbol])
     operands = (_evaluated(operand, values) for operand in expression.args)
     if expression.is_Add:
         return sum(operands)
@@ -99,41 +118,67 @@ def _in_numpy(operation: Any, count: int) -> Any:
 
 def closed_form(model: ExplainedModel) -> Formula:
     symbols = [sympy.Symbol(name, real=True) for name in model.feature_names]
-    scaling, inputs, scaled = model.scaling, symbols, {}
+    scaling, inputs, scaled, conditions = model.scaling, symbols, {}, {}
     if np.isfinite(scaling.limit).all():
         # Dummies, since a column may be called z_1 too.
-        inputs = [sympy.Dummy(f"z_{index + 1}") for index in range(len(symbols))]
-        settings = zip(symbols, scaling.centre, scaling.half_range, scaling.limit, strict=True)
-        scaled = {z: _scaled(*setting) for z, setting in zip(inputs, settings, strict=True)}
+        inputs = [sympy.Dummy(f"z_{index + 1}") for index in range(scaling.input_count)]
+        scaled = {inputs[j]: _scaled(scaling, j, x) for j, x in enumerate(symbols)}
+    for index, column, value in scaling.indicators:
+        scaled[inputs[index]] = sympy.Piecewise((1, _equals(symbols[column], value)), (0, True))
+        name, text = model.feature_names[column], model.encoding.text(column, value)
+        conditions[inputs[index]] = f"[{latex_text(name)} = {latex_text(text)}]"
     *hidden, last = model.network.layers
     units: dict[Any, Any] = {}
     for layer in hidden:
-        sums = _layer_sums(layer, inputs)
+        sums = _layer_sums(layer, inputs, conditions)
         inputs = [sympy.Dummy(f"u_{len(units) + index + 1}") for index in range(len(sums))]
         units.update(zip(inputs, sums, strict=True))
-    outputs = dict(zip(model.output_names, _layer_sums(last, inputs), strict=True))
-    return Formula(symbols, scaled, units, outputs)
+    outputs = dict(zip(model.output_names, _layer_sums(last, inputs, conditions), strict=True))
+    encoding = replace(copy.deepcopy(model.encoding), gaps=True)
+    return Formula(symbols, scaled, units, outputs, encoding, tuple(conditions.items()))
 
 
 def _float(value: float) -> Any:
     return sympy.Float(float(value), 17)
 
 
-def _scaled(x: Any, centre: float, half_range: float, limit: float) -> Any:
-    if not limit:
+def _equals(x: Any, value: float) -> Any:
+    return isnan(x) if np.isnan(value) else sympy.Eq(x, sympy.Rational(value), evaluate=False)
+
+
+def _scaled(scaling: Scaling, column: int, x: Any) -> Any:
+    if not (limit := scaling.limit[column]):
         return sympy.Integer(0)
-    ratio = sympy.Mul(_float(1 / half_range), x - _float(centre), evaluate=False)
-    at_most = sympy.Min(_float(limit), ratio, evaluate=False)
-    return sympy.Max(_float(-limit), at_most, evaluate=False)
+
+    def ratio(value: Any, centre: float, width: float) -> Any:
+        return sympy.Mul(_float(1 / width), value - _float(centre), evaluate=False)
+
+    squeezed = x
+    if (squeeze := dict(scaling.squeezes).get(column)) is not None:
+        squeezed = sympy.asinh(ratio(x, *squeeze), evaluate=False)
+    free = ratio(squeezed, scaling.centre[column], scaling.half_range[column])
+    at_most = sympy.Min(_float(limit), free, evaluate=False)
+    clipped = sympy.Max(_float(-limit), at_most, evaluate=False)
+    tests = [_equals(x, each.value) for each in scaling.indicators if each.column == column]
+    if not tests:
+        return clipped
+    fill = _float(scaling.inputs(np.full(len(scaling.centre), np.nan))[column])
+    return sympy.Piecewise(*((fill, test) for test in tests), (clipped, True), evaluate=False)
 
 
-def _layer_sums(layer: GPLinear, inputs: list[Any]) -> list[Any]:
+def _layer_sums(layer: GPLinear, inputs: list[Any], indicators: Container[Any]) -> list[Any]:
+    ends = layer.control_y.new_tensor([[0.0], [1.0]]).expand(2, len(inputs))
+    at_zero, at_one = neuron_values(layer, ends).tolist()
     neurons = Neurons(*layer.curve_parameters()).expanded()
     solved = formulas.solve(*neurons, mean=layer.mean, gain=layer.gain).permute(2, 0, 1).tolist()
     sums = []
-    for curves, constant in zip(solved, layer_bias(layer).tolist(), strict=True):
+    for output, constant in enumerate(layer_bias(layer).tolist()):
         terms = []
-        for x, curve in zip(inputs, curves, strict=True):
+        for index, (x, curve) in enumerate(zip(inputs, solved[output], strict=True)):
+            if x in indicators:  # Only two values of this curve are ever used.
+                constant += at_zero[output][index]
+                terms.append(_float(at_one[output][index] - at_zero[output][index]) * x)
+                continue
             level, slope, lengthscale, alpha = curve[:CENTRES]
             centres, weights = curve[CENTRES : -layer.num_points], curve[-layer.num_points :]
             constant += level - slope * centres[0]

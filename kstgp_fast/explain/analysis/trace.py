@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from .columns import Array
 from .model import ExplainedModel
-from .neurons import layer_bias, neuron_values
+from .neurons import feature_values, layer_bias, neuron_values
 from .text import Cells, layer_title, number, printable, text_table
 
 
@@ -14,17 +16,19 @@ class LayerTrace(NamedTuple):
 
     input_names: list[str]
     output_names: list[str]
-    inputs: Array  # (inputs,), which for the first layer is the row in the user's units
+    inputs: Array  # (inputs,), which for the first layer is the encoded row
     values: Array  # (outputs, inputs)
     bias: Array  # (outputs,)
     sums: Array  # (outputs,)
+    texts: tuple[str, ...] = ()  # the first layer's inputs as the user wrote them
 
 
 def _cells(layer: LayerTrace, depth: int, count: int) -> Cells:
     is_last = depth == count - 1
+    texts = layer.texts or [number(x) if depth else f"{x:.10g}" for x in layer.inputs]
     labels = [
-        f"{name} at {number(value)}" if depth else f"{name} = {value:.10g}"
-        for name, value in zip(layer.input_names, layer.inputs, strict=True)
+        f"{name} {'at' if depth else '='} {text}"
+        for name, text in zip(layer.input_names, texts, strict=True)
     ]
     lines = [
         [label, *map(number, parts)] for label, parts in zip(labels, layer.values.T, strict=True)
@@ -48,7 +52,7 @@ class Trace:
     feature_names: list[str]
     unit_names: list[str]
     output_names: list[str]
-    row: Array  # (features,)
+    row: NDArray[Any]  # (features,), of objects if a feature is categorical
     inner: Array  # (units, features)
     inner_bias: Array  # (units,)
     unit_inputs: Array  # (units,)
@@ -83,15 +87,16 @@ class Trace:
 
 
 def trace_row(model: ExplainedModel, row: Array) -> Trace:
-    names, inputs = model.level_names, model.layer_inputs(row[None])
+    names, inputs, groups = model.level_names, model.layer_inputs(row[None]), model.groups
     layers = tuple(
         LayerTrace(
             names[depth],
             names[depth + 1],
             x[0].numpy() if depth else row,
-            neuron_values(layer, x)[0].numpy(),
+            (neuron_values(layer, x) if depth else feature_values(layer, x, groups))[0].numpy(),
             layer_bias(layer).numpy().copy(),
             layer(x)[0].numpy(),
+            () if depth else tuple(map(model.encoding.text, range(len(row)), row)),
         )
         for depth, (layer, x) in enumerate(zip(model.network.layers, inputs, strict=True))
     )
@@ -100,7 +105,7 @@ def trace_row(model: ExplainedModel, row: Array) -> Trace:
         model.feature_names,
         first.output_names,
         model.output_names,
-        row=row,
+        row=model.encoding.decode(row[None])[0],
         inner=first.values,
         inner_bias=first.bias,
         unit_inputs=first.sums,

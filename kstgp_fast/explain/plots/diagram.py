@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ..analysis.columns import Array
 from ..analysis.curves import LayerCurves
@@ -17,7 +16,19 @@ from ..analysis.importance import Importance
 from ..analysis.model import ExplainedModel
 from ..analysis.text import layer_title, number
 from ..analysis.trace import Trace
-from .style import BLUE, GREEN, GREY, INK, PALE, RED, VERBATIM, fit_label, style_axes
+from .style import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    PALE,
+    RED,
+    VERBATIM,
+    fit_label,
+    padded,
+    set_ticks,
+    style_axes,
+)
 
 # These lengths are in inches.
 _WIDTH, _HEIGHT, _PLUS, _ARROW, _ROW_GAP = 1.45, 1.3, 0.3, 1.2, 0.62
@@ -111,7 +122,7 @@ def draw_network(figure: Figure, scene: Scene) -> Figure:
     body = max(map(len, scene.shown[count > 1 :])) * (_HEIGHT + _ROW_GAP) - _ROW_GAP
     sheet = _Sheet(figure, max(width, _LEAST_WIDTH), _TOP + body + _BOTTOM)
     left, middle = _LEFT + (sheet.width - width) / 2, _TOP + body / 2
-    data = [model.data, *(x.numpy() for x in model.layer_inputs(model.data)[1:])]
+    data = [_placed(model, model.data), *(x.numpy() for x in model.layer_inputs(model.data)[1:])]
     for depth, (grid, gap) in enumerate(zip(grids, gaps, strict=True)):
         sheet.text(left + grid / 2, 0.2, layer_title(depth, count), 11, weight="bold")
         _draw_grid(sheet, scene, depth, data[depth], left, grid)
@@ -129,8 +140,20 @@ def draw_network(figure: Figure, scene: Scene) -> Figure:
 
 
 def _marks(scene: Scene, depth: int, output: int, index: int) -> list[tuple[float, float]]:
-    layers = (trace.layers[depth] for trace in scene.traces)
-    return [(layer.inputs[index], layer.values[output, index]) for layer in layers]
+    layers = [trace.layers[depth] for trace in scene.traces]
+    inputs = np.array([layer.inputs for layer in layers])
+    inputs = inputs if depth else _placed(scene.model, inputs)
+    return [
+        (x[index], layer.values[output, index]) for x, layer in zip(inputs, layers, strict=True)
+    ]
+
+
+def _placed(model: ExplainedModel, rows: Array) -> Array:
+    """Replaces by NaN each value that has no place on its feature's axis, such as a code."""
+    placed = model.is_number(rows)
+    for index in model.encoding.categories:
+        placed[:, index] = np.isin(rows[:, index], model.choices[index])
+    return np.where(placed, rows, np.nan)
 
 
 def _caption(scene: Scene, depth: int, index: int) -> str:
@@ -202,10 +225,15 @@ def _draw_curve(
     limits: tuple[float, float],
 ) -> None:
     x, y, band = layer.x[index], layer.y[output, index], layer.band[output, index]
-    _draw_density(axes, data, _padded(x[0], x[-1], 0.05, 0.05), 0.2)
-    axes.fill_between(x, y - band, y + band, color=BLUE, alpha=0.15, linewidth=0)
-    axes.plot(x, y, color=BLUE, linewidth=1.6)
-    axes.set_ylim(_padded(*limits, 0.25, 0.07))
+    _draw_density(axes, data, padded(x[0], x[-1], 0.05, 0.05), 0.2)
+    if index in (layer.categories or {}):
+        axes.plot(x, y, "s", color=BLUE, markersize=3.5)
+        axes.set_xticks([])
+        axes.set_xlabel("categories", fontsize=8, color=GREY)
+    else:
+        axes.fill_between(x, y - band, y + band, color=BLUE, alpha=0.15, linewidth=0)
+        axes.plot(x, y, color=BLUE, linewidth=1.6)
+    axes.set_ylim(padded(*limits, 0.25, 0.07))
     points = np.column_stack([layer.control_x[output, index], layer.control_y[output, index]])
     low, high = np.transpose([axes.get_xlim(), axes.get_ylim()])
     visible = points[((points >= low) & (points <= high)).all(1)]
@@ -213,14 +241,14 @@ def _draw_curve(
         axes.plot(*visible.T, linestyle="none", clip_on=False, **_POINTS)
     for mark, style in zip(marks, _MARKS, strict=False):
         axes.plot(*mark, linestyle="none", clip_on=False, zorder=4, **style)
-    _set_ticks(axes.yaxis, 4)
+    set_ticks(axes.yaxis, 4, _HEIGHT)
 
 
 def _draw_scores(axes: Axes, scene: Scene) -> None:
     scores = scene.model.scores(scene.model.data)[:, scene.output]
     traced = [trace.score[scene.output] for trace in scene.traces]
     covered = np.append(scores, traced)
-    _draw_density(axes, scores, _padded(covered.min(), covered.max(), 0.05, 0.05), 0.9)
+    _draw_density(axes, scores, padded(covered.min(), covered.max(), 0.05, 0.05), 0.9)
     if scene.model.classes is not None and not scene.model.softmax:
         axes.axvline(0, color=GREY, linewidth=0.8, linestyle="--")
     for score, style in zip(traced, _MARKS, strict=False):
@@ -234,38 +262,7 @@ def _draw_density(axes: Axes, data: Array, limits: tuple[float, float], height: 
     heights = height * counts / max(counts.max(), 1)
     axes.stairs(heights, edges, fill=True, color=PALE, transform=axes.get_xaxis_transform())
     axes.set_xlim(limits)
-    _set_ticks(axes.xaxis, 3)
-
-
-def _padded(low: float, high: float, below: float, above: float) -> tuple[float, float]:
-    size = max(abs(low), abs(high))
-    span = high - low if high - low > 1e-11 * size else 10 * size or 1
-    return low - below * span, high + above * span
-
-
-def _set_ticks(axis: Any, count: int) -> None:
-    """Sets ticks whose labels give the whole value, with no common offset in a corner."""
-    low, high = axis.get_view_interval()
-
-    def label(value: float, _: Any = None) -> str:
-        value = 0 if abs(value) < 1e-9 * (high - low) else value
-        return number(value, high - low).replace("e+0", "e").replace("-", "\N{MINUS SIGN}")
-
-    locator = MaxNLocator(count, steps=[1, 2, 5, 10])
-    ticks = [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
-    horizontal, kept, free_from = axis.axis_name == "x", [], -_PLUS / 2
-    length = _WIDTH if horizontal else _HEIGHT
-    if horizontal or max(len(label(tick)) for tick in ticks) > 7:
-        # The labels run along the axis: keep those with room.
-        for tick in ticks:
-            place, half = length * (tick - low) / (high - low), 0.037 * len(label(tick)) + 0.03
-            if free_from <= place - half and place + half <= length + _PLUS / 2:
-                kept.append(tick)
-                free_from = place + half
-        ticks = kept or [(low + high) / 2]
-        axis.set_tick_params(labelrotation=0 if horizontal else 90)
-    axis.set_ticks(ticks)
-    axis.set_major_formatter(FuncFormatter(label))
+    set_ticks(axes.xaxis, 3, _WIDTH)
 
 
 def _draw_legend(sheet: _Sheet, scene: Scene) -> None:

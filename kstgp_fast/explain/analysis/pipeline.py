@@ -1,0 +1,174 @@
+"""Explains a scikit-learn Pipeline in the columns that go into it."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .columns import Array, cell_array, column_names, dense, labelled_columns
+from .encoding import Encoding, is_categorical
+from .model import ExplainedModel
+
+_PROBE_ROWS = 200
+_MOST_CODES = 64  # A column of numbers with more distinct values is never taken for categories.
+
+
+def explained(
+    source: Any,
+    data: Any,
+    feature_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+    classes: Sequence[Any] | None,
+) -> ExplainedModel:
+    """Returns the ExplainedModel of a network, an estimator, or a Pipeline that ends in one."""
+    estimator, steps = source, []
+    while hasattr(estimator, "steps"):
+        *earlier, estimator = (step for _, step in estimator.steps)
+        steps += [step for step in earlier if hasattr(step, "transform")]
+    if not steps or not hasattr(estimator, "network_"):
+        return ExplainedModel(estimator, data, feature_names, output_names, classes)
+    return PipelineModel(steps, estimator, data, feature_names, output_names, classes)
+
+
+class PipelineModel(ExplainedModel):
+    """Its features are the Pipeline's columns, and `own` has those that reach the estimator.
+
+    The steps are only ever called, so any transformer serves. Changing one column at a time shows
+    which of the network's inputs come from it. If a step mixes columns, as PCA does, then
+    `is_mixed` is set, and only `own` can be explained.
+    """
+
+    def __init__(
+        self,
+        steps: list[Any],
+        estimator: Any,
+        data: Any,
+        feature_names: Sequence[str] | None,
+        output_names: Sequence[str] | None,
+        classes: Sequence[Any] | None,
+    ) -> None:
+        self._steps, data = copy.deepcopy(steps), dense(data)
+        count = getattr(steps[0], "n_features_in_", None) or np.shape(data)[-1]
+        self._name_features(steps[0], data, feature_names, count)
+        table = self._ordered(data)
+        self._frame = table.iloc[:0] if hasattr(table, "iloc") else None
+        columns = labelled_columns(table)
+        categorical = [i for i, (column, _) in enumerate(columns) if _is_not_numbers(column)]
+        self._encoding = Encoding.fit(table, categorical)
+        rows = self.rows(table)
+
+        transformed = self._transformed(rows)
+        names = column_names(transformed) or self._names_after_steps()
+        self._own = own = ExplainedModel(estimator, transformed, names, output_names, classes)
+        self.network, self.scaling, self.history = own.network, own.scaling, own.history
+        self.classes, self.output_names = own.classes, own.output_names
+        self.unit_names = own.unit_names
+
+        self.groups = self._probe(rows)
+        owned = [index for group in self.groups for index in group]
+        self.is_mixed = len(owned) > len(set(owned))
+        if self.is_mixed:
+            warnings.warn(
+                "a step of this Pipeline mixes columns, so the explanations are in the features "
+                f"that reach the estimator: {', '.join(own.feature_names[:3])} and so on",
+                stacklevel=4,
+            )
+        coded = [i for i in range(count) if i not in categorical and self._holds_codes(rows, i)]
+        self._encoding = Encoding.fit(table, sorted(categorical + coded))
+        self._hold(self.rows(table))
+
+    def _names_after_steps(self) -> list[str] | None:
+        names = self._columns or self.feature_names
+        for step in self._steps:
+            if not hasattr(step, "get_feature_names_out"):
+                return None
+            # A step checks these against the names that it was fitted with, if it had any.
+            names = list(step.get_feature_names_out(getattr(step, "feature_names_in_", names)))
+        return names
+
+    def _probe(self, rows: Array) -> list[list[int]]:
+        """Returns the network's inputs that change with each column."""
+        groups = []
+        for feature, column in enumerate(rows.T):
+            values = np.unique(column)
+            if feature not in self.encoding.categories and len(values) > _PROBE_ROWS:
+                # The commonest values are added, since a code among them has an input of its own.
+                commonest = np.unique(column, return_counts=True)[1].argsort()[-3:]
+                spread = np.linspace(0, len(values) - 1, _PROBE_ROWS).astype(int)
+                values = values[np.union1d(spread, commonest)]
+            # Several rows serve as the base, since a zero in one could hide a product.
+            base = rows[np.arange(max(len(values), _PROBE_ROWS)) % len(rows)]
+            changed = base.copy()
+            changed[:, feature] = np.resize(values, len(base))
+            moved = (self.inputs(changed) - self.inputs(base)).abs() > 1e-9
+            groups.append(moved.any(0).nonzero()[:, 0].tolist())
+        return groups
+
+    def _holds_codes(self, rows: Array, feature: int) -> bool:
+        """Returns whether a step takes this column's numbers for categories."""
+        values = np.unique(rows[:, feature][~np.isnan(rows[:, feature])])
+        if not 2 <= len(values) <= _MOST_CODES or not self.groups[feature]:
+            return False
+        between = np.repeat(rows[:1], 2 * len(values) - 2, axis=0)
+        between[:, feature] = (values[:-1, None] + np.diff(values)[:, None] * [0.3, 0.7]).ravel()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                inputs = self.inputs(between)
+        except ValueError:  # An encoder refuses a category that it does not know.
+            return True
+        return bool((inputs == inputs[0]).all())
+
+    def _transformed(self, rows: Array) -> Any:
+        table: Any = self.encoding.decode(rows)
+        if self._frame is not None:
+            table = type(self._frame)(table, columns=self._frame.columns)
+            for index, dtype in enumerate(self._frame.dtypes):
+                kind = dtype if index in self.encoding.categories else float
+                table.isetitem(index, table.iloc[:, index].astype(kind))
+        return dense(functools.reduce(lambda x, step: step.transform(x), self._steps, table))
+
+    @property
+    def own(self) -> ExplainedModel:
+        return self._own
+
+    def own_rows(self, rows: Array) -> Array:
+        table = self._transformed(rows)
+        return self.own.rows(table if hasattr(table, "iloc") else cell_array(table))
+
+    @property
+    def encoding(self) -> Encoding:
+        return self._encoding
+
+    def is_number(self, rows: Array) -> NDArray[np.bool_]:
+        found = ~np.isnan(rows)
+        found[..., list(self.encoding.categories)] = False
+        return found
+
+    def inputs(self, rows: Array) -> Tensor:
+        inputs = self.own.inputs(self.own_rows(rows.reshape(-1, rows.shape[-1])))
+        return torch.reshape(inputs, (*rows.shape[:-1], -1))
+
+    def _fallback_ranges(self) -> float:
+        return 1.0
+
+    def _categories(self, feature: int) -> Array:
+        column = self.data[:, feature]
+        return np.unique(column[~np.isnan(column)])
+
+
+def _is_not_numbers(column: Any) -> bool:
+    """Text and dates go to the steps as they are, even where the text spells numbers."""
+    if column.dtype.kind in "fiu":
+        return False
+    return (
+        is_categorical(column)
+        or column.dtype.kind in "mM"
+        or any(isinstance(cell, str) for cell in column.tolist())
+    )

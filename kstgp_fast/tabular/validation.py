@@ -1,0 +1,146 @@
+"""Chooses the penalties and the size by cross-validation, with every candidate in one run."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from .linear import RIDGES, LinearFit
+from .members import Members
+from .rows import Layout, Rows, Task
+from .settings import LADDER, Rung, Settings
+from .training import check_finite, descend
+
+FOLDS = 3
+_TRIAL_STEPS = 200  # A trial takes a third of the epochs, or more of them to reach this many steps.
+_AVERAGED = 4  # how many members the fitted network averages
+_MOST_ROWS = 10_000
+_MOST_UNITS = 12  # A wider member has the same prior, so this many can stand in for it.
+_STANDARD_ERRORS = 1.5  # by which the choice must beat a constant
+
+
+class Choice(NamedTuple):
+    rungs: list[Rung]  # the members to train, or none if the linear fit is better
+    ridge: float  # the linear fit's
+    losses: dict[str, float]  # cross-validated, of "constant", "linear" and "network"
+    beats_constant: bool
+
+
+class Data(NamedTuple):
+    """Holds the same rows as curves take them, and as the linear fit does."""
+
+    curved: Rows
+    straight: Rows
+
+    def take(self, indices: Tensor) -> "Data":
+        return Data(self.curved.take(indices), self.straight.take(indices))
+
+
+def choose(
+    task: Task,
+    data: Data,
+    layouts: tuple[Layout, Layout],
+    settings: Settings,
+    generator: Generator,
+) -> Choice:
+    order = torch.randperm(len(data.curved.weights), generator=generator, device="cpu")
+    data, total = data.take(order[:_MOST_ROWS]), len(order)
+    rows = data.curved
+    count, outputs = rows.targets.shape
+    evidence = settings.evidence * float(rows.weights.sum()) / total
+    held = _held_out_shares(rows, settings.evidence / total) * rows.weights  # (folds, rows)
+    kept = rows.weights - held
+
+    def row_losses(scores: Tensor) -> Tensor:
+        """Takes scores ``(rows, folds, outputs)``, and returns each row's held-out loss."""
+        return (task.losses(scores.float(), rows.targets[:, None]) * held.T).sum(1)
+
+    linear, of_ridge = LinearFit(task, data.straight, kept, layouts[1].signs), {}
+    for ridge in RIDGES:
+        linear.fit(ridge / evidence, 30)
+        of_ridge[ridge] = row_losses(linear.scores())
+        if of_ridge[ridge].mean() > min(losses.mean() for losses in of_ridge.values()):
+            break
+    ridge = min(of_ridge, key=lambda ridge: float(of_ridge[ridge].mean()))
+
+    noise = task.noise(float(of_ridge[ridge].mean()))
+    rungs = [rung.scaled(noise) for rung in LADDER]
+    rungs = [rung._replace(units=settings.units or rung.units + outputs - 1) for rung in rungs]
+    batch_size = math.ceil(settings.batch_size * count / total)
+    enough = math.ceil(_TRIAL_STEPS / math.ceil(count / batch_size))
+    trial = replace(
+        settings,
+        epochs=max(min(settings.epochs, enough), settings.epochs // 3),
+        batch_size=batch_size,
+        evidence=evidence,
+    )
+    scores = _trial_scores(task, rows, kept, rungs, layouts[0], trial, generator)
+    check_finite(scores)
+    # Each pick is the rung that most improves the average so far, so a rung may come again. The
+    # later ones stay beside the first: a distant rung helps by the luck of its own training run.
+    picks: list[int] = []
+    for _ in range(1 if settings.units else _AVERAGED):
+        near = [rung for rung in range(len(rungs)) if not picks or abs(rung - picks[0]) <= 1]
+        tried = {rung: row_losses(scores[:, [*picks, rung]].mean(1)) for rung in near}
+        picks.append(near[int(torch.stack([*tried.values()]).mean(1).argmin())])
+
+    constant = task.constant(rows.targets, kept).expand(count, -1, -1)
+    found = {
+        "constant": row_losses(constant),
+        "linear": of_ridge[ridge],
+        "network": tried[picks[-1]],
+    }
+    losses = {name: float(each.sum() / rows.weights.sum()) for name, each in found.items()}
+    can_be_linear = (
+        not settings.paper and settings.points > 1 and (settings.units or outputs) >= outputs
+    )
+    is_linear = can_be_linear and losses["linear"] <= losses["network"]
+    gains = (found["constant"] - found["linear" if is_linear else "network"]) / rows.weights
+    shares = rows.weights / rows.weights.sum()
+    gain = shares @ gains
+    error = (shares @ (gains - gain).square() / evidence).sqrt()
+    chosen = [] if is_linear else [rungs[pick] for pick in sorted(picks)]
+    return Choice(chosen, ridge, losses, bool(gain > _STANDARD_ERRORS * error))
+
+
+def _trial_scores(
+    task: Task,
+    rows: Rows,
+    weights: Tensor,
+    rungs: list[Rung],
+    layout: Layout,
+    settings: Settings,
+    generator: Generator,
+) -> Tensor:
+    """Trains a member for each rung and fold, and returns ``(rows, rungs, folds, outputs)``."""
+    most = _MOST_UNITS + rows.targets.shape[1] - 1
+    each = [rung._replace(units=min(rung.units, most)) for rung in rungs for _ in range(FOLDS)]
+    constant = task.constant(rows.targets, rows.weights)
+    members = Members(each, layout, rows, constant, settings, generator)
+    placed, weights = rows.to(settings.device), weights.T.repeat(1, len(rungs))
+    for _ in descend(members, task, placed, weights.to(settings.device), settings, generator):
+        pass
+    with torch.no_grad():
+        return members.scores(placed).cpu().unflatten(1, (len(rungs), FOLDS))
+
+
+def _held_out_shares(rows: Rows, copies_per_weight: float) -> Tensor:
+    """Returns the share of each row that each fold holds out, ``(folds, rows)``.
+
+    The rows are dealt out in the order of their targets, which balances the folds. Equal rows were
+    merged, and a merged row is dealt out copy by copy if it is heavy or if its features recur.
+    Otherwise a table of a few distinct rows would be tested only on what it was never shown.
+    """
+    features = torch.cat([rows.numbers, rows.indicators, torch.ones_like(rows.weights)[:, None]], 1)
+    copies = (rows.weights * copies_per_weight).round().clamp(1, 1e12).long()
+    if (copies > 1).any():
+        _, groups, sizes = features.unique(dim=0, return_inverse=True, return_counts=True)
+        copies[(sizes[groups] == 1) & (rows.weights < 0.02 * rows.weights.sum())] = 1
+    targets = rows.targets
+    order = (targets[:, 0] if targets.shape[1] == 1 else targets.argmax(1)).argsort(stable=True)
+    ends = torch.empty_like(copies)
+    ends[order] = copies[order].cumsum(0)
+    folds = torch.arange(FOLDS, device="cpu")[:, None]
+    return ((ends + folds) // FOLDS - (ends - copies + folds) // FOLDS).float() / copies
