@@ -1,7 +1,7 @@
 """The figures of docs/paper.md and docs/estimators.md.
 
 python -m bench.estimators paper PATH [--figure FILE]   the case study on banknotes, seed by seed
-python -m bench.estimators defaults PATH                KSTGPClassifier(repetitions=1) on them
+python -m bench.estimators defaults PATH                the default classifier on them
 python -m bench.estimators tradeoff PATH                their accuracy against R
 python -m bench.estimators tables                       three tables, beside four other models
 python -m bench.estimators ebm FOLDER                   the CSV tables of a folder, beside EBM
@@ -60,7 +60,7 @@ def banknotes(data: tables.Dataset, settings: dict[str, Any], seeds: int) -> Non
         perfect += train == test == 0
         print(
             f"{seed:4}  {train:12}  {test:11}  {since:>18}  {model.feature_importances_[-1]:5.1%}  "
-            f"{svm_score:8.2%}  {seconds:7.2f}  {np.sort(ranges)[::-1].round(1)}",
+            f"{svm_score:8.2%}  {seconds:7.2f}  {np.sort(ranges)[::-1][:4].round(1)}",
             flush=True,
         )
     print(f"no error on {perfect} of {seeds} seeds")
@@ -213,6 +213,7 @@ def main() -> None:
         "study", choices=("paper", "defaults", "tradeoff", "tables", "ebm", "seeds")
     )
     parser.add_argument("data", nargs="?", default="banknote", help="a local copy; default: OpenML")
+    parser.add_argument("--repetitions", type=int, help="for `defaults`; by default validation's")
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--figure", type=Path, help="draw the network of seed 0 instead")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
@@ -234,7 +235,8 @@ def main() -> None:
         elif args.figure:
             save_figure(tables.load(args.data), args.figure)
         else:
-            settings = demo.CASE_STUDY if args.study == "paper" else {"repetitions": 1}
+            chosen = {} if args.repetitions is None else {"repetitions": args.repetitions}
+            settings = demo.CASE_STUDY if args.study == "paper" else chosen
             banknotes(tables.load(args.data), settings, args.seeds)
 
 

@@ -89,6 +89,14 @@ def test_counterfactuals_switch_to_valid_categories_and_keep_gaps(model):
         explainer.counterfactuals(rows, score=0, bounds={"hue": (0, 1)})
 
 
+def test_a_column_of_grades_keeps_its_values():
+    X = np.column_stack([np.arange(60) % 4 + 1, np.linspace(0, 1, 60)])
+    explainer = Explainer(KSTGPRegressor(epochs=1).fit(X, X.sum(1)), X)
+    assert explainer.effect(0).values.tolist() == [1, 2, 3, 4]
+    result = explainer.counterfactuals([1, 0], score=3.1, tries=2)
+    np.testing.assert_allclose(result.rows, [[3, 0.1]], atol=1e-3)
+
+
 def test_the_formula_and_the_report_take_every_kind_of_column(tmp_path):
     table = TABLE.assign(dose=TABLE["dose"].mask(TABLE.index < 20, -1000))
     model = estimator(epochs=2).fit(table, Y)

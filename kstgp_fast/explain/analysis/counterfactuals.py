@@ -23,7 +23,6 @@ Indices = NDArray[np.intp]
 Goal = Callable[[Tensor, Indices], Tensor]
 MARGIN, TRIES = 0.01, 24
 _CHUNK_ELEMENTS = 1 << 16
-_BEAM = 3  # how many of the most promising changes of categories are followed up
 
 
 @dataclass(frozen=True)
@@ -152,10 +151,7 @@ def find(
     locked: Iterable[str | int],
     tries: int,
 ) -> Counterfactuals:
-    """Moves the numbers alone, and then also switches one category after another.
-
-    A switch counts as a whole range, so k of them can only improve on a distance over sqrt(k).
-    """
+    """Moves the numbers alone, and then also switches one category or grade after another."""
     low, high = allowed_box(model, rows, bounds, locked)
     best, lengths = np.full_like(rows, np.nan), np.full(len(rows), np.inf)
     owners, starts = np.arange(len(rows)), rows.copy()
@@ -165,20 +161,19 @@ def find(
             allowed = choices[(choices >= low[row, feature]) & (choices <= high[row, feature])]
             if not len(allowed):
                 raise ValueError(f"the bounds of {model.feature_names[feature]!r} allow no value")
-            starts[row, feature] = allowed[0]
+            starts[row, feature] = allowed[abs(allowed - rows[row, feature]).argmin()]
     discrete = np.isin(np.arange(rows.shape[1]), list(model.choices))
-    for switches in range(1, len(model.choices) + 2):
+    for _ in range(2 * len(model.choices) + 1):
         box = (np.where(discrete, starts, bound[owners]) for bound in (low, high))
         moved, found = _move_numbers(model, starts, owners, goal, next(box), next(box), tries)
-        steps = np.where(discrete, ~same(moved, rows[owners]), (moved - starts) / model.ranges)
-        found_lengths = np.where(found, np.linalg.norm(np.nan_to_num(steps), axis=1), np.inf)
+        found_lengths = np.where(found, _distances(model, rows[owners], moved), np.inf)
         for row, new, length in zip(owners, moved, found_lengths, strict=True):
             if length < lengths[row]:
                 best[row], lengths[row] = new, length
-        beams = {
-            row: _switched(model, rows[row], starts[owners == row], row, goal, low[row], high[row])
-            for row in np.unique(owners[lengths[owners] ** 2 > switches])
-        }
+        beams = {}
+        for row in np.unique(owners):
+            tried = _switched(model, starts[owners == row], low[row], high[row])
+            beams[row] = _promising(model, rows[row], *tried, lengths[row], goal, row)
         owners = np.array([row for row, beam in beams.items() for _ in beam])
         if not len(owners):
             break
@@ -192,24 +187,40 @@ def find(
     return Counterfactuals(model.feature_names, old, new, scores, lengths, found, categorical)
 
 
-def _switched(
-    model: ExplainedModel, row: Array, beam: Array, owner: int, goal: Goal, low: Array, high: Array
-) -> Array:
-    """Switches one more category in each row of the beam, and keeps those nearest to the goal."""
-    tried = {}
-    for start in beam:
+def _distances(model: ExplainedModel, old: Array, new: Array) -> Array:
+    """A number counts in shares of its range, and another category as a whole range."""
+    steps, categorical = np.nan_to_num((new - old) / model.ranges), list(model.encoding.categories)
+    steps[..., categorical] = ~same(new, old)[..., categorical]
+    lengths: Array = np.linalg.norm(steps, axis=-1)
+    return lengths
+
+
+def _switched(model: ExplainedModel, beam: Array, low: Array, high: Array) -> tuple[Array, Array]:
+    """Returns every row that one switch makes of a row of the beam, after the row it came from."""
+    pairs = {}
+    for old in beam:
         for feature, choices in model.choices.items():
-            if start[feature] == row[feature]:
-                allowed = (choices >= low[feature]) & (choices <= high[feature])
-                for value in choices[allowed & (choices != row[feature])]:
-                    new = start.copy()
-                    new[feature] = value
-                    tried[new.tobytes()] = new
-    if not tried:
-        return beam[:0]
-    candidates = np.array([*tried.values()])
-    excess = goal(torch.from_numpy(model.scores(candidates))[None], np.array([owner]))[0]
-    return candidates[np.argsort(-excess.numpy(), kind="stable")[:_BEAM]]
+            for value in choices[(choices >= low[feature]) & (choices <= high[feature])]:
+                new = old.copy()
+                new[feature] = value
+                pairs[new.tobytes()] = old, new
+    both = np.reshape([*pairs.values()], (-1, 2, beam.shape[1]))
+    return both[:, 0], both[:, 1]
+
+
+def _promising(
+    model: ExplainedModel, row: Array, old: Array, new: Array, best: float, goal: Goal, owner: int
+) -> Array:
+    """Keeps the switch that gets nearest to the goal, and the two that gain most for their cost."""
+    before, after = _distances(model, row, old), _distances(model, row, new)
+    useful = (before < after) & (after < best)
+    if not useful.any():
+        return new[:0]
+    old, new, before, after = old[useful], new[useful], before[useful], after[useful]
+    scores = torch.from_numpy(model.scores(np.vstack([old, new])))
+    start, end = goal(scores[None], np.array([owner])).clamp(max=0).view(2, -1).numpy()
+    thrifty = np.argsort((start - end) / (after**2 - before**2), kind="stable")[:2]
+    return new[np.unique([np.lexsort((after, -end))[0], *thrifty])]
 
 
 def _move_numbers(

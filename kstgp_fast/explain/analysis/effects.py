@@ -73,7 +73,9 @@ class Effect:
 def feature_effect(model: ExplainedModel, feature: int, output: int, resolution: int) -> Effect:
     column, categorical = model.data[:, feature], feature in model.choices
     if categorical:
-        grid, apart = model.choices[feature], column[np.isnan(column)]
+        grid = model.choices[feature]
+        is_text = feature in model.encoding.categories
+        apart = column[np.isnan(column) if is_text else ~np.isin(column, grid)]
         shares = np.array([np.mean(column == value) for value in grid])
     else:
         is_number = model.is_number(model.data)[:, feature]

@@ -20,6 +20,8 @@ from .columns import Array, cell_array, checked_names, column_names, dense
 from .encoding import Encoding
 from .scaling import Scaling, usual_range
 
+_MOST_GRADES = 10  # A column with up to this many whole numbers takes no other values.
+
 
 class ExplainedModel:
     """Holds a copy of the network with its scaling, names and data.
@@ -105,12 +107,15 @@ class ExplainedModel:
 
     @functools.cached_property
     def choices(self) -> dict[int, Array]:
-        """The values of each feature that has nothing between them: categories, or 0 and 1."""
+        """The values of each feature that has nothing between them: categories, or grades."""
         found = {index: self._categories(index) for index in self.encoding.categories}
-        for index in np.flatnonzero((self.low == 0) & (self.high == 1)):
-            column = self.data[:, index]
-            if np.isin(column[~np.isnan(column)], (0, 1)).all():
-                found[int(index)] = np.array([0.0, 1.0])
+        for index, kept in enumerate(self.is_number(self.data).T):
+            column = self.data[kept, index]
+            if index not in found and (column == column.round()).all():
+                values = np.unique(column)
+                # In a handful of rows any column has few values.
+                if 2 <= len(values) <= min(_MOST_GRADES, len(column) / 5):
+                    found[index] = values
         return found
 
     def _categories(self, feature: int) -> Array:

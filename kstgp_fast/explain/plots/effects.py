@@ -72,7 +72,9 @@ def _draw_curve(axes: Axes, effect: Effect) -> None:
         for place, level in zip(places, effect.levels, strict=True):
             axes.plot([place, place], [level.low, level.high], color=ORANGE)
             axes.plot(place, level.mean, "o", color=ORANGE, markersize=5)
-        names = [f"{fit_label(level.label, 8)}\n{level.share:.0%}" for level in effect.levels]
+        names = [
+            f"{fit_label(level.label, 8)}\n{100 * level.share:.2g}%" for level in effect.levels
+        ]
         axes.set_xticks([*ticks, *places], [*labels, *names])
         axes.axvline(right, color=PALE, linewidth=0.8)
         axes.set_xlim(left, places[-1] + (right - left) * slot / 2)
