@@ -132,9 +132,12 @@ class KSTGPEstimator(BaseEstimator, ABC):
 
         counts = table.weights / table.weights.sum() * settings.evidence
         labels = [label for _, label in labelled_columns(X)]
-        scalings = fit_scalings(table.features, counts, encoding, signs, labels)
         if settings.paper and signs.any():
             raise ValueError("monotonic_cst needs network='default': the paper's curves fall to 0")
+        # The paper scales every column linearly.
+        scalings = fit_scalings(
+            table.features, counts, encoding, signs, labels, may_squeeze=not settings.paper
+        )
         if settings.points == 1 and scalings[0].indicators:
             raise ValueError("num_points must be at least 2 for categories and missing values")
         fitted = fit_network(

@@ -14,15 +14,22 @@ from .columns import learned_categories, warn_of_row_numbers
 # since a trend that had to go on there would also tilt it within the data.
 LIMIT, _MONOTONIC_LIMIT, _LINEAR_LIMIT = 3.0, 1.0, 1000.0
 _QUANTILES = 257
-# A column below this unevenness needs no squeeze. A normal distribution has about 0.11.
-_EVEN_ENOUGH = 0.14
+# A column below this unevenness is left alone, since a squeeze also bends every straight trend.
+# A normal distribution has about 0.11, and an exponential one 0.3.
+_EVEN_ENOUGH = 0.25
 # A squeeze must lower it by the first figure, and by the second for each step of its strength.
 _LEAST_GAIN, _STEP_GAIN = 0.03, 0.01
 _MOST_CODES = 3  # at each end of a column
 
 
 def fit_scalings(
-    rows: Array, counts: Array, encoding: Encoding, signs: NDArray[np.int_], labels: list[str]
+    rows: Array,
+    counts: Array,
+    encoding: Encoding,
+    signs: NDArray[np.int_],
+    labels: list[str],
+    *,
+    may_squeeze: bool,
 ) -> tuple[Scaling, Scaling]:
     """Returns a scaling for curves, and one with no squeeze and a wide range for straight lines."""
     indicators: list[Indicator] = []
@@ -44,7 +51,7 @@ def fit_scalings(
                 numbers = column[kept]
                 quantiles = _quantiles(numbers, counts[kept])
                 fill[index], ranges[:, index] = quantiles[_QUANTILES // 2], usual_range(numbers)
-                if (squeeze := _best_squeeze(quantiles, *ranges[0, index])) is not None:
+                if may_squeeze and (squeeze := _best_squeeze(quantiles, *ranges[0, index])):
                     squeezes[index], ranges[0, index] = squeeze, usual_range(squeeze.apply(numbers))
         indicators += [Indicator(following + k, index, value) for k, value in enumerate(apart)]
         following += len(apart)

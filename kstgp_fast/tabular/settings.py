@@ -49,3 +49,6 @@ LADDER = (
     Rung(4, 4, 8, 200, 0.2),
     Rung(2, 8, 40, 1000, 0.2),
 )
+# Classes that can be told apart need steep curves, not bent ones, which would only fit the few rows
+# beside the boundary.
+CLASS_LADDER = (Rung(8, 0.005, 2, 0.2, 0.05), *LADDER[1:])

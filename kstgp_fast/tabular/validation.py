@@ -9,8 +9,8 @@ from torch import Generator, Tensor
 
 from .linear import RIDGES, LinearFit
 from .members import Members
-from .rows import Layout, Rows, Task
-from .settings import LADDER, Rung, Settings
+from .rows import CLASSIFICATION, Layout, Rows, Task
+from .settings import CLASS_LADDER, LADDER, Rung, Settings
 from .training import check_finite, descend
 
 FOLDS = 3
@@ -66,7 +66,7 @@ def choose(
     ridge = min(of_ridge, key=lambda ridge: float(of_ridge[ridge].mean()))
 
     noise = task.noise(float(of_ridge[ridge].mean()))
-    rungs = [rung.scaled(noise) for rung in LADDER]
+    rungs = [rung.scaled(noise) for rung in (CLASS_LADDER if task is CLASSIFICATION else LADDER)]
     rungs = [rung._replace(units=settings.units or rung.units + outputs - 1) for rung in rungs]
     batch_size = math.ceil(settings.batch_size * count / total)
     enough = math.ceil(_TRIAL_STEPS / math.ceil(count / batch_size))
