@@ -20,7 +20,7 @@ from .rows import Layout, Rows
 from .settings import Rung, Settings
 from .starts import default_start, paper_start, shape_basis
 
-_BETAS = 0.9, 0.99
+_BETAS, _PAPER_BETAS = (0.9, 0.99), (0.9, 0.999)
 _WIDTH_BOUNDS = math.log(0.4), math.log(4)
 # The Rungs' factors were found at this setting.
 _USUAL_SMOOTHNESS = 600.0
@@ -55,8 +55,11 @@ class Members:
         self._sizes = sizes = [rung.units for rung in rungs]
         owners = torch.repeat_interleave(torch.tensor(sizes, device="cpu"))
         basis, bends = shape_basis(settings.points)
+        self._betas = _PAPER_BETAS if settings.paper else _BETAS
         if settings.paper:
             start = paper_start(sizes, rows, settings, generator)
+            if not (settings.smoothness or settings.weight_decay):
+                basis = torch.diag(torch.ones_like(bends))  # The paper trains the plain values.
         else:
             start = default_start(sizes, rows, layout.signs, settings.points, generator)
         inner, outer = start.inner, start.outer
@@ -172,26 +175,45 @@ class Members:
         scores = [functional.gp_linear(x, *arguments(own), mean=mean) for x, *own in pieces]
         return torch.stack(scores, 1) + self.parts.bias
 
-    def step(self, scores: Tensor, slopes: Tensor, rate: float, strength: float) -> None:
+    def step(
+        self, rows: Rows, scores: Tensor, slopes: Tensor, rate: float, strength: float
+    ) -> None:
         """Takes Adam's step from the loss's slopes. `strength` scales the penalties."""
         with torch.no_grad():
             torch.sub(self._flat, self._anchors, out=self._gradient).mul_(self._stiffness)
-            if self._settings.sparsity:
+            if self._settings.sparsity and not self._settings.paper:
                 self._add_sparsity()
             if strength < 1:
                 self._gradient.mul_(strength)
         scores.backward(slopes)
+        if self._settings.sparsity and self._settings.paper and self._layout.numbers:
+            (self._settings.sparsity * self._sampled_sds(rows.numbers).sum()).backward()
         with torch.no_grad():
             self._steps += 1
-            self._means.lerp_(self._gradient, 1 - _BETAS[0])
-            self._squares.lerp_(self._gradient.square_(), 1 - _BETAS[1])
-            rate *= math.sqrt(1 - _BETAS[1] ** self._steps) / (1 - _BETAS[0] ** self._steps)
+            first, second = self._betas
+            self._means.lerp_(self._gradient, 1 - first)
+            self._squares.lerp_(self._gradient.square_(), 1 - second)
+            rate *= math.sqrt(1 - second**self._steps) / (1 - first**self._steps)
             sizes = torch.sqrt(self._squares, out=self._gradient).add_(1e-9)
             self._flat.addcmul_(self._rates, torch.div(self._means, sizes, out=sizes), value=-rate)
             self.parts.inner_widths.nan_to_num_().clamp_(*_WIDTH_BOUNDS)
 
+    def _sampled_sds(self, numbers: Tensor) -> Tensor:
+        """Returns the sd of each of the paper's inner curves over a batch.
+
+        Its control points move so freely that they could gather where a curve is flat, so their
+        values cannot stand in for the curve.
+        """
+        curves = [t.flatten(0, 1) for t in self._curves()[0]]
+        values = functional.gp_activation(numbers.repeat(1, sum(self._sizes)), *curves)
+        sds: Tensor = torch.linalg.vector_norm(values - values.mean(0), dim=0)
+        return sds / math.sqrt(len(values))
+
     def _add_sparsity(self) -> None:
-        """Adds the gradient of each inner curve's sd, and of each feature's over a whole member."""
+        """Adds the gradient of each inner curve's sd, and of each feature's over a whole member.
+
+        The control values stand in for the curve, which saves evaluating every curve on its own.
+        """
         shapes, gradient = self.parts.inner_shapes, self.parts.inner_shapes.grad
         assert gradient is not None
         points = shapes.shape[-1]

@@ -68,7 +68,6 @@ class Task(NamedTuple):
     slopes: Callable[[Tensor, Tensor], Tensor]  # of those losses, for each score
     link: Callable[[Tensor], Tensor]  # from the targets' mean to the best constant score
     score: Callable[[Tensor, Rows], Tensor]
-    noise: Callable[[float], float]  # from a loss to the factor that makes it a log-likelihood's
 
     def loss(self, scores: Tensor, rows: Rows) -> Tensor:
         return (self.losses(scores, rows.targets) * rows.weights).mean()
@@ -108,11 +107,10 @@ def _r_squared(scores: Tensor, rows: Rows) -> Tensor:
     return torch.where(spread > 0, 1 - errors(scores) / spread, 0).mean()
 
 
-CLASSIFICATION = Task(_cross_entropies, _cross_entropy_slopes, _logits, _accuracy, lambda _: 1.0)
+CLASSIFICATION = Task(_cross_entropies, _cross_entropy_slopes, _logits, _accuracy)
 REGRESSION = Task(
     lambda scores, targets: (scores - targets).square().mean(-1),
     lambda scores, targets: (scores - targets) * (2 / scores.shape[-1]),
     lambda means: means,
     _r_squared,
-    lambda loss: 2 * min(loss, 1.0),
 )

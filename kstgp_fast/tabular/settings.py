@@ -38,6 +38,11 @@ class Rung(NamedTuple):
         size, bends, outer = (noise * factor for factor in self[1:4])
         return Rung(self.units, size, bends, outer, noise**0.5 * self.selection)
 
+    def shared_by(self, classes: int) -> "Rung":
+        """Many classes do better with smoother units that each class may use more freely."""
+        units, size, bends, outer, selection = self
+        return Rung(units, size, bends * classes, outer / classes, selection / classes)
+
 
 # From free curves for clean data to a nearly linear, additive model for noisy data. Features
 # interact only through bent outer curves, so those are the first to be held straight.

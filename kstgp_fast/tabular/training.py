@@ -36,7 +36,7 @@ def descend(
             scores = members.scores(batch)
             slopes = task.slopes(scores.detach(), batch.targets[:, None]).mul_(batch.weights)
             rate = (1 + math.cos(math.pi * done)) / 2
-            members.step(scores, slopes, rate, min(done / _RAMP_SHARE, 1))
+            members.step(batch, scores, slopes, rate, min(done / _RAMP_SHARE, 1))
         yield
 
 

@@ -65,9 +65,15 @@ def choose(
             break
     ridge = min(of_ridge, key=lambda ridge: float(of_ridge[ridge].mean()))
 
-    noise = task.noise(float(of_ridge[ridge].mean()))
-    rungs = [rung.scaled(noise) for rung in (CLASS_LADDER if task is CLASSIFICATION else LADDER)]
-    rungs = [rung._replace(units=settings.units or rung.units + outputs - 1) for rung in rungs]
+    if task is CLASSIFICATION:
+        rungs = [rung.shared_by(outputs) for rung in CLASS_LADDER]
+    else:
+        # Twice the variance makes the squared error a log-likelihood. It is a mean over targets.
+        noise = 2 * min(float(of_ridge[ridge].mean()), 1) / outputs
+        rungs = [rung.scaled(noise) for rung in LADDER]
+    # A trial of one or two units would rank the rungs by luck, so it has at least their own units.
+    least = settings.units or 0
+    rungs = [rung._replace(units=max(least, rung.units + outputs - 1)) for rung in rungs]
     batch_size = math.ceil(settings.batch_size * count / total)
     enough = math.ceil(_TRIAL_STEPS / math.ceil(count / batch_size))
     trial = replace(
@@ -102,6 +108,7 @@ def choose(
     gain = shares @ gains
     error = (shares @ (gains - gain).square() / evidence).sqrt()
     chosen = [] if is_linear else [rungs[pick] for pick in sorted(picks)]
+    chosen = [rung._replace(units=settings.units or rung.units) for rung in chosen]
     return Choice(chosen, ridge, losses, bool(gain > _STANDARD_ERRORS * error))
 
 
