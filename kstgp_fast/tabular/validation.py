@@ -1,6 +1,7 @@
 """Chooses the penalties and the size by cross-validation, with every candidate in one run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ _TRIAL_STEPS = 200  # A trial takes a third of the epochs, or more of them to re
 _AVERAGED = 4  # how many members the fitted network averages
 _MOST_ROWS = 10_000
 _MOST_UNITS = 12  # A wider member has the same prior, so this many can stand in for it.
+_SEPARABLE = 0.04  # the share of a constant's loss that is left
 _STANDARD_ERRORS = 1.5  # by which the choice must beat a constant
 
 
@@ -84,20 +86,18 @@ def choose(
     )
     scores = _trial_scores(task, rows, kept, rungs, layouts[0], trial, generator)
     check_finite(scores)
-    # Each pick is the rung that most improves the average so far, so a rung may come again. The
-    # later ones stay beside the first: a distant rung helps by the luck of its own training run.
-    picks: list[int] = []
-    for _ in range(1 if settings.units else _AVERAGED):
-        near = [rung for rung in range(len(rungs)) if not picks or abs(rung - picks[0]) <= 1]
-        tried = {rung: row_losses(scores[:, [*picks, rung]].mean(1)) for rung in near}
-        picks.append(near[int(torch.stack([*tried.values()]).mean(1).argmin())])
-
-    constant = task.constant(rows.targets, kept).expand(count, -1, -1)
-    found = {
-        "constant": row_losses(constant),
-        "linear": of_ridge[ridge],
-        "network": tried[picks[-1]],
-    }
+    constant = row_losses(task.constant(rows.targets, kept).expand(count, -1, -1))
+    # Where classes are all but separable, a few rows would decide, so the smooth rung is kept.
+    is_separable = (
+        task is CLASSIFICATION and row_losses(scores[:, 0]).sum() < _SEPARABLE * constant.sum()
+    )
+    picks = _picks(
+        lambda tried: float(row_losses(scores[:, tried].mean(1)).sum()),
+        1 if is_separable else len(rungs),
+        1 if settings.units else _AVERAGED,
+    )
+    network = row_losses(scores[:, picks].mean(1))
+    found = {"constant": constant, "linear": of_ridge[ridge], "network": network}
     losses = {name: float(each.sum() / rows.weights.sum()) for name, each in found.items()}
     can_be_linear = (
         not settings.paper and settings.points > 1 and (settings.units or outputs) >= outputs
@@ -110,6 +110,18 @@ def choose(
     chosen = [] if is_linear else [rungs[pick] for pick in sorted(picks)]
     chosen = [rung._replace(units=settings.units or rung.units) for rung in chosen]
     return Choice(chosen, ridge, losses, bool(gain > _STANDARD_ERRORS * error))
+
+
+def _picks(loss_of_average: Callable[[list[int]], float], rungs: int, count: int) -> list[int]:
+    """Picks the rung that most improves the average so far, again and again.
+
+    The later picks stay beside the first, since a distant rung helps by the luck of its own run.
+    """
+    picks: list[int] = []
+    for _ in range(count):
+        near = [rung for rung in range(rungs) if not picks or abs(rung - picks[0]) <= 1]
+        picks.append(min(near, key=lambda rung: loss_of_average([*picks, rung])))
+    return picks
 
 
 def _trial_scores(

@@ -25,6 +25,7 @@ def uniform(rows=300, columns=2):
     return np.random.default_rng(0).uniform(0, 1, (rows, columns))
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
 @pytest.mark.parametrize("settings", [{}, {"network": "paper", "epochs": 30, **UNPENALISED}])
 def test_categories_and_gaps_have_their_own_values(settings):
     table, y = tables.mixed()
