@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import runpy
 import statistics
 from collections.abc import Callable
@@ -14,11 +13,8 @@ from torch import Tensor, nn
 
 import kstgp_fast as kg
 from kstgp_fast.benchmark.timing import peak_bytes
-from kstgp_fast.cli import demo, tables
 
 from .parts import CPU, compare, run_parts
-
-BANKNOTES = "KSTGP_FAST_BANKNOTE"
 
 
 def _example(name: str) -> dict[str, Any]:
@@ -101,12 +97,6 @@ def digits() -> None:
             _over_seeds(f"{kind}, {name}", functools.partial(score, kind, name), ".1%")
 
 
-def _banknote_accuracy(kernel: str, seed: int) -> float:
-    split = demo.split_with_noise(tables.read_banknotes(Path(os.environ[BANKNOTES])), seed)
-    model = kg.sklearn.KSTGPClassifier(repetitions=1, kernel=kernel, random_state=seed)
-    return 100 * model.fit(split.train_x, split.train_y).score(split.test_x, split.test_y)
-
-
 def _digits_accuracy(kernel: str, seed: int) -> float:
     model = nn.Sequential(kg.GPLinear(64, 32, kernel=kernel), kg.GPLinear(32, 10, kernel=kernel))
     optimizer = torch.optim.AdamW(kg.parameter_groups(model, 0.03, weight_decay=0.1))
@@ -131,7 +121,6 @@ def _function_error(kernel: str, seed: int, learn_kernel: bool = False) -> float
 
 def kernels() -> None:
     tasks: dict[str, Callable[[str, int], float]] = {
-        "banknotes, test accuracy in %": _banknote_accuracy,
         "digits, test accuracy in %": _digits_accuracy,
         "function, test RMSE": _function_error,
         "function with learn_kernel, test RMSE": functools.partial(
@@ -139,9 +128,6 @@ def kernels() -> None:
         ),
     }
     for title, task in tasks.items():
-        if task is _banknote_accuracy and not os.environ.get(BANKNOTES):
-            print(f"{title}: not run, because {BANKNOTES} does not name the data's file")
-            continue
         for kernel in ("fitted", "cauchy"):
             _over_seeds(f"{title}, {kernel}", functools.partial(task, kernel), ".4g")
 
