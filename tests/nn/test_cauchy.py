@@ -287,7 +287,8 @@ def test_an_estimator_and_its_explanations():
     X = np.random.default_rng(0).normal(size=(120, 3))
     y = np.sin(X[:, 1])
     with kernels_seen() as seen:
-        model = kg.sklearn.KSTGPRegressor(kernel="cauchy", epochs=15, random_state=0).fit(X, y)
+        model = kg.sklearn.KSTGPRegressor(kernel="cauchy", repetitions=3, epochs=15, random_state=0)
+        model.fit(X, y)
         explainer = kg.explain.Explainer(model, X)
         assert explainer.feature_importance().order[0] == 1
         assert explainer.curves().inner.band.min() > 0
@@ -298,6 +299,7 @@ def test_an_estimator_and_its_explanations():
     assert_all_close([torch.from_numpy(closed.evaluate(X))], [want], 1e-9)
     powers = {power.exp for power in closed.expression().atoms(sympy.Pow)}
     assert powers == {2, -1}
-    assert closed.latex().count("^{") == closed.latex().count("^{2}") > 0
+    latex = closed.latex().replace("10^{", "")  # A tiny weight has a power of ten.
+    assert latex.count("^{") == latex.count("^{2}") > 0
     with pytest.raises(ValueError, match="kernel must be one of"):
         kg.sklearn.KSTGPClassifier(kernel="rbf").fit(X, y > 0)
