@@ -50,6 +50,11 @@ def split_fields(curves: Tensor) -> Sequence[Tensor]:
     return torch.split(curves, [1, 1, CENTRES - LENGTHSCALE, points, points], 1)
 
 
+def linear_terms(curves: Tensor) -> Tensor:
+    """The level, the slope and the weights: the fields in which a curve is linear."""
+    return torch.cat([curves[:, :LENGTHSCALE], curves[:, CENTRES + point_count(curves) :]], 1)
+
+
 def curves_shape(control_y_shape: Sequence[int], layout: str) -> tuple[int, int, int]:
     outputs, inputs, points = control_y_shape
     return inputs, field_count(points), points if layout == "tied" else outputs

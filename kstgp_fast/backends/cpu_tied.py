@@ -17,6 +17,7 @@ from .._core.curves import (
     Parameters,
     Spec,
     curves_shape,
+    linear_terms,
 )
 from .base import WantedGradients
 from .compiled import CompiledBackend, address, dense
@@ -66,7 +67,7 @@ def _mix(basis: Tensor) -> Tensor:
     Weights of up to 1 / noise cancel in products with it. Those therefore run in float64, which
     also keeps autocast and torch's matmul precision away from them.
     """
-    return torch.cat([basis[:, :LENGTHSCALE], basis[:, CENTRES + basis.shape[2] :]], 1).double()
+    return linear_terms(basis).double()
 
 
 def _factors(call: _Call, basis: Tensor, control_y: Tensor) -> Tensor:

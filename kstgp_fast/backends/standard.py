@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import formulas
-from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, Spec, point_count
+from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, Spec, linear_terms, point_count
 from .reference import ReferenceBackend
 
 # A summed layer goes through its inputs in pieces with about so many kernel values for each row.
@@ -47,8 +47,7 @@ class StandardOperators(ReferenceBackend):
     ) -> Tensor:
         """The features are the kernel values. All else is constant, and a runtime folds it."""
         points = point_count(basis)
-        mix = torch.cat([basis[:, :LENGTHSCALE], basis[:, CENTRES + points :]], 1)
-        terms = mix @ control_y.permute(1, 2, 0)
+        terms = linear_terms(basis) @ control_y.permute(1, 2, 0)
         # The inputs come last, since runtimes broadcast slowly along a short dimension.
         wide, centres = x.to(basis.dtype), basis[:, CENTRES : CENTRES + points, 0].T
         features = _kernel(
