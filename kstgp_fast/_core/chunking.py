@@ -102,9 +102,8 @@ def vjp(
         return function(*(replaced.get(index, tensor) for index, tensor in enumerate(tensors)))
 
     variables = [tensors[index] for index in chosen]
-    if torch_private.in_func_transform(
-        [*variables, *grads]
-    ):  # torch.func forbids requires_grad_().
+    # torch.func forbids requires_grad_().
+    if torch_private.in_func_transform([*variables, *grads]):
         results: Tensors = torch.func.vjp(of_chosen, *variables)[1](grads)
         return results
     create_graph = torch.is_grad_enabled() and any(

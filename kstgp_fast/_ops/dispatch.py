@@ -36,14 +36,11 @@ class Route(enum.Enum):
 
 def choose_route(tensors: Tensors, grad: Tensor | None = None) -> Route:
     """The route of a forward pass, or with `grad` that of a backward pass."""
+    is_transformed = False
     if grad is not None:
         tensors = (grad, *tensors)
-    is_transformed = torch_private.in_transform(tensors)
-    if grad is not None:
-        is_transformed = (
-            is_transformed or torch.is_grad_enabled() or torch_private.is_batched_gradient(grad)
-        )
-    if is_transformed:
+        is_transformed = torch.is_grad_enabled() or torch_private.is_batched_gradient(grad)
+    if is_transformed or torch_private.in_transform(tensors):
         return Route.TRANSFORMED if torch_private.can_unwrap(tensors) else Route.FORMULAS
     return Route.DIRECT if torch_private.is_readable(tensors) else Route.TRACED
 

@@ -76,7 +76,7 @@ class Operator(ABC):
     traced: Any
     traced_keeping: Any
     traced_backward: Any
-    flop_formulas: dict[Any, Any]  # for each of those
+    flop_formulas: dict[Any, Any]  # for `traced` and `traced_backward`
 
     @abstractmethod
     def check(self, operands: Any, options: Any) -> Plan:

@@ -106,9 +106,8 @@ class Members:
         self._selection = selection.to(device)
 
     def _rate_factors(self, step: float) -> list[float]:
-        if (
-            self._settings.paper
-        ):  # It has one rate for both coordinates, a fixed kernel and no bias.
+        if self._settings.paper:
+            # It has one rate for both coordinates, a fixed kernel and no bias.
             return [1, 1, 0, 1, 1, 1, 0]
         values = 0.5 * math.sqrt(self._settings.points)
         return [values * step, 0.1, 0.25, step, values, 0.1 * OUTER_REACH, 0.5]

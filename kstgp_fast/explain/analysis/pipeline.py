@@ -96,10 +96,10 @@ class PipelineModel(ExplainedModel):
         """Returns the network's inputs that change with each column."""
         groups = []
         for feature, column in enumerate(rows.T):
-            values = np.unique(column)
+            values, counts = np.unique(column, return_counts=True)
             if feature not in self.encoding.categories and len(values) > _PROBE_ROWS:
                 # The commonest values are added, since a code among them has an input of its own.
-                commonest = np.unique(column, return_counts=True)[1].argsort()[-3:]
+                commonest = counts.argsort()[-3:]
                 spread = np.linspace(0, len(values) - 1, _PROBE_ROWS).astype(int)
                 values = values[np.union1d(spread, commonest)]
             # Several rows serve as the base, since a zero in one could hide a product.
