@@ -84,9 +84,13 @@ class Formula(NamedTuple):
 
 
 def _rules_out_a_function(tensors: Sequence[Tensor]) -> bool:
-    """Forward mode and tracers see through torch's operations, but not through a Function."""
+    """Forward mode and tracers see through torch's operations, but not through a Function.
+
+    Under no_grad, the outer ones of nested transforms would differentiate a Function all the same.
+    """
     return (
-        not torch_private.is_untraced(*tensors)
+        not torch.is_grad_enabled()
+        or not torch_private.is_untraced(*tensors)
         or not torch_private.functions_are_sound()
         or any(map(torch_private.is_batched_gradient, tensors))
     )

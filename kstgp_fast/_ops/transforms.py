@@ -47,7 +47,8 @@ class Transformable(ABC):
         tensors = [*map(torch_private.without_ended_transforms, tensors)]
         transform = Transform.innermost()
         if transform is None or transform.batch_size is None:
-            results: Results = torch_private.apply_in_transform(_Node, *tensors, (self, transform))
+            details = self, transform, torch.is_grad_enabled()
+            results: Results = torch_private.apply_in_transform(_Node, *tensors, details)
             return results
         inner, dims = transform.unwrap(tensors)
         with transform.set_aside():
@@ -65,7 +66,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, (function, transform) = arguments
+        *tensors, (function, transform, grad_mode) = arguments
         ctx.function = function
         ctx.set_materialize_grads(False)  # A gradient or tangent of zeros would cost a term.
         saving.save(ctx, tensors)
@@ -75,7 +76,12 @@ class _Node(torch.autograd.Function):
             # Autograd would forbid changing a view in place, even one of a temporary.
             return tuple([t if t._base is None else t.detach() for t in results])
         inner = transform.unwrap(tensors)[0]
-        with torch.enable_grad(), torch_private.forward_mode_restored(), transform.set_aside():
+        # A Function turns both modes off. The outer transforms must obey the caller's no_grad.
+        with (
+            torch.set_grad_enabled(grad_mode),
+            torch_private.forward_mode_restored(),
+            transform.set_aside(),
+        ):
             results = function.below(inner)
         return tuple(map(transform.wrap, results))
 

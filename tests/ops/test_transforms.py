@@ -138,6 +138,17 @@ def clipped(function, every):
     return lambda *tensors: sum(grad.tanh().sum() for grad in per_sample(function, tensors, every))
 
 
+def with_constant_target(function):
+    """What is computed under no_grad is a constant to the outer transforms too."""
+
+    def product(*tensors):
+        with torch.no_grad():
+            target = function(*tensors)
+        return target * function(*tensors)
+
+    return loss_of(product)
+
+
 def in_inference_mode(model, x):
     with torch.inference_mode():
         return [model(x.clone())]
@@ -196,6 +207,9 @@ TRANSFORMS = {
             "jvp-of-jvp": lambda f, t, _: along_pattern(along_pattern(loss_of(f)))(*t),
             "grad-of-jvp": lambda f, t, every: func.grad(along_pattern(loss_of(f)), every)(*t),
             "grad-of-grad": lambda f, t, e: func.grad(loss_of(func.grad(loss_of(f))), e)(*t),
+            "no_grad-in-grad-of-grad": lambda f, t, e: func.grad(
+                loss_of(func.grad(with_constant_target(f))), e
+            )(*t),
             "jacfwd": lambda f, t, every: func.jacfwd(f, every)(*t),
             "jacfwd-of-jacfwd": lambda f, t, e: func.jacfwd(func.jacfwd(loss_of(f)), e)(*t),
             "jacrev-of-jacrev": lambda f, t, e: func.jacrev(func.jacrev(loss_of(f), e))(*t),
@@ -286,6 +300,16 @@ def test_tracer(tracer, layer, device):
             assert_all_close(step(owner, more.to(device), call), step(formulas, more), 1e-8)
     if tracer.startswith("export"):
         assert_all_close(orders(owner, x.to(device)), orders(formulas, x), 1e-8)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_forward_mode_builds_no_graph_where_gradients_are_off(mode):
+    model, x = kg.GPNetwork([2, 3, 1]), torch.randn(4, 2)
+    want = func.jvp(model, (x,), (x,))
+    with mode():
+        got = func.jvp(model, (x,), (x,))
+    assert_all_close(got, want, 0)
+    assert not any(tensor.requires_grad for tensor in got)
 
 
 @pytest.mark.parametrize("transform", ["per-sample-grad", "jvp"])
