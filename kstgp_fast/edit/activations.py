@@ -68,6 +68,13 @@ def _channel_count(name: str, inputs: Sequence[Tensor], dim: int) -> int:
     return sizes.pop() if len(sizes) == 1 else 1
 
 
+def placement(parameter: Tensor, inputs: Sequence[Tensor]) -> dict[str, Any]:
+    """The device and dtype of one of the model's parameters, unless the inputs need others."""
+    x = inputs[0] if inputs and inputs[0].is_floating_point() else parameter
+    fits = parameter.dtype in (x.dtype, checks.compute_dtype(x.dtype))
+    return {"device": x.device, "dtype": parameter.dtype if fits else x.dtype}
+
+
 def replacement(
     name: str,
     old: nn.Module,

@@ -76,8 +76,13 @@ def _float_tensors(output: object) -> Iterator[Tensor]:
             yield from _float_tensors(part)
 
 
-def predictions(model: nn.Module, x: Inputs) -> list[Tensor]:
+def float_outputs(model: nn.Module, x: Inputs) -> list[Tensor]:
     """Every floating-point tensor in the model's output, which may be nested."""
+    return [*_float_tensors(_run(model, x))]
+
+
+def predictions(model: nn.Module, x: Inputs) -> list[Tensor]:
+    """`float_outputs` in float64 on the CPU. It raises if they hold no value."""
     output = _run(model, x)
     if not (found := [*_float_tensors(output)]):
         got = output.dtype if isinstance(output, Tensor) else type(output).__name__

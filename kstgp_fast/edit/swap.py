@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from .._core import checks
-from ..nn.activation import GPActivation
+from ..nn.activation import GPActivation, WithCurves
 from ..nn.base import CurveModule, check_model
 from ..nn.conv import GPConv, GPConv1d, GPConv2d, GPConv3d
 from ..nn.linear import GPLinear
-from . import activations, editing
+from . import activations, editing, side_effects
 from .editing import Inputs
 
 Choice = str | type | Sequence[str | type] | Callable[[str, nn.Module], bool]
@@ -59,6 +59,15 @@ def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
 
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, module in chosen.items():
+        owner, _, attribute = name.rpartition(".")
+        if vars(model.get_submodule(owner)).get(attribute, module) is not module:
+            raise ValueError(
+                f"cannot swap {name}: an attribute of that name hides it, so it is never called. "
+                "torch does that to the activation of a copied TransformerDecoderLayer; assign "
+                "the module again."
+            )
+        if isinstance(module, CurveModule | WithCurves):
+            raise TypeError(f"cannot swap {name}, a {type(module).__name__}: it has curves already")
         if _counterpart(module) is GPActivation and not activations.is_elementwise(module):
             raise TypeError(
                 f"cannot swap {name}, a {type(module).__name__}: only nn.Linear, nn.Conv1d to 3d, "
@@ -98,6 +107,8 @@ def _weighted(old: Any, keep_function: bool, options: dict[str, Any]) -> nn.Modu
         if new.bias is not None:
             new.bias.copy_(old.bias)
     new.requires_grad_(old.weight.requires_grad)
+    if new.bias is not None:
+        new.bias.requires_grad_(old.bias.requires_grad)
     return cast(nn.Module, new)
 
 
@@ -114,7 +125,7 @@ def swap(
 
     nn.Linear and transformers' Conv1D become GPLinear, torch's convolutions become ours, and any
     elementwise module becomes a GPActivation. If one module cannot be replaced, none is. Hooks on
-    the old modules are not carried over.
+    the old modules are not carried over, and a warning says so.
 
     Args:
         model: the module to edit in place.
@@ -122,7 +133,8 @@ def swap(
             module)``.
         example: the model's input, a tuple of its arguments or a dict of its keywords. It tells
             each activation its number of channels along ``dim``. Without it, or where that number
-            varies, an activation gets one shared curve.
+            varies, an activation gets one shared curve. The swapped model is tried on it, and a
+            warning tells if that fails, or if outputs that should stay have moved.
         keep_function: whether a new layer starts as the old module's function. That is exact for
             weights, and for an activation with a `base`. Otherwise the curves are random.
         base: ``"auto"`` keeps each activation's function and adds curves that start at zero. A
@@ -152,14 +164,15 @@ def swap(
         with editing.evaluating(model):
             seen = editing.watch(model, example, list(dict.fromkeys(elementwise.values())))
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    own = {"device": like.device, "dtype": like.dtype} | _accepted(GPActivation, options)
     replacements: dict[nn.Module, nn.Module] = {}
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         for name, old in chosen.items():
             if old in replacements:
                 continue
             if name in elementwise:
-                new = activations.replacement(name, old, seen.get(old, []), keep_function, own)
+                inputs = seen.get(old, [])
+                own = activations.placement(like, inputs) | _accepted(GPActivation, options)
+                new = activations.replacement(name, old, inputs, keep_function, own)
             else:
                 new = _weighted(old, keep_function, options)
             replacements[old] = new.train(old.training)
@@ -168,11 +181,29 @@ def swap(
         activations.warn_of_second_pass(pairs)
         if keep_function and base is None and "init" not in options:
             activations.warn_of_poor_fit(pairs, seen)
+    side_effects.warn_of_lost_hooks(
+        {name: old for name, old in chosen.items() if not isinstance(replacements[old], WithCurves)}
+    )
 
-    for name, old in chosen.items():
-        model.set_submodule(name, replacements[old])
+    is_exact = keep_function and (not elementwise or (base is not None and "init" not in options))
+    trial = None if example is None else side_effects.Trial(model, example, is_exact)
+    exchange(model, {name: replacements[old] for name, old in chosen.items()})
     leave_fused_paths(model)
+    try:
+        if trial is not None:
+            trial.warn_of_change()
+    except BaseException:
+        exchange(model, chosen)
+        raise
     return list(chosen)
+
+
+def exchange(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Puts the modules into the model under their names, and returns those that they replace."""
+    replaced = {name: model.get_submodule(name) for name in modules}
+    for name, module in modules.items():
+        model.set_submodule(name, module)
+    return replaced
 
 
 def leave_fused_paths(model: nn.Module) -> None:

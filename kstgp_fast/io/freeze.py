@@ -24,6 +24,16 @@ from ..nn.states import VersionedModule
 _LEAST_FLOAT32_NOISE = 1e-6  # With less, a float64 solve gives weights that float32 cannot hold.
 
 
+def keeping_32_bits(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Solved weights cancel one another, so 16 bits would leave little of their curve."""
+
+    def wide(tensor: Tensor) -> Tensor:
+        moved = cast(tensor)
+        return tensor.float().to(moved.device) if moved.dtype in checks.HALF_DTYPES else moved
+
+    return wide
+
+
 class FrozenModule(VersionedModule):
     """Holds solved curves, which stay in float32 or float64 whatever the model is cast to."""
 
@@ -66,13 +76,7 @@ class FrozenModule(VersionedModule):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
-        # The weights cancel one another, so 16 bits would leave little of the curve.
-        def wide(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            narrow = moved.dtype in checks.HALF_DTYPES
-            return tensor.float().to(moved.device) if narrow else moved
-
-        super()._apply(wide, recurse)
+        super()._apply(keeping_32_bits(fn), recurse)
         if self._needs_float64 and self.curves.dtype != torch.float64:
             self._needs_float64 = False
             warnings.warn(
@@ -210,4 +214,9 @@ def freeze(model: nn.Module) -> nn.Module:
                 memo[id(module)] = frozen
                 for child, layer in frozen.named_children():
                     memo.setdefault(id(getattr(module, child)), layer)
-        return copy.deepcopy(model, memo).eval().requires_grad_(False)
+        result = copy.deepcopy(model, memo)
+    # Copying a TransformerDecoderLayer hides its activation module behind a plain ReLU.
+    for module in model.modules():
+        if isinstance(module, nn.TransformerDecoderLayer) and "activation" not in vars(module):
+            vars(memo[id(module)]).pop("activation", None)
+    return result.eval().requires_grad_(False)

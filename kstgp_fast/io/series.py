@@ -11,13 +11,16 @@ needs no look at the data. Triton's rational series has fewer terms, but many mo
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from .._core import checks
 from .._core.curves import Patches, Solved, Spec, split_fields
+from .._ops import shapes
 from ..backends.standard import StandardOperators
-from .freeze import FrozenConv, FrozenLinear
+from .freeze import FrozenConv, FrozenLinear, keeping_32_bits
 
 MOST_HARMONICS = 384
 # The recurrence's rounding grows with the square of its steps, and the terms fall much faster.
@@ -97,10 +100,16 @@ class SeriesLayer(nn.Module):
         for name, tensor in zip(("basis", "coefficients", "bias"), series[:3], strict=True):
             self.register_buffer(name, tensor)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SeriesLayer":
+        super()._apply(keeping_32_bits(fn), recurse)
+        return self
+
     def forward(self, x: Tensor) -> Tensor:
         series, spec = Solved(self.basis, self.coefficients, self.bias), Spec("tied", "zero", "", 1)
         if self.geometry is None:
-            y = _SeriesSteps().apply(x.reshape(-1, x.shape[-1]), series, spec)
-            return y.reshape(*x.shape[:-1], y.shape[1])
+            checks.float_tensor("x", x)
+            outputs, inputs, _ = self.coefficients.shape
+            shape = shapes.result_shape(x, inputs, outputs, None, None)
+            return _SeriesSteps().apply(x.reshape(-1, inputs), series, spec).reshape(shape)
         spec = spec._replace(patches=Patches(*self.geometry.patches()))
         return self.geometry.result(_SeriesSteps().apply(self.geometry.images(x), series, spec), x)

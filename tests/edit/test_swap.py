@@ -94,6 +94,72 @@ def test_a_refused_swap_changes_nothing(which, options, message):
     assert list(model) == before
 
 
+class Residual(nn.Module):
+    def __init__(self, inplace=False, reads_weight=False):
+        super().__init__()
+        self.act, self.linear, self.reads_weight = nn.ReLU(inplace), nn.Linear(4, 4), reads_weight
+
+    def forward(self, x):
+        x = x.to(self.linear.weight.dtype, copy=True) if self.reads_weight else x.clone()
+        return self.linear(self.act(x)) + x
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Residual(inplace=True), "moved the model's output.*in-place"),
+        (lambda: Residual(reads_weight=True), "fails on the example.*'weight'"),
+        (lambda: nn.Sequential(nn.ReLU(), nn.utils.spectral_norm(nn.Linear(4, 4))), "1 has hooks"),
+    ],
+)
+def test_a_swap_that_changes_the_model_warns(build, message):
+    model = build()
+    before = list(model.children())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match=message):
+            kg.swap(model, [nn.ReLU, nn.Linear], base="auto", example=torch.randn(9, 4))
+    assert list(model.children()) == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_and_noise_get_no_warning(dtype):
+    noisy = Function(lambda x: x + next(offsets))
+    offsets, x = iter(range(9)), torch.randn(9, 4, dtype=dtype)
+    for model in (nn.Sequential(Residual(), Residual()), nn.Sequential(Residual(), noisy)):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            kg.swap(model.to(dtype), [nn.ReLU, nn.Linear], base="auto", example=x)
+
+
+def test_an_activation_gets_a_dtype_that_takes_its_input():
+    upcast = Function(lambda x: x.float())
+    model = nn.Sequential(nn.Linear(4, 4).bfloat16(), nn.GELU(), upcast, nn.GELU())
+    want = model(x := torch.randn(9, 4).bfloat16())
+    kg.swap(model, nn.GELU, base="auto", example=x)
+    assert (model[1].control_y.dtype, model[3].control_y.dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(model(x), want)
+
+
+def test_a_bias_stays_trainable_beside_a_frozen_weight_even_from_inference_mode():
+    model = mlp().requires_grad_(False)
+    model[0].bias.requires_grad_()
+    with torch.inference_mode():
+        kg.swap(model)
+    model(torch.randn(9, 4)).sum().backward()
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == ["0.bias"]
+
+
+def test_torchs_decoder_layer_hides_its_activation_when_it_is_copied():
+    layer, x = nn.TransformerDecoderLayer(8, 2, 16, 0.0, nn.GELU()).eval(), torch.randn(5, 2, 8)
+    stack = nn.TransformerDecoder(layer, 1)
+    with pytest.raises(ValueError, match="never called"):
+        kg.swap(stack, [nn.Linear, nn.GELU], base="auto")
+    assert type(stack.layers[0].linear1) is nn.Linear
+    kg.swap(layer, nn.GELU, base="auto")
+    torch.testing.assert_close(kg.freeze(layer)(x, x), layer(x, x))
+
+
 def test_tied_weights_are_not_untied():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
     model[1].weight = model[0].weight

@@ -198,3 +198,13 @@ def test_a_single_row_on_every_backend(route, kernel, inputs, outputs, points):
                 assert oracle.error(form(row.to(route.device)), want) < limit
         x[0, 1] = torch.nan
         assert frozen(x.to(route.device)).isnan().all()
+
+
+def test_a_series_checks_its_input_and_keeps_32_bits():
+    layer = roughened(kg.GPLinear(3, 2, 16, kernel="cauchy"))
+    series, x = kg.exportable(layer), torch.randn(50, 3).bfloat16()
+    with pytest.raises(ValueError, match="x must have 3 features"):
+        series(torch.randn(4, 1))
+    with pytest.raises(TypeError, match=r"got torch\.int64"):
+        series(torch.ones(4, 3, dtype=torch.int64))
+    torch.testing.assert_close(series.bfloat16()(x), layer(x))
