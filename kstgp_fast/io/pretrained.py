@@ -6,20 +6,23 @@ record of the layers, and loading puts them in before the weights arrive.
 
 import functools
 import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._core import checks
 from ..edit.missing import initialize_missing
-from ..edit.swap import leave_fused_paths
+from ..edit.swap import exchange, leave_fused_paths
 from ..nn.activation import GPActivation, WithCurves
-from ..nn.base import CurveModule, check_model
+from ..nn.base import check_model
 from ..nn.conv import GPConv1d, GPConv2d, GPConv3d
 from ..nn.linear import GPLinear
 from ..nn.network import GPNetwork, KSTNetwork, Network
 from .files import PathLike
+from .freeze import FrozenModule
 
 _KEY, _FORMAT = "kstgp_fast", 1
 _KINDS: dict[str, Any] = {
@@ -37,16 +40,37 @@ def _arguments(layer: Any) -> dict[str, Any]:
     return found | {"bias": layer.bias is not None} if "bias" in names else found
 
 
-def _records(module: nn.Module, name: str = "") -> dict[str, dict[str, Any]]:
-    layer = module.curves if isinstance(module, WithCurves) else module
-    if type(layer) in _KINDS.values():
-        record = {"kind": type(layer).__name__, "arguments": _arguments(layer)}
-        return {name: record | {"beside_original": layer is not module}}
-    found: dict[str, dict[str, Any]] = {}
+def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that have a record, under each of their names."""
+    if isinstance(module, FrozenModule):
+        raise TypeError(f"cannot record {name}, which is frozen: save the model before freezing it")
+    if isinstance(module, WithCurves) or type(module) in _KINDS.values():
+        yield name, module
+        return
     for child, inner in module._modules.items():  # named_children would skip a second use.
         if inner is not None:
-            found |= _records(inner, f"{name}.{child}" if name else child)
-    return found
+            yield from _layers(inner, f"{name}.{child}" if name else child)
+
+
+def _record(module: nn.Module, first_name: str) -> dict[str, Any]:
+    layer = module.curves if isinstance(module, WithCurves) else module
+    return {
+        "kind": type(layer).__name__,
+        "arguments": _arguments(layer),
+        "beside_original": layer is not module,
+        "first_name": first_name,  # Records that agree in it are uses of one module.
+    }
+
+
+def _copy_state(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
+    state.update({key: value.clone() for key, value in state.items() if key.startswith(prefix)})
+
+
+def _save_each_use_apart(layers: Iterable[nn.Module]) -> None:
+    """save_pretrained refuses a tensor that has two names, unless the model's class ties them."""
+    for layer, uses in Counter(layers).items():
+        if uses > 1 and _copy_state not in layer._state_dict_hooks.values():
+            layer.register_state_dict_post_hook(_copy_state)
 
 
 def record_layers(model: nn.Module) -> list[str]:
@@ -69,8 +93,11 @@ def record_layers(model: nn.Module) -> list[str]:
     check_model(model)
     if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
         raise TypeError(f"model must be a model of transformers; got {type(model).__name__}")
-    layers = _records(model)
-    setattr(model.config, _KEY, {"format": _FORMAT, "layers": layers})
+    layers = dict(_layers(model))
+    first_names = {layer: name for name, layer in reversed(layers.items())}
+    records = {name: _record(layer, first_names[layer]) for name, layer in layers.items()}
+    setattr(model.config, _KEY, {"format": _FORMAT, "layers": records})
+    _save_each_use_apart(layers.values())
     return list(layers)
 
 
@@ -98,30 +125,24 @@ def _built(record: dict[str, Any], original: nn.Module) -> nn.Module:
     return WithCurves(original, layer) if record["beside_original"] else layer
 
 
-def _exchange(model: nn.Module, modules: dict[str, nn.Module]) -> None:
-    """Puts the modules into the model, and leaves the ones that they replace in the dict."""
-    for name, module in modules.items():
-        modules[name] = model.get_submodule(name)
-        model.set_submodule(name, module)
-
-
 def _with_layers(kind: Any) -> Any:
     """A subclass that builds the recorded layers too. transformers tells models apart by name."""
-    others: dict[str, nn.Module] = {}
+    originals: dict[str, nn.Module] = {}
 
     @functools.wraps(kind.__init__)
     def build(model: Any, *args: Any, **keywords: Any) -> None:
         kind.__init__(model, *args, **keywords)
-        records = _recorded(model).items()
-        others.update({name: _built(record, model.get_submodule(name)) for name, record in records})
-        _exchange(model, others)
+        records = _recorded(model)
+        built = {r["first_name"]: _built(r, model.get_submodule(n)) for n, r in records.items()}
+        layers = {name: built[record["first_name"]] for name, record in records.items()}
+        originals.update(exchange(model, layers))
         leave_fused_paths(model)
 
     def initialize_weights(model: Any) -> None:
         # A model's own initialisation may reach for the weight of a module that was swapped.
-        _exchange(model, others)
+        layers = exchange(model, originals)
         kind.initialize_weights(model)
-        _exchange(model, others)
+        exchange(model, layers)
 
     members = {"__init__": build, "initialize_weights": initialize_weights}
     return type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
@@ -151,17 +172,16 @@ def from_pretrained(kind: Any, path: PathLike, **options: Any) -> Any:
     wants_report = options.pop("output_loading_info", False)
     model, report = _with_layers(kind).from_pretrained(path, output_loading_info=True, **options)
     model.__class__ = kind
-    if dropped := sorted(key for key in report["unexpected_keys"] if key.endswith(".control_y")):
+    curve_keys = (".control_y", ".curves")  # The second is a frozen layer's.
+    if dropped := sorted(key for key in report["unexpected_keys"] if key.endswith(curve_keys)):
         raise ValueError(
             f"{path} has curves for which the model has no layer, such as {dropped[0]}. Call "
-            "kstgp_fast.record_layers(model) before saving it, and load it with the same head."
+            "kstgp_fast.record_layers(model) before saving it, do not freeze it, and load it with "
+            "the same head."
         )
-    recorded = {
-        layer
-        for name in _recorded(model)
-        for layer in model.get_submodule(name).modules()
-        if isinstance(layer, CurveModule)
-    }
+    layers = [*map(model.get_submodule, _recorded(model))]
+    _save_each_use_apart(layers)
+    recorded = {inner for layer in layers for inner in layer.modules()}
     lost = [name for name in initialize_missing(model) if model.get_submodule(name) in recorded]
     if lost and not options.get("ignore_mismatched_sizes"):
         raise ValueError(f"{path} records the layer {lost[0]}, but has no values for it")

@@ -70,6 +70,26 @@ def test_a_swapped_and_refined_model_comes_back(hf, activation, tmp_path):
         kg.from_pretrained(hf.GPT2LMHeadModel, tmp_path)
 
 
+def test_a_shared_activation_comes_back_shared_and_a_frozen_one_is_refused(hf, tmp_path):
+    model = small_gpt(hf)
+    model.transformer.h[1].mlp.act = model.transformer.h[0].mlp.act
+    kg.swap(model, "*.mlp.act", base="auto", example=BATCH)
+    kg.record_layers(roughened(model))
+    loaded = model
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        loaded.save_pretrained(folder)
+        loaded = kg.from_pretrained(hf.GPT2LMHeadModel, folder)
+        assert loaded.transformer.h[1].mlp.act is loaded.transformer.h[0].mlp.act
+        assert torch.equal(loaded(**BATCH).logits, model(**BATCH).logits)
+
+    kg.swap(model := small_gpt(hf), "*.mlp.act", base="auto")
+    with pytest.raises(TypeError, match="which is frozen"):
+        kg.record_layers(frozen := kg.freeze(model))
+    frozen.save_pretrained(tmp_path / "frozen")
+    with pytest.raises(ValueError, match="curves for which the model has no layer"):
+        kg.from_pretrained(hf.GPT2LMHeadModel, tmp_path / "frozen")
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_new_head_is_initialised_or_refuses_to_run(hf, tied, tmp_path):
     class Classifier(hf.GPT2ForSequenceClassification):
