@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .torch_support import MISSING, if_torch_changed
+from .torch_support import MISSING, Function, if_torch_changed
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -23,6 +23,19 @@ if not MISSING:
     _Key = torch._C.DispatchKey
     _functorch = torch._C._functorch
     _Kind = _functorch.TransformType
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps torch.compile from starting a graph in the function, or in any that it calls.
+
+    Where it gives a frame up, as under a transform, it tries the frames below, which pass raw
+    addresses around. `torch.compiler.disable` would import Dynamo, and cost each call time.
+    """
+    if not MISSING:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, skip)
+    return function
 
 
 @if_torch_changed(lambda tensors: any(torch.func.debug_unwrap(t) is not t for t in tensors))
@@ -121,6 +134,7 @@ class _WithoutVmap:
         _functorch.push_dynamic_layer_stack(self._popped)
 
 
+@never_compiled
 def has_tangent(tensor: Tensor | None) -> bool:
     """Whether forward mode follows the tensor, in any transform of torch.func or below them all."""
     if tensor is None or forward_ad._current_level < 0:

@@ -21,6 +21,7 @@ _NAMES = {
         CVmapInterpreterPtr is_legacy_batchedtensor is_functorch_wrapped_tensor get_unwrapped
         unwrap_if_dead _unwrap_for_grad _unwrap_batched _wrap_for_grad _add_batch_dim
         pop_dynamic_layer_stack push_dynamic_layer_stack""",
+    "torch._C._dynamo.eval_frame": "set_code_exec_strategy _FrameExecStrategy _FrameAction.SKIP",
     "torch._functorch.pyfunctorch": "coerce_cinterpreter",
     "torch._functorch.utils": "enable_single_level_autograd_function",
     "torch.autograd.forward_ad": "_current_level _set_fwd_grad_enabled",

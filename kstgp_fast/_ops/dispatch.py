@@ -145,6 +145,7 @@ class _Direct(torch.autograd.Function):
         return result
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *gradients(ctx.call, ctx, grad), None
 

@@ -123,9 +123,14 @@ class _Registration:
         ctx.mark_non_differentiable(*output[1:])
         saving.save(ctx, (*operands, *output[1:]))
 
+    @torch_private.never_compiled
     def gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = dispatch.gradients(ctx.call, ctx, grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+    @torch_private.never_compiled
+    def keeping_gradients(self, ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        return self.gradients(ctx, grads[0])
 
     def flops(self, *arguments: Any, out_val: object) -> int:
         operands, options = self.split(arguments)
@@ -159,7 +164,7 @@ def _schema(fields: Any) -> str:
 
 def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
     LIBRARY.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch_private.never_compiled(run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"kstgp_fast::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.kstgp_fast, name).default
 
@@ -192,8 +197,6 @@ def register(operator: AnOperator) -> AnOperator:
             own.fake_keeping_forward,
         )
         torch.library.register_autograd(
-            operator.traced_keeping,
-            lambda ctx, grads: own.gradients(ctx, grads[0]),
-            setup_context=own.setup_keeping_context,
+            operator.traced_keeping, own.keeping_gradients, setup_context=own.setup_keeping_context
         )
     return operator

@@ -43,6 +43,7 @@ class Transformable(ABC):
         """The function once a transform has been taken off, where a quicker route may be open."""
         return self.apply(tensors)
 
+    @torch_private.never_compiled
     def apply(self, tensors: Tensors) -> Results:
         tensors = [*map(torch_private.without_ended_transforms, tensors)]
         transform = Transform.innermost()
@@ -86,6 +87,7 @@ class _Node(torch.autograd.Function):
         return tuple(map(transform.wrap, results))
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)

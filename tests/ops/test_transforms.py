@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -310,6 +311,15 @@ def test_forward_mode_builds_no_graph_where_gradients_are_off(mode):
         got = func.jvp(model, (x,), (x,))
     assert_all_close(got, want, 0)
     assert not any(tensor.requires_grad for tensor in got)
+
+
+def test_a_transform_of_a_compiled_layer_keeps_dynamo_out_of_the_kernels():
+    torch.compiler.reset()
+    model, formulas, x = problem("cauchy", "cpu", learn_kernel=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo does not know how to trace")
+        got = func.jacfwd(torch.compile(model, backend="eager"))(x)
+    assert_all_close([got], [func.jacfwd(formulas)(x)], 1e-8)
 
 
 @pytest.mark.parametrize("transform", ["per-sample-grad", "jvp"])
