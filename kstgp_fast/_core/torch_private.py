@@ -85,53 +85,63 @@ def _batch_size(level: Any) -> int:
     return _functorch.CVmapInterpreterPtr(level).batchSize()
 
 
-class Transform:
-    """The innermost transform of torch.func. `batch_size` is None unless it is a vmap."""
+@if_torch_changed(False)
+def vmap_is_innermost() -> bool:
+    """Whether the innermost transform is a vmap that can be taken off: untraced, and not empty."""
+    if _is_tracing() or (interpreter := _functorch.peek_interpreter_stack()) is None:
+        return False
+    return bool(interpreter.key() == _Kind.Vmap and _batch_size(interpreter))
+
+
+class WithoutVmap:
+    """Takes the innermost transform, which must be a vmap, off for the length of a block."""
+
+    def __enter__(self) -> "WithoutVmap":
+        self._level = _functorch.peek_interpreter_stack().level()
+        self._popped = _functorch.pop_dynamic_layer_stack()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _functorch.push_dynamic_layer_stack(self._popped)
+
+    def unwrap(self, tensors: Sequence[Any]) -> tuple[list[Any], list[bool]]:
+        """The tensors as the next transform sees them, and which have the batch, now in front."""
+        inner, flags = [*tensors], [False] * len(tensors)
+        for index, tensor in enumerate(tensors):
+            if isinstance(tensor, Tensor) and _functorch.is_functorch_wrapped_tensor(tensor):
+                own, dim = _functorch._unwrap_batched(without_ended_transforms(tensor), self._level)
+                inner[index], flags[index] = own.movedim(dim, 0) if dim else own, dim is not None
+        return inner, flags
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        """The inverse of `unwrap`, for use after the block."""
+        return _functorch._add_batch_dim(tensor, 0, self._level)
+
+
+class Derivative:
+    """The innermost transform of torch.func, where that is reverse or forward mode."""
 
     def __init__(self, interpreter: Any) -> None:
         self._interpreter, self._level = interpreter, interpreter.level()
-        kind = interpreter.key()
-        self.is_forward_mode = kind == _Kind.Jvp
-        self.batch_size = _batch_size(interpreter) if kind == _Kind.Vmap else None
 
     @staticmethod
-    def innermost() -> "Transform | None":
+    def innermost() -> "Derivative | None":
         interpreter = _functorch.peek_interpreter_stack()
-        return None if interpreter is None else Transform(interpreter)
+        return None if interpreter is None else Derivative(interpreter)
 
-    def unwrap(self, tensors: Sequence[Any]) -> tuple[list[Any], list[int | None]]:
-        """The tensors as the next transform sees them, and where they have this one's batch."""
-        level = self._level
-        if self.batch_size is None:
-            inner = [t if t is None else _functorch._unwrap_for_grad(t, level) for t in tensors]
-            return inner, [None] * len(inner)
-        pairs = [(t, t) if t is None else _functorch._unwrap_batched(t, level) for t in tensors]
-        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    def unwrap(self, tensors: Sequence[Any]) -> list[Any]:
+        """The tensors as the next transform sees them."""
+        return [t if t is None else _functorch._unwrap_for_grad(t, self._level) for t in tensors]
 
     def wrap(self, tensor: Tensor) -> Tensor:
-        """The inverse of `unwrap`, for a batch along the first dimension."""
-        if self.batch_size is None:
-            return _functorch._wrap_for_grad(tensor, self._level)
-        return _functorch._add_batch_dim(tensor, 0, self._level)
+        return _functorch._wrap_for_grad(tensor, self._level)
 
     def set_aside(self) -> AbstractContextManager[Any]:
         """Inside the block the next transform is the innermost, with its own grad mode."""
-        if self.batch_size is not None:
-            return _WithoutVmap()
         lowered: AbstractContextManager[Any] = pyfunctorch.coerce_cinterpreter(
             self._interpreter
         ).lower()
         return lowered
-
-
-class _WithoutVmap:
-    """A vmap has no modes to restore, so this does the work of torch's slower context."""
-
-    def __enter__(self) -> None:
-        self._popped = _functorch.pop_dynamic_layer_stack()
-
-    def __exit__(self, *_: object) -> None:
-        _functorch.push_dynamic_layer_stack(self._popped)
 
 
 @never_compiled
@@ -139,11 +149,15 @@ def has_tangent(tensor: Tensor | None) -> bool:
     """Whether forward mode follows the tensor, in any transform of torch.func or below them all."""
     if tensor is None or forward_ad._current_level < 0:
         return False
-    tensor, transform = without_ended_transforms(tensor), Transform.innermost()
-    if transform is None:
+    tensor, interpreter = without_ended_transforms(tensor), _functorch.peek_interpreter_stack()
+    if interpreter is None:
         return forward_ad.unpack_dual(tensor).tangent is not None
-    inner = transform.unwrap([tensor])[0][0]
-    is_dual = transform.is_forward_mode and inner is not tensor
+    if (kind := interpreter.key()) == _Kind.Vmap:
+        with WithoutVmap() as vmap:
+            return has_tangent(vmap.unwrap([tensor])[0][0])
+    transform = Derivative(interpreter)
+    (inner,) = transform.unwrap([tensor])
+    is_dual = kind == _Kind.Jvp and inner is not tensor
     if is_dual and forward_ad.unpack_dual(tensor).tangent is not None:
         return True
     with transform.set_aside():

@@ -16,12 +16,12 @@ _NAMES = {
         _current_graph_task_id _current_autograd_node _autograd._get_sequence_nr
         _autograd._top_saved_tensors_default_hooks _is_any_autocast_enabled
         _SetExcludeDispatchKeyGuard DispatchKey.PreDispatch DispatchKey.AutogradFunctionality
-        DispatchKey.ADInplaceOrView""",
+        DispatchKey.ADInplaceOrView _dynamo.eval_frame.set_code_exec_strategy
+        _dynamo.eval_frame._FrameExecStrategy _dynamo.eval_frame._FrameAction.SKIP""",
     "torch._C._functorch": """TransformType get_interpreter_stack peek_interpreter_stack
         CVmapInterpreterPtr is_legacy_batchedtensor is_functorch_wrapped_tensor get_unwrapped
         unwrap_if_dead _unwrap_for_grad _unwrap_batched _wrap_for_grad _add_batch_dim
         pop_dynamic_layer_stack push_dynamic_layer_stack""",
-    "torch._C._dynamo.eval_frame": "set_code_exec_strategy _FrameExecStrategy _FrameAction.SKIP",
     "torch._functorch.pyfunctorch": "coerce_cinterpreter",
     "torch._functorch.utils": "enable_single_level_autograd_function",
     "torch.autograd.forward_ad": "_current_level _set_fwd_grad_enabled",

@@ -1,47 +1,41 @@
 """The vmap rules: ways to fold a batch into a dimension that an operator has already."""
 
-from typing import Any
-
 from torch import Tensor
 
-from . import dispatch
-from .operator import Batch, Call, Tensors
+from . import shapes
+from .dispatch import UncheckedCall
+from .operator import Batch, Tensors
 
 
-def _called(call: Call, tensors: Tensors, **options: Any) -> Tensor:
-    operands, own = call.operator.Operands(*tensors), call.options
-    own = own._replace(**options) if options else own
-    return dispatch.call(call.operator, operands, own, backend=call.backend)
-
-
-def over_x(call: Call, operands: Any, batch: Batch) -> Tensor | None:
+def over_x(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
     """For a layer. A batch of x alone is more rows or images."""
-    x, *others = operands
-    if any(batch.flags[1:]):
+    x, options = operands[0], call.options
+    # The members of a vector are scalars, which their own calls refuse.
+    if any(batch.flags[1:]) or x is None or x.dim() == 1:
         return None
-    if call.plan.channel_dim is not None:
-        return _called(call, operands, dim=call.plan.channel_dim + 1)
-    if call.plan.spec.patches is None:
-        return _called(call, operands)
-    return _called(call, (x.flatten(0, 1), *others)).unflatten(0, x.shape[:2])
+    if options.dim is not None:
+        return call.on(operands, dim=shapes.checked_dim(x.dim() - 1, options.dim) + 1)
+    if options.patches is None:
+        return call.on(operands)
+    return call.on((x.flatten(0, 1), *operands[1:])).unflatten(0, x.shape[:2])
 
 
-def over_rows(call: Call, operands: Any, batch: Batch) -> Tensor:
+def over_rows(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor:
     """For a member of the family that has a result for each row, and whose curves are shared."""
     x, _, *others = batch.expanded(operands)
     rows = [None if tensor is None else tensor.flatten(0, 1) for tensor in others]
-    return _called(call, (x.flatten(0, 1), operands.curves, *rows)).unflatten(0, x.shape[:2])
+    return call.on((x.flatten(0, 1), operands[1], *rows)).unflatten(0, x.shape[:2])
 
 
-def over_channels(call: Call, operands: Any, batch: Batch, result_dim: int) -> Tensor:
+def over_channels(call: UncheckedCall, operands: Tensors, batch: Batch, result_dim: int) -> Tensor:
     """For the "channels" layout. The result has its channels along `result_dim`."""
     x, curves, *others = batch.expanded(operands)
     wide_x, *wide = (None if t is None else t.movedim(0, 1).flatten(1, 2) for t in (x, *others))
-    result = _called(call, (wide_x, curves.movedim(0, 2).flatten(2), *wide))
+    result = call.on((wide_x, curves.movedim(0, 2).flatten(2), *wide))
     return result.unflatten(result_dim, (batch.size, x.shape[2])).movedim(result_dim, 0)
 
 
-def over_neurons(call: Call, operands: Any, batch: Batch) -> Tensor | None:
+def over_neurons(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
     """For the gradient of summed curves. Each neuron of each member becomes a channel.
 
     Every channel gets a copy of its rows, so this serves only while those are no larger than the
@@ -57,5 +51,5 @@ def over_neurons(call: Call, operands: Any, batch: Batch) -> Tensor | None:
 
     weighted = grad[:, :, None] if factors is None else grad[:, :, None] * factors[..., None]
     wide = as_channels(x[..., None]), curves.movedim(2, 0).flatten(1)[None], as_channels(weighted)
-    result = _called(call, (*wide, None), layout="channels")
+    result = call.on((*wide, None), layout="channels")
     return result[0].unflatten(1, (batch.size, inputs, outputs)).movedim(0, 2)

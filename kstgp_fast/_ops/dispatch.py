@@ -8,7 +8,7 @@ torch.func's transforms.
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ..backends.reference import REFERENCE
 from ..backends.standard import STANDARD_OPERATORS
 from .gradients import BackwardPass
 from .operator import Batch, Call, Operator, Plan, Tensors
-from .transforms import Results, Transformable
+from .transforms import Results, Transformable, through_vmap
 
 _MOST_PLANS = 4096
 _plans: dict[object, Plan] = {}
@@ -30,7 +30,8 @@ _plans: dict[object, Plan] = {}
 class Route(enum.Enum):
     DIRECT = "Python calls the backend, inside one autograd Function."
     TRACED = "torch's dispatcher calls the backend, so that tracers see one registered operator."
-    TRANSFORMED = "The backend runs inside Functions that can be batched and differentiated again."
+    BATCHED = "The operator's vmap rule makes another call, which has one transform fewer."
+    TRANSFORMED = "The backend runs inside Functions that can be differentiated again."
     FORMULAS = "The formulas run as torch operations, which any transform can see through."
 
 
@@ -41,6 +42,8 @@ def choose_route(tensors: Tensors, grad: Tensor | None = None) -> Route:
         tensors = (grad, *tensors)
         is_transformed = torch.is_grad_enabled() or torch_private.is_batched_gradient(grad)
     if is_transformed or torch_private.in_transform(tensors):
+        if grad is None and torch_private.vmap_is_innermost():
+            return Route.BATCHED
         return Route.TRANSFORMED if torch_private.can_unwrap(tensors) else Route.FORMULAS
     return Route.DIRECT if torch_private.is_readable(tensors) else Route.TRACED
 
@@ -66,13 +69,15 @@ def call(
             return operator.forward(backend, operands, plan)[0]
         details = Call(operator, options, plan, backend), operands, signature, known
         return _apply_direct(*operands, details)
+    if route is Route.BATCHED:
+        return through_vmap(UncheckedCall(operator, options, backend), operands)[0]
     if route is Route.TRANSFORMED:
         plan = remembered_plan(operator, operands, options)[0]
         own = Call(operator, options, plan, backend or backend_for(operands[0].device))
         lacks_rule = not operator.has_tangent_rule and torch_private.any_tangent(operands)
         if lacks_rule or own.backend is REFERENCE:
             return operator.forward(own.steps(operands), operands, plan)[0]
-        return _Forward(own).apply(operands)[0]
+        return _Forward(own).differentiable(operands)[0]
     plan = operator.check(operands, options)
     if route is Route.FORMULAS:
         return operator.forward(REFERENCE, operands, plan)[0]
@@ -153,6 +158,27 @@ class _Direct(torch.autograd.Function):
 _apply_direct = torch_private.bare_apply(_Direct)
 
 
+class UncheckedCall(NamedTuple):
+    """A call on the batched route. The calls that it makes check the operands."""
+
+    operator: Operator
+    options: Any
+    backend: Backend | None
+
+    def on(self, tensors: Tensors, **changes: Any) -> Tensor:
+        """Calls the operator on these tensors, perhaps with some options changed."""
+        operator, options, backend = self
+        options = options._replace(**changes) if changes else options
+        return call(operator, operator.Operands(*tensors), options, None, backend)
+
+    def below(self, tensors: Tensors) -> Results:
+        return [self.on(tensors)]
+
+    def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
+        result = self.operator.vmap(self, tensors, batch)
+        return None if result is None else [result]
+
+
 class _Forward(Transformable):
     """A call on the transformed route."""
 
@@ -170,10 +196,6 @@ class _Forward(Transformable):
     def jvp(self, tensors: Tensors, tangents: Tensors) -> Results:
         operator, operands = self.own.operator, self.own.operator.Operands(*tensors)
         return [operator.tangent(self.own.steps(operands), operands, tangents, self.own.plan)]
-
-    def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
-        result = self.own.operator.vmap(self.own, self.own.operator.Operands(*tensors), batch)
-        return None if result is None else [result]
 
     def below(self, tensors: Tensors) -> Results:
         operator, options, _, backend = self.own

@@ -29,7 +29,7 @@ from ..backends.base import Backend, WantedGradients
 from ..backends.reference import ReferenceBackend
 from . import batching, dispatch
 from .family_rules import Rules, product
-from .operator import Batch, Call, Operator, Plan, Tensors
+from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
 
@@ -101,10 +101,10 @@ class _Member(Operator):
     def steps(self, backend: Backend) -> Backend:
         return FamilySteps(backend)
 
-    def vmap(self, call: Call, operands: Any, batch: Batch) -> Tensor | None:
+    def vmap(self, call: dispatch.UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
         if not batch.flags[1]:
             return batching.over_rows(call, operands, batch)
-        is_summed = call.plan.spec.layout == "summed"
+        is_summed = call.options.layout == "summed"
         return None if is_summed else batching.over_channels(call, operands, batch, 1)
 
 
@@ -247,8 +247,8 @@ class CurveGradient(_Member):
             terms.append(rules.curve_gradient(curves, order, grad_y, of_factors))
         return _sum(terms)
 
-    def vmap(self, call: Call, operands: Any, batch: Batch) -> Tensor | None:
-        if call.plan.spec.layout == "channels":
+    def vmap(self, call: dispatch.UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+        if call.options.layout == "channels":
             return batching.over_channels(call, operands, batch, 2)
         return batching.over_neurons(call, operands, batch)
 

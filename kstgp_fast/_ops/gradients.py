@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core import chunking, saving, torch_private
 from .._core.curves import Grads, Kept
 from .operator import Batch, Call, Tensors
-from .transforms import Results, Transformable
+from .transforms import Results, Transformable, through_vmap
 
 
 def given(grads: Tensors) -> tuple[Tensor, ...]:
@@ -27,6 +27,14 @@ class BackwardPass(Transformable):
 
     call: Call
     wanted: Sequence[bool]
+
+    def apply(self, tensors: Tensors) -> Results:
+        if torch_private.vmap_is_innermost():
+            return through_vmap(self, tensors)
+        return self.differentiable(tensors)
+
+    def below(self, tensors: Tensors) -> Results:
+        return self.apply(tensors)
 
     def forward(self, tensors: Sequence[Any]) -> Results:
         operator, backend, plan = self.call.operator, self.call.backend, self.call.plan

@@ -24,8 +24,9 @@ from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
 from . import batching, flops, per_sample, shapes
 from .composed import ComposedSteps
+from .dispatch import UncheckedCall
 from .gradients import BackwardPass
-from .operator import Batch, Call, Operator, Plan, Tensors
+from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
 
@@ -106,7 +107,7 @@ class Layer(Operator):
         )
         outputs, points = neurons.control_y.shape[0], neurons.control_y.shape[-1]
         inputs = 1 if per_channel else neurons.control_y.shape[1]
-        dim = shapes.checked_dim(x, options.dim)
+        dim = None if options.dim is None else shapes.checked_dim(x.dim(), options.dim)
         patches = shapes.checked_patches(options.patches, dim)
         result_shape = shapes.result_shape(x, inputs, outputs, dim, patches)
         if bias is not None and (bias.shape != (outputs,) or inputs == 0):
@@ -173,7 +174,7 @@ class Layer(Operator):
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)
 
-    def vmap(self, call: Call, operands: LayerOperands, batch: Batch) -> Tensor | None:
+    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
         return batching.over_x(call, operands, batch)
 
     def vmap_backward(

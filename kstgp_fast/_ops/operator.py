@@ -28,15 +28,7 @@ class Batch(NamedTuple):
     """One level of vmap. The tensors that it flags have its members as their first dimension."""
 
     size: int
-    flags: tuple[bool, ...]
-
-    @staticmethod
-    def of(size: int, tensors: Tensors, dims: Sequence[int | None]) -> tuple["Batch", list[Any]]:
-        """The batch, and the tensors with its dimension moved to the front."""
-        if any(dims):
-            pairs = zip(tensors, dims, strict=True)
-            tensors = [t.movedim(dim, 0) if dim and t is not None else t for t, dim in pairs]
-        return Batch(size, tuple([dim is not None for dim in dims])), [*tensors]
+    flags: Sequence[bool]
 
     def expanded(self, tensors: Tensors) -> list[Any]:
         """Gives the batch's dimension to the tensors that lack it."""
@@ -114,8 +106,8 @@ class Operator(ABC):
         """The result's derivative along the operands' tangents, if `has_tangent_rule`."""
         raise NotImplementedError
 
-    def vmap(self, call: "Call", operands: Any, batch: Batch) -> Tensor | None:
-        """The results of a batch in one call. With None, its members are called in turn."""
+    def vmap(self, call: Any, operands: Any, batch: Batch) -> Tensor | None:
+        """The results of a batch from one dispatch.UncheckedCall, or None to call each member."""
         return None
 
     def vmap_backward(

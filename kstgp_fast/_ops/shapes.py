@@ -26,15 +26,13 @@ def checked_base(base: str, dim: int | None) -> str:
     return base
 
 
-def checked_dim(x: Tensor, dim: int | None) -> int | None:
-    """The channels' dimension, counted from the front."""
-    if dim is None:
-        return None
-    if x.dim() == 0:
+def checked_dim(rank: int, dim: int) -> int:
+    """The channels' dimension in an x of this rank, counted from the front."""
+    if rank == 0:
         raise ValueError("x must have a channel dimension; got a scalar")
-    if not -x.dim() <= dim < x.dim():
-        raise ValueError(f"dim must be from {-x.dim()} to {x.dim() - 1}; got {dim}")
-    return dim % x.dim()
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim must be from {-rank} to {rank - 1}; got {dim}")
+    return dim % rank
 
 
 def result_shape(

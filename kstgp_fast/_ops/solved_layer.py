@@ -19,7 +19,8 @@ from .._core.curves import (
 from ..backends.base import Backend, WantedGradients, bias_gradient
 from . import batching, flops, shapes
 from .composed import ComposedSteps
-from .operator import Batch, Call, Operator, Plan
+from .dispatch import UncheckedCall
+from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
 
@@ -62,7 +63,7 @@ class SolvedLayer(Operator):
         if (dtype, device) != (checks.compute_dtype(x.dtype), x.device):
             raise TypeError(f"x is {x.dtype} on {x.device}, but the curves are {dtype} on {device}")
         inputs, outputs, points = checks.solved_curves(curves)
-        dim = shapes.checked_dim(x, options.dim)
+        dim = None if options.dim is None else shapes.checked_dim(x.dim(), options.dim)
         layout = "summed" if dim is None else "channels"
         if coefficients is not None and dim is None:
             layout, outputs = "tied", coefficients.shape[0] if coefficients.dim() else 0
@@ -110,7 +111,7 @@ class SolvedLayer(Operator):
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)
 
-    def vmap(self, call: Call, operands: SolvedOperands, batch: Batch) -> Tensor | None:
+    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
         return batching.over_x(call, operands, batch)
 
 

@@ -6,7 +6,7 @@ arguments at each level. That costs about a millisecond, which is more than most
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,14 +14,14 @@ from torch.autograd import forward_ad
 
 from .._core import saving, torch_private
 from .._core.curves import Grads
-from .._core.torch_private import Transform
+from .._core.torch_private import Derivative
 from .operator import Batch, Tensors
 
 Results = Sequence[Tensor]
 
 
 class Transformable(ABC):
-    """A function of tensors, with its rules for both modes of differentiation and for vmap."""
+    """A function of tensors, with its rules for both modes of differentiation."""
 
     @abstractmethod
     def forward(self, tensors: Tensors) -> Results:
@@ -36,30 +36,38 @@ class Transformable(ABC):
         raise NotImplementedError
 
     @abstractmethod
+    def below(self, tensors: Tensors) -> Results:
+        """The function once a transform has been taken off, where a quicker route may be open."""
+
+    @torch_private.never_compiled
+    def differentiable(self, tensors: Tensors) -> Results:
+        """Applies the function. The innermost transform, if there is one, must not be a vmap."""
+        tensors = [*map(torch_private.without_ended_transforms, tensors)]
+        details = self, Derivative.innermost(), torch.is_grad_enabled()
+        results: Results = torch_private.apply_in_transform(_Node, *tensors, details)
+        return results
+
+
+class Batchable(Protocol):
     def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
         """The results of a batch, along their first dimension. With None, each runs in turn."""
 
     def below(self, tensors: Tensors) -> Results:
-        """The function once a transform has been taken off, where a quicker route may be open."""
-        return self.apply(tensors)
+        """The function once the vmap has been taken off."""
 
-    @torch_private.never_compiled
-    def apply(self, tensors: Tensors) -> Results:
-        tensors = [*map(torch_private.without_ended_transforms, tensors)]
-        transform = Transform.innermost()
-        if transform is None or transform.batch_size is None:
-            details = self, transform, torch.is_grad_enabled()
-            results: Results = torch_private.apply_in_transform(_Node, *tensors, details)
-            return results
-        inner, dims = transform.unwrap(tensors)
-        with transform.set_aside():
-            if dims.count(None) == len(dims):
-                return self.below(inner)
-            batch, moved = Batch.of(transform.batch_size, inner, dims)
-            if (batched := self.vmap(moved, batch)) is None:
-                members = map(self.below, batch.members(moved))
-                batched = [*map(torch.stack, zip(*members, strict=True))]
-        return [*map(transform.wrap, batched)]
+
+@torch_private.never_compiled
+def through_vmap(function: Batchable, tensors: Tensors) -> Results:
+    """Applies a function whose innermost transform is a vmap."""
+    with torch_private.WithoutVmap() as vmap:
+        inner, flags = vmap.unwrap(tensors)
+        if True not in flags:
+            return function.below(inner)
+        batch = Batch(inner[flags.index(True)].shape[0], flags)
+        if (results := function.vmap(inner, batch)) is None:
+            members = map(function.below, batch.members(inner))
+            results = [*map(torch.stack, zip(*members, strict=True))]
+    return [*map(vmap.wrap, results)]
 
 
 class _Node(torch.autograd.Function):
@@ -76,7 +84,7 @@ class _Node(torch.autograd.Function):
             results = function.forward([*map(torch_private.materialised, tensors)])
             # Autograd would forbid changing a view in place, even one of a temporary.
             return tuple([t if t._base is None else t.detach() for t in results])
-        inner = transform.unwrap(tensors)[0]
+        inner = transform.unwrap(tensors)
         # A Function turns both modes off. The outer transforms must obey the caller's no_grad.
         with (
             torch.set_grad_enabled(grad_mode),

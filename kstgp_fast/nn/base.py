@@ -289,10 +289,9 @@ class CurveModule(VersionedModule):
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def extra_repr(self) -> str:
-        flags = "".join(
-            f", {name}=True" for name in ("tied", "learn_kernel") if getattr(self, name)
-        )
-        flags += ", kernel='cauchy'" * (self.kernel == "cauchy")
+        # torch.vmap asks a module for its repr in every call, so this is kept quick.
+        flags = ", tied=True" * self.tied + ", learn_kernel=True" * self.learn_kernel
+        flags += ", kernel='cauchy'" * (self._kernel == "cauchy")
         return f"num_points={self.num_points}, domain={self.domain}, mean={self.mean!r}{flags}"
 
 
@@ -320,4 +319,5 @@ class SummedModule(CurveModule):
             nn.init.zeros_(self.bias)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, bias={self.bias is not None}, method={self.method!r}"
+        has_bias = self._parameter("bias") is not None
+        return f"{super().extra_repr()}, bias={has_bias}, method={self.method!r}"

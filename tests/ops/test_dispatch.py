@@ -22,6 +22,7 @@ LAYERS = {
 WAYS = {
     Route.DIRECT: lambda layer: layer,
     Route.TRACED: make_fx,
+    Route.BATCHED: torch.vmap,
     Route.TRANSFORMED: lambda layer: lambda x: torch.func.vjp(layer, x),
     Route.FORMULAS: torch.func.functionalize,
 }
@@ -36,7 +37,22 @@ def test_every_layer_has_its_route_chosen_once(name, route, monkeypatch):
     )
     WAYS[route](layer)(inputs(5, 2, 4))
     # Below a transform, ordinary autograd records the call too.
-    assert chosen == ([route, Route.DIRECT] if route is Route.TRANSFORMED else [route])
+    is_taken_off = route in (Route.BATCHED, Route.TRANSFORMED)
+    assert chosen == ([route, Route.DIRECT] if is_taken_off else [route])
+
+
+@pytest.mark.parametrize(
+    ("build", "shape", "message"),
+    [
+        (lambda: kg.GPLinear(4, 3), (4,), "x must have 4 features"),
+        (lambda: kg.GPActivation(4), (4,), "got a scalar"),
+        (lambda: kg.GPActivation(4, dim=-2), (4, 4), "dim must be from -1 to 0"),
+        (lambda: kg.freeze(kg.GPLinear(4, 3)), (4, 3), "x must have 4 features"),
+    ],
+)
+def test_the_batch_of_a_vmap_cannot_stand_in_for_the_features(build, shape, message):
+    with pytest.raises(ValueError, match=message):
+        torch.vmap(build())(torch.rand(shape))
 
 
 @each_tying
