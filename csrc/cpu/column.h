@@ -15,22 +15,33 @@ class Column {
         inner_(inner),
         stride_(channels * inner) {}
 
+  // This is a contiguous copy, or with null no column.
+  explicit Column(T* copy) : base_(copy), inner_(1), stride_(1) {}
+
   bool wanted() const { return base_ != nullptr; }
 
-  // Returns the number of vectors. The last one is filled up with `rest`.
-  int read(Range rows, Vec<T>* block, T rest) const {
-    const int vectors = ceil_div(rows.size(), kLanes<T>);
-    block[vectors - 1] = Vec<T>(rest);
-    walk(rows, block->lanes(), [](T& element, T& lane) { lane = element; });
-    return vectors;
+  // Gives the rows as vectors, of which the last is filled up with zeros.
+  Lines<T> read(Range rows, Vec<T>* spare) const {
+    if (is_in_place(rows)) return {base_ + rows.begin, kLanes<T>};
+    spare[ceil_div(rows.size(), kLanes<T>) - 1] = Vec<T>(0);
+    walk(rows, spare->lanes(), [](T& element, T& lane) { lane = element; });
+    return spare;
   }
 
-  void write(Range rows, Vec<T>* block, bool add) const {
-    if (add) return walk(rows, block->lanes(), [](T& element, T& lane) { element += lane; });
-    walk(rows, block->lanes(), [](T& element, T& lane) { element = lane; });
+  // Calls fill(Output), and sets the rows to its result or adds that to them.
+  template <class Fill>
+  KSTGP_INLINE void write(Range rows, Vec<T>* spare, bool add, Fill fill) const {
+    const bool in_place = wanted() && is_in_place(rows);
+    const Lines<T> lines = in_place ? Lines<T>(base_ + rows.begin, kLanes<T>) : Lines<T>(spare);
+    fill(in_place && add ? Output<T>::add(lines) : Output<T>::set(lines));
+    if (in_place || !wanted()) return;
+    if (add) return walk(rows, spare->lanes(), [](T& element, T& lane) { element += lane; });
+    walk(rows, spare->lanes(), [](T& element, T& lane) { element = lane; });
   }
 
  private:
+  bool is_in_place(Range rows) const { return stride_ == inner_ && rows.size() % kLanes<T> == 0; }
+
   template <class Move>
   KSTGP_INLINE void walk(Range rows, T* __restrict lanes, Move move) const {
     if (inner_ == 1 && stride_ != 1) {
@@ -68,41 +79,45 @@ struct NeuronColumns {
                args.inner),
         factors(args.row_factors, args.inputs, input) {}
 
+  // These are contiguous copies of a summed layer's columns.
+  NeuronColumns(T* of_x, T* of_y, T* of_grad_x, T* of_factors)
+      : summed(true), x(of_x), y(of_y), grad_x(of_grad_x), factors(of_factors) {}
+
   Lines<T> factor_lines(Range block, Vec<T>* spare) const {
-    if (!factors.wanted()) return Loops<T>::ones();
-    factors.read(block, spare, 0);
-    return spare;
+    return factors.wanted() ? factors.read(block, spare) : Loops<T>::ones();
   }
 };
 
 template <class T>
-void column_forward(const EvaluateArgs& args, Range rows, Index input, Index output) {
+void column_forward(const EvaluateArgs& args, const NeuronColumns<T>& columns, Range rows,
+                    Index input, Index output) {
   const auto curve = Curve<T>::single(args, input, output);
-  const NeuronColumns<T> columns(args, input, output);
   const Loops<T> loops(curve);
   Vec<T> x[kBlock], y[kBlock], v[kBlock];
   for_pieces(rows, kBlock * kLanes<T>, [&](Range block) {
-    loops.values(x, Output<T>::set(y), columns.x.read(block, x, 0), columns.factor_lines(block, v));
-    columns.y.write(block, y, columns.summed);
+    columns.y.write(block, y, columns.summed, [&](Output<T> out) {
+      loops.values(columns.x.read(block, x), out, ceil_div(block.size(), kLanes<T>),
+                   columns.factor_lines(block, v));
+    });
   });
 }
 
 template <class T>
-void column_backward(const EvaluateArgs& args, Range rows, Index input, Index output) {
+void column_backward(const EvaluateArgs& args, const NeuronColumns<T>& columns, Range rows,
+                     Index input, Index output) {
   const auto curve = Curve<T>::single(args, input, output);
-  const NeuronColumns<T> columns(args, input, output);
   const Loops<T> loops(curve);
   GradientSum<T> sum(args.points);
   Vec<T> x[kBlock], g[kBlock], grad_x[kBlock], v[kBlock];
   for_pieces(rows, kBlock * kLanes<T>, [&](Range block) {
-    const int count = columns.x.read(block, x, 0);
-    columns.y.read(block, g, 0);
-    sum.add([&](Fields<T>& sums) {
-      loops.template gradient<RowResult::kGradient>(x, g, Output<T>::set(grad_x), count,
-                                                    args.kernel_grads, sums,
-                                                    columns.factor_lines(block, v));
+    columns.grad_x.write(block, grad_x, columns.summed, [&](Output<T> out) {
+      sum.add([&](Fields<T>& sums) {
+        loops.template gradient<RowResult::kGradient>(
+            columns.x.read(block, x), columns.y.read(block, g), out,
+            ceil_div(block.size(), kLanes<T>), args.kernel_grads, sums,
+            columns.factor_lines(block, v));
+      });
     });
-    if (columns.grad_x.wanted()) columns.grad_x.write(block, grad_x, columns.summed);
   });
   sum.store_single(args, input, output);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "column.h"
+#include "column_copies.h"
 #include "cost.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -156,14 +157,52 @@ KSTGP_INLINE void exact_across(const EvaluateArgs& args, Rows rows, Index input,
 }
 
 template <class T, bool Backward>
-KSTGP_INLINE void exact_column(const EvaluateArgs& args, Range rows, Index input, Index output) {
-  if constexpr (Backward) column_backward<T>(args, rows, input, output);
-  if constexpr (!Backward) column_forward<T>(args, rows, input, output);
+KSTGP_INLINE void exact_column(const EvaluateArgs& args, const NeuronColumns<T>& columns,
+                               Range rows, Index input, Index output) {
+  if constexpr (Backward) column_backward<T>(args, columns, rows, input, output);
+  if constexpr (!Backward) column_forward<T>(args, columns, rows, input, output);
   cpu::report_progress(rows.size() * args.points);
 }
 
+// Serves a tile with lanes along the rows. Picking a column out of a matrix takes longer than the
+// arithmetic, so a summed layer, whose neurons share their columns, copies each of them once.
 template <class T, bool Backward>
-void exact(const EvaluateArgs& args, Tile tile) {
+void exact_columns(const EvaluateArgs& args, Tile tile, Scratch scratch) {
+  const auto for_neurons = [&](Range inputs, auto visit) {
+    for (Index input = inputs.begin; input < inputs.end; ++input) {
+      for (Index output = tile.outputs.begin; output < tile.outputs.end; ++output)
+        visit(input, output);
+    }
+  };
+  const Index column_bytes = ColumnCopies<T>::stride(tile.rows) * sizeof(T) + 128;
+  const Index chunk = smaller((scratch.left() / column_bytes - tile.outputs.size()) / 3, kLanes<T>);
+  if (args.layout != Layout::kSummed || chunk < 1 || !tile.outputs.size()) {
+    return for_neurons(tile.inputs, [&](Index input, Index output) {
+      exact_column<T, Backward>(args, {args, input, output}, tile.rows, input, output);
+    });
+  }
+  const ColumnCopies<T> y(tile.rows, tile.outputs, args.outputs, scratch);
+  Backward ? y.read(args.y) : y.clear();
+  for_pieces(tile.inputs, chunk, [&](Range inputs) {
+    Scratch spare = scratch;
+    const auto copies = [&] { return ColumnCopies<T>(tile.rows, inputs, args.inputs, spare); };
+    const ColumnCopies<T> x = copies(), grad_x = copies(), factors = copies();
+    x.read(args.x);
+    if (args.row_factors) factors.read(args.row_factors);
+    if (args.grad_x) grad_x.clear();
+    for_neurons(inputs, [&](Index input, Index output) {
+      const NeuronColumns<T> columns(x.of(input), y.of(output),
+                                     args.grad_x ? grad_x.of(input) : nullptr,
+                                     args.row_factors ? factors.of(input) : nullptr);
+      exact_column<T, Backward>(args, columns, {0, tile.rows.size()}, input, output);
+    });
+    if (args.grad_x) grad_x.add_to(args.grad_x);
+  });
+  if (!Backward) y.add_to(args.y);
+}
+
+template <class T, bool Backward>
+void exact(const EvaluateArgs& args, Tile tile, Scratch scratch) {
   // A slab of rows stays in cache across the inputs and outputs. The backward adds each slab's
   // gradient in plain arithmetic, so it keeps their number small.
   const Index slab_inner = args.inner > 1 ? 64 * kBlock * kLanes<T> : 0;
@@ -175,10 +214,8 @@ void exact(const EvaluateArgs& args, Tile tile) {
     for (Index input = tile.inputs.begin; input < tile.inputs.end; ++input) {
       exact_across<T, Backward>(args, {slab.begin, slab.size()}, input,
                                 {tile.outputs.begin, split});
-      for (Index output = split; output < tile.outputs.end; ++output) {
-        exact_column<T, Backward>(args, slab, input, output);
-      }
     }
+    exact_columns<T, Backward>(args, {slab, tile.inputs, {split, tile.outputs.end}}, scratch);
   });
 }
 

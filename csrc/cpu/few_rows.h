@@ -16,11 +16,24 @@ class PackedColumns {
   PackedColumns(const LayerShape& shape, Range inputs, Scratch& scratch)
       : shape_(shape),
         inputs_(inputs),
-        data_(scratch.take<V>(ceil_div(inputs.size(), V::kSize) * shape.rows)) {}
+        data_(scratch.take<V>(ceil_div(inputs.size(), V::kSize) * shape.rows)),
+        largest_(scratch.take<V>(ceil_div(inputs.size(), V::kSize))) {}
 
-  KSTGP_INLINE V* rows_of(Range vector) const {
-    return data_ + (vector.begin - inputs_.begin) / V::kSize * shape_.rows;
+  void read(Address array) const {
+    pair_with(array,
+              [](V& packed, const float* source, int lanes) { packed = V::load(source, lanes); });
+    for_pieces(inputs_, V::kSize, [&](Range vector) {
+      V largest(0);
+      for (Index r = 0; r < shape_.rows; ++r)
+        largest = at_least(magnitude(rows_of(vector)[r]), largest);
+      largest_[place_of(vector)] = largest;
+    });
   }
+
+  // After `read`, this is the largest magnitude in each of a vector's columns.
+  KSTGP_INLINE V largest_of(Range vector) const { return largest_[place_of(vector)]; }
+
+  KSTGP_INLINE V* rows_of(Range vector) const { return data_ + place_of(vector) * shape_.rows; }
 
   // Calls visit(packed vector, its place in the array, lanes) for each.
   template <class Visit>
@@ -34,9 +47,13 @@ class PackedColumns {
   }
 
  private:
+  KSTGP_INLINE Index place_of(Range vector) const {
+    return (vector.begin - inputs_.begin) / V::kSize;
+  }
+
   const LayerShape& shape_;
   Range inputs_;
-  V* data_;
+  V *data_, *largest_;
 };
 
 // Calls visit(chunk, its columns of x, spare scratch) on chunks that stay in the level-2 cache.
@@ -47,9 +64,7 @@ KSTGP_INLINE void for_packed_chunks(const LayerShape& shape, Address x, Range in
   for_pieces(inputs, size, [&](Range chunk) {
     Scratch scratch = all_scratch;
     const PackedColumns columns(shape, chunk, scratch);
-    columns.pair_with(x, [](Vec<float>& packed, const float* source, int lanes) {
-      packed = Vec<float>::load(source, lanes);
-    });
+    columns.read(x);
     visit(chunk, columns, scratch);
   });
 }
@@ -66,8 +81,9 @@ bool few_rows_forward(const LayerShape& shape, const LayerTensors& tensors, Addr
   for_packed_chunks(shape, tensors.x, tile.inputs, scratch, [&](Range chunk, auto& x, Scratch) {
     for (Index output = tile.outputs.begin; output < tile.outputs.end; ++output) {
       for_pieces(chunk, V::kSize, [&](Range inputs) {
+        neurons.prefetch_ahead(output, inputs, chunk, nullptr);
         const Curve<float> curve = neurons.solve(output, inputs, false);
-        const Loops<float> loops(curve);
+        const Loops<float> loops(curve, x.largest_of(inputs));
         for_pieces({0, shape.rows}, kBlock, [&](Range block) {
           const Lines<float> own(sums + block.begin);
           const auto out =
@@ -88,9 +104,9 @@ bool few_rows_forward(const LayerShape& shape, const LayerTensors& tensors, Addr
 // For a vector of curves, calls visit(sample, the gradient of their fields), and adds to grad_x.
 template <int MostPoints, class Visit>
 KSTGP_INLINE void for_sample_gradients(const LayerShape& shape, const Curve<float>& curve,
-                                       const Vec<float>* x, const Vec<float>* g, Vec<float>* grad_x,
-                                       bool kernel_grads, Visit visit) {
-  const Loops<float> loops(curve);
+                                       const Loops<float>& loops, const Vec<float>* x,
+                                       const Vec<float>* g, Vec<float>* grad_x, bool kernel_grads,
+                                       Visit visit) {
   const Index rows = shape.rows / shape.samples;
   if (rows == 1 && shape.samples > 1 && shape.samples <= kBlock && !kernel_grads) {
     return loops.with_policy([&](const auto& policy) {
@@ -126,10 +142,11 @@ void few_rows_backward(const LayerShape& shape, const LayerTensors& tensors, Add
           const float* column = pointer<float>(grad_y) + output;
           for (Index r = 0; r < shape.rows; ++r) g[r] = column[r * shape.outputs];
           for_pieces(chunk, V::kSize, [&](Range inputs) {
+            neurons.prefetch_ahead(output, inputs, chunk, &grads);
             const Curve<float> curve = neurons.solve(output, inputs, kernel_grads || grads.noise);
             for_sample_gradients<Neurons::kCapacity>(
-                shape, curve, x.rows_of(inputs), g, grad_x.rows_of(inputs), kernel_grads,
-                [&](Index sample, const auto& sums) {
+                shape, curve, Loops<float>(curve, x.largest_of(inputs)), x.rows_of(inputs), g,
+                grad_x.rows_of(inputs), kernel_grads, [&](Index sample, const auto& sums) {
                   if (grads.bias && !inputs.begin) {
                     pointer<float>(grads.bias)[sample * shape.outputs + output] =
                         sums.level.lanes()[0];

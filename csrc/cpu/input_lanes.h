@@ -57,13 +57,22 @@ class FusedNeurons {
   }
 
   // A square walks one stream for each output and tensor, which the hardware does not follow.
-  KSTGP_INLINE void prefetch(Index output, Range inputs, const LayerTensors* grads) const {
-    const Index first = output * shape_.inputs + inputs.begin;
+  KSTGP_INLINE void prefetch(Index output, Index input, const LayerTensors* grads) const {
+    const Index first = output * shape_.inputs + input;
     prefetch_points(tensors_, first);
     if (grads) prefetch_points(*grads, first);
     for (const Address array : {tensors_.lengthscale, tensors_.alpha, tensors_.noise}) {
       if (array) __builtin_prefetch(pointer<float>(array) + first);
     }
+  }
+
+  // The work on one vector of neurons takes so long that the hardware does not read ahead. The
+  // caller walks a chunk of inputs for one output after another.
+  KSTGP_INLINE void prefetch_ahead(Index output, Range inputs, Range chunk,
+                                   const LayerTensors* grads) const {
+    Index ahead = inputs.begin + 2 * V::kSize;
+    if (ahead >= chunk.end) ++output, ahead -= ceil_div(chunk.size(), V::kSize) * V::kSize;
+    prefetch(output, ahead, grads);
   }
 
   bool all_were_valid() const { return sum_lanes(poison_) == 0; }
@@ -88,11 +97,19 @@ class FusedNeurons {
     if (array) value.store(pointer<float>(array) + first, count_);
   }
 
+  // How many lanes of their k-th vector in memory these neurons' points fill.
+  KSTGP_INLINE int filled(int k) const {
+    return larger(smaller(count_ * Capacity - k * V::kSize, V::kSize), 0);
+  }
+
   KSTGP_INLINE void read_points(Address array, V* target) const {
     const int points = neuron_.points();
     const float* source = pointer<float>(array) + first_ * points;
     if constexpr (Fixed) {
       if (count_ == V::kSize) return deinterleave6(source, target);
+      V padded[Capacity];
+      for (int k = 0; k < Capacity; ++k) padded[k] = V::load(source + k * V::kSize, filled(k));
+      return deinterleave6(padded->lanes(), target);
     }
     for (int j = 0; j < points; ++j) {
       target[j] = 0.0f;
@@ -106,6 +123,10 @@ class FusedNeurons {
     float* target = pointer<float>(array) + first * points;
     if constexpr (Fixed) {
       if (count_ == V::kSize) return interleave6(source, target);
+      V padded[Capacity];
+      interleave6(source, padded->lanes());
+      for (int k = 0; k < Capacity; ++k) padded[k].store(target + k * V::kSize, filled(k));
+      return;
     }
     for (int lane = 0; lane < count_; ++lane) {
       for (int j = 0; j < points; ++j) target[lane * points + j] = source[j].lanes()[lane];
@@ -140,7 +161,12 @@ bool solve_squares(const LayerShape& shape, const LayerTensors& tensors, Address
       }
       for (int o = 0; o < outputs.size(); ++o) {
         if (outputs.begin + o + 2 < tile.outputs.end)
-          neurons.prefetch(outputs.begin + o + 2, inputs, grads);
+          neurons.prefetch(outputs.begin + o + 2, inputs.begin, grads);
+        // The next transposes reach far apart: this square's stores, or the next one's loads.
+        for (int field = 0; o < inputs.size() && field < fields; ++field) {
+          prefetch_bytes(corner + o * input_stride + field * shape.outputs + (grads ? V::kSize : 0),
+                         1);
+        }
         // Stored curves may serve the kernel's gradients later.
         Curve<float> curve = neurons.solve(outputs.begin + o, inputs, true);
         for_fields(

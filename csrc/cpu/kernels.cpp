@@ -16,7 +16,7 @@ void evaluate_as(const EvaluateArgs& args, Tile tile, Scratch scratch) {
   if (table_may_serve(args, tile.rows.size(), tile.outputs.size())) {
     return table<Backward>(args, tile, scratch);
   }
-  exact<T, Backward>(args, tile);
+  exact<T, Backward>(args, tile, scratch);
 }
 
 template <bool Backward>

@@ -13,9 +13,11 @@ namespace kstgp::KSTGP_TARGET {
 template <class T>
 class Loops {
  public:
-  explicit KSTGP_INLINE Loops(const Curve<T>& curve) : curve_(curve) {
+  // A caller that knows a bound on the magnitude of its rows gets quicker Cauchy loops.
+  explicit KSTGP_INLINE Loops(const Curve<T>& curve, Vec<T> largest_row = T(__builtin_inff()))
+      : curve_(curve) {
     cauchy_ = curve.cauchy && !curve.order;
-    if (cauchy_) cauchy_ = (new (&scale_) CauchyScale<T>(curve))->fits;
+    if (cauchy_) cauchy_ = (new (&scale_) CauchyScale<T>(curve, largest_row))->fits;
   }
 
   void values(Lines<T> x, Output<T> y, int count, Lines<T> factors = ones()) const {

@@ -54,4 +54,10 @@ KSTGP_INLINE T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+// Asks for memory that will soon be needed, as far as the level-2 cache. It may lie out of bounds.
+KSTGP_INLINE void prefetch_bytes(const void* first, Index bytes) {
+  for (Index k = 0; k < bytes; k += 64)
+    __builtin_prefetch(static_cast<const char*>(first) + k, 0, 2);
+}
+
 }  // namespace kstgp::KSTGP_TARGET

@@ -228,7 +228,9 @@ KSTGP_INLINE Vec<T, K> square(Vec<T, K> v) {
 
 template <class T, int K>
 KSTGP_INLINE Vec<T, K> magnitude(Vec<T, K> v) {
-  return at_least(-v, v);
+  using Bits = typename Native<T>::Bits;
+  KSTGP_EACH_PART(k) v.part[k] = typename Native<T>::Real(Bits(v.part[k]) & (~Bits{} >> 1));
+  return v;
 }
 
 // Returns 1 / v within 2 ulp, for a v whose reciprocal is normal. Intel's divider takes over ten

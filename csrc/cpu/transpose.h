@@ -63,8 +63,12 @@ KSTGP_INLINE void move_square(const float* from, Index source_stride, float* to,
     square[k] = k < lines ? V::load(from, columns) : V(0);
   }
   transpose_square(square);
+  // Short lines share a vector's span, where a load would have to wait for the store before it.
+  _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k) {
+    if (Add && k < columns) square[k] += V::load(to + k * target_stride, lines);
+  }
   _Pragma("GCC unroll 16") for (int k = 0; k < V::kSize; ++k, to += target_stride) {
-    if (k < columns) (Add ? V::load(to, lines) + square[k] : square[k]).store(to, lines);
+    if (k < columns) square[k].store(to, lines);
   }
 }
 
@@ -103,16 +107,17 @@ KSTGP_LOOP void transpose(const T* source, Index source_stride, T* target, Index
     element = Add ? element + value : value;
   };
   for (Index line = whole_lines; line < lines; ++line) {
-    for (Index column = 0; column < whole_columns; ++column) move(line, column);
+    KSTGP_UNROLL for (Index column = 0; column < whole_columns; ++column) move(line, column);
   }
   if (lines < columns - whole_columns) {  // The longer loop goes inside.
     for (Index line = 0; line < lines; ++line) {
-      for (Index column = whole_columns; column < columns; ++column) move(line, column);
+      KSTGP_UNROLL for (Index column = whole_columns; column < columns; ++column)
+          move(line, column);
     }
     return;
   }
   for (Index column = whole_columns; column < columns; ++column) {
-    for (Index line = 0; line < lines; ++line) move(line, column);
+    KSTGP_UNROLL for (Index line = 0; line < lines; ++line) move(line, column);
   }
 }
 

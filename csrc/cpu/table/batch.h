@@ -131,7 +131,8 @@ class TableBatch {
     squared_scales(args_, input, outputs_, scales_);
     for (Index o = 0; o < outputs_.size(); ++o) {
       if (!(grid.finest <= scales_[o])) {
-        exact_column<float, Backward>(args_, rows_, input, outputs_.begin + o);
+        const Index output = outputs_.begin + o;
+        exact_column<float, Backward>(args_, {args_, input, output}, rows_, input, output);
       }
     }
   }
@@ -152,6 +153,10 @@ class TableBatch {
   }
 
   void place_nodes(const Input& input, Range panel) {
+    // The next input's plan is too short for the hardware to find its streams in time.
+    if (&input + 1 < inputs_ + count_) {
+      prefetch_bytes((&input + 1)->plan, smaller(SortedRows::bytes(blocks_.size, 0) + 512, 4096));
+    }
     nodes_.place(input.plan->grid, input.plan->positions(), input.index, panel);
   }
 

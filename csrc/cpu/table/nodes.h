@@ -19,7 +19,6 @@ class NodePass {
     grid_ = &grid, input_ = input, panel_ = panel;
     for (int k = 0; k < grid.room(); ++k) x_[k] = positions[k];
     cpu::report_progress(grid.room() * args_.points * panel.size());
-    for (const Address array : {args_.curves, args_.grad_curves}) prefetch_next_input(array);
   }
 
   void fill_values(NodeValues values) const {
@@ -27,7 +26,7 @@ class NodePass {
       if (takes_pade_steps()) {
         PadeRuns(curve, grid_->spacing).evaluate(x_, values.of(v), grid_->room());
       } else {
-        const Loops<float> loops(curve);
+        const Loops<float> loops(curve, largest_node());
         for_pieces({0, grid_->nodes()}, kBlock, [&](Range block) {
           loops.values(x_ + block.begin, Output<float>::set(values.of(v) + block.begin),
                        block.size());
@@ -46,7 +45,7 @@ class NodePass {
         PadeRuns(curve, grid_->spacing)
             .add_gradient(sum, x_, grads.of(v), slopes.of(v), grid_->room());
       } else {
-        const Loops<float> loops(curve);
+        const Loops<float> loops(curve, largest_node());
         for_pieces({0, grid_->nodes()}, kBlock, [&](Range block) {
           sum.add([&](Fields<float>& sums) {
             loops.gradient<RowResult::kSlope>(x_ + block.begin, grads.of(v) + block.begin,
@@ -63,21 +62,23 @@ class NodePass {
  private:
   bool takes_pade_steps() const { return pade_steps_serve(args_, bool(grid_->widening)); }
 
+  KSTGP_INLINE Floats largest_node() const { return at_least(-x_[0], x_[grid_->nodes() - 1]); }
+
   template <class Visit>
   KSTGP_INLINE void for_curves(Visit visit) const {
     int vector = 0;
     for_pieces(panel_, kFloatLanes, [&](Range outputs) {
+      prefetch_next_input(args_.curves, outputs), prefetch_next_input(args_.grad_curves, outputs);
       visit(vector++, outputs, Curve<float>::across(args_, input_, outputs));
     });
   }
 
   // A panel's fields lie too far apart for the hardware to foresee.
-  KSTGP_INLINE void prefetch_next_input(Address array) const {
+  KSTGP_INLINE void prefetch_next_input(Address array, Range outputs) const {
     if (!array || input_ + 1 == args_.inputs) return;
-    const float* field = fields_of<float>(args_, array, input_ + 1, panel_.begin);
-    for (int k = 0; k < field_count(args_.points); ++k, field += args_.outputs) {
-      for (Index o = 0; o < panel_.size(); o += 16) __builtin_prefetch(field + o, 0, 2);
-    }
+    const float* field = fields_of<float>(args_, array, input_ + 1, outputs.begin);
+    for (int k = 0; k < field_count(args_.points); ++k)
+      prefetch_bytes(field + k * args_.outputs, 1);
   }
 
   KSTGP_INLINE void drop_sharp(const Curve<float>& curve, Floats* lanes) const {

@@ -44,7 +44,7 @@ class Planner {
         all_(extent(column, rows, -__FLT_MAX__, __FLT_MAX__)) {}
 
   Grid even_grid() {
-    const Extent window = choose_window(column_, rows_, all_, usual_spacing_);
+    const Extent window = choose_window(column_, rows_, outputs_.size(), all_, usual_spacing_);
     if (window.inside) spacing_.sample_sizes(column_, rows_, window.low, window.high);
     return cheapest(window, {});
   }
@@ -65,8 +65,8 @@ class Planner {
     for (Index r = 0; r < rows_; r += kFloatLanes)
       widening.variable(Floats::load(column_ + r)).store(widened + r);
     Floats(__builtin_nanf("")).store(widened + rows_);
-    const Extent window =
-        choose_window(widened, rows_, extent(widened, rows_, -__FLT_MAX__, __FLT_MAX__), width);
+    const Extent window = choose_window(widened, rows_, outputs_.size(),
+                                        extent(widened, rows_, -__FLT_MAX__, __FLT_MAX__), width);
     if (!window.inside) return {};
     const Floats range = widening.position(pair(window.low, window.high));
     spacing_.sample_sizes(column_, rows_, range.lanes()[0], range.lanes()[1]);

@@ -38,8 +38,12 @@ struct alignas(64) SortedRows {
 // `values` holds the block's rows in the grid's variable, and may be read to a whole vector.
 KSTGP_LOOP void sort_rows(const Grid& grid, const float* values, int rows, SortedRows& sorted) {
   using Signed = Native<float>::Signed;
+  typedef std::uint16_t Keys __attribute__((vector_size(2 * kFloatLanes)));
   alignas(64) float position[kBlockRows];
-  alignas(64) std::int32_t cell[kBlockRows];
+  alignas(64) std::uint16_t cell[kBlockRows + kFloatLanes], rank[kBlockRows + kFloatLanes];
+  sorted.rows = rows;
+  float* __restrict t = sorted.t();
+  std::uint16_t* __restrict row = sorted.row();
   const float inverse = 1 / grid.spacing;
   for (int r = 0; r < rows; r += kFloatLanes) {
     const Floats x = Floats::load(values + r);
@@ -51,7 +55,10 @@ KSTGP_LOOP void sort_rows(const Grid& grid, const float* values, int rows, Sorte
     Floats left;
     left.part[0] = __builtin_convertvector(index + grid.first_cell, Floats::Real);
     ((x - left * grid.spacing) * inverse - 0.5f).store(position + r);
-    __builtin_memcpy(cell + r, &index, sizeof index);
+    const Keys keys = __builtin_convertvector(index, Keys);
+    __builtin_memcpy(cell + r, &keys, sizeof keys);
+    // The last loop writes to these all over the place, where the hardware cannot foresee it.
+    __builtin_prefetch(t + r, 1), __builtin_prefetch(row + r, 1);
   }
 
   // A batch's keys are read before anything is stored, since a load may have to wait for the
@@ -59,7 +66,7 @@ KSTGP_LOOP void sort_rows(const Grid& grid, const float* values, int rows, Sorte
   constexpr int kBatch = 4;
   const int padded = ceil_div(rows, kBatch) * kBatch;
   for (int r = rows; r < padded; ++r) cell[r] = grid.cells + 1;
-  std::int32_t next[kMaxCells + 2], rank[kBlockRows];
+  std::int32_t next[kMaxCells + 2];
   __builtin_memset(next, 0, (grid.cells + 2) * sizeof *next);
   for (int r = 0; r < padded; r += kBatch) {
     int keys[kBatch];
@@ -67,7 +74,6 @@ KSTGP_LOOP void sort_rows(const Grid& grid, const float* values, int rows, Sorte
     KSTGP_UNROLL for (int k = 0; k < kBatch; ++k) rank[r + k] = next[keys[k]]++;
   }
 
-  sorted.rows = rows;
   Run* run = sorted.runs();
   int used = 0;
   for (int c = 0; c < grid.cells; ++c) {
@@ -80,10 +86,10 @@ KSTGP_LOOP void sort_rows(const Grid& grid, const float* values, int rows, Sorte
   }
   sorted.served = next[grid.cells] = used;
   sorted.run_count = run - sorted.runs();
-  float* __restrict t = sorted.t();
-  std::uint16_t* __restrict row = sorted.row();
-  for (int r = 0; r < rows; ++r) rank[r] += next[cell[r]];
-  KSTGP_UNROLL for (int r = 0; r < rows; ++r) t[rank[r]] = position[r], row[rank[r]] = r;
+  KSTGP_UNROLL for (int r = 0; r < rows; ++r) {
+    const int place = next[cell[r]] + rank[r];
+    t[place] = position[r], row[place] = r;
+  }
 }
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -70,6 +70,10 @@ class Spacing {
       const Index first = outputs_.begin + v * kFloatLanes;
       const auto curve =
           Curve<float>::across(args_, input_, {first, smaller(first + kFloatLanes, outputs_.end)});
+      // The next input's fields come in their order in memory, a share with each vector.
+      const Index share = field_count(args_.points) * kFloatLanes;
+      prefetch_bytes(fields_of<float>(args_, args_.curves, input_ + 1, v * share),
+                     share * sizeof(float));
       Sample sums{0.0f, 0.0f, 0.0f, 0.0f, gives_point_gradients() ? crowding(curve) : 1.0f};
       for (int j = 0; j < curve.points; ++j) sums.weight += curve.weight[j] * curve.weight[j];
       for (int sample = 0; sample < samples; ++sample) {

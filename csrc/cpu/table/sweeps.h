@@ -88,11 +88,13 @@ KSTGP_LOOP void gather_moments(SortedRows& sorted, Factors factors, Floats* g, N
         KSTGP_UNROLL for (int first = 0; first < Width; first += kAtOnce) {
           Cubic moments[kAtOnce] = {};
           for_rows(KSTGP_LAMBDA(Index, Index row, Floats t, const Floats* own) {
+            const Floats squared = t * t;
             KSTGP_UNROLL for (int v = 0; v < kAtOnce; ++v) {
               Floats* m = moments[v].coefficient;
-              const Floats term = factors.times(row, own[first + v]), once = unfused(term * t),
-                           twice = unfused(once * t);
-              m[0] += term, m[1] += once, m[2] += twice, m[3] += twice * t;
+              // The barriers load g once, and keep two of the sums off the multiply-add units.
+              const Floats term = unfused(factors.times(row, own[first + v])),
+                           once = unfused(term * t);
+              m[0] += term, m[1] += once, m[2] += term * squared, m[3] += once * squared;
             }
           });
           KSTGP_UNROLL for (int v = 0; v < kAtOnce; ++v) moments[v].spread_onto(

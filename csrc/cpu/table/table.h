@@ -2,7 +2,6 @@
 #pragma once
 
 #include "batch.h"
-#include "columns.h"
 #include "plan.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -68,9 +67,10 @@ void table(const EvaluateArgs& args, Tile tile, Scratch all_scratch) {
   KeptPlans kept(args, Backward);
   for_chunks(args, tile, all_scratch, [&](Tile chunk) {
     Scratch scratch = all_scratch;
-    const Columns columns(args, chunk, scratch);
+    const ColumnCopies<float> columns(chunk.rows, chunk.inputs, args.inputs, scratch);
     if (kept.unread() < chunk.inputs.size()) columns.read(args.x);
-    const Columns factors(args, args.row_factors ? chunk : Tile{}, scratch);
+    const ColumnCopies<float> factors(chunk.rows, args.row_factors ? chunk.inputs : Range{},
+                                      args.inputs, scratch);
     if (args.row_factors) factors.read(args.row_factors);
     const Index rows = chunk.rows.size();
     float* widened = scratch.take<float>(rows + 2 * kFloatLanes);
@@ -91,11 +91,12 @@ void table(const EvaluateArgs& args, Tile tile, Scratch all_scratch) {
       if (plan->grid.cells) {
         batch.add(input, *plan, column, args.row_factors ? factors.of(input) : nullptr);
       } else {
-        exact<float, Backward>(args, {chunk.rows, {input, input + 1}, chunk.outputs});
+        exact<float, Backward>(args, {chunk.rows, {input, input + 1}, chunk.outputs},
+                               batch.spare_scratch());
       }
     }
     batch.run();
-    if (Backward && args.grad_x) columns.add_to_grad_x();
+    if (Backward && args.grad_x) columns.add_to(args.grad_x);
   });
 }
 
@@ -108,7 +109,7 @@ inline TableReport report_table(const EvaluateArgs& args, cpu::ScratchBlock bloc
   const Tile whole{{0, args.rows}, {0, args.inputs}, {0, args.outputs}};
   for_chunks(args, whole, Scratch(block), [&](Tile chunk) {
     Scratch scratch(block);
-    const Columns columns(args, chunk, scratch);
+    const ColumnCopies<float> columns(chunk.rows, chunk.inputs, args.inputs, scratch);
     columns.read(args.x);
     const Index rows = chunk.rows.size(), outputs = chunk.outputs.size();
     float* widened = scratch.take<float>(rows + 2 * kFloatLanes);

@@ -40,10 +40,13 @@ inline void histogram(const float* column, Index rows, float origin, float width
 // A cell costs about as much as an exact row, so the window is the stretch in which the rows
 // outweigh the cells by the most. `all` is the extent of the finite rows, and `spacing` is a guess
 // at the grid's.
-KSTGP_LOOP Extent choose_window(const float* column, Index rows, Extent all, float spacing) {
+KSTGP_LOOP Extent choose_window(const float* column, Index rows, Index outputs, Extent all,
+                                float spacing) {
   const float cells = (all.high - all.low) / spacing;
+  // The histogram costs as much as dropping half of so many cells would save.
+  const float worth = rows / (24.0f * ceil_div(outputs, kFloatLanes));
   if (!all.inside || !(spacing > 1e-18f && spacing < 1e18f) ||
-      cells <= smaller(larger(rows / 256.0f, 4 * kTaps), kMaxCells / 2)) {
+      cells <= smaller(4 * kTaps + worth, kMaxCells / 2)) {
     return all;
   }
   constexpr int kCellsPerBin = 4, kBins = kMaxCells / 2 / kCellsPerBin;

@@ -106,3 +106,20 @@ def test_cauchy_products_neither_overflow_nor_vanish(
     ]
     check = functools.partial(assert_linear, cpu_route, tensors, kernel="cauchy", method=method)
     check(mean="zero", wanted=("control_y",) if sharpness < 1 else TRAINED)
+
+
+@pytest.mark.parametrize(("rows", "method"), [(8, "exact"), (300, "table")])
+@pytest.mark.parametrize("height", [1e-20, 1e9])
+@pytest.mark.parametrize("farthest", [1e4, 1e9], ids=["within", "beyond"])
+@pytest.mark.parametrize("lengthscale", [2**-6, 64, 1e-8, 1e7])
+def test_cauchy_loops_leave_x_unscaled_only_where_that_is_safe(
+    cpu_route, lengthscale, farthest, height, rows, method
+):
+    """The first two lengthscales, and rows up to 1e4, are the limits of the unscaled loops."""
+    x, (control_x, control_y, spacings, *rest) = inputs(rows, 16), neurons((2, 16))
+    unit = lengthscale / 0.5
+    x = unit * x
+    x[1, ::2] = -max(farthest, 2 * unit)
+    tensors = [x, unit * control_x, height * control_y, torch.full_like(spacings, lengthscale)]
+    options = {"kernel": "cauchy", "method": method, "mean": "zero", "wanted": TRAINED}
+    assert_linear(cpu_route, [*tensors, *rest], **options)

@@ -104,6 +104,16 @@ def test_long_sums_are_compensated(cpu_route, outputs, apart):
     assert layer.bias.grad.tolist() == [2.0**24 + 2] * outputs
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(1056, 19, 3), (4099, 3, 2), (1040, 1, 1)], ids=str)
+def test_a_narrow_layer_shares_copies_of_its_columns(cpu_route, shape, dtype):
+    """Copies hold a chunk of inputs and a slab of rows, and whole vectors are used in place."""
+    rows, width, outputs = shape
+    tensors = [inputs(rows, width), *neurons((outputs, width))]
+    assert_linear(cpu_route, tensors, dtype)
+    assert_linear(cpu_route, tensors, dtype, kernel="cauchy", wanted=("control_x", "control_y"))
+
+
 def test_python_threads_get_their_own_results():
     problems = [[inputs(600, 9, seed=seed), *neurons((20, 9), seed=seed)] for seed in range(4)]
 
