@@ -303,6 +303,20 @@ def test_tracer(tracer, layer, device):
         assert_all_close(orders(owner, x.to(device)), orders(formulas, x), 1e-8)
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+@pytest.mark.parametrize("layer", ["cauchy", "tied-conv1d"])
+def test_a_vectorised_hessian_has_the_parameters_blocks(layer, strategy):
+    def hessian(model):
+        function, parameters = as_function(model)
+        rows = torch.autograd.functional.hessian(
+            loss_of(function), (x, *parameters), vectorize=True, outer_jacobian_strategy=strategy
+        )
+        return [block for row in rows for block in row]
+
+    model, formulas, x = problem(layer, "cpu", learn_kernel=False)
+    assert_all_close(hessian(model), hessian(formulas), 1e-8)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_forward_mode_builds_no_graph_where_gradients_are_off(mode):
     model, x = kg.GPNetwork([2, 3, 1]), torch.randn(4, 2)
