@@ -112,6 +112,9 @@ def vjp(
     if has_batch or torch_private.in_func_transform([*variables, *grads]):
         results: Tensors = torch.func.vjp(of_chosen, *variables)[1](grads)
         return results
+    if torch.is_inference_mode_enabled():  # It records no graph, and no graph takes its tensors.
+        with torch.inference_mode(False), torch.no_grad():
+            return vjp(function, [t if t is None else t.clone() for t in tensors], grads, chosen)
     create_graph = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (*tensors, *grads)
     )

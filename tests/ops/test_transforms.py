@@ -317,6 +317,17 @@ def test_a_vectorised_hessian_has_the_parameters_blocks(layer, strategy):
     assert_all_close(hessian(model), hessian(formulas), 1e-8)
 
 
+def test_a_backward_pass_may_run_in_inference_mode():
+    def gradients(model):
+        variables = leaves(model, x)
+        loss = model(variables[0]).sin().sum()
+        with torch.inference_mode():
+            return torch.autograd.grad(loss, variables)
+
+    model, formulas, x = problem("linear", "cpu")
+    on_each_backend("cpu", lambda: gradients(model), gradients(formulas), BOTH)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_forward_mode_builds_no_graph_where_gradients_are_off(mode):
     model, x = kg.GPNetwork([2, 3, 1]), torch.randn(4, 2)
