@@ -82,7 +82,7 @@ bool few_rows_forward(const LayerShape& shape, const LayerTensors& tensors, Addr
     for (Index output = tile.outputs.begin; output < tile.outputs.end; ++output) {
       for_pieces(chunk, V::kSize, [&](Range inputs) {
         neurons.prefetch_ahead(output, inputs, chunk, nullptr);
-        const Curve<float> curve = neurons.solve(output, inputs, false);
+        const Curve<float> curve = neurons.template solve<false>(output, inputs, false);
         const Loops<float> loops(curve, x.largest_of(inputs));
         for_pieces({0, shape.rows}, kBlock, [&](Range block) {
           const Lines<float> own(sums + block.begin);
@@ -143,7 +143,8 @@ void few_rows_backward(const LayerShape& shape, const LayerTensors& tensors, Add
           for (Index r = 0; r < shape.rows; ++r) g[r] = column[r * shape.outputs];
           for_pieces(chunk, V::kSize, [&](Range inputs) {
             neurons.prefetch_ahead(output, inputs, chunk, &grads);
-            const Curve<float> curve = neurons.solve(output, inputs, kernel_grads || grads.noise);
+            const Curve<float> curve =
+                neurons.template solve<true>(output, inputs, kernel_grads || grads.noise);
             for_sample_gradients<Neurons::kCapacity>(
                 shape, curve, Loops<float>(curve, x.largest_of(inputs)), x.rows_of(inputs), g,
                 grad_x.rows_of(inputs), kernel_grads, [&](Index sample, const auto& sums) {

@@ -24,17 +24,22 @@ class FusedNeurons {
   }
 
   // Spare lanes get a valid kernel and control values of zero, and so add nothing to the output.
+  template <bool ForBackward>
   KSTGP_LOOP Curve<float> solve(Index output, Range inputs, bool for_kernel_grads) {
+    // Unless `backward` will read it, the neuron is local, which lets it stay in registers.
+    OwnNeuron local;
+    OwnNeuron& neuron = ForBackward ? neuron_ : local;
+    neuron.runtime_points = shape_.points;
     first_ = output * shape_.inputs + inputs.begin;
     count_ = inputs.size();
-    read_points(tensors_.control_x, neuron_.curve.centre);
-    read_points(tensors_.control_y, neuron_.value);
-    neuron_.curve.lengthscale = read(tensors_.lengthscale);
-    neuron_.curve.alpha = kCauchy ? V(1) : read(tensors_.alpha);
-    neuron_.noise = read(tensors_.noise);
-    neuron_.solve(shape_.linear_mean, shape_.gain, for_kernel_grads);
-    poison_ += neuron_.poison();
-    return Curve<float>(neuron_.curve, neuron_.points(), kCauchy);
+    read_points(tensors_.control_x, neuron.curve.centre);
+    read_points(tensors_.control_y, neuron.value);
+    neuron.curve.lengthscale = read(tensors_.lengthscale);
+    neuron.curve.alpha = kCauchy ? V(1) : read(tensors_.alpha);
+    neuron.noise = read(tensors_.noise);
+    neuron.solve(shape_.linear_mean, shape_.gain, for_kernel_grads);
+    poison_ += neuron.poison();
+    return Curve<float>(neuron.curve, neuron.points(), kCauchy);
   }
 
   // Writes the gradients of the neurons that were solved last, given that of their curves.
@@ -78,6 +83,7 @@ class FusedNeurons {
   bool all_were_valid() const { return sum_lanes(poison_) == 0; }
 
  private:
+  using OwnNeuron = Neuron<V, Capacity, Fixed, InPlace, Policy>;
   static constexpr int kSamplesAhead = 4;
 
   KSTGP_INLINE void prefetch_points(const LayerTensors& own, Index first) const {
@@ -135,7 +141,7 @@ class FusedNeurons {
 
   const LayerShape& shape_;
   const LayerTensors& tensors_;
-  Neuron<V, Capacity, Fixed, InPlace, Policy> neuron_;
+  OwnNeuron neuron_;
   V poison_ = 0.0f;
   Index first_ = 0;
   int count_ = 0;
@@ -168,7 +174,8 @@ bool solve_squares(const LayerShape& shape, const LayerTensors& tensors, Address
                          1);
         }
         // Stored curves may serve the kernel's gradients later.
-        Curve<float> curve = neurons.solve(outputs.begin + o, inputs, true);
+        Curve<float> curve = grads ? neurons.template solve<true>(outputs.begin + o, inputs, true)
+                                   : neurons.template solve<false>(outputs.begin + o, inputs, true);
         for_fields(
             shape.points,
             [&](int field, V& own) {
