@@ -1,5 +1,6 @@
 """Warns where a swap changes a model in ways that the swapped modules alone do not show."""
 
+import math
 import warnings
 
 import torch
@@ -16,9 +17,10 @@ def _warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=4)
 
 
-def warn_of_lost_hooks(replaced: dict[str, nn.Module]) -> None:
+def warn_of_lost_hooks(old: dict[str, nn.Module], new: dict[str, nn.Module]) -> None:
+    gone = {name: m for name, m in old.items() if m not in new[name].children()}
     # accelerate installs its hooks as the instance's own forward method.
-    hooked = [n for n, m in replaced.items() if torch_private.has_hooks(m) or "forward" in vars(m)]
+    hooked = [n for n, m in gone.items() if torch_private.has_hooks(m) or "forward" in vars(m)]
     if hooked:
         _warn(
             f"{hooked[0]} has hooks, which the swap drops. If they change its weight or output, as "
@@ -28,11 +30,14 @@ def warn_of_lost_hooks(replaced: dict[str, nn.Module]) -> None:
 
 def _outputs(model: nn.Module, example: editing.Inputs) -> list[Tensor]:
     with editing.evaluating(model), torch.random.fork_rng([]):
-        return [y.nan_to_num(0, 0, 0) for y in editing.float_outputs(model, example)]
+        found = editing.float_outputs(model, example)
+    return [y.nan_to_num(0, 0, 0) for y in found if not (y.is_meta or y.is_nested)]
 
 
 def _largest_move(before: list[Tensor], after: list[Tensor]) -> float:
     """The largest change of an output, as a share of its norm."""
+    if [y.shape for y in before] != [y.shape for y in after]:
+        return math.inf
     pairs = [(old.float(), new.float()) for old, new in zip(before, after, strict=True)]
     moves = [(new - old).norm() / old.norm() for old, new in pairs if old.any()]
     return max(map(float, moves), default=0.0)
@@ -50,10 +55,10 @@ class Trial:
     def warn_of_change(self) -> None:
         try:
             after = _outputs(self.model, self.example)
-        except (AttributeError, TypeError) as error:
+        except Exception as error:  # The model ran before, so the swap is the cause.
             _warn(
-                f"after the swap, the model fails on the example: {error}. A swapped layer has no "
-                "weight to read, and takes its input by position."
+                f"after the swap, the model fails on the example: {error}. Note that a swapped "
+                "layer has no weight to read, and takes its input by position."
             )
             return
         tensors = [*self.model.parameters(), *after]

@@ -181,18 +181,17 @@ def swap(
         activations.warn_of_second_pass(pairs)
         if keep_function and base is None and "init" not in options:
             activations.warn_of_poor_fit(pairs, seen)
-    side_effects.warn_of_lost_hooks(
-        {name: old for name, old in chosen.items() if not isinstance(replacements[old], WithCurves)}
-    )
+    layers = {name: replacements[old] for name, old in chosen.items()}
+    side_effects.warn_of_lost_hooks(chosen, layers)
 
     is_exact = keep_function and (not elementwise or (base is not None and "init" not in options))
     trial = None if example is None else side_effects.Trial(model, example, is_exact)
-    exchange(model, {name: replacements[old] for name, old in chosen.items()})
+    exchange(model, layers)
     leave_fused_paths(model)
     try:
         if trial is not None:
             trial.warn_of_change()
-    except BaseException:
+    except BaseException:  # The warning was an error, or the user interrupted the trial.
         exchange(model, chosen)
         raise
     return list(chosen)

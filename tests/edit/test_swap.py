@@ -132,6 +132,12 @@ def test_rounding_and_noise_get_no_warning(dtype):
             kg.swap(model.to(dtype), [nn.ReLU, nn.Linear], base="auto", example=x)
 
 
+def test_a_model_on_the_meta_device_takes_an_example():
+    model, x = mlp().to("meta"), torch.empty(9, 4, device="meta")
+    kg.swap(model, [nn.Linear, nn.GELU], base="auto", example=x)
+    assert (model[1].num_features, model(x).shape) == (8, (9, 3))
+
+
 def test_an_activation_gets_a_dtype_that_takes_its_input():
     upcast = Function(lambda x: x.float())
     model = nn.Sequential(nn.Linear(4, 4).bfloat16(), nn.GELU(), upcast, nn.GELU())
