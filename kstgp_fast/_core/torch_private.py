@@ -29,7 +29,7 @@ def never_compiled(function: Function) -> Function:
     """Keeps torch.compile from starting a graph in the function, or in any that it calls.
 
     Where it gives a frame up, as under a transform, it tries the frames below, which pass raw
-    addresses around. `torch.compiler.disable` would import Dynamo, and cost each call time.
+    addresses around. The public way to say so would import Dynamo, and cost each call time.
     """
     if not MISSING:
         frames = torch._C._dynamo.eval_frame

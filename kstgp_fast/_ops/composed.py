@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core import formulas
-from .._core.curves import Grads, Neurons, Spec, split_fields
+from .._core.curves import Grads, Neurons, Spec, linear_terms, split_fields
 from ..backends.base import WantedGradients
 from ..backends.reference import with_bias
 from . import dispatch
@@ -17,8 +17,7 @@ from .solve import SOLVE, SolveOptions
 
 def _terms(curves: Tensor) -> Tensor:
     """The level, slope and weights, in which a curve is linear. They cancel, and so are widened."""
-    level, slope, _, _, weights = split_fields(curves)
-    return torch.cat([level, slope, weights], 1).to(formulas.solve_dtype(curves))
+    return linear_terms(curves).to(formulas.solve_dtype(curves))
 
 
 def _with_terms(terms: Tensor, shared: Tensor) -> Tensor:

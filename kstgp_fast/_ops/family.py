@@ -17,14 +17,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import (
-    KERNELS,
-    MAX_ORDER,
-    METHODS,
-    Grads,
-    Kept,
-    Spec,
-)
+from .._core.curves import KERNELS, MAX_ORDER, METHODS, Grads, Kept, Spec
 from ..backends.base import Backend, WantedGradients
 from ..backends.reference import ReferenceBackend
 from . import batching, dispatch
@@ -208,9 +201,8 @@ class CurveGradient(_Member):
         self, backend: Backend, operands: CurveGradientOperands, plan: Plan
     ) -> tuple[Tensor, Kept]:
         x, curves, grad_y, factors = operands
-        return Rules(backend, x, plan.spec).curve_gradient(
-            curves, plan.spec.order, grad_y, factors
-        ), Kept()
+        rules = Rules(backend, x, plan.spec)
+        return rules.curve_gradient(curves, plan.spec.order, grad_y, factors), Kept()
 
     def backward(
         self,

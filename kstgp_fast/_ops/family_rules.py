@@ -40,10 +40,8 @@ class Rules(NamedTuple):
             return [None, None]
         if self.spec.layout == "channels":
             grad, factors = product(factors, grad), None
-        spec, asked = (
-            self.spec._replace(order=order),
-            WantedGradients(wanted[0], wanted[1], False, False),
-        )
+        spec = self.spec._replace(order=order)
+        asked = WantedGradients(wanted[0], wanted[1], False, False)
         grad_x, grad_curves = self.backend.evaluate_backward(
             grad, self.x, curves, spec, asked, factors
         )

@@ -171,10 +171,8 @@ def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
 
 def register(operator: AnOperator) -> AnOperator:
     """Defines ``kstgp_fast::<name>`` and its backward for the traced route."""
-    own, arguments = (
-        _Registration(operator),
-        f"{_schema(operator.Operands)}, {_schema(operator.Options)}",
-    )
+    own = _Registration(operator)
+    arguments = f"{_schema(operator.Operands)}, {_schema(operator.Options)}"
     operator.traced = _define(
         operator.name, f"({arguments}) -> Tensor", own.forward, own.fake_forward
     )

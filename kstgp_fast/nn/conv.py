@@ -136,10 +136,8 @@ class GPConv(SummedModule):
             )
         checks.option("padding_mode", padding_mode, PADDING_MODES)
         kernel_size = _sizes("kernel_size", kernel_size, self.rank)
-        stride, dilation = (
-            _sizes("stride", stride, self.rank),
-            _sizes("dilation", dilation, self.rank),
-        )
+        stride = _sizes("stride", stride, self.rank)
+        dilation = _sizes("dilation", dilation, self.rank)
         if isinstance(padding, str):
             checks.option("padding", padding, ("valid", "same"))
             if padding == "same" and max(stride) > 1:
