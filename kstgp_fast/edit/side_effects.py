@@ -28,6 +28,17 @@ def warn_of_lost_hooks(old: dict[str, nn.Module], new: dict[str, nn.Module]) -> 
         )
 
 
+def warn_of_hidden_modules(model: nn.Module, old: dict[str, nn.Module]) -> None:
+    for name, module in old.items():
+        owner, _, attribute = name.rpartition(".")
+        if vars(model.get_submodule(owner)).get(attribute, module) is not module:
+            _warn(
+                f"{name} was never called, since an attribute of that name hid it, as ReLU does in "
+                "a copied TransformerDecoderLayer. The new layer is called, so the outputs change."
+            )
+            return
+
+
 def _outputs(model: nn.Module, example: editing.Inputs) -> list[Tensor]:
     with editing.evaluating(model), torch.random.fork_rng([]):
         found = editing.float_outputs(model, example)

@@ -59,13 +59,6 @@ def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
 
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, module in chosen.items():
-        owner, _, attribute = name.rpartition(".")
-        if vars(model.get_submodule(owner)).get(attribute, module) is not module:
-            raise ValueError(
-                f"cannot swap {name}: an attribute of that name hides it, so it is never called. "
-                "torch does that to the activation of a copied TransformerDecoderLayer; assign "
-                "the module again."
-            )
         if isinstance(module, CurveModule | WithCurves):
             raise TypeError(f"cannot swap {name}, a {type(module).__name__}: it has curves already")
         if _counterpart(module) is GPActivation and not activations.is_elementwise(module):
@@ -183,6 +176,7 @@ def swap(
             activations.warn_of_poor_fit(pairs, seen)
     layers = {name: replacements[old] for name, old in chosen.items()}
     side_effects.warn_of_lost_hooks(chosen, layers)
+    side_effects.warn_of_hidden_modules(model, chosen)
 
     is_exact = keep_function and (not elementwise or (base is not None and "init" not in options))
     trial = None if example is None else side_effects.Trial(model, example, is_exact)
@@ -199,9 +193,11 @@ def swap(
 
 def exchange(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """Puts the modules into the model under their names, and returns those that they replace."""
-    replaced = {name: model.get_submodule(name) for name in modules}
+    present = dict(model.named_modules(remove_duplicate=False))
+    replaced = {name: present[name] for name in modules}
     for name, module in modules.items():
-        model.set_submodule(name, module)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, module)
     return replaced
 
 

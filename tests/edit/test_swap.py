@@ -159,9 +159,9 @@ def test_a_bias_stays_trainable_beside_a_frozen_weight_even_from_inference_mode(
 def test_torchs_decoder_layer_hides_its_activation_when_it_is_copied():
     layer, x = nn.TransformerDecoderLayer(8, 2, 16, 0.0, nn.GELU()).eval(), torch.randn(5, 2, 8)
     stack = nn.TransformerDecoder(layer, 1)
-    with pytest.raises(ValueError, match="never called"):
+    with pytest.warns(UserWarning, match="never called"):
         kg.swap(stack, [nn.Linear, nn.GELU], base="auto")
-    assert type(stack.layers[0].linear1) is nn.Linear
+    torch.testing.assert_close(stack.eval()(x, x), layer(x, x))
     kg.swap(layer, nn.GELU, base="auto")
     torch.testing.assert_close(kg.freeze(layer)(x, x), layer(x, x))
 
