@@ -1,6 +1,7 @@
-"""`fit` checks its arguments, runs the stages from each start, and stores the best in the model."""
+"""`fit` checks its arguments, runs the search, and stores the best layers in the model."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,11 @@ from ..edit import editing
 from ..edit.progress import progress_bar
 from ..nn.linear import GPLinear
 from . import starts, steps
-from .layers import Layer
 from .report import FitReport, StageReport, report_notes
-from .stages import COARSE_POINTS, NARROW, WIDE, Rows, Stage, Task, best_stage, narrowed, run_stages
+from .search import MOST_VALUES, curve_count, search
+from .stages import COARSE_POINTS, NARROW, WIDE, Rows, Task
 from .store import store
 
-MOST_VALUES = 3000  # A step solves a dense system of this size, in time that grows as its cube.
 _LEAST_ROWS = 5
 # No stage gains much below these errors, which are shares of the targets' sd.
 _ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-10}
@@ -26,12 +26,17 @@ _ROUNDING = {torch.float32: 1e-6, torch.float64: 1e-10}
 _DEFAULT_TOLERANCE = 1e-8
 # Without a tolerance, one unit that comes this close leaves the model's other units nothing to do.
 _ONE_UNIT_SUFFICES = {torch.float32: 1e-3, torch.float64: 1e-6}
+# In a column's thin tail, only a penalty keeps a curve from swinging wildly between the rows. It
+# slows the fit, so evenly spread rows go without it.
+_STIFFNESS = 1e4
 _ADAM = "Train it with torch.optim.Adam(kg.parameter_groups(model, lr)) instead."
 
 
 def _as_float64(name: str, values: Any) -> Tensor:
     if not isinstance(values, Tensor):
         array = np.asarray(values)
+        if array.dtype == object and all(isinstance(cell, Real) for cell in array.flat):
+            array = array.astype(np.float64)  # A DataFrame gives objects for mixed dtypes.
         if array.dtype.kind not in "fiub":
             raise TypeError(f"{name} must be a tensor or an array of numbers; got {array.dtype}")
         values = torch.from_numpy(array.astype(np.float64))
@@ -77,19 +82,6 @@ def _split(rows: Rows, share: float, seed: int) -> tuple[Rows, Rows]:
     return Rows(rows.x[train], rows.y[train]), Rows(rows.x[held_out], rows.y[held_out])
 
 
-def _schedule(first: int, max_points: int, curves: int, task: Task) -> list[int]:
-    """Doubles the points while a step stays affordable and the rows outnumber the values."""
-    most = min(max_points, min(MOST_VALUES, task.train.y.numel()) // curves)
-    schedule = [first]
-    while (following := min(2 * schedule[-1], most)) > 1.2 * schedule[-1]:
-        schedule.append(following)
-    return schedule
-
-
-def _curve_count(layers: Sequence[GPLinear]) -> int:
-    return sum(layer.in_features * layer.out_features for layer in layers)
-
-
 def _require_room(curves: int, max_points: int) -> None:
     least = curves * min(COARSE_POINTS, max_points)
     if least > MOST_VALUES:
@@ -101,36 +93,24 @@ def _require_room(curves: int, max_points: int) -> None:
     memory.require(f"fitting {curves:,} curves", size, torch.device("cpu"), _ADAM)
 
 
+def _spread(y: Tensor) -> float:
+    """Returns the sd about each output's mean, or y's size if only rounding errors make it vary."""
+    sd, size = float((y - y.mean(0)).square().mean().sqrt()), float(y.abs().max())
+    return sd if sd > 1e-14 * size else size or 1.0
+
+
+def _tailed_columns(x: Tensor) -> list[int]:
+    """Returns the columns whose middle four fifths of the rows cover under half of their range."""
+    low, first, last, high = x.sort(0).values[[0, len(x) // 10, -1 - len(x) // 10, -1]]
+    return ((first < last) & (last - first < (high - low) / 2)).nonzero()[:, 0].tolist()
+
+
 def _model_error(layers: Sequence[GPLinear], rows: Rows) -> float:
     like = layers[0].control_y
     x = rows.x.to(like.dtype).to(like.device)
     for layer in layers:
         x = layer(x)
     return float((x.cpu().double() - rows.y).square().mean().sqrt())
-
-
-def _search(
-    task: Task, model: Sequence[GPLinear], start: list[Layer], max_points: int, enough: float
-) -> tuple[list[Layer], list[tuple[str, Stage]]]:
-    """Fits one unit, and then, unless its error is `enough`, all units from `start`.
-
-    Many functions are one unit. It converges in far fewer steps than several that overlap.
-    """
-    curves, first = _curve_count(model), start[0].values.shape[-1]
-    record: list[tuple[str, Stage]] = []
-    best = None
-    if len(model) > 1 and model[-1].out_features == 1:
-        points = min(COARSE_POINTS, max_points)
-        unit = starts.additive_unit(task, starts.unit_means(model), points)
-        schedule = _schedule(points, max_points, steps.value_count(unit) // points, task)
-        stages = run_stages(task, unit, schedule)
-        record += [("one unit", stage) for stage in stages]
-        best = task.measure(starts.holding_unit(task, model, best_stage(stages).layers))
-    if best is None or best.held_out_error > enough:
-        stages = run_stages(task, start, _schedule(first, max_points, curves, task))
-        record += [("all units", stage) for stage in stages]
-        best = best_stage([*([best] if best else []), *stages])
-    return narrowed(task, best).layers, record
 
 
 def fit(
@@ -183,7 +163,7 @@ def fit(
     if not 0 < checks.real("held_out", held_out) < 1:
         raise ValueError(f"held_out must be a share between 0 and 1; got {held_out}")
     seed = checks.integer("random_state", random_state, 0, 2**63 - 1)
-    _require_room(curves := _curve_count(layers), max_points)
+    _require_room(curves := curve_count(layers), max_points)
 
     with (
         editing.evaluating(model),
@@ -196,14 +176,16 @@ def fit(
         last, dtype = layers[-1], layers[0].control_y.dtype
         # A curve with a zero mean cannot hold a constant exactly, so it must be fitted to it.
         level = rows.y.mean(0) * (last.bias is not None or last.mean == "linear")
-        scale = editing.spread(rows.y)
+        scale = _spread(rows.y)
         goal = _DEFAULT_TOLERANCE if tolerance is None else tolerance / scale
+        tailed = _tailed_columns(rows.x)
         task = Task(
             Rows(train.x, (train.y - level) / scale),
             Rows(held.x, (held.y - level) / scale),
             shape=WIDE if dtype == torch.float64 else NARROW,
             tolerance=max(goal, _ROUNDING[dtype]),
             max_steps=max_steps,
+            stiffness=_STIFFNESS if tailed else 0.0,
             on_step=lambda: advance(1),
         )
         before = _model_error(layers, held)
@@ -214,7 +196,7 @@ def fit(
         else:
             start = starts.stretched_curves(task, layers, min(COARSE_POINTS, max_points))
         enough = _ONE_UNIT_SUFFICES[dtype] if tolerance is None else task.tolerance
-        best, record = _search(task, layers, start, max_points, enough)
+        best, record = search(task, layers, start, max_points, enough)
 
         kinds = [(layer.kernel, layer.learn_kernel) for layer in layers]
         improved = not before <= scale * steps.error(best, *task.held_out)
@@ -229,7 +211,7 @@ def fit(
 
     changed = kinds != [(layer.kernel, layer.learn_kernel) for layer in layers]
     reached = tolerance is not None and errors[1] <= tolerance
-    notes = report_notes(dtype, changed, improved, None if reached else tolerance)
+    notes = report_notes(dtype, changed, improved, None if reached else tolerance, tailed)
     stages = tuple(
         StageReport(name, s.points, s.steps, scale * s.train_error, scale * s.held_out_error)
         for name, s in record

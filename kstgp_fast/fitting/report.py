@@ -9,7 +9,7 @@ from .stages import WIDE
 
 
 class StageReport(NamedTuple):
-    start: str  # "one unit" or "all units"
+    start: str  # "one unit", "all units" or "restart"
     points: int
     steps: int
     train_error: float
@@ -27,7 +27,7 @@ class FitReport:
     kernel: str
     kernel_changed: bool  # whether a Cauchy or a learned kernel gave way to a fixed, wide one
     stages: tuple[StageReport, ...]
-    notes: tuple[str, ...]  # Sentences on the kernel, and on a tolerance that was missed.
+    notes: tuple[str, ...]  # Sentences on the kernel, a missed tolerance and thin tails.
 
     def __str__(self) -> str:
         head = (
@@ -38,7 +38,11 @@ class FitReport:
 
 
 def report_notes(
-    dtype: torch.dtype, kernel_changed: bool, improved: bool, missed_tolerance: float | None
+    dtype: torch.dtype,
+    kernel_changed: bool,
+    improved: bool,
+    missed_tolerance: float | None,
+    tailed: list[int],
 ) -> tuple[str, ...]:
     notes = []
     if kernel_changed:
@@ -52,6 +56,11 @@ def report_notes(
         )
         if dtype != torch.float64:
             notes.append("A float64 model can go further: call model.double().")
+    if tailed:
+        notes.append(
+            f"The rows thin out in the tails of the columns {tailed}, where the error can be far "
+            "larger. A transform that spreads them evenly, such as a logarithm, helps."
+        )
     if not improved:
         notes.append("No stage did better than the model, which is unchanged.")
     return tuple(notes)

@@ -23,7 +23,7 @@ _FEW_POINTS, _WIDEST = 24, WIDE._replace(spacings=3.5)
 _PATIENCE = 10  # A stage ends after this many steps that gain less than _GAIN together.
 _GAIN = 0.03
 _MARGIN = 2.0  # The held-out error is only an estimate, so it must be this far under the tolerance.
-_PRECISE = 1e-3  # Under this error the narrow kernel needs many more points than the wide one.
+PRECISE = 1e-3  # Under this error the narrow kernel needs many more points than the wide one.
 _WILD = 100.0  # Under the wide kernel, control values of this size can round a curve by 1e-4.
 
 
@@ -52,6 +52,7 @@ class Task:
     shape: KernelShape = WIDE
     tolerance: float = 0.0
     max_steps: int = 100
+    stiffness: float = 0.0  # See `steps.step`.
     on_step: Callable[[], object] = lambda: None  # It is called after each step.
 
     @property
@@ -92,7 +93,7 @@ def run_stage(task: Task, layers: list[Layer]) -> Stage:
     present, damping, points = best.train_error, steps.FIRST_DAMPING, best.points
     history: list[tuple[float, float]] = []
     while len(history) < task.max_steps and best.held_out_error > task.tolerance / 10:
-        if (found := steps.step(layers, *task.train, present, damping)) is None:
+        if (found := steps.step(layers, *task.train, present, damping, task.stiffness)) is None:
             break
         layers, present, damping = found
         held_out = steps.error(layers, *task.held_out)
@@ -137,7 +138,7 @@ def narrowed(task: Task, stage: Stage) -> Stage:
     The wide kernel pays only for precision. It follows noise or a kink by huge control values,
     whose rounding errors then show in the predictions.
     """
-    if task.shape_for(stage.points) == NARROW or stage.held_out_error < _PRECISE:
+    if task.shape_for(stage.points) == NARROW or stage.held_out_error < PRECISE:
         return stage
     narrow = replace(task, shape=NARROW)
     found = run_stage(narrow, narrow.respread(stage.layers, stage.points))

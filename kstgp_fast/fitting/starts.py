@@ -1,4 +1,4 @@
-"""The layers from which a fit starts: a model's own curves, or one unit inside the model."""
+"""The layers from which a fit starts: a model's own curves, one unit inside it, or random lines."""
 
 from collections.abc import Sequence
 
@@ -13,17 +13,53 @@ from .stages import COARSE_POINTS, NARROW, Task
 _ADDITIVE_ROWS = 4096  # The additive fit is only a start, so it needs no more rows than these.
 
 
+def _additive_layer(x: Tensor, y: Tensor, covered: Tensor, points: int, mean: str) -> Layer:
+    """Returns the layer that best takes x to y, with its points spread over the rows `covered`."""
+    basis = even_basis(covered, points, NARROW)
+    features = basis.at(x.T, mean).transpose(0, 1)
+    values = least_squares(features.flatten(1), y, 1e-6).T.reshape(-1, *features.shape[1:])
+    return Layer(basis, values.contiguous(), mean)
+
+
 def additive_unit(task: Task, means: Sequence[str], points: int = COARSE_POINTS) -> list[Layer]:
     """Returns one unit: its inner curves are the best additive fit, under the best outer curve."""
     x, y = (tensor[:_ADDITIVE_ROWS] for tensor in task.train)
     layers, covered = [], task.x
     for mean in means:
-        basis = even_basis(covered, points, NARROW)
-        features = basis.at(x.T, mean).transpose(0, 1)
-        values = least_squares(features.flatten(1), y, 1e-6).view(1, *features.shape[1:])
-        layers.append(Layer(basis, values, mean))
+        layers.append(_additive_layer(x, y, covered, points, mean))
         x, covered = layers[-1](x), layers[-1](covered)
     return layers
+
+
+def _lines(slopes: Tensor, centres: Tensor, levels: Tensor | float = 0.0) -> CurveValues:
+    """Returns straight curves with `slopes` of ``(inputs, outputs)``."""
+    return lambda at: (at - centres[:, None])[..., None] * slopes[:, None] + levels
+
+
+def straight_unit(task: Task, means: Sequence[str], points: int) -> list[Layer]:
+    """Returns the best linear fit as one unit. Curves must beat it, so they do not follow noise."""
+    (x, y), centres = task.train, task.train.x.mean(0)
+    sizes = (x - centres).abs().amax(0).maximum(1e-6 * centres.abs()).clamp(min=1e-300)
+    slopes = least_squares((x - centres) / sizes, y - y.mean(0), 1e-6) / sizes[:, None]
+    passing = [lambda at: at[..., None]] * (len(means) - 1)
+    return task.spread([_lines(slopes, centres, y.mean(0) / len(slopes)), *passing], means, points)
+
+
+def random_lines(
+    task: Task, model: Sequence[GPLinear], points: int, generator: torch.Generator
+) -> list[Layer]:
+    """Returns hidden layers of random straight curves, under the best last layer for them."""
+    layers, x = [], task.x
+    for layer in model[:-1]:
+        shape = layer.in_features, layer.out_features
+        sds = x.std(0).maximum(1e-6 * x.abs().amax(0)).clamp(min=1e-300) * len(x.T) ** 0.5
+        slopes = torch.randn(shape, generator=generator, dtype=x.dtype) / sds[:, None]
+        layers.append(nearest_layer(_lines(slopes, x.mean(0)), x, points, NARROW, layer.mean))
+        x = layers[-1](x)
+    return [
+        *layers,
+        _additive_layer(x[: len(task.train.x)], task.train.y, x, points, model[-1].mean),
+    ]
 
 
 def trained_curves(

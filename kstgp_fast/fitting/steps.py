@@ -53,11 +53,34 @@ def normal_equations(layers: Sequence[Layer], x: Tensor, y: Tensor) -> tuple[Ten
     return gram, gradient
 
 
+def _add_bends(layers: Sequence[Layer], weight: float, gram: Tensor, gradient: Tensor) -> None:
+    """Adds the penalty that `_bends` measures to the normal equations."""
+    end = 0
+    for layer in layers:
+        differences = torch.eye(layer.values.shape[-1], dtype=gram.dtype).diff(2)
+        block = weight * differences @ differences.T
+        for curve in layer.values.flatten(0, 1):
+            own = slice(end, end := end + len(curve))
+            gram[own, own] += block
+            gradient[own] += block @ curve
+
+
+def _bends(layers: Sequence[Layer]) -> float:
+    return sum(float(layer.values.diff(2).square().sum()) for layer in layers)
+
+
 def step(
-    layers: Sequence[Layer], x: Tensor, y: Tensor, present: float, damping: float
+    layers: Sequence[Layer], x: Tensor, y: Tensor, present: float, damping: float, stiffness: float
 ) -> tuple[list[Layer], float, float] | None:
-    """Returns better layers with their error and the next damping, or None if there are none."""
+    """Returns better layers with their error and the next damping, or None if there are none.
+
+    Squared second differences of the control values cost `stiffness` times the squared error, so
+    the penalty vanishes as the fit becomes exact.
+    """
     gram, gradient = normal_equations(layers, x, y)
+    if weight := stiffness * present * present:
+        _add_bends(layers, weight, gram, gradient)
+    loss = y.numel() * present * present + weight * _bends(layers)
     diagonal, sizes = gram.diagonal().clone(), [layer.values.numel() for layer in layers]
     while damping < _MOST_DAMPING:
         gram.diagonal().copy_(diagonal + damping * diagonal.max())
@@ -68,7 +91,8 @@ def step(
                 layer._replace(values=layer.values - move.view_as(layer.values))
                 for layer, move in zip(layers, moves, strict=True)
             ]
-            if (found := error(trial, x, y)) < present:
+            found = error(trial, x, y)
+            if y.numel() * found * found + weight * _bends(trial) < loss:
                 return trial, found, max(damping / 5, _LEAST_DAMPING)
         damping *= 4
     return None

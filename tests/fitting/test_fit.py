@@ -29,6 +29,32 @@ def network(*widths, **options):
     return kg.GPNetwork(widths, **{"dtype": torch.float64, **options})
 
 
+def test_a_restart_finds_an_outer_curve_that_rises_and_falls():
+    model, x = network(2, 1, 1), uniform(400)
+    report = kg.fit(model, x, torch.sin(3 * x[:, 0] + 2 * x[:, 1]), tolerance=1e-5, max_steps=20)
+    assert report.reached_tolerance
+
+
+def test_ten_rows_of_a_plane_give_that_plane():
+    model, x, unseen = network(2, 3, 1), uniform(10), uniform(50, -3, 3)
+    kg.fit(model, x.numpy().astype(object), x.sum(1))
+    assert rmse(model, unseen, unseen.sum(1)) < 1e-9
+
+
+def test_a_large_level_is_not_taken_for_a_constant():
+    model, x = network(1, 1), uniform(200, columns=1)
+    assert kg.fit(model, x, 1e7 + torch.sin(3 * x)).held_out_error < 1e-6
+
+
+def test_a_curve_stays_calm_between_the_rows_of_a_thin_tail():
+    torch.manual_seed(1)
+    model, x = network(1, 1), torch.randn(1000, 1, dtype=torch.float64).exp()
+    report = kg.fit(model, x, x.log())
+    tail = torch.linspace(3, x.max(), 200, dtype=torch.float64)[:, None]
+    assert rmse(model, tail, tail.log()) < 0.05
+    assert "tails of the columns [0]" in str(report)
+
+
 @pytest.mark.parametrize(
     ("function", "low", "high", "widths"),
     [(wave, -1, 1, [2, 1, 1]), (lambda x: x[:, 0] * x[:, 1], 1, 3, [2, 4, 3, 1])],
