@@ -1,6 +1,5 @@
 """The Explainer holds one model and its data, and offers every analysis and figure of them."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,12 +12,11 @@ from .._core import checks
 from .._core.extras import require
 from ..edit.progress import progress_bar
 from ..io import files
+from . import scenes
 from .analysis import counterfactuals
-from .analysis.columns import Array
 from .analysis.curves import Curves, StackCurves, network_curves
-from .analysis.effects import Effect, feature_effect
-from .analysis.importance import Importance, feature_effects, unit_ranges
-from .analysis.model import ExplainedModel
+from .analysis.effects import RESOLUTION, Effect, feature_effect
+from .analysis.importance import Importance
 from .analysis.pipeline import explained
 from .analysis.text import printable
 from .analysis.trace import Trace, trace_row
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from .analysis.symbolic import Formula
-    from .plots.diagram import Scene
 
 
 class Explainer:
@@ -66,16 +63,6 @@ class Explainer:
         with torch.inference_mode(False):  # Counterfactuals differentiate through the copy.
             self._model = explained(model, X, feature_names, output_names, classes)
 
-    @property
-    def _columns(self) -> ExplainedModel:
-        """The model in the user's own columns, unless a Pipeline mixes them."""
-        return self._model.own if self._model.is_mixed else self._model
-
-    def _rows(self, table: Any) -> Array:
-        """Encodes the user's rows for `_columns`."""
-        rows = self._model.rows(table)
-        return self._model.own_rows(rows) if self._model.is_mixed else rows
-
     def curves(self, resolution: int = 200) -> Curves | StackCurves:
         """Samples every curve over the range of its input.
 
@@ -93,10 +80,6 @@ class Explainer:
         """
         return network_curves(self._model.own, checks.integer("resolution", resolution, least=2))
 
-    @functools.cached_property
-    def _feature_effects(self) -> Array:
-        return _importance(self._columns).values
-
     def feature_importance(self) -> Importance:
         """Measures how much each feature moves the score.
 
@@ -109,9 +92,11 @@ class Explainer:
             >>> explainer.feature_importance().names
             ['x0', 'x1', 'x2']
         """
-        return Importance(self._columns.feature_names, self._feature_effects.copy())
+        return self._model.in_columns.feature_importance()
 
-    def effect(self, feature: str | int, *, output: str | int = 0, resolution: int = 60) -> Effect:
+    def effect(
+        self, feature: str | int, *, output: str | int = 0, resolution: int = RESOLUTION
+    ) -> Effect:
         """Measures a feature's net effect on the score, through every unit.
 
         Args:
@@ -128,7 +113,10 @@ class Explainer:
             >>> explainer.effect("x1", resolution=10).mean.shape
             (10,)
         """
-        model, resolution = self._columns, checks.integer("resolution", resolution, least=2)
+        model, resolution = (
+            self._model.in_columns,
+            checks.integer("resolution", resolution, least=2),
+        )
         index = model.feature_index(feature)
         return feature_effect(model, index, model.output_index(output), resolution)
 
@@ -148,10 +136,8 @@ class Explainer:
             >>> explainer.unit_importance().names
             ['unit 1', 'unit 2']
         """
-        model = self._model
-        ranges = unit_ranges(model.network, model.data_inputs)
-        values = ranges.mean(0) if output is None else ranges[model.output_index(output)]
-        return Importance(model.unit_names, values)
+        index = None if output is None else self._model.output_index(output)
+        return self._model.own.unit_importance(index)
 
     def trace(self, row: Any) -> Trace:
         """Follows one row through the network.
@@ -168,10 +154,10 @@ class Explainer:
             >>> np.allclose(trace.outer.sum(1) + trace.bias, trace.score)
             True
         """
-        rows = self._rows(row)
+        rows = self._model.column_rows(row)
         if len(rows) != 1:
             raise ValueError(f"trace takes one row; got {len(rows)}")
-        return trace_row(self._columns, rows[0])
+        return trace_row(self._model.in_columns, rows[0])
 
     @torch.inference_mode(False)
     def counterfactuals(
@@ -208,7 +194,7 @@ class Explainer:
             >>> explainer.counterfactuals([0.5, 0.5, 0.5], score=goal).rows.shape
             (1, 3)
         """
-        model, rows = self._columns, self._rows(rows)
+        model, rows = self._model.in_columns, self._model.column_rows(rows)
         if (target_class is None) == (score is None):
             raise ValueError("give either target_class or score")
         if score is None:
@@ -277,13 +263,18 @@ class Explainer:
             >>> kg.explain.Explainer(network, torch.rand(50, 2)).find_formula().found
             True
         """
-        model = self._columns
+        model = self._model.in_columns
         scores = model.scores(model.data)[:, model.output_index(output)]
         options = {"feature_names": model.feature_names, "tolerance": 0.01, **options}
         return find_formula(model.encoding.decode(model.data), scores, approximate=True, **options)
 
     def plot_network(
-        self, rows: Any = None, *, output: str | int = 0, max_features: int = 6, max_units: int = 4
+        self,
+        rows: Any = None,
+        *,
+        output: str | int = 0,
+        max_features: int = scenes.MOST_FEATURES,
+        max_units: int = scenes.MOST_UNITS,
     ) -> "Figure":
         """Draws the network with its curves in place, and traces rows through it.
 
@@ -303,7 +294,9 @@ class Explainer:
         require("drawing", "matplotlib")
         from .plots import diagram, style
 
-        scene = self._scene(self._traced(rows, output), output, max_features, max_units)
+        index = self._model.output_index(output)
+        traced = scenes.traced_rows(self._model, rows, index)
+        scene = scenes.network_scene(self._model, traced, index, max_features, max_units)
         return diagram.draw_network(style.pyplot_figure(), scene)
 
     def plot_effects(
@@ -330,23 +323,11 @@ class Explainer:
         require("drawing", "matplotlib")
         from .plots import effects, style
 
-        parts = self._effects(features, output, max_features)
-        return effects.draw_effects(style.pyplot_figure(), *parts)
+        model = self._model.in_columns
+        shown = scenes.shown_effects(model, features, model.output_index(output), max_features)
+        return effects.draw_effects(style.pyplot_figure(), *shown)
 
-    def _effects(
-        self, features: Iterable[str | int] | None, output: str | int, most: int
-    ) -> tuple[list[Effect], list[float], int]:
-        """Returns the effects, their features' shares of the importance, and the feature count."""
-        importance = self.feature_importance()
-        if features is None:
-            features = importance.order[: checks.integer("max_features", most)]
-        named = [features] if isinstance(features, str | int) else features
-        if not (shown := [*map(self._columns.feature_index, named)]):
-            raise ValueError("features must name at least one feature")
-        effects = [self.effect(index, output=output) for index in shown]
-        return effects, importance.shares[shown].tolist(), len(importance.names)
-
-    def plot_importance(self, max_bars: int = 15) -> "Figure":
+    def plot_importance(self, max_bars: int = scenes.MOST_BARS) -> "Figure":
         """Draws the importance of the features and of the units as bars.
 
         Args:
@@ -362,9 +343,9 @@ class Explainer:
         require("drawing", "matplotlib")
         from .plots import charts, style
 
-        parts = self.feature_importance(), self.unit_importance()
         max_bars = checks.integer("max_bars", max_bars)
-        return charts.draw_importance(style.pyplot_figure(), *parts, max_bars)
+        features, units = self.feature_importance(), self.unit_importance()
+        return charts.draw_importance(style.pyplot_figure(), features, units, max_bars)
 
     def plot_learning(self) -> "Figure":
         """Draws an estimator's loss and score at each epoch. A bare network has no such record.
@@ -417,61 +398,8 @@ class Explainer:
 
         if tradeoff is not None and not isinstance(tradeoff, Tradeoff):
             raise TypeError(f"tradeoff must come from tradeoff(); got {type(tradeoff).__name__}")
-        traced = self._traced(rows, output)
-        summary = report.Columns(
-            self._columns, traced, self.feature_importance(), self._effects(None, output, 12)
-        )
-        scene = self._scene(traced, output, 6, 4)
-        page = report.html_page(summary, scene, self.unit_importance(), title, tradeoff)
+        index = self._model.output_index(output)
+        traced = scenes.traced_rows(self._model, rows, index)
+        page = report.html_page(self._model, traced, index, title, tradeoff)
         files.write_whole(path, printable(page).encode())
         return Path(path)
-
-    def _traced(self, rows: Any, output: str | int) -> Array:
-        if rows is None:
-            return _typical_rows(self._columns, self._model.output_index(output))
-        traced = self._rows(rows)
-        if len(traced) > 2:
-            raise ValueError(f"at most 2 rows can be traced in a figure; got {len(traced)}")
-        return traced
-
-    def _scene(self, rows: Array, output: str | int, max_features: int, max_units: int) -> "Scene":
-        from .plots.diagram import Scene
-
-        model, index = self._model.own, self._model.output_index(output)
-        rows, units = self._columns.own_rows(rows), self.unit_importance(index)
-        features = self.feature_importance() if model is self._columns else _importance(model)
-        shown = [sorted(features.order[: checks.integer("max_features", max_features)])]
-        max_units = checks.integer("max_units", max_units)
-        for part in model.unit_slices:
-            shown.append(
-                sorted(Importance(units.names[part], units.values[part]).order[:max_units])
-            )
-        return Scene(
-            model,
-            network_curves(model, 120, rows),
-            [trace_row(model, row) for row in rows],
-            index,
-            features,
-            units,
-            shown,
-        )
-
-
-def _importance(model: ExplainedModel) -> Importance:
-    values = feature_effects(model.network, model.data_inputs, model.groups, softmax=model.softmax)
-    return Importance(model.feature_names, values)
-
-
-def _typical_rows(model: ExplainedModel, output: int) -> Array:
-    """Returns the median row of the high scorers and of the rest, avoiding outliers if it can."""
-    outside = (model.data < model.low) | (model.data > model.high)
-    usual = ~(outside & model.is_number(model.data)).any(1)
-    rows = model.data[usual] if usual.sum() >= 2 else model.data
-    scores = model.scores(rows)
-    if model.classes is None:
-        high = scores[:, output] > np.median(scores[:, output])
-    else:
-        high = model.class_indices(scores) == (output if model.softmax else 1)
-    order = np.argsort(scores[:, output])
-    sides = (order[high[order]], order[~high[order]])
-    return rows[[side[len(side) // 2] for side in sides if len(side)]]

@@ -12,7 +12,7 @@ from .._core import checks
 from .._core.extras import require
 from ..edit.progress import progress_bar
 from .analysis.columns import Array, check_columns, checked_names, column_names
-from .analysis.text import latex_text, number, printable, text_table
+from .analysis.text import latex_text, number, printable, symbol_name, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .recovery.outcome import Outcome
 
 _MOST_COLUMNS = 50
+_FEW_VALUES = 4  # Many formulas agree at so few values of a column.
 _LARGEST = 1e60  # The fits square these values and their reciprocals, and multiply such squares.
 
 
@@ -138,7 +139,7 @@ class FormulaResult:
 def _checked_table(X: Any, y: Any, feature_names: Any) -> tuple[Array, Array, list[str]]:
     x = _numbers(X, None if isinstance(feature_names, str) else feature_names)
     if feature_names is None:
-        feature_names = column_names(X) or [f"x{index}" for index in range(x.shape[1])]
+        feature_names = [*map(symbol_name, column_names(X) or map(str, range(x.shape[1])))]
     names = checked_names("feature names", feature_names, x.shape[1], "X")
     if np.shape(y) not in ((len(x),), (len(x), 1)):
         raise ValueError(f"y must have shape ({len(x)},), as X has rows; got {tuple(np.shape(y))}")
@@ -164,7 +165,7 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
     return kept
 
 
-def _message(found: "Outcome", best: Candidate, approximate: bool) -> str:
+def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> str:
     size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
     if found.doubt is not None:
         message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
@@ -173,6 +174,10 @@ def _message(found: "Outcome", best: Candidate, approximate: bool) -> str:
     else:
         quality = "It is an approximation" if approximate else "It leaves only noise"
         message = f"Found {best}. {quality}: the held-out error is {size}."
+    for symbol, values in zip(best.symbols, map(np.unique, x.T), strict=True):
+        is_used = found.doubt is None and symbol in best.expression.free_symbols
+        if is_used and len(values) <= _FEW_VALUES and values.tolist() != [0, 1]:
+            message += f" {symbol} has only {len(values)} values, so trust it only at those."
     return message + (" The time limit ended the search." if found.timed_out else "")
 
 
@@ -181,7 +186,7 @@ def find_formula(
     y: Any,
     *,
     feature_names: Sequence[str] | None = None,
-    random_state: int | np.random.Generator | None = None,
+    random_state: int | np.random.Generator | np.random.RandomState | None = None,
     tolerance: float = 0.25,
     approximate: bool = False,
     time_limit: float | None = 60.0,
@@ -228,7 +233,9 @@ def find_formula(
     if time_limit is not None and checks.real("time_limit", time_limit) <= 0:
         raise ValueError(f"time_limit must be positive; got {time_limit}")
     max_steps = checks.integer("max_steps", max_steps, least=0)
-    if random_state is not None and not isinstance(random_state, np.random.Generator):
+    if isinstance(random_state, np.random.RandomState):
+        random_state = int(random_state.randint(2**31 - 1))
+    elif random_state is not None and not isinstance(random_state, np.random.Generator):
         checks.integer("random_state", random_state, least=0)
     symbols = [sympy.Symbol(name) for name in names]
     with progress_bar(progress, "searching", max_steps, "step") as advance:
@@ -259,7 +266,7 @@ def find_formula(
     return FormulaResult(
         found=found.doubt is None,
         exact=found.exact,
-        message=_message(found, best, approximate),
+        message=_message(found, best, x, approximate),
         best=best,
         candidates=_front(best, others),
         timed_out=found.timed_out,

@@ -10,9 +10,10 @@ from .._core.extras import require
 from ..edit.progress import Advance
 from .analysis.model import ExplainedModel
 from .analysis.neurons import curve_values
-from .analysis.text import Cells, text_table
+from .analysis.text import Cells, feature_label, symbol_name, text_table
 
 _MOST_ROWS = 2000
+_FLAT = 1e-4  # A curve with this share of the sd of its sum has no shape worth a name.
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,12 @@ class NamedCurves(list[NamedCurve]):
 
     def cells(self) -> Cells:
         rows = [
-            [f"{each.input} to {each.output}", each.form, f"{each.error:.2%}", str(each.expression)]
+            [
+                f"{feature_label(each.input)} to {each.output}",
+                each.form,
+                f"{each.error:.2%}",
+                str(each.expression),
+            ]
             for each in self
         ]
         return [["curve", "form", "misfit", "formula"], *rows]
@@ -55,6 +61,7 @@ def name_curves(
     is_number = model.is_number(rows)
     rows = np.where(is_number, rows.clip(model.low, model.high), rows)
     inputs, names, found = model.layer_inputs(rows), model.level_names, NamedCurves()
+    sums = [each.numpy() for each in (*inputs[1:], model.network.layers[-1](inputs[-1]))]
     for depth, output, index in curves:
         # Categories, missing values and codes lie on no curve.
         kept = np.ones(len(rows), dtype=bool) if depth else is_number[:, index]
@@ -65,7 +72,9 @@ def name_curves(
         # A tied layer has one row of every tensor but control_y.
         own = [t[min(output, len(t) - 1), index][None, None] for t in layer.curve_parameters()]
         values = curve_values(layer, own, x).numpy().ravel()
-        symbol = sympy.Symbol("u" if depth else names[0][index])
+        if values.std() < _FLAT * sums[depth][:, output].std():
+            values = np.full_like(values, values.mean())
+        symbol = sympy.Symbol("u" if depth else symbol_name(names[0][index]))
         described = describe_curve(
             x.numpy().ravel() if depth else rows[kept, index], values, symbol
         )

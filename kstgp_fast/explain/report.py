@@ -4,28 +4,27 @@ import io
 import itertools
 import warnings
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from . import scenes
 from .analysis import counterfactuals
 from .analysis.columns import Array
 from .analysis.counterfactuals import MARGIN, TRIES, Counterfactuals
-from .analysis.effects import Effect
-from .analysis.importance import Importance
 from .analysis.model import ExplainedModel
 from .analysis.symbolic import closed_form
-from .analysis.text import Cells, number
+from .analysis.text import Cells, feature_label, number
 from .named import name_curves
 from .plots import charts, diagram
-from .plots.diagram import Scene
 from .plots.effects import draw_effects
 from .repetitions import Tradeoff
+from .scenes import Scene
 
-_MAX_BARS = 15
+_MAX_EFFECTS = 12
 _MAX_OPEN_ROWS = 14
 _MAX_CHANGES = 10
 _MAX_FORMULA_CURVES = 200
@@ -49,62 +48,28 @@ pre { font-size: 12px; background: #f6f8fa; padding: 1em; white-space: pre-wrap;
 """
 
 
-class Columns(NamedTuple):
-    """Holds what the report says in the user's columns. A Scene is in the estimator's own."""
-
-    model: ExplainedModel
-    traced: Array
-    importance: Importance
-    effects: tuple[list[Effect], list[float], int]  # the arguments of draw_effects
-
-
 def html_page(
-    columns: Columns, scene: Scene, units: Importance, title: str, tradeoff: Tradeoff | None
+    model: ExplainedModel, traced: Array, output: int, title: str, tradeoff: Tradeoff | None
 ) -> str:
-    model = scene.model
-    classifier, sizes = model.classes is not None, map(len, model.level_names)
+    """Begins in the user's columns. The network's own parts are in the features that reach it."""
+    columns, scene = model.in_columns, scenes.network_scene(model, traced, output)
+    sizes = map(len, scene.model.level_names)
     curves = sum(inputs * outputs for inputs, outputs in itertools.pairwise(sizes))
-    features = columns.importance
-    tables = [_table(features.cells(), "features"), _table(units.cells(), "units")]
     parts = [
         f"<h1>{escape(title)}</h1>",
-        "<h2>Importance</h2>",
-        _paragraph(
-            f"Measured on {len(model.data):,} rows. A feature's importance is the mean absolute "
-            "change of the score when its curves are held at their means. A unit's is the range of "
-            "that change over the data, which in the last hidden layer is the range of its outer "
-            "curve."
-        ),
-        _figure(charts.draw_importance(Figure(), features, units, _MAX_BARS), "Importance"),
-        _side_by_side(*tables[: 2 if units.names else 1]),
-        "<h2>Effects</h2>",
-        _paragraph(
-            "How the score changes when one feature is set to each of its values, with the "
-            "feature's share of the importance in the corner. The band is the spread over the "
-            "rows: it is wide where the effect depends on other features, and it is not an "
-            "uncertainty."
-        ),
-        _figure(draw_effects(Figure(), *columns.effects), "Effects"),
-        "<h2>The network</h2>",
-        _paragraph(_summary(model, curves)),
-        _figure(diagram.draw_network(Figure(), scene), "The network's curves"),
-        _paragraph(
-            "The curves of a row share a vertical scale, and so do those of the last layer. The "
-            "band shows the distance from a curve's control points; it is not the uncertainty of "
-            "a prediction. Control points outside a panel are not drawn."
-        ),
+        _paragraph(_introduction(columns, output)),
+        *_features(columns, output),
+        *_network(scene, curves),
         *_named_curves(scene),
-        *_traces(scene),
-        *_counterfactuals(columns.model, columns.traced, scene),
+        *_traces(columns, traced, scene),
+        *_counterfactuals(columns, traced, scene),
+        *_training(scene.model),
     ]
-    if model.history is not None:
-        figure = charts.draw_learning(Figure(), model.history, classifier)
-        parts += ["<h2>Training</h2>", _figure(figure, "Learning curves")]
     if tradeoff is not None:
         figure = charts.draw_tradeoff(Figure(), **vars(tradeoff))
         parts += ["<h2>The score against R</h2>", _figure(figure, "The score against R")]
         parts.append(_side_by_side(_table(tradeoff.cells(), "values of R")))
-    parts += _formula(model, curves)
+    parts += _formula(scene.model, curves)
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
@@ -114,6 +79,64 @@ def html_page(
     )
 
 
+def _introduction(model: ExplainedModel, output: int) -> str:
+    name = model.output_names[output]
+    if model.classes is None:
+        meaning = "the model's prediction" + (f" of {name}" if name != "score" else "")
+    elif model.softmax:
+        meaning = f"the {name}; the class with the highest logit is predicted"
+    else:
+        meaning = f"the {name}: above 0 it predicts that class, and else class {model.classes[0]}"
+    return f"The score is {meaning}. Everything here is measured on {len(model.data):,} rows."
+
+
+def _features(model: ExplainedModel, output: int) -> list[str]:
+    importance = model.feature_importance()
+    effects = scenes.shown_effects(model, None, output, _MAX_EFFECTS)
+    return [
+        "<h2>Importance</h2>",
+        _paragraph(
+            "A feature's importance is the mean absolute change of the score when its curves are "
+            "held at their means."
+        ),
+        _figure(charts.draw_importance(Figure(), importance, None, scenes.MOST_BARS), "Importance"),
+        _side_by_side(_table(importance.cells(), "features")),
+        "<h2>Effects</h2>",
+        _paragraph(
+            "How the score changes when one feature is set to each of its values, with the "
+            "feature's share of the importance in the corner. The band is the spread over the "
+            "rows: it is wide where the effect depends on other features, and it is not an "
+            "uncertainty."
+        ),
+        _figure(draw_effects(Figure(), *effects), "Effects"),
+    ]
+
+
+def _network(scene: Scene, curves: int) -> list[str]:
+    parts = [
+        "<h2>The network</h2>",
+        _paragraph(_summary(scene.model, curves)),
+        _figure(diagram.draw_network(Figure(), scene), "The network's curves"),
+        _paragraph(
+            "The curves of a unit share a vertical scale, and so do those of the last layer. The "
+            "band shows the distance from a curve's control points; it is not the uncertainty of "
+            "a prediction. Control points outside a panel are not drawn. A and B are the rows "
+            "traced below, which have no mark where their value is missing."
+        ),
+    ]
+    if len(scene.units.names) > 1:
+        units = scene.model.unit_importance()
+        parts += [
+            _paragraph(
+                "A unit's importance is the range of the score's change when its curves are held "
+                "at their means. In the last hidden layer that is the range of its outer curve."
+            ),
+            _figure(charts.draw_importance(Figure(), None, units, scenes.MOST_BARS), "Units"),
+            _side_by_side(_table(units.cells(), "units")),
+        ]
+    return parts
+
+
 def _summary(model: ExplainedModel, curves: int) -> str:
     widths = [*map(len, model.level_names)]
     if len(widths) != 3:
@@ -121,11 +144,27 @@ def _summary(model: ExplainedModel, curves: int) -> str:
             f"A network of {curves} curves, with the widths {widths}. Each layer passes "
             "every input through a curve for each of its outputs, and adds the results."
         )
+    units = "1 unit" if widths[1] == 1 else f"{widths[1]} units"
     return (
-        f"A network of {curves} curves, with R = {widths[1] - 1}. Each unit passes every "
+        f"A network of {curves} curves in {units} (R = {widths[1] - 1}). Each unit passes every "
         "feature through an inner curve, adds the results and passes that sum through an outer "
         "curve. The outer curves add up to the score, with any bias."
     )
+
+
+def _training(model: ExplainedModel) -> list[str]:
+    if (history := model.history) is None:
+        return []
+    losses, is_classifier = history["train_loss"], model.classes is not None
+    if len(losses) == 1 or min(losses) < max(losses):
+        figure = charts.draw_learning(Figure(), history, is_classifier)
+        return ["<h2>Training</h2>", _figure(figure, "Learning curves")]
+    score = f"{'accuracy' if is_classifier else 'R²'} is {history['train_score'][-1]:.3f}"
+    text = (
+        "The loss is the same at every epoch, as it is when validation prefers the linear fit, "
+        f"which is solved outright. On the training rows the {score}."
+    )
+    return ["<h2>Training</h2>", _paragraph(text)]
 
 
 def _named_curves(scene: Scene) -> list[str]:
@@ -143,9 +182,16 @@ def _named_curves(scene: Scene) -> list[str]:
     return [heading, _paragraph(text), _side_by_side(_table(named.cells(), "drawn curves"))]
 
 
-def _traces(scene: Scene) -> list[str]:
+def _traces(model: ExplainedModel, rows: Array, scene: Scene) -> list[str]:
+    leading = model.feature_importance().order[:_MAX_EFFECTS]
+    values = [
+        [feature_label(model.feature_names[i]), *(model.encoding.text(i, row[i]) for row in rows)]
+        for i in leading
+    ]
+    header = ["leading features", "row A", "row B"][: 1 + len(rows)]
     parts = [
         "<h2>Rows traced through every neuron</h2>",
+        _side_by_side(_table([header, *values], "leading features")),
         _paragraph(
             "A layer's values add up to the next layer's inputs. Only those of the last layer add "
             "up to the score."
@@ -191,13 +237,21 @@ def _changes(model: ExplainedModel, found: Counterfactuals, row: int) -> str:
     sizes[list(found.categorical)] = 1
     shown = sorted(changed, key=lambda index: -sizes[index])[:_MAX_CHANGES]
     lines = [
-        [model.feature_names[i], *changed[i], "" if i in found.categorical else f"{change[i]:+.3g}"]
+        [
+            feature_label(model.feature_names[i]),
+            *changed[i],
+            "" if i in found.categorical else _signed(change[i]),
+        ]
         for i in shown
     ]
     table = _table([["", "from", "to", "change"], *lines], "changes")
     if len(shown) < len(changed):
         table += _paragraph(f"The {len(shown)} largest of {len(changed)} changes.")
     return table
+
+
+def _signed(value: float) -> str:
+    return "+" * bool(value > 0) + number(value)
 
 
 def _formula(model: ExplainedModel, curves: int) -> list[str]:

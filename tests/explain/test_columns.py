@@ -116,3 +116,20 @@ def test_a_pipeline_that_mixes_columns_is_explained_after_its_steps():
         explainer = Explainer(model, X)
     assert explainer.feature_importance().names == ["pca0", "pca1"]
     np.testing.assert_allclose(explainer.trace(X[0]).score, model.predict(X[:1]))
+
+
+def test_the_closed_form_finds_columns_by_name():
+    model = estimator(2).fit(TABLE, Y)
+    values = Explainer(model, TABLE).formula().evaluate(TABLE.iloc[:, ::-1])
+    np.testing.assert_allclose(values[:, 0], model.predict(TABLE), atol=1e-8)
+
+
+def test_a_report_of_a_file_without_a_header_tells_names_from_values(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).uniform(0, 1, (60, 2)), columns=[7, 9])
+    model = KSTGPRegressor(epochs=2, random_state=0).fit(table, 2 * table[7])
+    explainer = Explainer(model, table)
+    assert [each.form for each in explainer.named_curves()] == ["line", "constant", "line"]
+    page = explainer.report(tmp_path / "report.html").read_text()
+    assert "<td>column 7 to unit 1</td>" in page
+    assert "*x7 - " in page
+    assert "validation prefers the linear fit" in page

@@ -260,3 +260,25 @@ def test_the_jacobian_is_the_slope_of_the_formulas_values(formula):
             step = 1e-7 * np.eye(len(problem.values))[index]
             up, down = (data.residuals(problem.formula(problem.values + s)) for s in (step, -step))
             np.testing.assert_allclose((up - down) / 2e-7, row, rtol=1e-3, atol=1e-4)
+
+
+def test_a_negative_column_takes_any_power():
+    X, y, truth = table("b*(-a)**(1/3)", [-8, 1], [-1, 2])
+    assert find(X, y, max_steps=0).expression == truth
+
+
+def test_a_series_or_a_curve_through_a_few_levels_does_not_end_the_search():
+    X, y, truth = table("a*exp(b)", rows=100)
+    X[:, 1] = X[:, 1].round()
+    result = find(X, X[:, 0] * np.exp(X[:, 1]), max_steps=0)
+    assert result.expression == truth
+    assert "b has only 3 values" in result.message
+    X, y, _ = table("1/sqrt(1 - a**2/9e16)", 1e3, 3e6, columns=1, rows=100)
+    np.testing.assert_allclose(find(X, y, max_steps=2).predict([[2.4e8]]), 5 / 3, rtol=1e-5)
+
+
+def test_columns_that_are_named_by_numbers_print_as_symbols():
+    X = pd.DataFrame(table("a")[0], columns=[3, 2])
+    result = find_formula(X, X[3] / X[2], random_state=np.random.RandomState(0))
+    assert str(result.expression) == "x3/x2"
+    np.testing.assert_allclose(result.predict(X[[2, 3]]), X[3] / X[2])

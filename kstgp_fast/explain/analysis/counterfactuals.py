@@ -14,7 +14,7 @@ from .columns import Array
 from .model import ExplainedModel
 from .scaling import same
 from .search import shortest_steps
-from .text import number, printable
+from .text import feature_label, number, printable
 
 Bounds = Mapping[Any, tuple[float | None, float | None]]
 Indices = NDArray[np.intp]
@@ -66,7 +66,7 @@ class Counterfactuals:
         if not self.found[index]:
             return "no change was found that reaches the target within the bounds"
         changes = [
-            f"{self.feature_names[feature]}: {old} -> {new}"
+            f"{feature_label(self.feature_names[feature])}: {old} -> {new}"
             for feature, (old, new) in self.texts(index).items()
         ]
         return printable("; ".join(changes)) or "already at the target"

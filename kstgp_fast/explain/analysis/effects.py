@@ -11,8 +11,9 @@ from .columns import Array
 from .model import ExplainedModel
 from .neurons import feature_values
 from .scaling import same
-from .text import Cells, number, text_table
+from .text import Cells, feature_label, number, text_table
 
+RESOLUTION = 60
 _MOST_ROWS = 500
 _SPREAD = (0.1, 0.9)
 
@@ -64,7 +65,7 @@ class Effect:
             figures = (column[picks] for column in (self.mean, self.low, self.high))
             lines = [*map(Level, labels, *figures, shares), *lines]
         rows = [[line.label, *map(number, line[1:4]), f"{line.share:.1%}"] for line in lines]
-        return [[self.feature, "effect", "10%", "90%", "rows"], *rows]
+        return [[feature_label(self.feature), "effect", "10%", "90%", "rows"], *rows]
 
     def __str__(self) -> str:
         return text_table(self.cells())

@@ -72,7 +72,10 @@ def is_categorical(column: Any) -> bool:
     if present and all(isinstance(cell, bool | np.bool_) for cell in present):
         return True
     texts = {cell for cell in present if isinstance(cell, str | bytes)}
-    return not all(is_gap_mark(text) or spells_number(text) for text in texts)
+    words = {text for text in texts if not is_gap_mark(text)}
+    if texts and not words:  # A mark such as "-" means a gap only where it stands among numbers.
+        return all(isinstance(cell, str) for cell in present)
+    return not all(map(spells_number, words))
 
 
 def spells_number(text: str | bytes) -> bool:

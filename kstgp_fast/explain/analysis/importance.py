@@ -10,7 +10,7 @@ from ...nn.linear import GPLinear
 from ...nn.network import Network
 from .columns import Array
 from .neurons import feature_values, tile_shape
-from .text import Cells, number, text_table
+from .text import Cells, feature_label, number, text_table
 
 Groups = Sequence[Sequence[int]]  # the network's inputs that come from each feature
 
@@ -107,7 +107,10 @@ class Importance:
 
     def cells(self) -> Cells:
         parts = self.shares
-        rows = [[self.names[i], number(self.values[i]), f"{parts[i]:.1%}"] for i in self.order]
+        rows = [
+            [feature_label(self.names[i]), number(self.values[i]), f"{parts[i]:.1%}"]
+            for i in self.order
+        ]
         return [["", "effect", "share"], *rows]
 
     def __str__(self) -> str:

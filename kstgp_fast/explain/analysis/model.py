@@ -18,6 +18,7 @@ from ...nn.linear import GPLinear
 from ...nn.network import Network
 from .columns import Array, cell_array, checked_names, column_names, dense
 from .encoding import Encoding
+from .importance import Importance, feature_effects, unit_ranges
 from .scaling import Scaling, usual_range
 
 _MOST_GRADES = 10  # A column with up to this many whole numbers takes no other values.
@@ -29,8 +30,6 @@ class ExplainedModel:
     The copy is in float64 on the CPU, so that the parts of an explanation add up and the original
     is never changed. Its methods take and give encoded rows (encoding.py).
     """
-
-    is_mixed = False  # See PipelineModel.
 
     def __init__(
         self,
@@ -130,6 +129,16 @@ class ExplainedModel:
     def own_rows(self, rows: Array) -> Array:
         return rows
 
+    @property
+    def in_columns(self) -> "ExplainedModel":
+        """The model in the user's columns. That is `own` where a Pipeline mixes them."""
+        return self
+
+    def column_rows(self, table: Any) -> Array:
+        """Encodes the user's rows for `in_columns`."""
+        rows = self.rows(table)
+        return rows if self.in_columns is self else self.own_rows(rows)
+
     def _default_output_names(self) -> list[str]:
         outputs = self.network.out_features
         if self.classes is None:
@@ -205,6 +214,17 @@ class ExplainedModel:
     def scores(self, rows: Array) -> Array:
         scores: Array = self.network(self.inputs(rows)).numpy()
         return scores
+
+    @functools.cached_property
+    def _feature_effects(self) -> Array:
+        return feature_effects(self.network, self.data_inputs, self.groups, softmax=self.softmax)
+
+    def feature_importance(self) -> Importance:
+        return Importance(self.feature_names, self._feature_effects.copy())
+
+    def unit_importance(self, output: int | None = None) -> Importance:
+        ranges = unit_ranges(self.network, self.data_inputs)
+        return Importance(self.unit_names, ranges.mean(0) if output is None else ranges[output])
 
     def class_indices(self, scores: Array) -> NDArray[np.intp]:
         return scores.argmax(1) if self.softmax else (scores[:, 0] > 0).astype(np.intp)

@@ -41,7 +41,7 @@ class PipelineModel(ExplainedModel):
 
     The steps are only ever called, so any transformer serves. Changing one column at a time shows
     which of the network's inputs come from it. If a step mixes columns, as PCA does, then
-    `is_mixed` is set, and only `own` can be explained.
+    only `own` can be explained.
     """
 
     def __init__(
@@ -72,8 +72,8 @@ class PipelineModel(ExplainedModel):
 
         self.groups = self._probe(rows)
         owned = [index for group in self.groups for index in group]
-        self.is_mixed = len(owned) > len(set(owned))
-        if self.is_mixed:
+        self._is_mixed = len(owned) > len(set(owned))
+        if self._is_mixed:
             warnings.warn(
                 "a step of this Pipeline mixes columns, so the explanations are in the features "
                 f"that reach the estimator: {', '.join(own.feature_names[:3])} and so on",
@@ -137,6 +137,10 @@ class PipelineModel(ExplainedModel):
     @property
     def own(self) -> ExplainedModel:
         return self._own
+
+    @property
+    def in_columns(self) -> ExplainedModel:
+        return self._own if self._is_mixed else self
 
     def own_rows(self, rows: Array) -> Array:
         table = self._transformed(rows)

@@ -13,12 +13,12 @@ from sympy.codegen.cfunctions import isnan
 from ..._core import checks, formulas
 from ..._core.curves import CENTRES, Neurons
 from ...nn.linear import GPLinear
-from .columns import Array, cell_array
+from .columns import Array, cell_array, column_names, dense
 from .encoding import Encoding
 from .model import ExplainedModel
 from .neurons import layer_bias, neuron_values
 from .scaling import Scaling
-from .text import latex_text
+from .text import feature_label, latex_text
 
 _TERMS_PER_LINE = 2
 
@@ -50,15 +50,17 @@ class Formula:
             return self.outputs[output].xreplace(known)
 
     def evaluate(self, rows: Any) -> Array:
-        """Computes ``(rows, outputs)`` from the formula, for a table in the features' order."""
-        table = cell_array(rows)
+        """Computes ``(rows, outputs)`` from the formula, for a table of the features."""
+        table, names = cell_array(dense(rows)), [symbol.name for symbol in self.symbols]
+        if (given := column_names(rows)) and sorted(given) == sorted(names):
+            table = table[:, [given.index(name) for name in names]]
         if table.ndim != 2 or table.shape[1] != len(self.symbols):
             raise ValueError(f"rows must have shape (n, {len(self.symbols)}); got {table.shape}")
         table = self.encoding.encode(table)
         values = dict(zip(self.symbols, table.T, strict=True))
 
         def value(expression: Any) -> Array:
-            return np.broadcast_to(_evaluated(expression, values), len(table))
+            return np.broadcast_to(node_values(expression, values), len(table))
 
         for symbol, expression in (self.scaled | self.units).items():
             values[symbol] = value(expression)
@@ -67,7 +69,7 @@ class Formula:
     def latex(self, digits: int = 7) -> str:
         """Returns an amsmath ``align*`` environment, with the curves rounded to `digits`."""
         digits = checks.integer("digits", digits, 1, 17)
-        names = {symbol: latex_text(symbol.name) for symbol in self.symbols}
+        names = {symbol: latex_text(feature_label(symbol.name)) for symbol in self.symbols}
         names |= {step: f"{step.name[0]}_{{{step.name[2:]}}}" for step in self.scaled | self.units}
 
         def printed(expression: Any, digits: int) -> str:
@@ -97,14 +99,14 @@ class Formula:
         return self.latex()
 
 
-def _evaluated(expression: Any, values: dict[Any, Any]) -> Any:
-    """Evaluates node by node, since lambdify on a whole sum costs its terms times its symbols."""
+def node_values(expression: Any, values: dict[Any, Any]) -> Any:
+    """Evaluates node by node, since lambdify would first rebuild the whole expression, slowly."""
     if not expression.args:
-        return values[expression] if expression.is_Symbol else float(expression)
+        return values[expression] if expression.is_Symbol else np.float64(expression)
     if expression.is_Piecewise:
         (symbol,) = expression.free_symbols
         return sympy.lambdify([symbol], expression, "numpy", dummify=True)(values[symbol])
-    operands = (_evaluated(operand, values) for operand in expression.args)
+    operands = (node_values(operand, values) for operand in expression.args)
     if expression.is_Add:
         return sum(operands)
     return _in_numpy(expression.func, len(expression.args))(*operands)
@@ -113,7 +115,7 @@ def _evaluated(expression: Any, values: dict[Any, Any]) -> Any:
 @functools.cache
 def _in_numpy(operation: Any, count: int) -> Any:
     operands = sympy.symbols(f"a:{count}")
-    return sympy.lambdify(operands, operation(*operands), "numpy")
+    return sympy.lambdify(operands, operation(*operands))
 
 
 def closed_form(model: ExplainedModel) -> Formula:
@@ -126,7 +128,7 @@ def closed_form(model: ExplainedModel) -> Formula:
     for index, column, value in scaling.indicators:
         scaled[inputs[index]] = sympy.Piecewise((1, _equals(symbols[column], value)), (0, True))
         name, text = model.feature_names[column], model.encoding.text(column, value)
-        conditions[inputs[index]] = f"[{latex_text(name)} = {latex_text(text)}]"
+        conditions[inputs[index]] = f"[{latex_text(feature_label(name))} = {latex_text(text)}]"
     *hidden, last = model.network.layers
     units: dict[Any, Any] = {}
     for layer in hidden:

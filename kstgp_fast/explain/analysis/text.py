@@ -20,12 +20,23 @@ def number(value: float, resolution: float = 0.0) -> str:
     """Formats four digits, or more if a difference of `resolution` would not show in four."""
     ratio = abs(value / resolution) if resolution and value else 1
     extra = math.floor(math.log10(ratio)) if 1 < ratio < math.inf else 0
-    return f"{value:.{min(max(4, extra + 3), 15)}g}"
+    whole = len(f"{abs(value):.0f}") if abs(value) < 1e6 else 0  # 12345 is shorter than 1.234e+04.
+    return f"{value:.{min(max(4, extra + 3, whole), 15)}g}"
 
 
 def printable(text: str) -> str:
     """Escapes lone surrogates. They stand for undecodable bytes, and cannot be written out."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def feature_label(name: str) -> str:
+    """A file without a header has numbers as names, which alone would read as values."""
+    return f"column {name}" if name.isdecimal() else name
+
+
+def symbol_name(name: str) -> str:
+    """Keeps the product of the columns 2 and 3 from printing as ``2*3``."""
+    return f"x{name}" if name.isdecimal() else name
 
 
 def text_table(cells: Sequence[Sequence[str]]) -> str:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .columns import Array
 from .model import ExplainedModel
 from .neurons import feature_values, layer_bias, neuron_values
-from .text import Cells, layer_title, number, printable, text_table
+from .text import Cells, feature_label, layer_title, number, printable, text_table
 
 
 class LayerTrace(NamedTuple):
@@ -27,7 +27,7 @@ def _cells(layer: LayerTrace, depth: int, count: int) -> Cells:
     is_last = depth == count - 1
     texts = layer.texts or [number(x) if depth else f"{x:.10g}" for x in layer.inputs]
     labels = [
-        f"{name} {'at' if depth else '='} {text}"
+        f"{feature_label(name)} {'at' if depth else '='} {text}"
         for name, text in zip(layer.input_names, texts, strict=True)
     ]
     lines = [

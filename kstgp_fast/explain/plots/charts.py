@@ -6,6 +6,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..analysis.columns import Array
 from ..analysis.importance import Importance
+from ..analysis.text import feature_label
 from .style import BLUE, GREY, ORANGE, VERBATIM, fit_label, style_axes
 
 
@@ -19,20 +20,25 @@ def _panels(figure: Figure, count: int, width: float, height: float) -> list[Axe
 
 
 def draw_importance(
-    figure: Figure, features: Importance, units: Importance, max_bars: int
+    figure: Figure, features: Importance | None, units: Importance | None, max_bars: int
 ) -> Figure:
-    slots = min(max(len(features.names), len(units.names)), max_bars)
-    parts = (
-        (features, "Features", "share of the effect on the score"),
-        (units, "Units", "share of the units' ranges"),
-    )[: 2 if units.names else 1]
-    panels = _panels(figure, len(parts), 10, 1.1 + 0.28 * slots)
+    """Draws a panel for the features and one for the units, where there are any."""
+    parts = [
+        (importance, title, meaning)
+        for importance, title, meaning in (
+            (features, "Features", "share of the effect on the score"),
+            (units, "Units", "share of the units' ranges"),
+        )
+        if importance is not None and importance.names
+    ]
+    slots = min(max(len(importance.names) for importance, _, _ in parts), max_bars)
+    panels = _panels(figure, len(parts), 4 + 3 * len(parts), 1.1 + 0.28 * slots)
     for axes, (importance, title, meaning) in zip(panels, parts, strict=True):
         shown = importance.order[:max_bars]
         percents = 100 * importance.shares[shown]
         bars = axes.barh(range(len(shown)), percents, height=0.7, color=BLUE)
         axes.bar_label(bars, fmt="%.1f%%", padding=3, fontsize=9)
-        names = [fit_label(importance.names[index], 32) for index in shown]
+        names = [fit_label(feature_label(importance.names[index]), 32) for index in shown]
         axes.set_yticks(range(len(shown)), names, **VERBATIM)
         axes.set(xlim=(0, 1.2 * percents.max() or 1), ylim=(slots - 0.5, -0.5))
         axes.set_xlabel(f"{meaning} (%)", fontsize=9)

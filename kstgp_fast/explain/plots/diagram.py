@@ -1,7 +1,5 @@
 """Draws the network with its curves in place, as a row of panels for each unit."""
 
-import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,9 @@ from matplotlib.patches import FancyArrowPatch, Patch
 
 from ..analysis.columns import Array
 from ..analysis.curves import LayerCurves
-from ..analysis.importance import Importance
 from ..analysis.model import ExplainedModel
-from ..analysis.text import layer_title, number
-from ..analysis.trace import Trace
+from ..analysis.text import feature_label, layer_title, number
+from ..scenes import Scene
 from .style import (
     BLUE,
     GREEN,
@@ -43,43 +40,6 @@ _POINTS: dict[str, Any] = {
     "markerfacecolor": "white",
     "markersize": 4,
 }
-
-
-@dataclass(frozen=True)
-class Scene:
-    """Holds the results of the analyses that the diagram shows."""
-
-    model: ExplainedModel
-    curves: tuple[LayerCurves, ...]
-    traces: list[Trace]
-    output: int
-    features: Importance
-    units: Importance
-    shown: list[list[int]]  # for each layer, the inputs that are drawn
-
-    @property
-    def resolution(self) -> float:
-        """A difference of the score that its digits must show."""
-        return float((self.units if self.units.names else self.features).values.max())
-
-    def omissions(self) -> str:
-        """Returns a sentence on what the figure leaves out, or "" if it shows everything."""
-        parts = [
-            f"the {shown} most important of {len(whole.names)} {kind}"
-            for shown, whole, kind in (
-                (len(self.shown[0]), self.features, "features"),
-                (sum(map(len, self.shown[1:])), self.units, "units"),
-            )
-            if shown < len(whole.names)
-        ]
-        if len(self.model.output_names) > 1:
-            parts.append(f"1 of {len(self.model.output_names)} outputs")
-        return f"Shown: {', '.join(parts)}. Sums include the rest." if parts else ""
-
-    def drawn_curves(self) -> list[tuple[int, int, int]]:
-        """Returns the layer, the output and the input of each curve in the figure."""
-        levels = enumerate(itertools.pairwise([*self.shown, [self.output]]))
-        return [(d, o, i) for d, (inputs, outputs) in levels for o in outputs for i in inputs]
 
 
 class _Sheet:
@@ -169,7 +129,8 @@ def _draw_grid(
     layer, inputs = scene.curves[depth], scene.shown[depth]
     for column, index in enumerate(inputs):
         centre = left + column * (_WIDTH + _PLUS) + _WIDTH / 2
-        sheet.text(centre, _TOP - 0.3, fit_label(layer.input_names[index], 18, 2), va="bottom")
+        name = fit_label(feature_label(layer.input_names[index]), 18, 2)
+        sheet.text(centre, _TOP - 0.3, name, va="bottom")
         sheet.text(centre, _TOP - 0.17, _caption(scene, depth, index), 8, color=GREY)
     for row, unit in enumerate(scene.shown[depth + 1]):
         top = _TOP + row * (_HEIGHT + _ROW_GAP)
@@ -203,7 +164,7 @@ def _draw_last_layer(sheet: _Sheet, scene: Scene, data: Array, left: float, midd
         )
         sheet.text(left + _WIDTH / 2, top - 0.17, _caption(scene, depth, index), 8, color=GREY)
         if depth == 0:
-            name = fit_label(layer.input_names[index], 18)
+            name = fit_label(feature_label(layer.input_names[index]), 18)
             sheet.text(left - 0.8, level, name, rotation=90)
         sheet.arrow((left + _WIDTH + 0.1, level), (junction, level), "-")
         sheet.arrow((junction, level), (junction, middle), "-")

@@ -1,5 +1,6 @@
 """Draws each feature's effect on the score, as a curve or as bars."""
 
+import itertools
 import math
 
 import numpy as np
@@ -9,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from ..analysis.effects import Effect, Level
+from ..analysis.text import feature_label
 from .style import BLUE, GREY, ORANGE, PALE, VERBATIM, fit_label, padded, set_ticks, style_axes
 
 _COLUMNS = 3
@@ -36,7 +38,8 @@ def draw_effects(figure: Figure, effects: list[Effect], shares: list[float], tot
             _draw_bars(axes, effect.bars)
         else:
             _draw_curve(axes, effect)
-        axes.set_title(fit_label(effect.feature, 26), loc="left", fontsize=10, **VERBATIM)
+        name = fit_label(feature_label(effect.feature), 26)
+        axes.set_title(name, loc="left", fontsize=10, **VERBATIM)
         axes.set_title(f"{share:.1%}", loc="right", fontsize=8, color=GREY)
 
     title = f"Effect on the {fit_label(effects[0].output, 32)}"
@@ -87,11 +90,13 @@ def _draw_bars(axes: Axes, bars: list[Level]) -> None:
         bars = [bars[index] for index in sorted(commonest)]
     most = max((bar.share for bar in bars), default=0) or 1
     for place, bar in enumerate(bars):
-        axes.bar(place, bar.mean, 0.6, color=ORANGE if bar.label == "missing" else BLUE)
-        axes.bar(place, bar.high - bar.low, 0.8, bar.low, color=BLUE, alpha=0.2)
+        colour = ORANGE if bar.label == "missing" else BLUE
+        axes.bar(place, bar.mean, 0.5, color=colour)
+        axes.bar(place, bar.high - bar.low, 0.8, bar.low, color=colour, alpha=0.2)
         height = 0.14 * bar.share / most
         axes.bar(place, height, 0.8, color=PALE, transform=axes.get_xaxis_transform())
     labels = [fit_label(bar.label, 14) for bar in bars]
-    crowded = len(bars) * (max(map(len, labels), default=0) + 1) > 34
+    widest = max((len(a + b) / 2 for a, b in itertools.pairwise(labels)), default=0)
+    crowded = len(bars) * (widest + 1) > 38
     axes.set_xticks(range(len(bars)), labels, rotation=90 if crowded else 0, **VERBATIM)
     axes.set_xlim(-0.7, len(bars) - 0.3)

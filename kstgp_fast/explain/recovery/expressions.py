@@ -8,6 +8,7 @@ import numpy as np
 import sympy
 
 from ..analysis.columns import Array
+from ..analysis.symbolic import node_values
 from .constants import as_simple, is_simple_exponent
 from .tree import PLAIN, Factor, Sum, Term
 
@@ -41,8 +42,10 @@ def _spellings(factor: Factor, symbols: Sequence[Any]) -> list[Any]:
         (logarithm,) = logs
         if not (exponent := inner / logarithm).has(sympy.log):
             return [logarithm.args[0] ** (exponent * power)]
-    found = [getattr(sympy, factor.function)(inner) ** power]
-    if factor.function == "log" and factor.power == 1 and len(factor.argument) == 1:
+    # SymPy can take seconds to decide whether an expression with a hyperbolic function is real.
+    is_quick = not inner.has(sympy.sinh, sympy.cosh, sympy.tanh)
+    found = [getattr(sympy, factor.function)(inner, evaluate=is_quick) ** power]
+    if is_quick and factor.function == "log" and factor.power == 1 and len(factor.argument) == 1:
         found.append((-1, sympy.log(1 / inner)))
     return found
 
@@ -72,7 +75,7 @@ def node_count(expression: Any) -> int:
 def evaluated(expression: Any, symbols: Sequence[Any], x: Array) -> Array:
     """Computes an expression for x of ``(symbols, rows)``. It is NaN where it is not defined."""
     with np.errstate(all="ignore"):
-        values = sympy.lambdify(symbols, expression, ["scipy", "numpy"], dummify=True)(*x)
+        values = node_values(expression, dict(zip(symbols, x, strict=True)))
     return np.zeros(x.shape[1]) + np.asarray(values, dtype=np.float64)
 
 

@@ -72,6 +72,9 @@ def recover(
     if (y == y[0]).all():
         level = expressions.to_sympy((constant(y[0], 0),), [])
         return Outcome(level, [], None, True, False, held_out)
+    # Only a positive column can take any power, so a negative one is searched as its opposite.
+    signs = np.where(x.max(0) <= 0, -1, 1)
+    x, given, signed = x * signs + 0.0, x, [int(s) * v for s, v in zip(signs, symbols, strict=True)]
     rows, count = np.concatenate([train, held_out[:_MOST_TRAINING_ROWS]]), len(train)
     # Most trial formulas overflow or leave their domain somewhere, and are dropped for it.
     with np.errstate(all="ignore"), torch.inference_mode(False), torch.device("cpu"):
@@ -108,9 +111,10 @@ def recover(
                 doubt = "the time limit came before the best candidate's rivals were tried"
 
         others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
+        expression = expressions.to_sympy(best, signed)
         return Outcome(
-            expressions.shortest_form(expressions.to_sympy(best, symbols), symbols, data.x),
-            [expressions.to_sympy(written(entry.formula, 0.01), symbols) for entry in others],
+            expression if doubt else expressions.shortest_form(expression, symbols, given[rows].T),
+            [expressions.to_sympy(written(entry.formula, 0.01), signed) for entry in others],
             doubt,
             exact,
             search.timed_out or time.monotonic() > deadline,

@@ -124,7 +124,7 @@ class Search:
     def _stop_if_exact(self) -> None:
         best = min(self.entries.values(), key=lambda entry: (entry.error, entry.length))
         # On a narrow range a series is exact too, so a formula like one is not the end at once.
-        is_final = len(self._grown) > 1 or verdict.free_constants(best.formula) <= 3
+        is_final = len(self._grown) > 1 or not verdict.may_be_series(best.formula, self._data)
         if (
             best.error <= self._data.floor
             and is_final

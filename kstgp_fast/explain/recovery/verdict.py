@@ -17,6 +17,7 @@ _TESTED_ROWS = 4000
 _LAST_BITS = 3e-15  # No approximation of a few constants has a relative error this small.
 _ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
 _HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
+_FADED = 1e-6  # A term of this share of y may be the last of a series that the rows can show.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
 
@@ -48,6 +49,18 @@ def free_constants(formula: Sum) -> int:
     """Counts the coefficients and exponents that are not simple numbers."""
     coefficients = sum(not as_simple(term.coefficient) for term in all_terms(formula))
     return coefficients + _free_exponents(formula)
+
+
+def may_be_series(formula: Sum, data: Data) -> bool:
+    """Returns whether an exact formula may still only imitate a shorter one.
+
+    It may if it has many free constants, as many as a column has values, or terms that fade away.
+    """
+    values = (len(np.unique(data.x[column])) for column in used_columns(formula))
+    if free_constants(formula) >= min([4, *values]):
+        return True
+    sizes = [abs(evaluate((term,), data.x) * data.weights).max() for term in formula]
+    return len(sizes) > 2 and min(sizes) < _FADED
 
 
 def _free_exponents(formula: Sum) -> int:
