@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from .._core import checks
 from .._core.curves import KERNELS, MAX_POINTS
-from ..explain.analysis.columns import Array, cell_array, dense, labelled_columns
+from ..explain.analysis.columns import Array, cell_array, column_names, dense, labelled_columns
 from ..explain.analysis.importance import feature_effects, shares
 from .columns import fit_encoding, monotonic_signs, warn
 from .fitting import Sample, fit_network
@@ -177,6 +177,12 @@ class KSTGPEstimator(BaseEstimator, ABC):
             )
         named = X if hasattr(X, "columns") else table
         validate_data(self, named, reset=reset, skip_check_array=True)
+        # scikit-learn checks only names that are text, and a file without a header has numbers.
+        names, known = column_names(X), getattr(self, "_column_names", None)
+        if reset:
+            self._column_names = names
+        elif names and known and names != known and sorted(names) == sorted(known):
+            raise ValueError("X has the columns of the training table, but in another order")
         return table
 
     def _table(self, features: Array, y: Any, sample_weight: Any, *, reset: bool) -> Table:

@@ -13,6 +13,8 @@ from ..explain.analysis.encoding import Encoding, is_categorical, spells_number
 
 MOST_CATEGORIES = 1000
 _LEAST_IDENTIFIERS = 20
+_ROWS_PER_LABEL = 5
+_WHOLE = re.compile(r"-?\d+(\.0)?")
 _LOOKS_NUMERIC = re.compile(r"[-+\u2212$€£<>(\s]*\d[\d.,'\s]*[%$€£)]?\s*")
 
 
@@ -29,12 +31,7 @@ def fit_encoding(table: Any, setting: Any, signs: NDArray[np.int_]) -> Encoding:
                 "categorical_features must be 'from_dtype', None, or a list of names, positions "
                 f"or booleans; got {setting!r}"
             )
-        # False comes before True, so a boolean column can have a direction.
-        chosen = [
-            index
-            for index, (column, _) in enumerate(columns)
-            if is_categorical(column) and not (signs[index] and column.dtype.kind == "b")
-        ]
+        chosen = [i for i, (column, _) in enumerate(columns) if _has_categories(column, signs[i])]
     else:
         chosen = [] if setting is None else _selected(table, setting)
     encoding = Encoding.fit(table, chosen)
@@ -45,6 +42,27 @@ def fit_encoding(table: Any, setting: Any, signs: NDArray[np.int_]) -> Encoding:
         if isinstance(setting, str) and column.dtype.name != "category":
             _warn_of_misread_numbers(encoding.categories[index], column, label)
     return encoding
+
+
+def _has_categories(column: Any, sign: int) -> bool:
+    if is_categorical(column):
+        # False comes before True, so a boolean column can have a direction.
+        return not (sign and column.dtype.name in ("bool", "boolean"))
+    return not sign and _spells_labels(column)
+
+
+def _spells_labels(column: Any) -> bool:
+    """Returns whether a DataFrame's column holds whole numbers as text, as postcodes are held.
+
+    pandas reads such a column as numbers unless it has marks for gaps, so the text was chosen.
+    """
+    if not hasattr(column, "iloc") or column.dtype.kind != "O":
+        return False
+    present = [cell for cell in cells(column) if cell is not None]
+    if not present or not all(isinstance(c, str) and _WHOLE.fullmatch(c) for c in present):
+        return False
+    is_padded = any(re.match(r"0\d", text) for text in set(present))
+    return is_padded or len(set(present)) <= len(present) / _ROWS_PER_LABEL
 
 
 def _selected(table: Any, setting: Any) -> list[int]:
@@ -76,7 +94,10 @@ def _position(argument: str, table: Any, key: Any) -> int:
 def monotonic_signs(table: Any, setting: Any) -> NDArray[np.int_]:
     """Returns 1, -1 or 0 for each column, from `monotonic_cst`."""
     count = table.shape[1]
-    if isinstance(setting, Mapping):
+    # A Series with pandas' default index is a list, and any other has names as its index.
+    if isinstance(setting, Mapping) or (
+        hasattr(setting, "iloc") and list(setting.index) != list(range(len(setting)))
+    ):
         given, names = [0] * count, column_names(table)
         for key, sign in setting.items():
             # A DataFrame that was read without a header has integers as its names.

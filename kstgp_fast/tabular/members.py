@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
+from torch.optim.adam import adam  # The class would import Dynamo, which takes seconds.
 
 from .. import functional
 from .._core.curves import Neurons
@@ -86,8 +87,9 @@ class Members:
         self._flat, self._anchors = flat(first), flat(anchors)
         self._rates = settings.learning_rate * flat(self._rate_factors(start.step))
         self._stiffness = 2 * flat(self._penalties(factors, bends)) / settings.evidence
-        self._gradient, self._means, self._squares = (torch.zeros_like(self._flat) for _ in "gms")
-        self._steps, counts = 0, [t.numel() for t in first]
+        zeros = (torch.zeros_like(self._flat) for _ in range(4))
+        self._gradient, self._means, self._squares, self._moves = zeros
+        self._steps, counts = self._flat.new_zeros(()), [t.numel() for t in first]
         self.parts = Parts(*map(Tensor.view_as, self._flat.split(counts), first))
         for part, gradient in zip(self.parts, self._gradient.split(counts), strict=True):
             part.requires_grad_().grad = gradient.view_as(part)
@@ -188,13 +190,24 @@ class Members:
         if self._settings.sparsity and self._settings.paper and self._layout.numbers:
             (self._settings.sparsity * self._sampled_sds(rows.numbers).sum()).backward()
         with torch.no_grad():
-            self._steps += 1
-            first, second = self._betas
-            self._means.lerp_(self._gradient, 1 - first)
-            self._squares.lerp_(self._gradient.square_(), 1 - second)
-            rate *= math.sqrt(1 - second**self._steps) / (1 - first**self._steps)
-            sizes = torch.sqrt(self._squares, out=self._gradient).add_(1e-9)
-            self._flat.addcmul_(self._rates, torch.div(self._means, sizes, out=sizes), value=-rate)
+            # Adam has one rate, so it moves a tensor of zeros and each element then takes its own.
+            adam(
+                [self._moves.zero_()],
+                [self._gradient],
+                [self._means],
+                [self._squares],
+                [],
+                [self._steps],
+                fused=True,
+                amsgrad=False,
+                beta1=self._betas[0],
+                beta2=self._betas[1],
+                lr=rate,
+                weight_decay=0.0,
+                eps=1e-9,
+                maximize=False,
+            )
+            self._flat.addcmul_(self._rates, self._moves)
             self.parts.inner_widths.nan_to_num_().clamp_(*_WIDTH_BOUNDS)
 
     def _sampled_sds(self, numbers: Tensor) -> Tensor:

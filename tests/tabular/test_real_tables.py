@@ -155,3 +155,24 @@ def test_any_curves_are_made_monotonic():
     monotonic.enforce(network, {1: -1}, 1.0)
     assert -1e-5 < rises(network.inner, steps)[..., 1].max() <= 0
     assert rises(network.outer, torch.tan(1.57 * steps)).min() >= 0
+
+
+@pytest.mark.parametrize("labels", [["90210", "10001", "60601"], ["-", "?", "NA"]])
+def test_text_that_could_pass_for_numbers_or_gaps_has_categories(labels):
+    table = pd.DataFrame({"code": labels * 20})
+    model = regressor(epochs=1).fit(table, [0, 9, 3] * 20)
+    new = pd.DataFrame({"code": [*labels, "99999"]})
+    np.testing.assert_allclose(model.predict(new), [0, 9, 3, 4], atol=0.02)
+
+
+def test_columns_that_are_named_by_numbers_must_keep_their_order():
+    table = pd.DataFrame(uniform(40))
+    model = regressor(epochs=1).fit(table, table[0])
+    with pytest.raises(ValueError, match="another order"):
+        model.predict(table[[1, 0]])
+
+
+def test_a_series_of_directions_is_read_by_name():
+    table = pd.DataFrame(uniform(40), columns=["a", "b"])
+    model = regressor(epochs=1, monotonic_cst=pd.Series({"b": 1, "a": 0}))
+    assert model.fit(table, table["b"] - table["a"]).score(table, table["b"] - table["a"]) > 0.99
