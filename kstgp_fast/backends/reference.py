@@ -27,7 +27,8 @@ def _derivative_formula(layout: str, curves: Tensor, order: int) -> Formula:
     def channels(x: Tensor, curves: Tensor, factors: Tensor) -> Tensors:
         rows = x.transpose(0, 1).flatten(1)[None]
         found = formulas.curve_derivatives(rows, curves, order)[0]
-        return (factors * found.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1),)
+        # The vmap of is_grads_batched has no rule for unflatten.
+        return (factors * found.reshape(x.transpose(0, 1).shape).transpose(0, 1),)
 
     def summed(x: Tensor, curves: Tensor, factors: Tensor) -> Tensors:
         found = formulas.curve_derivatives(x.t().contiguous()[:, None], curves, order)

@@ -304,7 +304,7 @@ def test_tracer(tracer, layer, device):
 
 
 @pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
-@pytest.mark.parametrize("layer", ["cauchy", "tied-conv1d"])
+@pytest.mark.parametrize("layer", ["cauchy", "tied-conv1d", "activation"])
 def test_a_vectorised_hessian_has_the_parameters_blocks(layer, strategy):
     def hessian(model):
         function, parameters = as_function(model)
