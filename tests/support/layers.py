@@ -48,8 +48,8 @@ def formula(layer, x):
         return formula(layer.outer, formula(layer.inner, x))
     parameters = [tensor.to(x) for tensor in layer.curve_parameters()]
     if isinstance(layer, kg.GPActivation):
-        curve = torch.arange(x.shape[layer.dim]) * layer.groups // x.shape[layer.dim]
-        parameters = [tensor[curve] for tensor in parameters]
+        copies = x.shape[layer.dim] // layer.groups
+        parameters = [tensor.repeat_interleave(copies, 0) for tensor in parameters]
         return oracle.gp_activation(x, *parameters, mean=layer.mean, dim=layer.dim, base=layer.base)
     bias = 0 if layer.bias is None else layer.bias.to(x)
     if isinstance(layer, kg.GPLinear):
