@@ -94,7 +94,7 @@ def _require_room(curves: int, max_points: int) -> None:
 
 
 def _spread(y: Tensor) -> float:
-    """Returns the sd about each output's mean, or y's size if only rounding errors make it vary."""
+    """Returns the sd about each output's mean, or y's size if only float64's rounding varies."""
     sd, size = float((y - y.mean(0)).square().mean().sqrt()), float(y.abs().max())
     return sd if sd > 1e-14 * size else size or 1.0
 

@@ -8,10 +8,17 @@ from torch import Tensor
 from ..nn.network import KSTNetwork
 from .networks import flat_network, set_lines
 from .rows import Layout, Rows, Task
-from .settings import Settings
+from .settings import USUAL_WEIGHT_DECAY, Settings
 
 # Ridge penalties on standardised columns, in the order that lets each fit start from the last.
-RIDGES = (100.0, 20.0, 4.0, 0.5, 0.02, 1e-8)
+_RIDGES = (100.0, 20.0, 4.0, 0.5, 0.02)
+_LEAST_RIDGE = 1e-8  # It only keeps the fit of separable classes finite.
+
+
+def ridges(weight_decay: float) -> list[float]:
+    """Returns the penalties to try. A line has no bends, so `smoothness` plays no part."""
+    scaled = (ridge * (weight_decay / USUAL_WEIGHT_DECAY) for ridge in _RIDGES)
+    return [*(ridge for ridge in scaled if ridge > _LEAST_RIDGE), _LEAST_RIDGE]
 
 
 class LinearFit:

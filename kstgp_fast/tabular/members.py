@@ -18,13 +18,11 @@ from ..nn.network import KSTNetwork
 from . import monotonic
 from .networks import OUTER_REACH, flat_network, set_curves, set_lines
 from .rows import Layout, Rows
-from .settings import Rung, Settings
+from .settings import USUAL_SMOOTHNESS, USUAL_WEIGHT_DECAY, Rung, Settings
 from .starts import default_start, paper_start, shape_basis
 
 _BETAS, _PAPER_BETAS = (0.9, 0.99), (0.9, 0.999)
 _WIDTH_BOUNDS = math.log(0.4), math.log(4)
-# The Rungs' factors were found at this setting.
-_USUAL_SMOOTHNESS = 600.0
 
 
 class Parts(NamedTuple):
@@ -104,7 +102,8 @@ class Members:
         gains = torch.ones_like(factors[:, 0]) if settings.paper else factors[:, 0].rsqrt()
         self._gains = gains.to(device)
         self._sums = self._membership * self._gains[:, None]
-        selection = factors[:, 4:] * bool(settings.sparsity) / math.sqrt(settings.evidence)
+        strength = bool(settings.sparsity) * settings.weight_decay / USUAL_WEIGHT_DECAY
+        selection = factors[:, 4:] * strength / math.sqrt(settings.evidence)
         self._selection = selection.to(device)
 
     def _rate_factors(self, step: float) -> list[float]:
@@ -118,7 +117,7 @@ class Members:
         """Returns the weight of each element's squared distance from its anchor."""
         settings = self._settings
         _, size, bend, outer, _ = factors.T[..., None]
-        smoothness = settings.smoothness / _USUAL_SMOOTHNESS
+        smoothness = settings.smoothness / USUAL_SMOOTHNESS
         decay = torch.full_like(bends, settings.weight_decay / settings.points)
         decay[0] /= 50  # A curve's level only shifts its unit.
         bends = smoothness * bends / settings.points

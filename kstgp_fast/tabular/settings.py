@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+# The Rungs' factors and the linear fit's ridges were found at these settings.
+USUAL_SMOOTHNESS, USUAL_WEIGHT_DECAY = 600.0, 3.0
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from .linear import RIDGES, LinearFit
+from .linear import LinearFit, ridges
 from .members import Members
 from .rows import CLASSIFICATION, Layout, Rows, Task
 from .settings import CLASS_LADDER, LADDER, Rung, Settings
@@ -60,7 +60,7 @@ def choose(
         return (task.losses(scores.float(), rows.targets[:, None]) * held.T).sum(1)
 
     linear, of_ridge = LinearFit(task, data.straight, kept, layouts[1].signs), {}
-    for ridge in RIDGES:
+    for ridge in ridges(settings.weight_decay):
         linear.fit(ridge / evidence, 30)
         of_ridge[ridge] = row_losses(linear.scores())
         if of_ridge[ridge].mean() > min(losses.mean() for losses in of_ridge.values()):

@@ -187,7 +187,7 @@ def test_bad_settings_leave_the_estimator_unfitted(settings, arguments, message)
 def test_weights_set_the_balance_of_equal_rows():
     X, weights = np.array([[0], [0], [1], [1]]), [3, 1, 1, 9]
     for kind, method in ((KSTGPClassifier, "predict_proba"), (KSTGPRegressor, "predict")):
-        model = quick(kind, epochs=150, weight_decay=0, smoothness=0).fit(X, [0, 1, 0, 1], weights)
+        model = quick(kind, epochs=150, weight_decay=0).fit(X, [0, 1, 0, 1], weights)
         found = getattr(model, method)([[0], [1]]).reshape(2, -1)[:, -1]
         np.testing.assert_allclose(found, [0.25, 0.9], atol=0.02)
 
