@@ -54,7 +54,7 @@ double column_cost(const EvaluateArgs& args, Index rows, Index outputs) {
 
 // The same for an input's neighbouring outputs. In a summed layer they share copies of the columns.
 template <class T>
-double columns_cost(const EvaluateArgs& args, Index rows, Index outputs) {
+double shared_columns_cost(const EvaluateArgs& args, Index rows, Index outputs) {
   if (args.layout != Layout::kSummed || !outputs) return column_cost<T>(args, rows, outputs);
   const double copies = rows * (4 + 3.0 * outputs / args.inputs);
   return copies + outputs * (ceil_div(rows, kLanes<T>) * (row_cost(args) + 5) + 900);
@@ -65,13 +65,14 @@ template <class T>
 Index column_count(const EvaluateArgs& args, Index rows, Index outputs) {
   if (args.inner > 1) return outputs;
   const Index rest = outputs % kLanes<T>;
-  return columns_cost<T>(args, rows, rest) < across_cost<T>(args, rows, rest) ? rest : 0;
+  return shared_columns_cost<T>(args, rows, rest) < across_cost<T>(args, rows, rest) ? rest : 0;
 }
 
 template <class T>
 double exact_cost(const EvaluateArgs& args, Index rows, Index outputs) {
   const Index columns = column_count<T>(args, rows, outputs);
-  return across_cost<T>(args, rows, outputs - columns) + columns_cost<T>(args, rows, columns);
+  return across_cost<T>(args, rows, outputs - columns) +
+         shared_columns_cost<T>(args, rows, columns);
 }
 
 // Pade steps need even nodes. They give no logarithm for alpha's gradient and no higher derivative,

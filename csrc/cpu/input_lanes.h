@@ -115,11 +115,13 @@ class FusedNeurons {
       if (count_ == V::kSize) return deinterleave6(source, target);
       V padded[Capacity];
       for (int k = 0; k < Capacity; ++k) padded[k] = V::load(source + k * V::kSize, filled(k));
-      return deinterleave6(padded->lanes(), target);
-    }
-    for (int j = 0; j < points; ++j) {
-      target[j] = 0.0f;
-      for (int lane = 0; lane < count_; ++lane) target[j].lanes()[lane] = source[lane * points + j];
+      deinterleave6(padded->lanes(), target);
+    } else {
+      for (int j = 0; j < points; ++j) {
+        target[j] = 0.0f;
+        for (int lane = 0; lane < count_; ++lane)
+          target[j].lanes()[lane] = source[lane * points + j];
+      }
     }
   }
 
@@ -132,10 +134,10 @@ class FusedNeurons {
       V padded[Capacity];
       interleave6(source, padded->lanes());
       for (int k = 0; k < Capacity; ++k) padded[k].store(target + k * V::kSize, filled(k));
-      return;
-    }
-    for (int lane = 0; lane < count_; ++lane) {
-      for (int j = 0; j < points; ++j) target[lane * points + j] = source[j].lanes()[lane];
+    } else {
+      for (int lane = 0; lane < count_; ++lane) {
+        for (int j = 0; j < points; ++j) target[lane * points + j] = source[j].lanes()[lane];
+      }
     }
   }
 

@@ -113,10 +113,8 @@ class Explainer:
             >>> explainer.effect("x1", resolution=10).mean.shape
             (10,)
         """
-        model, resolution = (
-            self._model.in_columns,
-            checks.integer("resolution", resolution, least=2),
-        )
+        model = self._model.in_columns
+        resolution = checks.integer("resolution", resolution, least=2)
         index = model.feature_index(feature)
         return feature_effect(model, index, model.output_index(output), resolution)
 
