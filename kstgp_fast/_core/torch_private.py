@@ -15,6 +15,8 @@ from torch.autograd import forward_ad
 from .torch_support import MISSING, Function, if_torch_changed
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+# torch.func applies a Function of this class to one transform, and leaves the others to it.
+SingleLevelFunction: Any = object if MISSING else torch.autograd.function._SingleLevelFunction
 
 if not MISSING:
     from torch._functorch import pyfunctorch
@@ -178,10 +180,10 @@ def is_differentiated(tensor: Tensor | None) -> bool:
     return inner.requires_grad or has_tangent(tensor)
 
 
-def apply_in_transform(function: type[torch.autograd.Function], *arguments: Any) -> Any:
-    """Applies a Function for the innermost transform alone. Its forward must see to the others."""
+def apply_in_transform(function: Any, *arguments: Any) -> Any:
+    """Applies a SingleLevelFunction for the innermost transform. Its forward sees to the others."""
     with enable_single_level_autograd_function():
-        return bare_apply(function)(*arguments)
+        return function.apply(*arguments)
 
 
 def forward_mode_restored() -> AbstractContextManager[Any]:

@@ -24,6 +24,7 @@ _NAMES = {
         pop_dynamic_layer_stack push_dynamic_layer_stack""",
     "torch._functorch.pyfunctorch": "coerce_cinterpreter",
     "torch._functorch.utils": "enable_single_level_autograd_function",
+    "torch.autograd.function": "_SingleLevelFunction",
     "torch.autograd.forward_ad": "_current_level _set_fwd_grad_enabled",
     "torch.compiler": "_is_exporting_flag",
     "torch": "Tensor._is_zerotensor",

@@ -70,7 +70,7 @@ def through_vmap(function: Batchable, tensors: Tensors) -> Results:
     return [*map(vmap.wrap, results)]
 
 
-class _Node(torch.autograd.Function):
+class _Node(torch_private.SingleLevelFunction):
     """One transform's autograd node, or that of ordinary autograd below them all."""
 
     @staticmethod

@@ -1,6 +1,7 @@
 """``kstgp-fast info``: what is installed, and whether each backend gives the right numbers."""
 
 import argparse
+import math
 import platform
 from importlib import metadata
 from typing import NamedTuple
@@ -25,6 +26,7 @@ class _Check(NamedTuple):
     learns_kernel: bool = False
     rows: int = 100
     autocast: bool = False
+    transformed: bool = False  # torch.func takes the gradients, which relies on torch's internals.
 
 
 _CHECKS = {
@@ -33,6 +35,7 @@ _CHECKS = {
     "table": _Check(method="table", learns_kernel=True),
     "tied": _Check("tied", learns_kernel=True),
     "activation": _Check("channels", learns_kernel=True),
+    "torch.func": _Check(transformed=True),
     "cauchy": _Check(cauchy=True),
     "cauchy with few rows": _Check(cauchy=True, rows=8),
     "cauchy activation": _Check("channels", cauchy=True),
@@ -92,10 +95,15 @@ def _version(package: str) -> str:
 def _share_of_tolerance(check: _Check, device: torch.device) -> Tensor:
     """Compares the current backend in float32 with the reference in float64."""
     size = _GPU_TABLE if check.method == "table" and device.type == "cuda" else _SMALL
-    with torch.autocast(device.type, torch.bfloat16, enabled=check.autocast):
-        got = _results(check, size, device, torch.float32)
+    try:
+        with torch.autocast(device.type, torch.bfloat16, enabled=check.autocast):
+            got = _results(check, size, device, torch.float32)
+    except RuntimeError as error:  # The other checks and backends may still work.
+        print(f"  a self-check raised: {error}")
+        return torch.tensor(math.inf, dtype=torch.float64)
+    plain, cpu_device = check._replace(transformed=False), torch.device("cpu")
     with backends.use_backend("reference"):
-        want = _results(check, size._replace(repeats=1), torch.device("cpu"), torch.float64)
+        want = _results(plain, size._replace(repeats=1), cpu_device, torch.float64)
     least = torch.finfo(torch.bfloat16).eps if check.autocast else 0
     shares = [
         relative_error(got[name], right) / max(TOLERANCES[torch.float32].of(name), least)
@@ -130,10 +138,18 @@ def _results(
     trained = {"x": x, **neurons._asdict()}
     if not check.learns_kernel:
         trained = {"x": x, "control_x": neurons[0], "control_y": neurons[1], "bias": bias}
-    leaves = [tensor.requires_grad_() for tensor in trained.values()]
     options = LayerOptions("linear", check.method, 0.5, -1 if check.layout == "channels" else None)
-    parameters = (*neurons[:3], None, neurons.noise) if check.cauchy else neurons
-    y = calls.layer(x.repeat(repeats, 1), parameters, trained.get("bias"), options)
-    y = y.to(dtype).unflatten(0, (repeats, -1)).mean(0)
-    grads = torch.autograd.grad(y, leaves, uniform(-1, 1, check.rows, outputs))
+
+    def output(leaves: dict[str, Tensor]) -> Tensor:
+        curves = [leaves.get(name, fixed) for name, fixed in neurons._asdict().items()]
+        parameters = (*curves[:3], None, curves[4]) if check.cauchy else curves
+        y = calls.layer(leaves["x"].repeat(repeats, 1), parameters, leaves.get("bias"), options)
+        return y.to(dtype).unflatten(0, (repeats, -1)).mean(0)
+
+    grad = uniform(-1, 1, check.rows, outputs)
+    if check.transformed:
+        y, pull_back, *_ = torch.func.vjp(output, trained)
+        return {"y": y, **pull_back(grad)[0]}
+    y = output({name: tensor.requires_grad_() for name, tensor in trained.items()})
+    grads = torch.autograd.grad(y, [*trained.values()], grad)
     return {"y": y, **dict(zip(trained, grads, strict=True))}

@@ -1,6 +1,7 @@
 import pytest
 
 from kstgp_fast import cli
+from kstgp_fast._core import torch_private
 from kstgp_fast._core.curves import Kept
 from kstgp_fast.backends import cpu
 from kstgp_fast.cli import info
@@ -33,6 +34,17 @@ def test_info_makes_a_layers_usual_call_too(capsys, monkeypatch):
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: forward(*a[:3], None, a[4]))
     assert cli.main(["info"]) == 1
     assert "self-check FAILED" in capsys.readouterr().out
+
+
+def test_info_fails_where_torch_breaks_the_transforms(capsys, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("must override the setup_context")
+
+    monkeypatch.setattr(torch_private, "apply_in_transform", refuse)
+    assert cli.main(["info"]) == 1
+    output = capsys.readouterr().out
+    assert "self-check FAILED for torch.func (" in output
+    assert "setup_context" in output
 
 
 @pytest.mark.slow
