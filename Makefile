@@ -7,7 +7,7 @@ NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name 
 export KSTGP_FAST_GENERIC512 ?= $(shell grep -qs avx512f /proc/cpuinfo && echo 0 || echo 1)
 
 .PHONY: demo test bench build lint format clean
-.PHONY: test-sanitize test-clang test-no-openmp test-neon test-install
+.PHONY: test-versions test-sanitize test-clang test-no-openmp test-neon test-install
 
 demo: build
 	$(BIN)/kstgp-fast demo $(ARGS)
@@ -15,6 +15,16 @@ demo: build
 # ARGS=--slow adds the slow sweeps.
 test: build
 	$(BIN)/python -m pytest -n auto --dist worksteal tests bench --benchmark-disable $(ARGS)
+
+# Other releases of torch and Triton lie in folders of their own, which shadow those in .venv.
+NEWEST_TORCH := $(VENV)/torch-2.14.1
+OLDEST_TRITON := $(VENV)/triton-3.6.0
+HAZARD_SCAN := tests/backends/triton/test_compiled.py::test_no_product_on_hopper_has_its_operand_overwritten
+
+test-versions: build $(NEWEST_TORCH) $(OLDEST_TRITON)
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(BIN)/python -m pytest --slow $(HAZARD_SCAN)
+	PYTHONPATH=$(abspath $(NEWEST_TORCH)) $(BIN)/python -m pytest -n auto --dist worksteal --slow \
+		$(HAZARD_SCAN) tests/ops tests/nn tests/neighbours tests/cli/test_info.py $(ARGS)
 
 bench: build $(VENV)/requirements-bench.stamp
 	$(BIN)/python -m bench $(ARGS)
@@ -55,6 +65,10 @@ $(VENV)/build-tools.stamp: | $(BIN)/python
 $(VENV)/requirements-%.stamp: requirements-%.txt | $(VENV)/build-tools.stamp
 	$(BIN)/python -m pip install --quiet -r $<
 	touch $@
+
+$(NEWEST_TORCH) $(OLDEST_TRITON): | $(VENV)/build-tools.stamp
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target $@.part $(subst -,==,$(@F))
+	mv $@.part $@
 
 # The kernels need no torch, so under `make -j` they compile while it installs.
 $(VENV)/kernels.stamp: setup.py $(wildcard native_build/*.py) $(filter csrc/%,$(NATIVE_SOURCES)) \

@@ -52,7 +52,6 @@ def _tune_and_reload(model: Any, kind: str, batch: dict[str, Tensor]) -> None:
         optimizer.step()
     print("  loss in fine-tuning:", ", ".join(f"{loss.item():.3f}" for loss in losses))
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        kg.record_layers(model)
         model.save_pretrained(folder)
         torch.save((batch, model(**batch).logits), Path(folder, "check.pt"))
         subprocess.run([sys.executable, "-c", _RELOAD, folder, kind], check=True)
@@ -78,7 +77,7 @@ def _pretrained(
         )
         return model
 
-    model = swapped("activations", activations, base="auto", example=batch, **options)
+    model = swapped("activations", activations, example=batch, **options)
     calls = {"original": _step(original, batch), "with curves": _step(model, batch)}
     compare("  forward + backward", calls)
     peaks = [f"{_peak_tensor_bytes(call) / 1e6:.0f} MB" for call in calls.values()]

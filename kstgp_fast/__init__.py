@@ -12,11 +12,13 @@ from .edit.prune import prune
 from .edit.refine import coverage, move_points, refine
 from .edit.swap import swap
 from .fitting.fit import fit
-from .io import compatibility
+from .io import compatibility, records
 from .io.freeze import freeze
 from .io.onnx import export_onnx, exportable
-from .io.pretrained import from_pretrained, record_layers
+from .io.pretrained import from_pretrained
+from .io.records import record_layers
 from .io.storage import load, save
+from .nn import form
 from .nn.activation import GPActivation
 from .nn.conv import GPConv1d, GPConv2d, GPConv3d
 from .nn.initial import CurveInit
@@ -24,9 +26,10 @@ from .nn.linear import GPLinear
 from .nn.network import GPNetwork, KSTNetwork
 from .nn.optim import parameter_groups
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 compatibility.install()
+form.ON_NEW_FORM.append(records.extend_transformers)
 
 # MKL detects the CPU in its first vector-math call. If several threads make that call together,
 # one can pick instructions that the CPU lacks (pytorch/pytorch#188792). This one uses one.

@@ -20,8 +20,8 @@ class LikeMps(TorchFunctionMode):
 
     def placed(self, value):
         for tensor in [value] if torch.is_tensor(value) else value.state_dict().values():
-            storage = tensor.untyped_storage()
-            self.storages[storage.data_ptr()] = storage
+            if (storage := tensor.untyped_storage()).nbytes():  # All empty ones have one address.
+                self.storages[storage.data_ptr()] = storage
         return value
 
     def __torch_function__(self, function, types, args=(), kwargs=None):

@@ -21,18 +21,12 @@ class Loops {
   }
 
   void values(Lines<T> x, Output<T> y, int count, Lines<T> factors = ones()) const {
+    if (curve_.base == Base::kNone) return curve_values(x, y, count, factors);
     Vec<T> packed_x[kBlock], of_base[kBlock];
-    if (curve_.base != Base::kNone) {  // Channels set their results, so y has no base of its own.
-      base_values(curve_.base, x, packed_x, of_base, count);
-      x = packed_x, y.base = of_base;
-    }
-    if (cauchy_) return cauchy_values(curve_, scale_, x, y, count);
-    if (curve_.order) {
-      return with_policy(
-          [&](const auto& policy) { derivative_values(policy, curve_, x, factors, y, count); });
-    }
-    with_fitted_policy(curve_.kernel(),
-                       [&](const auto& policy) { fitted_values(policy, curve_, x, y, count); });
+    const bool has_infinity = base_values(curve_.base, x, packed_x, of_base, count);
+    y.base = of_base;  // Channels set their results, so y has no base of its own.
+    curve_values(packed_x, y, count, factors);
+    if (has_infinity) keep_base_at_infinity(packed_x, of_base, y.target, count);
   }
 
   // Sets `sums` to the gradient of the curve's fields, for the rows x and incoming gradients g.
@@ -72,6 +66,16 @@ class Loops {
   }
 
  private:
+  void curve_values(Lines<T> x, Output<T> y, int count, Lines<T> factors) const {
+    if (cauchy_) return cauchy_values(curve_, scale_, x, y, count);
+    if (curve_.order) {
+      return with_policy(
+          [&](const auto& policy) { derivative_values(policy, curve_, x, factors, y, count); });
+    }
+    with_fitted_policy(curve_.kernel(),
+                       [&](const auto& policy) { fitted_values(policy, curve_, x, y, count); });
+  }
+
   const Curve<T>& curve_;
   union {
     CauchyScale<T> scale_;  // It is set for the Cauchy kernel alone.

@@ -133,12 +133,15 @@ channels_forward_kernel(ChannelsJob<T> job) {
     T x[kBatch<T>], y[kBatch<T>] = {};
     job.x.widen_fetched(next_x, x);
     iterator.fetch(job.x, next_x);
-    if (F != Form::kDerivative && iterator.role.piece == 0) {
+    if (iterator.live) piece.add_values(x, y);
+    if (F != Form::kDerivative) {
       with_base<T>(job.args.base, [&](auto function) {
-        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) y[k] = function(x[k]).value;
+        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) {
+          if (is_infinite(x[k])) y[k] = 0;
+          if (iterator.role.piece == 0) y[k] += function(x[k]).value;
+        }
       });
     }
-    if (iterator.live) piece.add_values(x, y);
     iterator.store_sum(job.y, y, exchange);
   }
 }
@@ -168,13 +171,19 @@ channels_backward_kernel(ChannelsJob<T> job) {
     job.x.widen_fetched(next_x, x);
     job.y.widen_fetched(next_g, g);
     iterator.fetch(job.x, next_x, job.y, next_g);
+    T of_base[kBatch<T>] = {};
+    if (F != Form::kDerivative) {
+      with_base<T>(job.args.base, [&](auto function) {
+        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) {
+          if (iterator.role.piece == 0) of_base[k] = g[k] * function(x[k]).slope;
+          if (is_infinite(x[k])) x[k] = g[k] = 0;
+        }
+      });
+    }
     if (iterator.live) gradient.add(x, g, g, grad_x);
     if (!job.grad_x.data) continue;
-    if (F != Form::kDerivative && iterator.role.piece == 0) {
-      with_base<T>(job.args.base, [&](auto function) {
-        KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) grad_x[k] +=
-            g[k] * function(x[k]).slope;
-      });
+    if (F != Form::kDerivative) {
+      KSTGP_GPU_UNROLL for (int k = 0; k < kBatch<T>; ++k) grad_x[k] += of_base[k];
     }
     iterator.store_sum(job.grad_x, grad_x, shared.exchange);
   }

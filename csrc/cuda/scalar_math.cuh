@@ -18,6 +18,9 @@ KSTGP_INLINE T select(bool mask, T a, T b) {
 
 KSTGP_INLINE bool any(bool mask) { return mask; }
 
+KSTGP_INLINE float magnitude(float v) { return fabsf(v); }
+KSTGP_INLINE double magnitude(double v) { return fabs(v); }
+
 KSTGP_INLINE float at_most(float v, float limit) { return fminf(v, limit); }
 KSTGP_INLINE double at_most(double v, double limit) { return fmin(v, limit); }
 

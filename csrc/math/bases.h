@@ -69,6 +69,14 @@ KSTGP_INLINE BaseResult<V> hyperbolic_tangent(V x, V size) {
   return {select(x < zero, -value, value), T(1) - value * value};
 }
 
+// A curve beside a base takes no part where x is infinite, so that masks work as with the base
+// alone.
+template <class V>
+KSTGP_INLINE auto is_infinite(V x) {
+  constexpr double kLargest = sizeof(Scalar<V>) == 4 ? 0x1.fffffep127 : 0x1.fffffffffffffp1023;
+  return V(Scalar<V>(kLargest)) < magnitude(x);
+}
+
 // Calls visit(function), where function(x) is the base's BaseResult. A loop inside `visit` then has
 // no branch. A NaN in x may be lost, since the curve that is added keeps it.
 template <class V, class Visit>

@@ -21,6 +21,11 @@ FUNCTIONS: dict[str, Elementwise] = {
 BASES = ("none", *FUNCTIONS)
 
 
+def zero_at_infinity(values: Tensor, x: Tensor) -> Tensor:
+    """A curve beside a base takes no part where x is infinite, so that masks keep working."""
+    return torch.where(x.abs() == math.inf, 0, values)
+
+
 def slope(base: str, x: Tensor) -> Tensor:
     """The function's derivative, in operations that can be differentiated again."""
     if base == "identity":

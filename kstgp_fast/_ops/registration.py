@@ -2,7 +2,7 @@
 
 import itertools
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from .._core.curves import Kept
 from ..backends import backend_for
 from ..backends.base import Backend
 from . import dispatch, shapes
+from .dispatch import Route
 from .operator import Call, Operator, Plan
 
 AnOperator = TypeVar("AnOperator", bound=Operator)
@@ -27,6 +28,10 @@ _SCHEMA_TYPES: dict[object, str] = {
     int | None: "int?",
     tuple[int, ...] | None: "int[]?",
 }
+# These are the dispatch keys at which torch.func and autograd first meet an operator.
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
+_AUTOGRAD_KEYS = [f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "XLA", "PrivateUse1")]
+_PLAIN_ROUTES = (Route.DIRECT, Route.TRACED)
 
 
 class _Registration:
@@ -107,6 +112,25 @@ class _Registration:
             t.new_empty(t.shape) for t, want in zip(others, wanted[1:], strict=True) if want
         ]
 
+    def transformed_forward(self, *arguments: Any) -> Tensor | None:
+        """The result if forward mode or torch.func is at work, and otherwise None."""
+        if dispatch.choose_route(arguments[: len(self.operator.Operands._fields)]) in _PLAIN_ROUTES:
+            return None
+        return dispatch.call(self.operator, *self.split(arguments))
+
+    def transformed_backward(
+        self, grad: Tensor, wanted: list[bool], buffers: list[Tensor], *arguments: Any
+    ) -> list[Tensor] | None:
+        """The gradients if they may be differentiated again, and otherwise None."""
+        operands, options = self.split(arguments)
+        if (route := dispatch.choose_route(operands, grad)) in _PLAIN_ROUTES:
+            return None
+        plan = self.operator.check(operands, options)
+        _check_backward(grad, wanted, operands, plan)
+        own = Call(self.operator, options, plan, backend_for(grad.device))
+        grads = dispatch.backward(own, grad, operands, wanted, route)
+        return [each for each in grads if each is not None]
+
     def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         operands, options = self.split(inputs)
         backend: Backend | None
@@ -169,6 +193,25 @@ def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
     return getattr(torch.ops.kstgp_fast, name).default
 
 
+def _divert(overload: Any, transformed: Callable[..., Any]) -> None:
+    """Lets `transformed` answer a call before torch's own rules for the operator do.
+
+    Those know only one backward pass, and silently give zeros for other derivatives of a graph.
+    """
+
+    def kernel_before(usual: Any) -> Callable[..., Any]:
+        @torch_private.never_compiled
+        def kernel(keys: Any, *arguments: Any) -> Any:
+            result = transformed(*arguments)
+            return usual.call_boxed(keys, *arguments) if result is None else result
+
+        return kernel
+
+    for key in (TRANSFORMS_KEY, *_AUTOGRAD_KEYS):
+        usual = torch.library.get_kernel(overload, key)
+        LIBRARY.impl(overload, kernel_before(usual), key, with_keyset=True)
+
+
 def register(operator: AnOperator) -> AnOperator:
     """Defines ``kstgp_fast::<name>`` and its backward for the traced route."""
     own = _Registration(operator)
@@ -183,6 +226,8 @@ def register(operator: AnOperator) -> AnOperator:
         own.fake_backward,
     )
     torch.library.register_autograd(operator.traced, own.gradients, setup_context=own.setup_context)
+    _divert(operator.traced, own.transformed_forward)
+    _divert(operator.traced_backward, own.transformed_backward)
     operator.flop_formulas = {
         operator.traced.overloadpacket: own.flops,
         operator.traced_backward.overloadpacket: own.backward_flops,

@@ -177,7 +177,8 @@ class ReferenceBackend(Backend):
         if spec.base == "none":
             return super().apply(x, solved, spec)
         wide = x.to(solved.curves.dtype)
-        y = super().apply(wide, solved, spec._replace(base="none"))
+        y = super().apply(bases.zero_at_infinity(wide, wide), solved, spec._replace(base="none"))
+        y = bases.zero_at_infinity(y, wide)
         return (y + bases.FUNCTIONS[spec.base](wide)).to(x.dtype).contiguous()
 
     def apply_backward(
@@ -186,7 +187,8 @@ class ReferenceBackend(Backend):
         if spec.base == "none":
             return super().apply_backward(grad, x, solved, spec, wanted)
         grad, wide = grad.to(solved.curves.dtype), x.to(solved.curves.dtype)
-        grads = super().apply_backward(grad, wide, solved, spec._replace(base="none"), wanted)
+        own_grad, own_x = (bases.zero_at_infinity(tensor, wide) for tensor in (grad, wide))
+        grads = super().apply_backward(own_grad, own_x, solved, spec._replace(base="none"), wanted)
         if grads[0] is not None:
             grads[0] = (grads[0] + grad * bases.slope(spec.base, wide)).to(x.dtype).contiguous()
         return grads

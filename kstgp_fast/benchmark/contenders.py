@@ -12,6 +12,7 @@ from torch import nn
 from ..nn.activation import GPActivation
 from ..nn.conv import GPConv2d
 from ..nn.linear import GPLinear
+from ..nn.network.units import named_tensors
 from ..nn.optim import parameter_groups
 from . import peers
 from .cases import KERNEL_SIZE, Case
@@ -65,11 +66,11 @@ def _gp_linear(case: Case, **options: Any) -> GPLinear:
         inputs, outputs = (min(width, _MOST_TRAINED_WIDTH) for width in (case.inputs, case.outputs))
         batch = Case(64, inputs, outputs, points=case.points, distribution=case.distribution)
         trained = _trained_layer(batch, layer.kernel, layer.tied).state_dict()
-        for name, tensor in layer.state_dict().items():
+        for name, tensor in named_tensors(layer).items():
             values = trained[name]
             for dim, size in enumerate(tensor.shape):
                 values = values.index_select(dim, torch.arange(size) % values.shape[dim])
-            tensor.copy_(values)
+            tensor.detach().copy_(values)
     return layer
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
@@ -20,11 +21,14 @@ from torch.optim import Optimizer
 
 from .._core import checks
 from ..io.files import PathLike
+from ..nn.activation import WithCurves
 from ..nn.base import check_model
+from ..nn.form import FormedModule, is_form_key
 from ..nn.network import KSTNetwork
 
 _MANIFEST, _FORMAT = "manifest.json", 1
 _UNFINISHED = "unfinished"
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # These change a network's function without changing the shape of any tensor.
 _MUST_MATCH = ("in_features", "out_features", "num_points", "bias", "mean", "tied", "gain")
 
@@ -155,15 +159,18 @@ def load_checkpoint(
     for name, size in manifest["files"].items():
         if not (path / name).is_file() or (path / name).stat().st_size != size:
             raise ValueError(f"{path / name} is missing or cut short; it had {size} bytes")
+    saved_keys = _follow_forms(path, model)
     _check_architecture(path, manifest["networks"], _configs(model))
 
     if optimizer is not None:
         optimizer.zero_grad()  # With gradients present, torch would not create state to load into.
     state = _state(model, optimizer, extra, manifest["optimizer_state"])
+    # Earlier releases saved no record of a layer's form.
+    unsaved = [key for key in state["model"] if is_form_key(key) and key not in saved_keys]
+    records = {key: state["model"].pop(key) for key in unsaved}
     with _ordinary_errors(ValueError, f"{path} does not fit this model and optimizer"):
-        _check_kernels(path, state["model"])
         dcp.load(state, checkpoint_id=path)
-    states.set_model_state_dict(model, state["model"])
+    states.set_model_state_dict(model, state["model"] | records)
     if optimizer is not None:
         states.set_optimizer_state_dict(model, optimizer, state["optimizer"])
     for name, stateful in (extra or {}).items():
@@ -207,14 +214,37 @@ def _check_objects(model: nn.Module, optimizer: object, extra: Mapping[str, obje
             )
 
 
+def _saved_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module with the prefix of its keys in a checkpoint, which leaves out wrappers."""
+    yield prefix, module
+    for name, inner in module._modules.items():  # named_children would skip a second use.
+        is_wrapped = name in _WRAPPED or isinstance(module, DistributedDataParallel)
+        if inner is not None:
+            yield from _saved_modules(inner, prefix if is_wrapped else f"{prefix}{name}.")
+
+
 def _configs(model: nn.Module) -> dict[str, dict[str, Any]]:
-    if isinstance(model, DistributedDataParallel):
-        return _configs(model.module)
-    return {
-        ".".join(part for part in name.split(".") if part != "_orig_mod"): module.config()
-        for name, module in model.named_modules()
-        if isinstance(module, KSTNetwork)
+    modules = _saved_modules(model)
+    return {prefix[:-1]: m.config() for prefix, m in modules if isinstance(m, KSTNetwork)}
+
+
+def _follow_forms(path: Path, model: nn.Module) -> set[str]:
+    """Gives each layer the form that it was saved in, and returns the saved model's keys.
+
+    torch loads only the keys that a model has, in place, so this has to come first.
+    """
+    entries = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
+    outline = {
+        key.removeprefix("model."): torch.empty(e.size, dtype=e.properties.dtype, device="meta")
+        for key, e in entries.items()
+        if key.startswith("model.") and isinstance(e, dcp.TensorStorageMetadata)
     }
+    for prefix, module in _saved_modules(model):
+        if isinstance(module, WithCurves):
+            module.follow(outline, prefix)
+        if isinstance(module, FormedModule):
+            module.follow(outline, prefix)
+    return set(outline)
 
 
 def _check_architecture(path: Path, saved: dict[str, Any], live: dict[str, Any]) -> None:
@@ -226,20 +256,6 @@ def _check_architecture(path: Path, saved: dict[str, Any], live: dict[str, Any])
                         f"{path} has {layer}.{key} = {was!r}, but the model has {now!r}. Build it "
                         f"with KSTNetwork.from_config(saved_config(folder, {name!r}))."
                     )
-
-
-def _check_kernels(path: Path, live: Mapping[str, Any]) -> None:
-    """torch loads only the model's own keys, so a Cauchy layer would drop a saved alpha."""
-    layers = [key.removesuffix("control_y") for key in live if key.split(".")[-1] == "control_y"]
-    if not layers:
-        return
-    saved = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-    for prefix in layers:
-        keys = (f"{prefix}alpha", f"{prefix}raw_alpha")
-        was = "fitted" if any(f"model.{key}" in saved for key in keys) else "cauchy"
-        now = "fitted" if any(key in live for key in keys) else "cauchy"
-        if was != now and f"model.{prefix}control_y" in saved:
-            raise ValueError(f"{path} has {prefix}kernel = {was!r}, but the model has {now!r}")
 
 
 def _state(

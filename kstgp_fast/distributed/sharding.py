@@ -88,6 +88,7 @@ def shard_units(network: KSTNetwork, mesh: DeviceMesh, **fully_shard_options: An
     for side, layer in layers.items():
         for name, old in named_tensors(layer).items():
             setattr(layer, name, held_like(old, sharded[side][name]))
+        layer.record_form()
     kind: type = type(network)
     network.__class__ = _sharded_class(kind)
     network.placement = MeshPlacement(units_mesh)  # type: ignore[assignment]
@@ -124,6 +125,7 @@ def gather_units(network: KSTNetwork, device: torch.device | str = "cpu") -> KST
             full = tensor.detach()
             full = (full.full_tensor() if isinstance(full, DTensor) else full).to(device, copy=True)
             setattr(target, name, held_like(tensor, full))
+        target.record_form()
     whole.inner.input_columns = network.inner.input_columns
     return whole.train(network.training)
 

@@ -13,6 +13,7 @@ from .._core.bases import FUNCTIONS
 from .._core.formulas import Elementwise
 from ..functional import gp_activation
 from ..nn.activation import GPActivation, WithCurves
+from ..nn.form import Default, value_of
 from ..nn.initial import CurveInit
 
 _POOR_FIT = 0.1  # A gap of this share of the function's sd over the domain gets a warning.
@@ -75,32 +76,46 @@ def placement(parameter: Tensor, inputs: Sequence[Tensor]) -> dict[str, Any]:
     return {"device": x.device, "dtype": parameter.dtype if fits else x.dtype}
 
 
+def _works_in_place(module: nn.Module) -> bool:
+    x = _probes(torch.float32)
+    copy.deepcopy(module).to("cpu", x.dtype).forward(x)
+    return not torch.equal(x, _probes(torch.float32))
+
+
 def replacement(
     name: str,
     old: nn.Module,
     inputs: Sequence[Tensor],
     keep_function: bool,
+    base: str | Default[Any] | None,
     options: dict[str, Any],
 ) -> nn.Module:
     """The module that takes an activation's place. `inputs` are those that it was seen to get."""
-    count, base = _channel_count(name, inputs, options.get("dim", -1)), options.get("base")
+    count, wanted = _channel_count(name, inputs, options.get("dim", -1)), value_of(base)
+    options, is_named = {"inplace": _works_in_place(old), **options}, not isinstance(base, Default)
 
-    def curves(base: str | None, init: Elementwise | CurveInit | None = None) -> GPActivation:
-        arguments: dict[str, Any] = {"init": init, **options, "base": base}
-        return GPActivation(count, **arguments)
+    def curves(
+        own: str | None, init: Elementwise | CurveInit | None, **changes: Any
+    ) -> GPActivation:
+        arguments: dict[str, Any] = {"init": init, **options, **changes}
+        layer = GPActivation(count, base=own if is_named else Default(own), **arguments)
+        if not is_named:  # States without a record come from a swap whose default was no base.
+            layer._form_without_record = {"base": None}
+        return layer
 
-    if base is None:
+    if wanted is None:
         return curves(None, _on_cpu(old, torch.float32) if keep_function else CurveInit())
-    checks.option("base", base, ("auto", *FUNCTIONS))
+    checks.option("base", wanted, ("auto", *FUNCTIONS))
     own = base_of(old)
-    if base == "auto" and own is None:
-        return WithCurves(old, curves(None, torch.zeros_like))
-    if keep_function and base not in ("auto", own):
+    if wanted == "auto" and own is None:
+        added = curves(None, torch.zeros_like, inplace=False)
+        return WithCurves(old, added, options["inplace"], is_named)
+    if keep_function and wanted not in ("auto", own):
         raise ValueError(
-            f"base={base!r} would change the function of {name}, a {type(old).__name__}. Use "
+            f"base={wanted!r} would change the function of {name}, a {type(old).__name__}. Use "
             f"base={own or 'auto'!r} to keep it, or keep_function=False to change it."
         )
-    return curves(own if base == "auto" else base)
+    return curves(own if wanted == "auto" else wanted, None)
 
 
 def _poor_fit(old: nn.Module, new: GPActivation, inputs: Sequence[Tensor]) -> str | None:
@@ -131,7 +146,7 @@ def warn_of_poor_fit(
         if not new.control_y.is_meta and (fault := _poor_fit(old, new, seen.get(old, []))):
             warnings.warn(
                 f"the curve that replaces {name}, a {type(old).__name__}, is a poor fit {fault}. "
-                "That can ruin a trained model. Pass base='auto' to keep the function exactly.",
+                "That can ruin a trained model. Leave base=None out to keep the function exactly.",
                 UserWarning,
                 stacklevel=3,
             )

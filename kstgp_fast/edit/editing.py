@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
+from ..nn import optim
 from ..nn.base import CurveModule, check_model, check_whole
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork, Network
 from ..nn.network.units import held_like, named_tensors
+from ..nn.optim import Optimizers
 
 Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
 
@@ -151,34 +153,53 @@ def replace_tensor(layer: nn.Module, name: str, value: Tensor) -> None:
 
 
 @contextmanager
-def undoing_on_error(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Restores the layers if the block raises.
+def undoing_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Restores the modules if the block raises.
 
-    The block may rebind the layers' attributes and tensors, but must not write into a tensor. After
-    a success, a tensor whose shape is unchanged is the old object, so optimizers still hold it.
+    The block may rebind their attributes and tensors, but must not write into a tensor.
     """
     saved = [
         {name: copy.copy(v) if isinstance(v, dict) else v for name, v in vars(m).items()}
-        for m in layers
+        for m in modules
     ]
-    tensors = [named_tensors(m) for m in layers]
     try:
         yield
     except BaseException:
-        for layer, attributes in zip(layers, saved, strict=True):
+        for module, attributes in zip(modules, saved, strict=True):
+            for name in vars(module).keys() - attributes.keys():
+                del vars(module)[name]
             for name, value in attributes.items():
-                current = vars(layer).get(name)
+                current = vars(module).get(name)
                 if isinstance(current, dict):  # In place: hook handles refer to these.
                     current.clear()
                     current.update(value)
                 else:
-                    vars(layer)[name] = value
+                    vars(module)[name] = value
         raise
+
+
+@contextmanager
+def editing_layers(
+    model: nn.Module, layers: Sequence[CurveModule], optimizers: Optimizers
+) -> Iterator[None]:
+    """Lets a block give the layers new tensors, and then has the optimizers train those.
+
+    The block runs in eval mode and is undone if it raises. A tensor whose shape it leaves as it was
+    ends up as the old object with the new values, so every optimizer still holds it.
+    """
+    optimizers = optim.checked_optimizers(optimizers, model)
+    tensors = [named_tensors(layer) for layer in layers]
+    with evaluating(model):
+        with undoing_on_error(layers):
+            yield
+        for layer, before in zip(layers, tensors, strict=True):
+            for name, new in named_tensors(layer).items():
+                old = before.get(name, new)
+                if new is not old and new.shape == old.shape:
+                    setattr(layer, name, old.copy_(new))
     for layer, before in zip(layers, tensors, strict=True):
-        for name, old in before.items():
-            new = getattr(layer, name, old)  # The block may have removed it.
-            if new is not old and new.shape == old.shape:
-                setattr(layer, name, old.copy_(new))
+        optim.hand_over(before, dict(layer.named_parameters()), optimizers)
+    optim.retire([tensor for before in tensors for tensor in before.values()], model)
 
 
 def measured(before: list[Tensor], after: list[Tensor], max_change: float | None) -> EditReport:

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from ..nn import uninitialised
 from ..nn.base import CurveModule, check_model
 
 
@@ -30,7 +29,7 @@ def initialize_missing(model: nn.Module) -> list[str]:
         name: tensors
         for name, layer in model.named_modules()
         if isinstance(layer, CurveModule) and layer._was_on_meta
-        if (tensors := uninitialised.missing_tensors(layer))
+        if (tensors := layer.missing_tensors())
     }
     for name, tensors in missing.items():
         if "control_y" not in tensors and tensors != ["bias"]:

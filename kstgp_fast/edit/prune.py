@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._core import checks
 from ..nn.linear import GPLinear
 from ..nn.network.units import INNER, OUTER, named_tensors, unit_dim
+from ..nn.optim import Optimizers
 from . import ablation, editing
 from .editing import EditReport
 from .progress import progress_bar
@@ -72,13 +73,13 @@ def prune(
     units: bool = True,
     max_change: float | None = None,
     exact: bool = False,
+    optimizers: Optimizers = (),
     progress: bool = False,
 ) -> PruneReport:
     """Removes, in place, each input and hidden unit whose score is under `threshold`.
 
     A variable's score is how far the predictions for x move, over their standard deviation, when
-    its curves are replaced by their mean. The model keeps that mean. The parameters are replaced,
-    so make a new optimizer afterwards.
+    its curves are replaced by their mean. The model keeps that mean.
 
     Args:
         model: a GPNetwork, a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers.
@@ -89,6 +90,8 @@ def prune(
         max_change: if the report's change would be larger, the call raises and undoes the edit.
         exact: whether every score must be exact, which takes cubic time in a stack of wide layers.
             By default such a stack gets linearised scores, and exact ones nearest the threshold.
+        optimizers: those that are to go on training the model. Any other optimizer that holds a
+            replaced parameter raises at its next step.
         progress: whether to show a progress bar, which needs tqdm.
 
     Returns:
@@ -105,8 +108,7 @@ def prune(
     checks.float_tensor("x", x)
     variables = sum(layer.in_features for layer in layers)
     with (
-        editing.evaluating(model),
-        editing.undoing_on_error(layers),
+        editing.editing_layers(model, layers, optimizers),
         progress_bar(progress, "scoring", variables, "variable") as advance,
     ):
         before = editing.checked_start(model, x, max_change)[0].reshape(-1, layers[-1].out_features)

@@ -12,6 +12,7 @@ from .._core import checks, formulas, memory
 from .._core.curves import MAX_POINTS, stored_settings
 from ..nn.base import CurveModule
 from ..nn.kernel_fit import BOUNDS, PRIOR_MEDIANS
+from ..nn.optim import Optimizers
 from ..nn.projection import Basis, Samples, project
 from . import editing
 from .editing import EditReport, Inputs
@@ -267,12 +268,12 @@ def refine(
     *,
     tail: float = 0.001,
     max_change: float | None = None,
+    optimizers: Optimizers = (),
     progress: bool = False,
 ) -> EditReport:
     """Gives `num_points` control points to each layer that x reaches and that has fewer.
 
-    The model is edited in place and keeps its function on x as nearly as it can. Its control points
-    are new tensors, so make a new optimizer.
+    The model is edited in place and keeps its function on x as nearly as it can.
 
     Args:
         model: any module that contains layers of curves.
@@ -280,6 +281,8 @@ def refine(
         num_points: the new number of control points of a curve, from 2 to 64.
         tail: the share of each input's values, at either end, that gets no points of its own.
         max_change: if the report's change would be larger, the call raises and undoes the edit.
+        optimizers: those that are to go on training the model. Any other optimizer that holds a
+            replaced parameter raises at its next step.
         progress: whether to show a progress bar, which needs tqdm.
 
     Returns:
@@ -296,7 +299,7 @@ def refine(
     layers = {name: layer for name, layer in layers.items() if layer.num_points < points}
     if not layers:
         raise ValueError(f"num_points must be more than some layer has already; got {points}")
-    with editing.evaluating(model), editing.undoing_on_error(list(layers.values())):
+    with editing.editing_layers(model, list(layers.values()), optimizers):
         before = editing.checked_start(model, x, max_change)
         inputs = {layers[name]: values for name, values in _sorted_inputs(model, x, layers).items()}
         _refit_layers(inputs, points, tail, _more_points, progress)
@@ -310,12 +313,13 @@ def move_points(
     *,
     tail: float = 0.001,
     max_change: float | None = None,
+    optimizers: Optimizers = (),
     progress: bool = False,
 ) -> MoveReport:
     """Spreads each curve's control points evenly over the range that its input really covers.
 
     The model is edited in place. Points that are spread more thinly hold less detail, and a larger
-    `num_points` makes up for that. If their number stays, an optimizer can go on.
+    `num_points` makes up for that.
 
     Args:
         model: any module that contains layers of curves.
@@ -323,6 +327,8 @@ def move_points(
         num_points: the new number of control points. By default each layer keeps its own.
         tail: the share of each input's values, at either end, that the points need not cover.
         max_change: if the report's change would be larger, the call raises and undoes the edit.
+        optimizers: those that are to go on training the model. Any other optimizer that holds a
+            replaced parameter raises at its next step.
         progress: whether to show a progress bar, which needs tqdm.
 
     Returns:
@@ -336,7 +342,7 @@ def move_points(
     if num_points is not None:
         num_points = checks.integer("num_points", num_points, 1, MAX_POINTS)
     layers, tail = editing.curve_layers("edit", model), _checked_tail(tail)
-    with editing.evaluating(model), editing.undoing_on_error(list(layers.values())):
+    with editing.editing_layers(model, list(layers.values()), optimizers):
         before = editing.checked_start(model, x, max_change)
         inputs = {layers[name]: values for name, values in _sorted_inputs(model, x, layers).items()}
         found = {name: _coverage(m, inputs[m]) for name, m in layers.items() if m in inputs}

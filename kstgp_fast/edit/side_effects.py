@@ -1,42 +1,54 @@
-"""Warns where a swap changes a model in ways that the swapped modules alone do not show."""
+"""Keeps what a swapped module did besides its own arithmetic, and checks that on an example."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from .._core import checks, torch_private
 from . import editing
 
 # An output may move by this share of its size through rounding alone, in a deep model.
 _ROUNDING, _ROUNDING_IN_16_BITS = 0.01, 0.2
+# These hooks compute a weight or a bias before each call.
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=4)
+def weight_and_bias(name: str, module: nn.Module) -> tuple[Tensor, Tensor | None]:
+    """Those that the module's next call would use. What a hook last left there may be stale."""
+    hooks = [h for h in torch_private.pre_hooks(module).values() if isinstance(h, _WEIGHT_HOOKS)]
+    if "weight" in vars(module) and not hooks:
+        raise TypeError(f"cannot swap {name}: its weight is no parameter, so it may be stale")
+    with editing.evaluating(module), torch.enable_grad():  # The result tells whether it is trained.
+        for hook in hooks:
+            hook(module, ())
+        return module.weight, module.bias  # type: ignore[return-value]
 
 
-def warn_of_lost_hooks(old: dict[str, nn.Module], new: dict[str, nn.Module]) -> None:
-    gone = {name: m for name, m in old.items() if m not in new[name].children()}
-    # accelerate installs its hooks as the instance's own forward method.
-    hooked = [n for n, m in gone.items() if torch_private.has_hooks(m) or "forward" in vars(m)]
-    if hooked:
-        _warn(
-            f"{hooked[0]} has hooks, which the swap drops. If they change its weight or output, as "
-            "those of weight_norm and pruning do, the model's function changes: remove them first."
-        )
+def carry_hooks(old: nn.Module, new: nn.Module) -> None:
+    """Gives the new module the old one's hooks, except those that served its weight."""
+    torch_private.share_hooks(old, new)
+    hooks = torch_private.pre_hooks(old)
+    if any(isinstance(hook, _WEIGHT_HOOKS) for hook in hooks.values()):
+        others = {key: hook for key, hook in hooks.items() if not isinstance(hook, _WEIGHT_HOOKS)}
+        torch_private.set_pre_hooks(new, others)
 
 
-def warn_of_hidden_modules(model: nn.Module, old: dict[str, nn.Module]) -> None:
-    for name, module in old.items():
-        owner, _, attribute = name.rpartition(".")
-        if vars(model.get_submodule(owner)).get(attribute, module) is not module:
-            _warn(
-                f"{name} was never called, since an attribute of that name hid it, as ReLU does in "
-                "a copied TransformerDecoderLayer. The new layer is called, so the outputs change."
-            )
-            return
+def called_module(model: nn.Module, name: str) -> nn.Module:
+    """The module of this name, or one that computes the function which hides it.
+
+    Each copy of a TransformerDecoderLayer, as in a TransformerDecoder, calls ReLU in this way.
+    """
+    owner, _, attribute = name.rpartition(".")
+    called = getattr(model.get_submodule(owner), attribute)
+    if called is nn.functional.relu:
+        return nn.ReLU()
+    if not isinstance(called, nn.Module):
+        raise TypeError(f"cannot swap {name}: an attribute of that name hides the module")
+    return called
 
 
 def _outputs(model: nn.Module, example: editing.Inputs) -> list[Tensor]:
@@ -63,15 +75,14 @@ class Trial:
         # A model that keeps a state, or overwrites its input, does not even repeat itself.
         self.compares = is_exact and _largest_move(self.before, _outputs(model, example)) < 1e-4
 
-    def warn_of_change(self) -> None:
+    def require_no_change(self) -> None:
         try:
             after = _outputs(self.model, self.example)
         except Exception as error:  # The model ran before, so the swap is the cause.
-            _warn(
-                f"after the swap, the model fails on the example: {error}. Note that a swapped "
-                "layer has no weight to read, and takes its input by position."
-            )
-            return
+            raise ValueError(
+                f"after the swap, the model would fail on the example: {error}. A swapped layer "
+                "has no weight to read, and takes its input by position. The model is unchanged."
+            ) from error
         tensors = [*self.model.parameters(), *after]
         is_rough = any(
             t.dtype in checks.HALF_DTYPES or torch.is_autocast_enabled(t.device.type)
@@ -80,7 +91,7 @@ class Trial:
         )
         move = _largest_move(self.before, after) if self.compares else 0.0
         if move > (_ROUNDING_IN_16_BITS if is_rough else _ROUNDING):
-            _warn(
-                f"the swap moved the model's output on the example by {move:.1%} of its size. The "
-                "model may rely on a hook, or on an in-place activation overwriting its input."
+            raise ValueError(
+                f"the swap would move the model's output on the example by {move:.1%} of its size, "
+                "so the model relies on more than these modules' functions. It is unchanged."
             )

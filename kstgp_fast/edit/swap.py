@@ -8,11 +8,13 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._core import checks
 from ..nn.activation import GPActivation, WithCurves
 from ..nn.base import CurveModule, check_model
 from ..nn.conv import GPConv, GPConv1d, GPConv2d, GPConv3d
+from ..nn.form import Default, value_of
 from ..nn.linear import GPLinear
 from . import activations, editing, side_effects
 from .editing import Inputs
@@ -31,11 +33,13 @@ _CONV_ARGUMENTS = ("in_channels", "out_channels", "kernel_size", "stride", "padd
 
 def _is_transposed_linear(module: nn.Module) -> bool:
     """Whether it is the Conv1D of transformers' GPT-2, whose weight is (inputs, outputs)."""
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+    return type_before_parametrizations(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
 def _counterpart(module: nn.Module) -> type[CurveModule]:
-    return GPLinear if _is_transposed_linear(module) else _WEIGHTED.get(type(module), GPActivation)
+    if _is_transposed_linear(module):
+        return GPLinear
+    return _WEIGHTED.get(type_before_parametrizations(module), GPActivation)
 
 
 def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
@@ -47,7 +51,7 @@ def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
         if isinstance(rule, str):
             matches = {m for name, m in modules.items() if fnmatch.fnmatchcase(name, rule)}
         elif isinstance(rule, type):
-            matches = {m for m in modules.values() if type(m) is rule}
+            matches = {m for m in modules.values() if type_before_parametrizations(m) is rule}
         elif callable(rule) and not isinstance(rule, nn.Module):
             matches = {m for name, m in modules.items() if rule(name, m)}
         else:
@@ -67,6 +71,11 @@ def _chosen(model: nn.Module, which: Choice) -> dict[str, nn.Module]:
                 "transformers' Conv1D and modules that apply one fixed function to each element "
                 "have a counterpart"
             )
+        if "forward" in vars(module):
+            raise TypeError(
+                f"cannot swap {name}: its forward method was replaced, as by accelerate's "
+                "dispatch, and that would be lost. Swap first."
+            )
         if inner := [other for other in chosen if other.startswith(f"{name}.")]:
             raise ValueError(f"cannot swap both {name} and {inner[0]}, which is a part of it")
         if any(owners[id(parameter)] > 1 for parameter in module.parameters()):
@@ -78,14 +87,15 @@ def _accepted(kind: type, options: dict[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in options.items() if name in inspect.signature(kind).parameters}
 
 
-def _weighted(old: Any, keep_function: bool, options: dict[str, Any]) -> nn.Module:
+def _weighted(name: str, old: nn.Module, keep_function: bool, options: dict[str, Any]) -> nn.Module:
     kind: Any = _counterpart(old)
-    weight = old.weight.T if _is_transposed_linear(old) else old.weight
-    own = {"bias": old.bias is not None, "device": weight.device, "dtype": weight.dtype}
+    weight, bias = side_effects.weight_and_bias(name, old)
+    is_trained, weight = weight.requires_grad, weight.T if _is_transposed_linear(old) else weight
+    own = {"bias": bias is not None, "device": weight.device, "dtype": weight.dtype}
     if kind is GPLinear:
         own |= {"in_features": weight.shape[1], "out_features": weight.shape[0]}
     else:
-        own |= {name: getattr(old, name) for name in (*_CONV_ARGUMENTS, "groups", "padding_mode")}
+        own |= {key: getattr(old, key) for key in (*_CONV_ARGUMENTS, "groups", "padding_mode")}
     if fixed := own.keys() & options.keys():
         raise TypeError(f"{', '.join(sorted(fixed))} comes from the module that is swapped")
     new = kind(**own, **_accepted(kind, options))
@@ -97,11 +107,11 @@ def _weighted(old: Any, keep_function: bool, options: dict[str, Any]) -> nn.Modu
         # Control points on a line give that line, inside the domain and outside.
         wide = checks.compute_dtype(weight.dtype)
         new.control_y.copy_(weight.flatten(1)[..., None].to(wide) / new.gain * new.control_x)
-        if new.bias is not None:
-            new.bias.copy_(old.bias)
-    new.requires_grad_(old.weight.requires_grad)
-    if new.bias is not None:
-        new.bias.requires_grad_(old.bias.requires_grad)
+        if bias is not None:
+            new.bias.copy_(bias)
+    new.requires_grad_(is_trained)
+    if bias is not None:
+        new.bias.requires_grad_(bias.requires_grad)
     return cast(nn.Module, new)
 
 
@@ -111,14 +121,14 @@ def swap(
     *,
     example: Inputs | None = None,
     keep_function: bool = True,
-    base: str | None = None,
+    base: str | Default[Any] | None = Default("auto"),
     **options: Any,
 ) -> list[str]:
     """Replaces the chosen modules inside `model` with layers of curves.
 
     nn.Linear and transformers' Conv1D become GPLinear, torch's convolutions become ours, and any
-    elementwise module becomes a GPActivation. If one module cannot be replaced, none is. Hooks on
-    the old modules are not carried over, and a warning says so.
+    elementwise module becomes a GPActivation. If one module cannot be replaced, none is. The new
+    layers take over the old ones' hooks, and the weight that a norm or a pruning mask gives them.
 
     Args:
         model: the module to edit in place.
@@ -126,13 +136,14 @@ def swap(
             module)``.
         example: the model's input, a tuple of its arguments or a dict of its keywords. It tells
             each activation its number of channels along ``dim``. Without it, or where that number
-            varies, an activation gets one shared curve. The swapped model is tried on it, and a
-            warning tells if that fails, or if outputs that should stay have moved.
-        keep_function: whether a new layer starts as the old module's function. That is exact for
-            weights, and for an activation with a `base`. Otherwise the curves are random.
+            varies, an activation gets one shared curve. The swapped model is tried on it, and
+            the swap is refused if that fails, or if outputs that should stay have moved.
+        keep_function: whether a new layer starts as the old module's function. Otherwise its
+            curves are random, or it starts as a `base` that you name.
         base: ``"auto"`` keeps each activation's function and adds curves that start at zero. A
-            name of GPActivation's must be that function. Without a base the curves are only fitted
-            to it over ``domain``, and a warning tells where that fit is poor.
+            name of GPActivation's must be that function. With None the curves are only fitted to
+            it over ``domain``, and a warning tells where that fit is poor. With an ``init`` or
+            without `keep_function`, the default is no base.
         options: keywords for the new layers, such as ``kernel="cauchy"``. Each layer gets those
             that it takes.
 
@@ -146,9 +157,11 @@ def swap(
     """
     check_model(model)
     chosen = _chosen(model, which)
-    options = options if base is None else options | {"base": base}
+    if isinstance(base, Default) and ("init" in options or not keep_function):
+        base = Default(None)
     kinds = {_counterpart(module) for module in chosen.values()}
-    if unused := options.keys() - {name for kind in kinds for name in _accepted(kind, options)}:
+    given = options if base is None or isinstance(base, Default) else options | {"base": base}
+    if unused := given.keys() - {name for kind in kinds for name in _accepted(kind, given)}:
         raise TypeError(f"none of the new layers takes {', '.join(sorted(unused))}")
 
     elementwise = {name: m for name, m in chosen.items() if _counterpart(m) is GPActivation}
@@ -163,31 +176,32 @@ def swap(
             if old in replacements:
                 continue
             if name in elementwise:
-                inputs = seen.get(old, [])
+                inputs, called = seen.get(old, []), side_effects.called_module(model, name)
                 own = activations.placement(like, inputs) | _accepted(GPActivation, options)
-                new = activations.replacement(name, old, inputs, keep_function, own)
+                new = activations.replacement(name, called, inputs, keep_function, base, own)
+                if called is not old and base == "auto" and isinstance(new, GPActivation):
+                    # States without a record come from a swap that took the hidden module's base.
+                    new._named -= {"base"}
+                    new._form_without_record = {"base": activations.base_of(old)}
             else:
-                new = _weighted(old, keep_function, options)
+                new = _weighted(name, old, keep_function, options)
+            if old not in new.children():
+                side_effects.carry_hooks(old, new)
             replacements[old] = new.train(old.training)
         # Where warnings are errors, these too must come before the model changes.
         pairs = {name: (old, replacements[old]) for name, old in elementwise.items()}
         activations.warn_of_second_pass(pairs)
-        if keep_function and base is None and "init" not in options:
+        keeps_activations = keep_function and "init" not in options
+        if keeps_activations and base is None:
             activations.warn_of_poor_fit(pairs, seen)
-    layers = {name: replacements[old] for name, old in chosen.items()}
-    side_effects.warn_of_lost_hooks(chosen, layers)
-    side_effects.warn_of_hidden_modules(model, chosen)
 
-    is_exact = keep_function and (not elementwise or (base is not None and "init" not in options))
+    is_exact = keeps_activations and value_of(base) is not None if elementwise else keep_function
     trial = None if example is None else side_effects.Trial(model, example, is_exact)
-    exchange(model, layers)
-    leave_fused_paths(model)
-    try:
+    with editing.undoing_on_error(list(model.modules())):
+        exchange(model, {name: replacements[old] for name, old in chosen.items()})
+        leave_fused_paths(model)
         if trial is not None:
-            trial.warn_of_change()
-    except BaseException:  # The warning was an error, or the user interrupted the trial.
-        exchange(model, chosen)
-        raise
+            trial.require_no_change()
     return list(chosen)
 
 
@@ -197,7 +211,9 @@ def exchange(model: nn.Module, modules: dict[str, nn.Module]) -> dict[str, nn.Mo
     replaced = {name: present[name] for name in modules}
     for name, module in modules.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, module)
+        setattr(parent := model.get_submodule(owner), attribute, module)
+        if isinstance(parent, nn.TransformerDecoderLayer) and attribute == "activation":
+            vars(parent)[attribute] = module  # Without this, torch gives each copy a ReLU instead.
     return replaced
 
 

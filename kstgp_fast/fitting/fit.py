@@ -13,6 +13,7 @@ from .._core.curves import MAX_POINTS
 from ..edit import editing
 from ..edit.progress import progress_bar
 from ..nn.linear import GPLinear
+from ..nn.optim import Optimizers
 from . import starts, steps
 from .report import FitReport, StageReport, report_notes
 from .search import MOST_VALUES, curve_count, search
@@ -123,6 +124,7 @@ def fit(
     max_steps: int = 100,
     held_out: float = 0.2,
     random_state: int = 0,
+    optimizers: Optimizers = (),
     progress: bool = False,
 ) -> FitReport:
     """Fits a small network to data by least squares, in place, with Levenberg-Marquardt steps.
@@ -130,7 +132,7 @@ def fit(
     It spreads each curve's points evenly over the data, and doubles them in stages until it reaches
     `tolerance` or the held-out rows stop improving. A float64 model may get a wide kernel, with
     which it reaches errors near 1e-8. If the fit fails or is interrupted, the model stays as it
-    was. Its control points may be new tensors afterwards, so make a new optimizer.
+    was.
 
     Args:
         model: a GPNetwork, a KSTNetwork, a GPLinear or an nn.Sequential of GPLinear layers, with at
@@ -143,6 +145,8 @@ def fit(
         max_steps: the most steps in one stage.
         held_out: the share of the rows that only judges the fit.
         random_state: the seed that chooses those rows.
+        optimizers: those that are to go on training the model. Any other optimizer that holds a
+            replaced parameter raises at its next step.
         progress: whether to show a progress bar, which needs tqdm.
 
     Returns:
@@ -166,8 +170,7 @@ def fit(
     _require_room(curves := curve_count(layers), max_points)
 
     with (
-        editing.evaluating(model),
-        editing.undoing_on_error(layers),
+        editing.editing_layers(model, layers, optimizers),
         progress_bar(progress, "fitting", None, "step") as advance,
         torch.device("cpu"),
     ):

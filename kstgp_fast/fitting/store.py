@@ -4,19 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._core.curves import KERNEL_NAMES, stored_settings
+from .._core.curves import stored_settings
 from ..edit import editing
 from ..nn.linear import GPLinear
 from .layers import Layer
-
-
-def _fix_kernel(layer: GPLinear) -> None:
-    """Makes all three settings plain buffers, which have no bounds and may hold any alpha."""
-    settings = [setting.detach().clone() for setting in layer.curve_parameters()[2:]]
-    for name, value in zip(KERNEL_NAMES, settings, strict=True):
-        layer._parameters.pop(f"raw_{name}", None)
-        layer._buffers[name] = value
-    layer._kernel, layer.learn_kernel = "fitted", False
 
 
 def _store_layer(layer: GPLinear, fitted: Layer, level: Tensor, scale: float) -> None:
@@ -33,7 +24,7 @@ def _store_layer(layer: GPLinear, fitted: Layer, level: Tensor, scale: float) ->
     else:
         put("bias", level)
     if (kernel[1] != 1).any():
-        _fix_kernel(layer)
+        layer.change_kernel("fitted", learned=False)  # Buffers have no bounds.
     put("control_x", control_x.expand(*layer.control_x.shape[:-1], points))
     put("control_y", values / layer.gain)
     put("spacing", control_x[:, 1] - control_x[:, 0])

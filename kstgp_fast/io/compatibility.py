@@ -12,14 +12,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._core import torch_private
+from .._core import chunking
 from .._core.curves import Neurons
 from .._ops import dispatch
 from .._ops.layer import LAYER, LayerOperands, LayerOptions
-from .._ops.registration import LIBRARY
+from .._ops.registration import LIBRARY, TRANSFORMS_KEY
 from .._ops.solve import SOLVE, SolveOptions
 from .._ops.solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
 
@@ -120,12 +119,8 @@ def _evaluate(x: Tensor, curves: Tensor, mix: Tensor | None, *arguments: Any) ->
 def _gradients(
     forward: Callable[..., Tensor], grad: Tensor, wanted: list[bool], *arguments: Any
 ) -> list[Tensor]:
-    operands, chosen = list(arguments), [index for index, want in enumerate(wanted) if want]
-    with torch_private.autograd_restored():
-        for index in chosen:
-            operands[index] = operands[index].detach().requires_grad_()
-        result = forward(*operands)
-    return [*torch.autograd.grad(result, [operands[index] for index in chosen], grad)]
+    chosen = [index for index, want in enumerate(wanted) if want]
+    return [*chunking.vjp(lambda *operands: (forward(*operands),), arguments, (grad,), chosen)]
 
 
 def _layer_gradients(grad: Tensor, curves: Tensor, *arguments: Any) -> list[Tensor]:
@@ -152,7 +147,9 @@ def _define_operators() -> None:
         backward = f"{name}_backward(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]"
         composites[backward] = functools.partial(_gradients, forward)
     for schema, function in composites.items():
-        LIBRARY.impl(LIBRARY.define(schema), function, "CompositeImplicitAutograd")
+        name = LIBRARY.define(schema)
+        for key in ("CompositeImplicitAutograd", TRANSFORMS_KEY):
+            LIBRARY.impl(name, function, key)
 
 
 def install() -> None:

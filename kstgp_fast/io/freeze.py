@@ -1,27 +1,43 @@
 """Inference modules: the solve is done once, and its curves are all that is kept."""
 
 import copy
-import warnings
+import functools
+import math
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._core import checks, formulas, torch_private
-from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, Neurons, Spec, point_count
+from .._core.curves import (
+    ALPHA,
+    CENTRES,
+    LENGTHSCALE,
+    LEVEL,
+    SLOPE,
+    Neurons,
+    Spec,
+    curves_shape,
+    point_count,
+)
 from .._ops import calls
 from .._ops.solved_layer import SolvedOperands, SolvedOptions
 from ..backends import backend_for
 from ..nn.activation import GPActivation, on_channels
 from ..nn.base import CurveModule, SummedModule, check_model, check_whole
 from ..nn.conv import GPConv
+from ..nn.form import Form, FormedModule
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
-from ..nn.states import VersionedModule
+from ..nn.tracing import as_leaf
 
-_LEAST_FLOAT32_NOISE = 1e-6  # With less, a float64 solve gives weights that float32 cannot hold.
+# Rounded to float32, solved weights change a curve by up to about 1e-7 / noise of its size.
+_LEAST_FLOAT32_NOISE = 5e-4
+
+_UNDER_64_BITS = (torch.float32, *checks.HALF_DTYPES)
 
 
 def keeping_32_bits(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -34,9 +50,20 @@ def keeping_32_bits(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tens
     return wide
 
 
-class FrozenModule(VersionedModule):
-    """Holds solved curves, which stay in float32 or float64 whatever the model is cast to."""
+def _keeping_dtype(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def unrounded(tensor: Tensor) -> Tensor:
+        moved = cast(tensor)
+        return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
+    return unrounded
+
+
+class FrozenModule(FormedModule):
+    """Holds solved curves, which keep as many bits as they need whatever the model is cast to."""
+
+    # The mean and the gain are in the curves.
+    _FORM: ClassVar = {"kernel": "_kernel", "tied": "tied", "float64": "_needs_float64"}
+    _ANCHOR = "curves"
     curves: Tensor
     mix: Tensor | None  # A tied layer's coefficients. State dicts have this name for them.
     bias: Tensor | None  # It is None where the curves' levels hold the bias.
@@ -44,47 +71,75 @@ class FrozenModule(VersionedModule):
     _kernel, _needs_float64 = "fitted", False
     base: str | None = None  # an activation's
 
-    def __init__(self, neurons: Neurons, bias: Tensor | None, spec: Spec) -> None:
+    def __init__(
+        self, layer: CurveModule, neurons: Neurons, bias: Tensor | None, spec: Spec
+    ) -> None:
         super().__init__()
         dtype, tied = checks.compute_dtype(neurons.control_y.dtype), spec.layout == "tied"
         neurons = Neurons._make(tensor.detach().to(dtype).resolve_neg() for tensor in neurons)
         bias = None if bias is None else bias.detach().to(dtype, copy=True)
         solved = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
         self.layout, self.method, self._kernel = spec.layout, spec.method, spec.kernel
+        self._named, self._form_without_record = layer._named, layer._form_without_record
         if dtype == torch.float64 and not neurons.noise.is_meta:
             self._needs_float64 = bool((neurons.noise < _LEAST_FLOAT32_NOISE).any())
         self.register_buffer("curves", solved.curves)
         self.register_buffer("mix", neurons.control_y.clone() if tied else None)
         self.register_buffer("bias", solved.bias)
+        self.record_form()
         self.eval()
 
     @property
     def kernel(self) -> str:
         return self._kernel
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        curves = state_dict.get(f"{prefix}curves")
-        # torch itself reports curves that are missing or have another shape.
-        if (
-            self.kernel == "cauchy"
-            and isinstance(curves, Tensor)
-            and curves.shape == self.curves.shape
-        ):
+    @property
+    def tied(self) -> bool:
+        return self.layout == "tied"
+
+    def _control_shape(self) -> tuple[int, int, int]:
+        inputs, outputs, points = checks.solved_curves(self.curves)
+        return outputs if self.mix is None else len(self.mix), inputs, points
+
+    def _has_shape_of(self, state: Mapping[str, Any], prefix: str) -> bool:
+        shapes = [curves_shape(self._control_shape(), layout) for layout in ("summed", "tied")]
+        return getattr(state.get(f"{prefix}curves"), "shape", shapes[0]) in shapes
+
+    def _stated_form(self, state: Mapping[str, Any], prefix: str, recorded: Form | None) -> Form:
+        form, curves = recorded or {}, state.get(f"{prefix}curves")
+        if not isinstance(curves, Tensor):
+            return form
+        if recorded is None:  # It does not tell its kernel's noise, so float64 has to stay.
+            form = {"tied": f"{prefix}mix" in state, "float64": curves.dtype == torch.float64}
+            form |= self._form_without_record
+        elif form["float64"] and curves.dtype != torch.float64:
+            raise ValueError(
+                f"the state's {prefix}curves need float64, but were rounded to {curves.dtype}. "
+                "Load the state as it was saved, and cast the model."
+            )
+        if not curves.is_meta:
             # A learned alpha, or an average of states, is 1 only up to rounding.
-            alpha = torch.where((curves[:, ALPHA] - 1).abs() <= 1e-6, 1, curves[:, ALPHA])
-            checks.cauchy_alpha(f"the alpha of the state's {prefix}curves", alpha)
-        super()._load_from_state_dict(state_dict, prefix, *others)
+            if ((curves[:, ALPHA] - 1).abs() > 1e-6).any():
+                form["kernel"] = "fitted"
+            elif "kernel" in self._named:
+                form["kernel"] = self.kernel
+        return form
+
+    def _change(self, option: str, value: Any, state: Mapping[str, Any], prefix: str) -> None:
+        if option == "tied":
+            shape, self.layout = self._control_shape(), "tied" if value else "summed"
+            unfilled = functools.partial(self.curves.new_full, fill_value=math.nan)
+            self.curves = unfilled(curves_shape(shape, self.layout))
+            self.mix = unfilled(shape) if value else None
+            self.bias = unfilled(shape[:1]) if f"{prefix}bias" in state else None
+            self.record_form()
+        elif option != "float64":
+            super()._change(option, value, state, prefix)
+        elif value:  # The other way round, float64 does no harm.
+            self.double()._needs_float64 = True
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
-        super()._apply(keeping_32_bits(fn), recurse)
-        if self._needs_float64 and self.curves.dtype != torch.float64:
-            self._needs_float64 = False
-            warnings.warn(
-                "these frozen curves have a kernel that needs float64, as after kg.fit, so the "
-                "cast can change them entirely. Cast the model first, and then freeze it.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        super()._apply((_keeping_dtype if self._needs_float64 else keeping_32_bits)(fn), recurse)
         return self
 
     def arrays(self) -> dict[str, Tensor]:
@@ -114,6 +169,9 @@ class FrozenModule(VersionedModule):
     ) -> Tensor:
         # nn.Module's attribute fallback would cost a single row a tenth of its time.
         buffers: dict[str, Any] = self._buffers
+        if self._needs_float64 and getattr(x, "dtype", None) in _UNDER_64_BITS:
+            y = self._evaluate(x.double(), dim, patches)
+            return y.to(x.dtype if dim is not None else calls.autocast_dtype(x) or x.dtype)
         operands = SolvedOperands(x, buffers["curves"], buffers["mix"], buffers["bias"])
         options = SolvedOptions(self.method, dim, patches, self._kernel, "off", self.base or "none")
         return calls.solved_layer(operands, options)
@@ -131,11 +189,11 @@ def _summed(layer: SummedModule) -> tuple[Neurons, Tensor | None, Spec]:
 
 class FrozenLinear(FrozenModule):
     def __init__(self, layer: GPLinear) -> None:
-        super().__init__(*_summed(layer))
+        super().__init__(layer, *_summed(layer))
         self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._evaluate(x)
+        return as_leaf(self, x) if isinstance(x, Proxy) else self._evaluate(x)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
@@ -143,26 +201,33 @@ class FrozenLinear(FrozenModule):
 
 class FrozenConv(FrozenModule):
     def __init__(self, layer: GPConv) -> None:
-        super().__init__(*_summed(layer))
+        super().__init__(layer, *_summed(layer))
         self.geometry = layer.geometry()
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         y = self._evaluate(self.geometry.images(x), None, self.geometry.patches())
         return self.geometry.result(y, x)
 
 
 class FrozenActivation(FrozenModule):
+    _FORM: ClassVar = {"kernel": "_kernel", "base": "base", "float64": "_needs_float64"}
+    inplace = False  # Released pickles have no such attribute of their own.
+
     def __init__(self, layer: GPActivation) -> None:
         neurons = Neurons._make(
             tensor[:, None] for tensor in Neurons.of(layer.channel_parameters())
         )
-        super().__init__(
-            neurons, None, Spec("channels", layer.mean, "exact", 1.0, kernel=layer.kernel)
-        )
+        spec = Spec("channels", layer.mean, "exact", 1.0, kernel=layer.kernel)
+        super().__init__(layer, neurons, None, spec)
         self.num_features, self.dim, self.base = layer.num_features, layer.dim, layer.base
+        self.inplace = layer.inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return on_channels(self._evaluate, x, self.num_features, self.dim)
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
+        return on_channels(self._evaluate, x, self.num_features, self.dim, self.inplace)
 
 
 def _frozen(name: str, module: nn.Module) -> nn.Module | None:

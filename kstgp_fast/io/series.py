@@ -15,11 +15,13 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._core import checks
 from .._core.curves import Patches, Solved, Spec, split_fields
 from .._ops import shapes
 from ..backends.standard import StandardOperators
+from ..nn.tracing import as_leaf
 from .freeze import FrozenConv, FrozenLinear, keeping_32_bits
 
 MOST_HARMONICS = 384
@@ -105,6 +107,8 @@ class SeriesLayer(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         series, spec = Solved(self.basis, self.coefficients, self.bias), Spec("tied", "zero", "", 1)
         if self.geometry is None:
             checks.float_tensor("x", x)

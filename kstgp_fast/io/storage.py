@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._core import checks, memory
 from ..nn.base import Device, check_whole
+from ..nn.form import is_form_key
 from ..nn.network import GPNetwork, KSTNetwork, Network
 from .files import PathLike, replacing
 
@@ -28,6 +29,11 @@ _HEADER, _HEADER_LIMIT = "header.json", 1 << 24
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DTYPES}
 # numpy has no bfloat16, and float32 holds it exactly.
 _STORED = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<f4"}
+
+
+def _tensors(network: Network) -> dict[str, Tensor]:
+    """The state without its record of the form, which a file has in its config."""
+    return {key: value for key, value in network.state_dict().items() if not is_form_key(key)}
 
 
 def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
@@ -56,8 +62,8 @@ def save(network: Network, path: PathLike) -> None:
             "have state_dict()"
         )
     check_whole("save", network)
-    config, tensors = network.config(), network.state_dict()
-    if _shapes(kind.from_config(config, device="meta").state_dict()) != _shapes(tensors):
+    config, tensors = network.config(), _tensors(network)
+    if _shapes(_tensors(kind.from_config(config, device="meta"))) != _shapes(tensors):
         raise ValueError("the network's tensors are not those of its config, so it would not load")
     dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()}
     if len(dtypes) != 1 or not dtypes <= _DTYPES.keys():
@@ -125,7 +131,7 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> N
         network = _NETWORKS[header["network"]].from_config(
             header["config"], device="meta", dtype=dtype
         )
-        shapes = _shapes(network.state_dict())
+        shapes = _shapes(_tensors(network))
         if odd := {_HEADER, *(f"{name}.npy" for name in shapes)} ^ set(archive.namelist()):
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
         stored = np.dtype(_STORED[header["dtype"]])
@@ -136,7 +142,7 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> N
         if device.type != "cpu" and dtype.itemsize != stored.itemsize:
             read += max(counts) * dtype.itemsize
         memory.require_to_build("the network", sum(counts) * dtype.itemsize, read, device)
-        state = network.state_dict()
+        state = {}
         for name, shape in shapes.items():
             # The cast comes before the move, since MPS has no float64.
             state[name] = _array(archive, f"{name}.npy", shape, stored).to(dtype).to(device)

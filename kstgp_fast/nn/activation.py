@@ -1,21 +1,24 @@
 """The layer that goes where nn.PReLU or nn.GELU would."""
 
-from collections.abc import Callable
-from typing import NamedTuple, cast
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
-from .._core import checks
-from .._core.bases import FUNCTIONS
+from .._core import checks, torch_private
+from .._core.bases import FUNCTIONS, zero_at_infinity
 from .._core.curves import Parameters
 from .._core.formulas import Elementwise
 from .._ops import calls
 from .._ops.layer import LayerOptions
 from .base import CurveModule, Device
+from .form import Default, named_among, value_of
 from .initial import CurveInit, point_spacing
 from .kernel_fit import prior_medians
 from .projection import Basis, Samples, project
+from .tracing import as_leaf
 
 _SAMPLES = 513
 
@@ -60,9 +63,13 @@ def _fitted(function: Elementwise, layer: CurveModule) -> _Start:
 
 
 def on_channels(
-    per_channel: Callable[[Tensor, int], Tensor], x: Tensor, channels: int, dim: int
+    per_channel: Callable[[Tensor, int], Tensor], x: Tensor, channels: int, dim: int, inplace: bool
 ) -> Tensor:
     """Calls ``per_channel(x, dim)``. A single channel takes in every element of any x."""
+    if inplace:
+        checks.float_tensor("x", x)
+        saved = x.clone() if torch.is_grad_enabled() else x  # The backward pass reads it.
+        return x.copy_(on_channels(per_channel, saved, channels, dim, inplace=False))
     if channels > 1:
         return per_channel(x, dim)
     checks.float_tensor("x", x)
@@ -85,6 +92,8 @@ class GPActivation(CurveModule):
         init: how the curves start. One of those names or an elementwise callable is fitted over
             `domain`; a CurveInit draws random curves. Without a base, the default is the identity
             plus a small random curve.
+        inplace: whether the result overwrites x, as in nn.ReLU. It costs a copy, and is for models
+            that rely on it.
         num_points, domain, mean, kernel, learn_kernel, device, dtype: as in GPLinear.
 
     Example:
@@ -92,7 +101,10 @@ class GPActivation(CurveModule):
         torch.Size([2, 4, 9])
     """
 
-    base: str | None = None  # Released pickles have no such attribute of their own.
+    _FORM: ClassVar = {"kernel": "_kernel", "mean": "mean", "base": "base"}
+    # Released pickles have no such attributes of their own.
+    base: str | None = None
+    inplace = False
 
     def __init__(
         self,
@@ -101,12 +113,13 @@ class GPActivation(CurveModule):
         *,
         dim: int = -1,
         groups: int | None = None,
-        base: str | None = None,
+        base: str | Default[Any] | None = Default(None),
         init: str | Elementwise | CurveInit | None = None,
         domain: tuple[float, float] = (-3, 3),
-        mean: str = "linear",
-        kernel: str = "fitted",
+        mean: str | Default[str] = Default("linear"),
+        kernel: str | Default[str] = Default("fitted"),
         learn_kernel: bool = False,
+        inplace: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -114,6 +127,7 @@ class GPActivation(CurveModule):
         groups = num_features if groups is None else checks.integer("groups", groups)
         if num_features % groups:
             raise ValueError(f"groups must divide num_features={num_features}; got {groups}")
+        named, base = named_among(base=base), value_of(base)
         if base is not None:
             checks.option("base", base, FUNCTIONS)
             init = torch.zeros_like if init is None else init
@@ -138,7 +152,8 @@ class GPActivation(CurveModule):
             dtype=dtype,
         )
         self.num_features, self.groups, self.base = num_features, groups, base
-        self.dim = checks.integer("dim", dim, None)
+        self.dim, self.inplace = checks.integer("dim", dim, None), bool(inplace)
+        self._named |= named
         self._near_identity = near_identity
         self._start = _fitted(init, self) if callable(init) else None
         self.reset_parameters()
@@ -168,6 +183,7 @@ class GPActivation(CurveModule):
             self._start = _fitted(start, self)
             self.reset_parameters()
             return
+        self.record_form()
         self.spacing.fill_(point_spacing(self.domain, self.num_points))
         self.control_x.copy_(control_x)
         self.control_y.copy_(control_y)
@@ -191,26 +207,59 @@ class GPActivation(CurveModule):
         return cast(Parameters, tuple(repeated))
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
+
         def per_channel(x: Tensor, dim: int) -> Tensor:
             options = LayerOptions(self.mean, "exact", 1.0, dim, base=self.base or "none")
             return calls.layer(x, self.channel_parameters(), None, options)
 
-        return on_channels(per_channel, x, self.num_features, self.dim)
+        return on_channels(per_channel, x, self.num_features, self.dim, self.inplace)
 
     def extra_repr(self) -> str:
         groups = "" if self.groups == self.num_features else f", groups={self.groups}"
         base = "" if self.base is None else f", base={self.base!r}"
-        return f"{self.num_features}, {super().extra_repr()}, dim={self.dim}{groups}{base}"
+        options = f"dim={self.dim}{groups}{base}" + ", inplace=True" * self.inplace
+        return f"{self.num_features}, {super().extra_repr()}, {options}"
 
 
 class WithCurves(nn.Module):
     """Computes ``function(x) + curves(x)``, for a function that no fused base computes."""
 
-    def __init__(self, function: nn.Module, curves: GPActivation) -> None:
+    # Released pickles have no such attributes of their own.
+    inplace, _base_is_named = False, True
+
+    def __init__(
+        self, function: nn.Module, curves: GPActivation, inplace: bool, base_is_named: bool
+    ) -> None:
         super().__init__()
         self.function, self.curves = function, curves
+        self.inplace, self._base_is_named = inplace, base_is_named
 
     def forward(self, x: Tensor) -> Tensor:
-        # The function may work in place, and the curves need x for their backward pass.
-        y: Tensor = self.curves(x) + self.function(x.clone())
-        return y
+        # Each part gets a copy of x, which it may keep for its backward pass or overwrite.
+        y: Tensor = zero_at_infinity(self.curves(zero_at_infinity(x, x)), x)
+        y = y + self.function(x.clone())
+        return x.copy_(y) if self.inplace else y
+
+    def follow(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Becomes its curves alone, if the state is that of an activation without the function."""
+        if f"{prefix}control_y" not in state and not isinstance(
+            state.get(f"{prefix}curves"), Tensor
+        ):
+            return
+        if self._base_is_named:
+            raise ValueError(
+                f"the state of {prefix[:-1]} does not keep its {type(self.function).__name__} as "
+                "the base, but the layer was built with base='auto'. Leave that option out, and "
+                "the layer takes the state's."
+            )
+        curves, inplace = self.curves, self.inplace
+        torch_private.share_hooks(self, curves)
+        self.__class__, self.__dict__ = type(curves), vars(curves)  # type: ignore[assignment]
+        self.inplace = inplace
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        self.follow(state_dict, prefix)
+        owner = nn.Module if isinstance(self, WithCurves) else type(self)
+        owner._load_from_state_dict(self, state_dict, prefix, *others)

@@ -2,13 +2,13 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from .._core import checks, memory
+from .._core import checks, memory, torch_private
 from .._core.curves import (
     KERNEL_NAMES,
     KERNELS,
@@ -20,8 +20,9 @@ from .._core.curves import (
 )
 from .._ops.layer import LayerOptions
 from . import kernel_fit, privacy, uninitialised
+from .form import Default, Form, FormedModule, is_form_key, named_among, value_of
 from .initial import CurveInit, Initializer, initializer_bytes
-from .states import VersionedModule, check_format, drop_alpha
+from .states import check_format, drop_alpha
 
 _check_format = check_format  # Released pickles name their hook here.
 
@@ -68,7 +69,7 @@ def check_whole(action: str, model: nn.Module) -> None:
                     )
 
 
-class CurveModule(VersionedModule):
+class CurveModule(FormedModule):
     """Holds a batch of curves. With `tied`, its first dimension shares all but control_y.
 
     Attributes:
@@ -80,9 +81,12 @@ class CurveModule(VersionedModule):
         spacing: the unit of the lengthscale's prior and bounds, along the last batch dimension.
     """
 
+    _FORM: ClassVar = {"kernel": "_kernel", "tied": "tied", "mean": "mean"}
+    _ANCHOR = "spacing"
     spacing: Tensor
     # Released pickles have no such attributes of their own.
     _kernel, _was_on_meta = "fitted", False
+    _held: frozenset[str] = frozenset()  # the parameters that parameter_groups holds still
 
     def __init__(
         self,
@@ -90,15 +94,17 @@ class CurveModule(VersionedModule):
         num_points: int,
         *,
         domain: tuple[float, float],
-        mean: str,
-        tied: bool,
-        kernel: str,
+        mean: str | Default[str],
+        tied: bool | Default[bool],
+        kernel: str | Default[str],
         learn_kernel: bool,
         init: CurveInit | None,
         device: Device,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
+        self._named = named_among(mean=mean, tied=tied, kernel=kernel)
+        mean, tied, kernel = value_of(mean), value_of(tied), value_of(kernel)
         checks.option("mean", mean, MEANS)
         checks.option("kernel", kernel, KERNELS)
         dtype = torch.get_default_dtype() if dtype is None else dtype
@@ -123,6 +129,7 @@ class CurveModule(VersionedModule):
             else:
                 self._buffers[name] = empty(*own)  # register_buffer refuses a property's name.
         self.register_buffer("spacing", empty(batch[-1]))
+        self.record_form()
 
     def _require_room(
         self, batch: tuple[int, ...], device: torch.device, dtype: torch.dtype
@@ -144,7 +151,7 @@ class CurveModule(VersionedModule):
 
     @property
     def kernel(self) -> str:
-        """``"fitted"`` or ``"cauchy"``. It cannot change, since it decides what is stored."""
+        """``"fitted"`` or ``"cauchy"``. It cannot be assigned, since it decides what is stored."""
         return self._kernel
 
     @property
@@ -161,8 +168,8 @@ class CurveModule(VersionedModule):
         # nn.Module assigns a buffer itself, so only layers that have none get here.
         if self._kernel != "cauchy":
             raise AttributeError("a learned alpha cannot be assigned; use set_kernel")
-        if (given := checks.alpha_tensor(value)) is not None:
-            checks.cauchy_alpha("alpha", given)
+        if (given := checks.alpha_tensor(value)) is not None and (given != 1).any():
+            self.set_kernel(self.lengthscale, given, self.noise)
 
     @property
     def noise(self) -> Tensor:
@@ -202,7 +209,7 @@ class CurveModule(VersionedModule):
         """Raises if a tensor was never filled. A compiled layer cannot look, and computes NaN."""
         if torch.compiler.is_compiling():
             return
-        if missing := uninitialised.missing_tensors(self):
+        if missing := self.missing_tensors():
             raise RuntimeError(
                 f"this {type(self).__name__} is uninitialised: it was built on the meta device, as "
                 f"by from_pretrained, and nothing was loaded into its {', '.join(missing)}. Call "
@@ -210,7 +217,27 @@ class CurveModule(VersionedModule):
             )
         self._was_on_meta = missing is None
 
+    def missing_tensors(self) -> list[str] | None:
+        """Names the tensors that got memory but no values. With None, that cannot be told now."""
+        self._notice_unrecorded_load()
+        missing = uninitialised.missing_tensors(self)
+        return None if missing is None else [name for name in missing if not is_form_key(name)]
+
+    def _notice_unrecorded_load(self) -> None:
+        """A loader that fills all but the record, in place, had a state of an earlier release."""
+        record = self._record if self._was_on_meta else None
+        if record is None or not torch_private.is_readable([self.spacing]):
+            return
+        if (record.is_meta or record.isnan().all()) and not self.spacing.isnan().all():
+            self._take_form({**self._form_without_record}, {}, "")
+            self.record_form()
+
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._notice_unrecorded_load()
+        super()._save_to_state_dict(*arguments, **options)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CurveModule":
+        self._notice_unrecorded_load()
         super()._apply(fn, recurse)
         self._was_on_meta |= uninitialised.mark(self)
         return self
@@ -234,7 +261,8 @@ class CurveModule(VersionedModule):
 
         Args:
             lengthscale, alpha, noise: each broadcasts to control_x's shape without its points.
-                A Cauchy layer's alpha must be ones, or the number 1.
+                An alpha other than 1 makes a Cauchy layer a fitted one, or raises if its kernel
+                was named.
 
         Example:
             >>> layer = kg.GPLinear(5, 3)
@@ -247,8 +275,10 @@ class CurveModule(VersionedModule):
             checks.float_tensor(name, value)
             checks.broadcasts(name, value, self.control_x.shape[:-1])
         checks.kernel_values(*settings)
-        if self.kernel == "cauchy":
+        if self.kernel == "cauchy" and "kernel" in self._named:
             checks.cauchy_alpha("alpha", given)
+        elif self.kernel == "cauchy" and not given.is_meta and (given != 1).any():
+            self.change_kernel("fitted", self.learn_kernel)
         for name in stored_settings(self.kernel):
             value = settings[index := KERNEL_NAMES.index(name)]
             if self.learn_kernel:
@@ -260,8 +290,50 @@ class CurveModule(VersionedModule):
                 getattr(self, name).copy_(value)
 
     @torch.no_grad()
+    def change_kernel(self, kernel: str, learned: bool) -> None:
+        """Stores the settings of this kind of kernel. A learned one stays the same Parameter."""
+        self._require_plain_tensors("kernel")
+        values = {name: getattr(self, name).to(self.control_y.dtype) for name in KERNEL_NAMES}
+        raw = {name: self._parameters.pop(f"raw_{name}", None) for name in KERNEL_NAMES}
+        for name in KERNEL_NAMES:
+            self._buffers.pop(name, None)
+        for name in stored_settings(kernel):
+            if not learned:
+                self._buffers[name] = values[name]
+            elif (parameter := raw[name]) is None:
+                start = kernel_fit.to_unbounded(values[name], KERNEL_NAMES.index(name))
+                self._parameters[f"raw_{name}"] = nn.Parameter(start, self.control_x.requires_grad)
+            else:
+                self._parameters[f"raw_{name}"] = parameter
+        if "bias" in self._parameters:  # An optimizer's state relies on the usual order.
+            self._parameters["bias"] = self._parameters.pop("bias")
+        self._kernel, self.learn_kernel = kernel, learned
+
+    @torch.no_grad()
+    def _change_ties(self, tied: bool) -> None:
+        """Keeps the first output's points and kernel, or gives each output a copy of those."""
+        self._require_plain_tensors("tied")
+        rows = 1 if tied else len(self.control_y)
+        learned = "raw_" * self.learn_kernel
+        for name in ("control_x", *(learned + name for name in stored_settings(self.kernel))):
+            tensor = getattr(self, name)
+            values = tensor[:1].repeat_interleave(rows, 0)
+            # A graph that is still alive remembers a leaf's shape until its dtype changes.
+            tensor.grad, tensor.data = None, values.new_empty(0, dtype=torch.complex64)
+            tensor.data = values
+        self.tied = tied
+
+    def _require_plain_tensors(self, option: str) -> None:
+        if "control_x" not in self._parameters or type(self.control_x.data) is not Tensor:
+            raise TypeError(
+                f"a layer that is sharded or has a parametrization cannot change its option "
+                f"{option!r}: name the value that you need when you build it"
+            )
+
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws new control points. Unless it is a Cauchy layer, its kernels are fitted to them."""
+        self.record_form()
         if not self.control_y.is_meta:
             Initializer(self).fill(self)
             return
@@ -283,10 +355,39 @@ class CurveModule(VersionedModule):
         )
         self.set_kernel(*kernels.view(*own, 3).unbind(-1))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+    def _has_shape_of(self, state: Mapping[str, Any], prefix: str) -> bool:
+        values, held = state.get(f"{prefix}control_y"), self._parameters.get("control_y")
+        return held is None or getattr(values, "shape", held.shape) == held.shape
+
+    def _stated_form(self, state: Mapping[str, Any], prefix: str, recorded: Form | None) -> Form:
+        def given(name: str) -> Any:
+            return state.get(prefix + name, state.get(f"{prefix}raw_{name}"))
+
+        form = recorded or {}
+        names = ("control_x", "control_y", "lengthscale", "noise", "spacing")
+        if recorded is None and all(isinstance(given(name), Tensor) for name in names):
+            form = {"kernel": "cauchy", **self._form_without_record}
+            if given("control_y").dim() == 3 and len(given("control_y")) > 1:
+                form["tied"] = len(given("control_x")) == 1
+        if (alpha := given("alpha")) is not None:
+            # A layer that must stay Cauchy takes an alpha of ones, which drop_alpha checks.
+            stays = "kernel" in self._named and not getattr(alpha, "is_meta", False)
+            form["kernel"] = self.kernel if stays else "fitted"
+        return form
+
+    def _change(self, option: str, value: Any, state: Mapping[str, Any], prefix: str) -> None:
+        if option == "kernel":
+            self.change_kernel(value, self.learn_kernel)
+        elif option == "tied":
+            self._change_ties(value)
+        else:
+            super()._change(option, value, state, prefix)
+        self._was_on_meta |= uninitialised.mark(self)
+
+    def _load_tensors(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         if self.kernel == "cauchy":
-            drop_alpha(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *others)
+            drop_alpha(state, prefix)
+        super()._load_tensors(state, prefix, *others)
 
     def extra_repr(self) -> str:
         # torch.vmap asks a module for its repr in every call, so this is kept quick.
@@ -298,7 +399,9 @@ class CurveModule(VersionedModule):
 class SummedModule(CurveModule):
     """Computes ``gain * (the sum of an output's curves) + bias``. `options` are CurveModule's."""
 
+    _FORM: ClassVar = {**CurveModule._FORM, "gain": "gain"}
     bias: Tensor | None
+    gain = 1.0
 
     def __init__(
         self, outputs: int, inputs: int, bias: bool, method: str, gain: float | None, **options: Any
@@ -306,6 +409,7 @@ class SummedModule(CurveModule):
         checks.option("method", method, METHODS)
         gain = None if gain is None else checks.real("gain", gain)
         super().__init__((outputs, inputs), **options)
+        self._named |= set() if gain is None else {"gain"}
         self.method, self.gain = method, inputs**-0.5 if gain is None else gain
         offsets = nn.Parameter(self.control_y.new_empty(outputs)) if bias else None
         self.register_parameter("bias", offsets)

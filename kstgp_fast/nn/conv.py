@@ -7,11 +7,14 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .._core import checks
 from .._ops import calls
 from .base import Device, SummedModule
+from .form import Default
 from .initial import CurveInit
+from .tracing import as_leaf
 
 Sizes = int | Sequence[int]
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -118,9 +121,9 @@ class GPConv(SummedModule):
         *,
         num_points: int = 6,
         domain: tuple[float, float] = (-1, 1),
-        mean: str = "linear",
-        tied: bool = False,
-        kernel: str = "fitted",
+        mean: str | Default[str] = Default("linear"),
+        tied: bool | Default[bool] = Default(False),
+        kernel: str | Default[str] = Default("fitted"),
         learn_kernel: bool = False,
         method: str = "auto",
         gain: float | None = None,
@@ -182,6 +185,8 @@ class GPConv(SummedModule):
         return images.movedim(1, -1).reshape(-1, self.in_channels // self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         geometry = self.geometry()
         options = self.call_options(geometry.patches())
         y = calls.layer(

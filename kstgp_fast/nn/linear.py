@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._core import checks
 from .._ops import calls
 from ..backends.base import MethodChoice
 from .base import Device, SummedModule
+from .form import Default
 from .initial import CurveInit
+from .tracing import as_leaf
 
 
 class GPLinear(SummedModule):
@@ -49,9 +52,9 @@ class GPLinear(SummedModule):
         *,
         bias: bool = True,
         domain: tuple[float, float] = (-1, 1),
-        mean: str = "linear",
-        tied: bool = False,
-        kernel: str = "fitted",
+        mean: str | Default[str] = Default("linear"),
+        tied: bool | Default[bool] = Default(False),
+        kernel: str | Default[str] = Default("fitted"),
         learn_kernel: bool = False,
         method: str = "auto",
         gain: float | None = None,
@@ -82,6 +85,8 @@ class GPLinear(SummedModule):
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy):
+            return as_leaf(self, x)
         return calls.layer(x, self.call_parameters(), self._parameter("bias"), self.call_options())
 
     def choose_method(self, x: Tensor) -> MethodChoice:

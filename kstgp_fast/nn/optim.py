@@ -1,11 +1,31 @@
-"""Optimizer settings that suit the layers."""
+"""Gives optimizers settings that suit the layers, and the parameters that edits make."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
 
 from .._core import checks
 from .base import CurveModule, check_model
+
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+def _positions(layer: CurveModule) -> dict[str, nn.Parameter]:
+    parameters = layer.named_parameters(recurse=False)
+    return {name: p for name, p in parameters if name == "control_x" or name.startswith("raw_")}
+
+
+def _hold_positions(layer: CurveModule, hold: bool) -> None:
+    """Gradients that no optimizer clears would pile up. What the user froze stays frozen."""
+    positions = _positions(layer)
+    held = {name for name, p in positions.items() if p.requires_grad or name in layer._held}
+    for name in held:
+        positions[name].requires_grad_(not hold)
+        if hold:
+            positions[name].grad = None
+    layer._held = frozenset(held if hold else ())
 
 
 def parameter_groups(
@@ -27,7 +47,8 @@ def parameter_groups(
         weight_decay: the weight decay of all other parameters.
         position_lr_scale: control_x and learned kernels get `lr` times this.
         positions: whether control_x and learned kernels are trained. Without them there is only
-            one group, as ``torch.optim.LBFGS`` requires.
+            one group, as ``torch.optim.LBFGS`` requires, and they stop requiring gradients until
+            a later call asks for them again.
 
     Returns:
         One or two groups, which hold every trained parameter of the model once.
@@ -41,13 +62,10 @@ def parameter_groups(
     lr = checks.real("lr", lr, least=0)
     weight_decay = checks.real("weight_decay", weight_decay, least=0)
     slow_lr = lr * checks.real("position_lr_scale", position_lr_scale, least=0)
-    slow = {
-        id(parameter)
-        for module in model.modules()
-        if isinstance(module, CurveModule)
-        for name, parameter in module.named_parameters(recurse=False)
-        if name == "control_x" or name.startswith("raw_")
-    }
+    layers = [module for module in model.modules() if isinstance(module, CurveModule)]
+    slow = {id(parameter) for layer in layers for parameter in _positions(layer).values()}
+    for layer in layers:
+        _hold_positions(layer, not positions)
     groups = [
         {
             "params": [p for p in model.parameters() if (id(p) in slow) == is_slow],
@@ -57,3 +75,53 @@ def parameter_groups(
         for is_slow in ((False, True) if positions else (False,))
     ]
     return [group for group in groups if group["params"]]
+
+
+def checked_optimizers(optimizers: Optimizers, model: nn.Module) -> list[Optimizer]:
+    listed = [*optimizers] if isinstance(optimizers, Iterable) else [optimizers]
+    own = {id(parameter) for parameter in model.parameters()}
+    for optimizer in listed:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}")
+        if own.isdisjoint(id(p) for group in optimizer.param_groups for p in group["params"]):
+            raise ValueError("optimizer holds none of this model's parameters")
+    return listed
+
+
+def hand_over(
+    before: Mapping[str, Tensor], after: Mapping[str, Tensor], optimizers: Sequence[Optimizer]
+) -> None:
+    """Gives the optimizers a layer's new parameters, with no state, in place of its old ones."""
+    successors = {id(old): after.get(name) for name, old in before.items()}
+    added = [parameter for name, parameter in after.items() if name not in before]
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            held = [*group["params"]]
+            new = [successors.get(id(parameter), parameter) for parameter in held]
+            new += added * any(parameter is before["control_y"] for parameter in held)
+            group["params"][:] = [parameter for parameter in new if parameter is not None]
+            for old in held:
+                if successors.get(id(old), old) is not old:
+                    optimizer.state.pop(old, None)
+                    if isinstance(optimizer, LBFGS):  # Its history spans all parameters.
+                        optimizer.state.clear()
+                        optimizer._numel_cache = None
+
+
+class _Retired(nn.Parameter):
+    """An optimizer that still held it would step without error, and train nothing."""
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        raise RuntimeError(
+            "this parameter is no longer its layer's, since refine, move_points, prune, fit or "
+            "grow replaced it. Pass the optimizer to that call, or make a new one."
+        )
+
+
+def retire(tensors: Iterable[Tensor], model: nn.Module) -> None:
+    """Marks those of the parameters that the model no longer has."""
+    present = {id(parameter) for parameter in model.parameters()}
+    for tensor in tensors:
+        if type(tensor) is nn.Parameter and id(tensor) not in present:
+            tensor.__class__ = _Retired

@@ -43,11 +43,3 @@ def drop_alpha(state: dict[str, Any], prefix: str) -> None:
             is_one = (alpha - one).abs() <= max(torch.finfo(alpha.dtype).eps, 1e-6)
             alpha = torch.where(is_one, 1, kernel_fit.from_unbounded(alpha, 1))
         checks.cauchy_alpha(f"the state's {prefix}alpha", alpha)
-
-
-class VersionedModule(nn.Module):
-    """It refuses a state dict of a later format."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_load_state_dict_pre_hook(check_format)

@@ -68,4 +68,4 @@ def missing_tensors(layer: nn.Module) -> list[str] | None:
     tensors = _tensors(layer)
     if not torch_private.is_readable([*tensors.values()]):
         return None
-    return [name for name, tensor in tensors.items() if tensor.isnan().all()]
+    return [name for name, tensor in tensors.items() if tensor.numel() and tensor.isnan().all()]

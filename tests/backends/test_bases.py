@@ -41,6 +41,26 @@ def test_the_base_is_added_once_in_every_layout(route, shape, points):
     assert_close(*functions, tensors, torch.float32, route.device, hard=points > 8)
 
 
+@pytest.mark.parametrize(
+    ("base", "values", "slopes"),
+    [("tanh", [-1, 1], [0, 0]), ("relu", [0, torch.inf], [0, 1]), ("silu", [0, torch.inf], [0, 1])],
+)
+@pytest.mark.parametrize(("kernel", "points"), [("cauchy", 6), ("fitted", 13)])
+def test_at_infinity_a_trained_layer_is_its_base(route, base, values, slopes, kernel, points):
+    """The masked elements must not reach the curves' gradients either."""
+    layer = roughened(kg.GPActivation(1, points, base=base, kernel=kernel, device=route.device))
+    x = torch.tensor([-torch.inf, torch.inf, 0.5, -2], device=route.device, requires_grad=True)
+    y, ones = layer(x), torch.ones_like(x)
+    grad_x, *grads = torch.autograd.grad(y, [x, *layer.parameters()], ones)
+    # The reference has torch's own SiLU, which is NaN at minus infinity.
+    ends = y[:2].nan_to_num(0, torch.inf) if (route.name, base) == ("reference", "silu") else y[:2]
+    assert ends.tolist() == pytest.approx(values, abs=1e-20)
+    assert grad_x[:2].tolist() == pytest.approx(slopes, abs=1e-20)
+    finite = ByFormula(layer)(x[2:].cpu().double())
+    want = [finite, *torch.autograd.grad(finite.sum(), layer.parameters())]
+    assert_all_close([y[2:], *grads], want, 5e-4)
+
+
 def test_a_nan_spoils_its_own_element_alone(route):
     x = torch.randn(4, 3, device=route.device, dtype=torch.bfloat16)
     x[1, 2] = torch.nan

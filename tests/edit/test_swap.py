@@ -1,10 +1,14 @@
+import copy
 import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import kstgp_fast as kg
+
+from ..support.layers import roughened
 
 pytestmark = pytest.mark.filterwarnings("ignore:the curve that replaces")
 
@@ -39,7 +43,7 @@ def test_an_example_gives_activations_their_channels():
     want = model(x)
     kg.swap(model, [nn.GELU, nn.Linear], example=x, num_points=12, method="exact")
     assert (model[1].num_features, model[0].method) == (8, "exact")
-    torch.testing.assert_close(model(x), want, atol=0.01, rtol=0)
+    torch.testing.assert_close(model(x), want)
 
 
 def test_a_reused_activation_stays_one_module_with_one_curve():
@@ -104,22 +108,117 @@ class Residual(nn.Module):
         return self.linear(self.act(x)) + x
 
 
+class ChecksTheType(Residual):
+    def forward(self, x):
+        return self.linear(x) * isinstance(self.linear, nn.Linear) + self.act(x)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: Residual(inplace=True), "moved the model's output.*in-place"),
-        (lambda: Residual(reads_weight=True), "fails on the example.*'weight'"),
-        (lambda: nn.Sequential(nn.ReLU(), nn.utils.spectral_norm(nn.Linear(4, 4))), "1 has hooks"),
+        (ChecksTheType, "would move the model's output"),
+        (lambda: Residual(reads_weight=True), "would fail on the example.*'weight'"),
     ],
 )
-def test_a_swap_that_changes_the_model_warns(build, message):
+def test_a_swap_that_would_change_the_model_is_undone(build, message):
     model = build()
     before = list(model.children())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with pytest.raises(UserWarning, match=message):
-            kg.swap(model, [nn.ReLU, nn.Linear], base="auto", example=torch.randn(9, 4))
+    with pytest.raises(ValueError, match=message):
+        kg.swap(model, [nn.ReLU, nn.Linear], example=torch.randn(9, 4))
     assert list(model.children()) == before
+
+
+class IgnoresTheResult(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.linear, self.act = nn.Linear(4, 6), activation
+
+    def forward(self, x):
+        hidden = self.linear(x)
+        self.act(hidden[:, 1:])
+        return hidden
+
+
+@pytest.mark.filterwarnings("ignore:no fused base")
+@pytest.mark.parametrize(
+    "activation",
+    [nn.ReLU(True), nn.SiLU(True), nn.ELU(inplace=True), nn.Hardtanh(-0.2, 0.2, True)],
+    ids=lambda module: type(module).__name__,
+)
+def test_an_in_place_activation_stays_in_place(activation):
+    model, x = IgnoresTheResult(activation), torch.randn(9, 4, requires_grad=True)
+    want = model(x), *torch.autograd.grad(model(x).square().sum(), x)
+    kg.swap(model, "act")
+    for form in (model, kg.freeze(model), torch.compile(model, backend="aot_eager")):
+        torch.testing.assert_close((form(x), *torch.autograd.grad(form(x).square().sum(), x)), want)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(x), want[0])
+    roughened(model.act)
+    assert not torch.allclose(model(x), want[0], atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:no fused base")
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ReLU(), nn.ELU(), nn.Sigmoid()], ids=repr)
+def test_a_mask_of_minus_infinity_passes_a_trained_activation(activation):
+    model, x = nn.Sequential(activation), torch.tensor([-torch.inf, 0.5])
+    kg.swap(model, "0")
+    (y := roughened(model)(x)).sum().backward()
+    assert y[0].item() == pytest.approx(activation(x)[0].item())
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
+
+
+def pruned(layer):
+    return prune.random_unstructured(prune.l1_unstructured(layer, "weight", 0.5), "bias", 0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        *(nn.utils.weight_norm, nn.utils.spectral_norm, pruned),
+        *(parametrizations.weight_norm, parametrizations.spectral_norm),
+    ],
+)
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Conv1d])
+def test_a_computed_weight_is_the_one_that_the_module_would_use(wrap, kind):
+    sizes, x = (4, 4) if kind is nn.Linear else (4, 2, 3), torch.randn(9, 4, 4)
+    saved, model = (nn.Sequential(wrap(kind(*sizes))) for _ in range(2))
+    with torch.no_grad():
+        model(x)  # It leaves a stale weight, which does not require a gradient.
+    model.load_state_dict(saved.state_dict())
+    kg.swap(model, kind)
+    torch.testing.assert_close(model(x), saved.eval()(x))
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_hooks_go_on_working_until_they_are_removed():
+    model, x, grads = mlp(), torch.randn(9, 4), []
+    plain = model(x)
+    handles = [
+        model[0].register_forward_pre_hook(lambda _, args, k: ((-args[0],), k), with_kwargs=True),
+        model[1].register_forward_hook(lambda _, args, y: 2 * y),
+        model[2].register_full_backward_hook(lambda _, inner, outer: grads.append(outer)),
+    ]
+    want = model(x)
+    kg.swap(model, [nn.Linear, nn.GELU])
+    torch.testing.assert_close(y := model(x), want)
+    y.sum().backward()
+    assert len(grads) == 1
+    for handle in handles:
+        handle.remove()
+    torch.testing.assert_close(model(x), plain)
+
+
+def test_a_module_whose_behaviour_would_be_lost_is_refused():
+    model = mlp()
+    model[0].forward = lambda x: -x
+    with pytest.raises(TypeError, match="forward method was replaced"):
+        kg.swap(model, "0")
+    weight = model[2].weight.detach()
+    del model[2].weight
+    model[2].weight = weight
+    with pytest.raises(TypeError, match="its weight is no parameter"):
+        kg.swap(model, "2")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -159,11 +258,13 @@ def test_a_bias_stays_trainable_beside_a_frozen_weight_even_from_inference_mode(
 def test_torchs_decoder_layer_hides_its_activation_when_it_is_copied():
     layer, x = nn.TransformerDecoderLayer(8, 2, 16, 0.0, nn.GELU()).eval(), torch.randn(5, 2, 8)
     stack = nn.TransformerDecoder(layer, 1)
-    with pytest.warns(UserWarning, match="never called"):
-        kg.swap(stack, [nn.Linear, nn.GELU], base="auto")
-    torch.testing.assert_close(stack.eval()(x, x), layer(x, x))
-    kg.swap(layer, nn.GELU, base="auto")
-    torch.testing.assert_close(kg.freeze(layer)(x, x), layer(x, x))
+    want = stack.eval()(x, x)
+    assert not torch.allclose(want, layer(x, x), atol=1e-3)
+    kg.swap(stack, [nn.Linear, nn.GELU])
+    torch.testing.assert_close(stack(x, x), want)
+    kg.swap(layer, nn.GELU)
+    for duplicate in (kg.freeze, copy.deepcopy):
+        torch.testing.assert_close(duplicate(roughened(layer))(x, x), layer(x, x))
 
 
 def test_tied_weights_are_not_untied():
@@ -197,17 +298,17 @@ class Function(nn.Module):
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, nn.Module) else value,
 )
-def test_an_automatic_base_keeps_the_function_for_every_input(module, base):
+def test_the_default_keeps_the_function_for_every_input(module, base):
     model, x = nn.Sequential(module), torch.randn(9, 4) * torch.logspace(-2, 6, 9)[:, None]
     want = model(x.clone())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        kg.swap(model, "0", base="auto", example=x.clone())
+        kg.swap(model, "0", example=x.clone())
     assert ["second pass" in str(each.message) for each in caught] == [True] * (base is None)
     layer = model[0] if base else model[0].curves
     assert (layer.base, layer.num_features) == (base, 4)
     for form in (kg.freeze(model), model):
-        torch.testing.assert_close(y := form(x), want, rtol=1e-6, atol=1e-6)
+        torch.testing.assert_close(y := form(x.clone()), want, rtol=1e-6, atol=1e-6)
     y.sum().backward()
     assert layer.control_y.grad.any()
 
@@ -229,13 +330,13 @@ def test_a_module_that_is_not_elementwise_is_refused(module):
 
 
 def test_a_poor_fit_warns_and_points_to_the_base():
-    with pytest.warns(UserWarning, match=r"poor fit in the tails: at -?9 .* base='auto'"):
-        kg.swap(mlp(), nn.GELU)
+    with pytest.warns(UserWarning, match=r"poor fit in the tails: at -?9 .* base=None"):
+        kg.swap(mlp(), nn.GELU, base=None)
     with pytest.warns(UserWarning, match="poor fit on the example"):
-        kg.swap(mlp(), nn.GELU, example=30 * torch.randn(9, 4))
+        kg.swap(mlp(), nn.GELU, base=None, example=30 * torch.randn(9, 4))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        kg.swap(nn.Sequential(nn.Identity()), nn.Identity, example=30 * torch.randn(9, 4))
+        kg.swap(nn.Sequential(nn.Identity()), nn.Identity, base=None, example=torch.ones(9, 4))
 
 
 @pytest.mark.parametrize("keywords", [True, False])
@@ -251,7 +352,7 @@ def test_edits_take_dicts_and_measure_every_output(keywords):
 
     model, x = TwoHeads(), 5 * torch.randn(50, 4)
     example = {"x" if keywords else "rows": x}
-    kg.swap(model, "act", example=example)
+    kg.swap(model, "act", base=None, example=example)
     assert kg.coverage(model, example)["act"].high.tolist() == x.amax(0).tolist()
     with pytest.raises(ValueError, match="over max_change"):
         kg.move_points(model, example, max_change=1e-3)

@@ -76,9 +76,15 @@ def test_one_unit_reaches_1e_7_and_reloads(function, low, high, widths, tmp_path
     kg.save(model, tmp_path / "model.npz")
     assert torch.equal(kg.load(tmp_path / "model.npz")(unseen), model(unseen))
     assert rmse(kg.freeze(model), unseen, function(unseen)) < 1e-7
-    with pytest.warns(RuntimeWarning, match="needs float64.*Cast the model first"):
-        kg.freeze(model).float()
-    assert rmse(kg.freeze(model.float()), unseen.float(), function(unseen)) < 1e-2
+    frozen, state = kg.freeze(model).float(), kg.freeze(model).state_dict()
+    assert rmse(frozen, unseen.float(), function(unseen)) < 1e-5
+    with pytest.raises(ValueError, match="need float64, but were rounded"):
+        frozen.load_state_dict({name: tensor.float() for name, tensor in state.items()})
+    print("FLOAT", rmse(model.float(), unseen.float(), function(unseen)), rmse(kg.freeze(model), unseen.float(), function(unseen)))
+    assert rmse(model.float(), unseen.float(), function(unseen)) < 1e-3
+    assert rmse(narrow := kg.freeze(model), unseen.float(), function(unseen)) < 1e-3
+    narrow.load_state_dict(state)
+    assert rmse(narrow, unseen.float(), function(unseen)) < 1e-5
 
 
 def test_the_error_holds_in_the_corners_of_the_rows_box():

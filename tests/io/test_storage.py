@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
+from kstgp_fast.nn.form import is_form_key
 from kstgp_fast._core import memory
 from kstgp_fast.io import storage
 
@@ -236,7 +237,8 @@ def test_a_wrong_file_is_refused_before_memory_is_taken(edit, message, saved):
 
 
 def test_a_file_that_cannot_fit_is_refused_before_an_array_is_read(saved, monkeypatch):
-    size = sum(tensor.nbytes for tensor in kg.load(saved).state_dict().values())
+    state = kg.load(saved).state_dict()
+    size = sum(tensor.nbytes for name, tensor in state.items() if not is_form_key(name))
     monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
     monkeypatch.setattr(memory, "available_bytes", lambda device: size)
     assert kg.load(saved).in_features == 2

@@ -75,7 +75,7 @@ def test_opacus_gets_the_gradients_of_a_loop_over_rows(options):
     want = [torch.stack(each) for each in zip(*rows, strict=True)]
     assert_all_close([parameter.grad_sample for parameter in model.parameters()], want, 2e-4)
     optimizer.step()
-    assert_all_close(list(model.buffers()), buffers, 0)
+    torch.testing.assert_close(list(model.buffers()), buffers, rtol=0, atol=0)
     optimizer.zero_grad()
     private(x[:0]).sum().backward()
     assert {len(parameter.grad_sample) for parameter in model.parameters()} == {0}

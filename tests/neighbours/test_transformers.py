@@ -46,17 +46,17 @@ def pretrained(kind, name):
 def test_a_swapped_and_refined_model_comes_back(hf, activation, tmp_path):
     model = small_gpt(hf, activation_function=activation)
     want = model(**BATCH).logits
-    kg.swap(model, ["*.mlp.act", "*.c_fc", "*.c_attn"], base="auto", example=BATCH)
+    kg.swap(model, ["*.mlp.act", "*.c_fc", "*.c_attn"], example=BATCH)
     assert oracle.error(model(**BATCH).logits, want) < 1e-5
     assert len(kg.coverage(roughened(model), BATCH)) == 6
     assert 0 < kg.refine(model, BATCH, 9).change < 0.2
     assert kg.move_points(model, BATCH, 12).change > 0
 
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="curves for which the model has no layer"):
-        kg.from_pretrained(hf.AutoModelForCausalLM, tmp_path)
+    for kind in (hf.AutoModel, hf.GPT2LMHeadModel):
+        with pytest.raises(ValueError, match=r"load it with kstgp_fast\.from_pretrained"):
+            kind.from_pretrained(tmp_path)
     assert len(kg.record_layers(model)) == 6
-    model.save_pretrained(tmp_path)
     loaded = kg.from_pretrained(hf.AutoModelForCausalLM, tmp_path)
     assert type(loaded) is hf.GPT2LMHeadModel
     assert torch.equal(loaded(**BATCH).logits, model(**BATCH).logits)
@@ -70,12 +70,44 @@ def test_a_swapped_and_refined_model_comes_back(hf, activation, tmp_path):
         kg.from_pretrained(hf.GPT2LMHeadModel, tmp_path)
 
 
+def swap_in_a_block(model):
+    kg.swap(model.transformer.h[1].mlp, ["act", "c_fc"])
+
+
+def swap_in_the_body(model):
+    kg.swap(model.transformer, "*.act")
+    kg.refine(model.transformer, TOKENS, 9)
+
+
+def place_by_hand_and_edit(model):
+    model.transformer.h[0].mlp.c_proj = network = kg.KSTNetwork(32, 8)
+    network.grow(4)
+    kg.prune(network, torch.randn(50, 32), 0.3, inputs=False)
+
+
+@pytest.mark.parametrize("change", [swap_in_a_block, swap_in_the_body, place_by_hand_and_edit])
+def test_a_change_to_any_part_is_recorded(hf, change, tmp_path):
+    change(model := small_gpt(hf))
+    want = roughened(model)(**BATCH).logits
+    model.save_pretrained(tmp_path, max_shard_size="2KB")
+    with pytest.raises(ValueError, match="has layers of curves"):
+        hf.AutoModel.from_pretrained(tmp_path)
+    configs = (tmp_path, str(tmp_path / "config.json"), hf.AutoConfig.from_pretrained(tmp_path))
+    for kind in (hf.AutoModelForCausalLM, hf.GPT2LMHeadModel):
+        for options in ({"dtype": "auto"}, *({"config": config} for config in configs)):
+            assert torch.equal(kg.from_pretrained(kind, tmp_path, **options)(**BATCH).logits, want)
+
+    sibling = hf.GPT2LMHeadModel(model.config).eval()  # It shares the config, and has no curves.
+    sibling.save_pretrained(tmp_path / "sibling")
+    again = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "sibling")
+    assert torch.equal(again(**BATCH).logits, sibling(**BATCH).logits)
+
+
 def test_a_shared_activation_comes_back_shared_and_a_frozen_one_is_refused(hf, tmp_path):
     model = small_gpt(hf)
     model.transformer.h[1].mlp.act = model.transformer.h[0].mlp.act
     kg.swap(model, "*.mlp.act", base="auto", example=BATCH)
-    kg.record_layers(roughened(model))
-    loaded = model
+    loaded = roughened(model)
     for folder in (tmp_path / "first", tmp_path / "second"):
         loaded.save_pretrained(folder)
         loaded = kg.from_pretrained(hf.GPT2LMHeadModel, folder)
@@ -119,7 +151,6 @@ def test_the_trainer_trains_saves_and_resumes(hf, tmp_path):
         torch.manual_seed(0)
         model = small_gpt(hf).requires_grad_(False)
         kg.swap(model, "*.mlp.act", base="auto", kernel="cauchy", example=BATCH)
-        kg.record_layers(model)
         settings = {"max_steps": 8, "save_steps": 4, "use_cpu": True, "disable_tqdm": True}
         return hf.Trainer(
             model,
@@ -159,7 +190,6 @@ def test_a_pretrained_model_keeps_its_outputs_through_a_swap_and_a_file(hf, kind
             nn.init.normal_(layer.control_y, std=0.02)
         changed = model(**batch).logits
     assert oracle.error(changed, want) > 1e-3
-    kg.record_layers(model)
     model.save_pretrained(tmp_path)
     if "gpt" not in name:
         loaded = kg.from_pretrained(getattr(hf, kind), tmp_path)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import kstgp_fast as kg
+from kstgp_fast.nn.form import is_form_key
 from kstgp_fast import functional as F
 
 from ..support import oracle
@@ -156,7 +157,7 @@ def test_only_a_state_whose_alpha_is_one_loads(learn_kernel, frozen, strict):
 
     target = wrapped(layer)
     before = target(x)
-    with pytest.raises(ValueError, match=r"state's 0\..* must be 1 in a layer with kernel="):
+    with pytest.raises(ValueError, match=r"state.* 0.* with kernel='cauchy'"):
         target.load_state_dict(wrapped(fitted).state_dict(), strict=strict)
     assert torch.equal(target(x), before)
 
@@ -224,7 +225,7 @@ def test_an_edit_keeps_the_kernel(edit, learn_kernel):
 def test_swap():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.GELU()).double(), torch.randn(9, 3).double()
     before = model(x)
-    kg.swap(model, [nn.Linear, nn.GELU], example=x, kernel="cauchy", num_points=12)
+    kg.swap(model, [nn.Linear, nn.GELU], example=x, base=None, kernel="cauchy", num_points=12)
     assert (model(x) - before).abs().max() <= 1.01 * model[1].init_error < 0.04
     assert_is_cauchy(roughened(model[0]), x)
     assert_is_cauchy(model[1], before.detach())
@@ -265,22 +266,23 @@ def test_only_a_cauchy_file_needs_the_second_format(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["linear", "network"])
-def test_a_checkpoint_loads_only_into_its_own_kernel(name, tmp_path):
+def test_a_checkpoint_changes_only_a_kernel_that_was_not_named(name, tmp_path):
     (model, x), (resumed, _) = problem(name), problem(name)
     fitted = LAYERS[name][0](dtype=torch.float64)
     kg.distributed.save_checkpoint(tmp_path / "cauchy", 1, model)
     kg.distributed.save_checkpoint(tmp_path / "fitted", 1, fitted)
     kg.distributed.load_checkpoint(tmp_path / "cauchy", resumed)
-    with pytest.raises(ValueError, match="kernel = 'fitted', but the model has 'cauchy'"):
+    with pytest.raises(ValueError, match="kernel='fitted', but .* built with kernel='cauchy'"):
         kg.distributed.load_checkpoint(tmp_path / "fitted", resumed)
-    with pytest.raises(ValueError, match="kernel = 'cauchy', but the model has 'fitted'"):
-        kg.distributed.load_checkpoint(tmp_path / "cauchy", fitted)
+    kg.distributed.load_checkpoint(tmp_path / "cauchy", fitted)
+    assert torch.equal(fitted(x), model(x))
     assert torch.equal(resumed(x), model(x))
 
 
 def test_the_estimate_counts_no_alpha():
     network = problem("network")[0]
-    assert network.estimate().buffer_bytes == sum(buffer.nbytes for buffer in network.buffers())
+    held = [buffer for name, buffer in network.named_buffers() if not is_form_key(name)]
+    assert network.estimate().buffer_bytes == sum(buffer.nbytes for buffer in held)
 
 
 def test_an_estimator_and_its_explanations():

@@ -40,12 +40,13 @@ def test_it_raises_until_it_is_initialised_or_loaded(name, detour):
 
 
 def test_a_layer_that_was_loaded_in_part_is_not_overwritten():
-    source = kg.GPLinear(3, 2, kernel="cauchy", bias=False)
+    source = kg.GPLinear(3, 2, bias=False)
     layer = kg.GPLinear(3, 2, device="meta").to_empty(device="cpu")
-    layer.load_state_dict(source.state_dict(), strict=False)
-    with pytest.raises(ValueError, match="loaded without its bias, alpha"):
+    part = {key: value for key, value in source.state_dict().items() if key != "noise"}
+    layer.load_state_dict(part, strict=False)
+    with pytest.raises(ValueError, match="loaded without its bias, noise"):
         kg.initialize_missing(layer)
-    layer.alpha.fill_(1)
+    layer.noise.copy_(source.noise)
     assert kg.initialize_missing(layer) == [""]
     x = torch.randn(4, 3)
     torch.testing.assert_close(layer(x), source(x))

@@ -127,5 +127,5 @@ def test_a_compiled_backward_gets_what_the_forward_wrote(
 def test_a_backward_refuses_the_buffers_of_another_call():
     _, x, *others = summed()
     y, *buffers = LAYER.traced_keeping(x, *others)
-    with pytest.raises(ValueError, match="buffers must be those of this call"):
+    with torch.no_grad(), pytest.raises(ValueError, match="buffers must be those of this call"):
         LAYER.traced_backward(y[:2], [True] + [False] * 6, buffers, x[:2], *others)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)([^;]*);", re.M)
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);", re.M)
 _RESOURCES = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)")
 
 
@@ -16,6 +16,13 @@ class Instruction(NamedTuple):
     address: int
     opcode: str  # with its modifiers, such as MUFU.EX2
     operands: str
+    is_conditional: bool = False
+
+    @property
+    def branch_target(self):
+        """The address that it may jump to, or None."""
+        target = re.search(r"0x([0-9a-f]+)\s*$", self.operands)
+        return int(target[1], 16) if target and self.opcode.startswith("BRA") else None
 
 
 class Code(tuple):
@@ -30,11 +37,8 @@ class Code(tuple):
         """The body of each backward branch, shortest first."""
         bodies = []
         for branch in self:
-            target = re.search(r"0x([0-9a-f]+)\s*$", branch.operands)
-            if branch.opcode.startswith("BRA") and target:
-                start = int(target[1], 16)
-                if start < branch.address:
-                    bodies.append(Code(i for i in self if start <= i.address <= branch.address))
+            if (start := branch.branch_target) is not None and start < branch.address:
+                bodies.append(Code(i for i in self if start <= i.address <= branch.address))
         return sorted(bodies, key=len)
 
 
@@ -53,6 +57,14 @@ class Kernel:
     @property
     def tensor_core_instructions(self):
         return self.code.count("HMMA", "HGMMA", "UTCHMMA", "DMMA")
+
+
+def parse(listing):
+    """The instructions of a disassembly."""
+    return Code(
+        Instruction(int(address, 16), opcode, operands.strip(), bool(predicate))
+        for address, predicate, opcode, operands in _INSTRUCTION.findall(listing)
+    )
 
 
 def _cuobjdump(*arguments):
@@ -83,9 +95,7 @@ def read(path, arch=None):
         name = section.split(None, 1)[0]
         if name in kernels:
             raise ValueError(f"{path} has {name} for several architectures; give arch")
-        found = _INSTRUCTION.findall(section)
-        code = Code(Instruction(int(at, 16), opcode, rest.strip()) for at, opcode, rest in found)
-        kernels[name] = Kernel(name, code, *map(int, resources[name]))
+        kernels[name] = Kernel(name, parse(section), *map(int, resources[name]))
     if not kernels:
         raise ValueError(f"{path} has no machine code for {arch or 'any architecture'}")
     return kernels

@@ -125,6 +125,21 @@ def add_product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.const
 
 
 @triton.jit
+def finished(sums: tl.tensor) -> tl.tensor:
+    """Returns the sums, once the products that add to them have finished.
+
+    On Hopper a product runs in the background, and reads its first operand from registers. Triton
+    lets it run on into a loop's next turn, which overwrites those registers. It cannot see through
+    this copy, and so has to wait. Every loop that builds an operand in registers ends with it.
+    """
+    if not INTERPRETED and sums.dtype == tl.float32 and is_cuda():
+        copy: tl.constexpr = "mov.b32 $0, $1;"
+        return tl.inline_asm_elementwise(copy, "=r,r", [sums], tl.float32, is_pure=True, pack=1)
+    else:
+        return sums
+
+
+@triton.jit
 def load_widened(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Loads values, with zeros outside the mask, in the dtype that they are computed in."""
     value = tl.load(pointer, mask, other=0)

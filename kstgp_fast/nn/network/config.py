@@ -65,7 +65,7 @@ def layer_arguments(name: str, config: Any) -> dict[str, Any]:
             if not isinstance(config[flag], bool):
                 raise TypeError(f"{flag} must be true or false; got {config[flag]!r}")
         checks.real("gain", config["gain"])
-        arguments = {**config, "init": CurveInit(**config["init"])}
+        arguments = {"kernel": "fitted", **config, "init": CurveInit(**config["init"])}
         planned_layer(arguments)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None

@@ -1,6 +1,6 @@
 """Adds units to a network in training, keeping its function and its optimizers' state."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,6 @@ def add_units(
     """Adds `count` units. Nothing changes until all is built, so a failure loses nothing."""
     parameters = [*inner.parameters(), *outer.parameters()]
     for optimizer in optimizers:
-        check_optimizer(optimizer, parameters)
         if isinstance(optimizer, LBFGS):
             raise TypeError("LBFGS's history cannot grow: call grow without it and make a new one")
     companions = [p.grad for p in parameters] + [
@@ -58,14 +57,6 @@ def add_units(
             group["params"][:] = [new if p is old else p for p in group["params"]]
         if optimizer.state.pop(old, None):
             optimizer.state[new] = grown
-
-
-def check_optimizer(optimizer: Optimizer, parameters: Iterable[nn.Parameter]) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch optimizer; got {type(optimizer).__name__}")
-    held = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    if held.isdisjoint(map(id, parameters)):
-        raise ValueError("optimizer holds none of this network's parameters")
 
 
 def _new_units(layer: GPLinear, side: int, count: int) -> GPLinear:

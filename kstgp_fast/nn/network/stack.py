@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._core import checks
 from ..base import Device
+from ..form import Default
 from ..initial import CurveInit, sum_sd
 from ..linear import GPLinear
 from . import footprint
@@ -111,7 +112,7 @@ class GPNetwork(Network):
         widths: Iterable[int],
         num_points: int = 6,
         *,
-        kernel: str = "cauchy",
+        kernel: str | Default[str] = Default("cauchy"),
         bias: bool = True,
         domain: tuple[float, float] = (-1, 1),
         hidden_domain: tuple[float, float] | None = None,

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ..._core import checks, torch_private
+from .. import optim
 from ..base import Device, check_whole
+from ..form import Default
 from ..initial import CurveInit
 from ..linear import GPLinear
+from ..tracing import as_leaf
 from . import footprint, growth
 from .config import check_keys, layer_arguments, layer_config, planned_layer
 from .levels import LevelDamper
@@ -80,7 +84,7 @@ class KSTNetwork(Network):
         outer_domain: tuple[float, float] | None = None,
         init: CurveInit = _SHALLOW_INIT,
         outer_init: CurveInit | None = None,
-        kernel: str = "fitted",
+        kernel: str | Default[str] = Default("fitted"),
         block_size: int | str | None = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -252,7 +256,9 @@ class KSTNetwork(Network):
             raise TypeError("cannot grow a model under fully_shard; gather a sharded model first")
         check_whole("grow", self)
         if units > present:
-            growth.add_units(self.inner, self.outer, units - present, optimizers)
+            old, listed = [*self.parameters()], optim.checked_optimizers(optimizers, self)
+            growth.add_units(self.inner, self.outer, units - present, listed)
+            optim.retire(old, self)
 
     def damp_levels(self, optimizer: torch.optim.Optimizer) -> LevelDamper:
         """Keeps the inner sums under the outer curves during training. Use it for wide inputs.
@@ -271,12 +277,14 @@ class KSTNetwork(Network):
             >>> handle = network.damp_levels(torch.optim.Adam(network.parameters()))
             >>> handle.remove()
         """
-        growth.check_optimizer(optimizer, self.parameters())
+        optim.checked_optimizers([optimizer], self)
         return LevelDamper(lambda: self.inner, optimizer)
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps x of shape ``(..., in_features)`` to ``(..., out_features)``."""
         if isinstance(self.inner, GPLinear) and isinstance(self.outer, GPLinear):
+            if isinstance(x, Proxy) and self._may_use_blocks(self.inner.out_features):
+                return as_leaf(self, x)
             blocks = self._blocks_for(x, self.inner.out_features)
             if blocks is not None:
                 if _is_unmodified(self.inner) and _is_unmodified(self.outer):
@@ -290,8 +298,13 @@ class KSTNetwork(Network):
         y: Tensor = self.outer(self.inner(x))
         return y
 
+    def _may_use_blocks(self, units: int) -> bool:
+        return (
+            units > footprint.BLOCK_GRAIN if self._block_size == "auto" else bool(self._block_size)
+        )
+
     def _blocks_for(self, x: Tensor, units: int) -> Blocks | None:
-        if self._block_size == "auto" and units <= footprint.BLOCK_GRAIN:
+        if not self._may_use_blocks(units):
             return None
         checks.float_tensor("x", x)
         # A traced graph must not depend on the number of rows.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..._core import checks
 from ..._core.curves import Neurons
 from ..._ops import calls
+from ..form import is_form_key
 from ..linear import GPLinear
 from .blocks import BlockedSum
 from .config import layer_arguments, layer_config
@@ -22,7 +23,9 @@ INNER, OUTER = 0, 1
 
 
 def named_tensors(layer: nn.Module) -> dict[str, Tensor]:
-    return {**dict(layer.named_parameters()), **dict(layer.named_buffers())}
+    """The parameters and buffers that hold the curves, without the record of their form."""
+    tensors = (*layer.named_parameters(), *layer.named_buffers())
+    return {name: tensor for name, tensor in tensors if not is_form_key(name)}
 
 
 def held_like(old: Tensor, value: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ...support import sass
+from ...support.triton.hazards import overwritten_operands
 from ...support.triton.launch_limits import (
     LIMITS,
     ON_TENSOR_CORES,
@@ -118,6 +119,38 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
                 else assert_two_special_functions_per_value
             )
             check(record, max(kernel.code.loops(), key=lambda loop: loop.count("MUFU")))
+
+
+@pytest.mark.slow
+def test_no_product_on_hopper_has_its_operand_overwritten(tmp_path):
+    """The fault depends on the compiler, so CI runs this under each supported Triton."""
+    records = ahead_of_time("compile-products", tmp_path, "sm_90")
+    assert {record["kernel"] for record in records} == ON_TENSOR_CORES
+    codes = [sass.read(record["binary"])[record["kernel"]].code for record in records]
+    assert sum(code.count("HGMMA") for code in codes) > len(codes)
+    faults = [
+        (record["kernel"], record["case"], found[0])
+        for record, code in zip(records, codes, strict=True)
+        if (found := overwritten_operands(code))
+    ]
+    assert faults == []
+
+
+@pytest.mark.parametrize(
+    ("write", "wait", "is_fault"),
+    [
+        ("FADD R9, R1, R2", "WARPGROUP.DEPBAR.LE gsb0, 0x0", False),
+        ("FADD R9, R1, R2", "WARPGROUP.DEPBAR.LE gsb0, 0x1", True),
+        ("FADD R12, R8, R9", "NOP", False),
+        ("LDS.128 R8, [R1]", "NOP", True),
+        ("SHFL.BFLY PT, R11, R1, 0x1, 0x1f", "@P1 WARPGROUP.DEPBAR.LE gsb0, 0x0", True),
+    ],
+)
+def test_the_scan_follows_a_product_round_its_loop(write, wait, is_fault):
+    product = "HGMMA.64x8x16.F32 R24, R8, gdesc[UR4], R24, gsb0"
+    lines = (write, product, wait, "@P0 BRA 0x0", "EXIT")
+    code = sass.parse("\n".join(f"  /*{16 * k:04x}*/ {line} ;" for k, line in enumerate(lines)))
+    assert bool(overwritten_operands(code)) == is_fault
 
 
 @pytest.mark.parametrize("resource", Resources._fields)

@@ -119,7 +119,7 @@ def test_a_refused_growth_changes_nothing():
         ((1,), "at least 2; got 1"),
         ((10**12,), "neurons .* is available"),
         ((5, optim.LBFGS(net.parameters())), "LBFGS"),
-        ((5, optim.Adam(network().parameters())), "none of this network's"),
+        ((5, optim.Adam(network().parameters())), "none of this model's"),
         ((5, "adam"), "must be a torch optimizer"),
         ((5, optimizer), "'packed' of shape"),
     ]:

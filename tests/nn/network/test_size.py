@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import kstgp_fast as kg
+from kstgp_fast.nn.form import is_form_key
 from kstgp_fast._core import memory
 
 from ...support.networks import VARIANTS, network
@@ -174,7 +175,7 @@ def test_a_containers_usage_counts_but_not_its_cache(
 @pytest.mark.parametrize("options", [{}, {"tied": True}, {"learn_kernel": True}, {"bias": False}])
 def test_the_memory_count_has_every_tensor_of_a_layer(options):
     layer = kg.GPLinear(5, 3, 4, **options)
-    tensors = [*layer.named_parameters(), *layer.named_buffers()]
+    tensors = [item for item in layer.state_dict().items() if not is_form_key(item[0])]
     found = memory.layer_elements((3, 5), 4, layer.tied, layer.kernel)
     if layer.bias is None:
         assert found.pop("bias") == 3

@@ -5,6 +5,7 @@ GPU's limits:
 
     python -m tests.support.triton.ahead_of_time compile FOLDER [TARGET...]
     python -m tests.support.triton.ahead_of_time compile-all FOLDER [TARGET...]
+    python -m tests.support.triton.ahead_of_time compile-products FOLDER [TARGET...]
     python -m tests.support.triton.ahead_of_time dry-run
 """
 
@@ -104,6 +105,17 @@ FRAGILE = {
     "summed_forward_kernel": Case("exact", (300, 2, 1)),
     "tied_coefficient_kernel": Case("tied", (300, 17, 130), 9, tf32=True),
 }
+# Each precision gives the products another loop, and so does a tile for few rows or outputs.
+PRECISIONS = [
+    wide._replace(**change)
+    for wide in (Case("tied", kernel="cauchy"), Case("table"), Case("table", kernel="cauchy"))
+    for change in (
+        {},
+        {"tf32": True},
+        {"dtype": "bfloat16", "autocast": "bfloat16"},
+        {"shape": (300, 197, 40), "tf32": True},
+    )
+]
 
 
 def every_case():
@@ -222,6 +234,12 @@ def compile_each_kernel(target, folder):
         return [record for case in cases for record in compile_case(target, case, folder)]
 
 
+def compile_products(target, folder):
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda fn, **_: fn.name not in ON_TENSOR_CORES
+        return [record for case in PRECISIONS for record in compile_case(target, case, folder)]
+
+
 def compile_fragile(target, folder):
     records = []
     with triton.knobs.runtime.scope():
@@ -297,7 +315,9 @@ def main(command, folder=None, *targets):
         return {" ".join(kind): dry_runs(*kind) for kind in kinds}
     records = []
     for target in targets or TARGETS:
-        if command == "compile" and target != "sm_90":
+        if command == "compile-products":
+            records += compile_products(target, folder)
+        elif command == "compile" and target != "sm_90":
             records += compile_each_kernel(target, folder)
         else:
             for case in {"compile": USUAL + UNUSUAL, "compile-all": every_case()}[command]:

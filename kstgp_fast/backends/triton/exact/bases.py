@@ -32,6 +32,12 @@ def _tanh(x: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def zero_at_infinity(value: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """A curve beside a base takes no part where x is infinite."""
+    return tl.where(tl.abs(x) == float("inf"), 0, value)
+
+
+@triton.jit
 def base_and_slope(x: tl.tensor, BASE: tl.constexpr) -> tl.tuple:
     """Returns the function's value and its slope. A NaN may be lost, since the curve keeps it."""
     size = tl.minimum(tl.abs(x), 80)

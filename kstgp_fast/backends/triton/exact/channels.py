@@ -43,7 +43,7 @@ from ..launch import (
     power_of_two,
 )
 from ..partial_sums import sum_partials
-from .bases import NONE, base_and_slope
+from .bases import NONE, base_and_slope, zero_at_infinity
 
 
 @triton.jit
@@ -127,7 +127,7 @@ def channels_forward_kernel(
         else:
             values = exact_values(x_tile, fields, channels, order, POINTS, GROUP, FORM)
         if BASE != NONE:
-            values += base_and_slope(x_tile, BASE)[0]
+            values = zero_at_infinity(values, x_tile) + base_and_slope(x_tile, BASE)[0]
         store_rounded(y + offsets, values, mask)
 
 
@@ -184,12 +184,15 @@ def channels_backward_kernel(
             offsets, mask = _tile_offsets(step, stop, c, sizes, DEEP_INNER, DEPTH, OUTER, INNER)
             if not AHEAD:
                 x_tile, g = load_widened(x + offsets, mask), load_widened(grad + offsets, mask)
+            if BASE != NONE:
+                of_base = tl.where(first_point == 0, g * base_and_slope(x_tile, BASE)[1], 0)
+                x_tile, g = zero_at_infinity(x_tile, x_tile), zero_at_infinity(g, x_tile)
             by_x, sums = add_rows(
                 x_tile, g, g, group, sums, order, grad_curves is not None, KERNEL_GRADS, FORM
             )
             if grad_x is not None:
                 if BASE != NONE:
-                    by_x += tl.where(first_point == 0, g * base_and_slope(x_tile, BASE)[1], 0)
+                    by_x += of_base
                 if POINTS > GROUP:
                     by_x += load_widened(grad_x + offsets, mask & (first_point > 0))
                 store_rounded(grad_x + offsets, by_x, mask)

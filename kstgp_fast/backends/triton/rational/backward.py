@@ -8,6 +8,7 @@ from ..covariance import CAUCHY
 from ..curve import CENTRES, curve_slopes
 from ..device_math import (
     any_of,
+    finished,
     in_product_layout,
     lanes,
     load_widened,
@@ -216,6 +217,7 @@ def _sum_over_rows(
         features = tl.where(is_line, t, envelope(t) * rough_cos(angle))
         source = grad_halves + block * (ROWS * GRAD_HALVES * step)
         sums = high_low.add_grad_term(features, source, step, inside, sums, SPLIT, GRAD_HALVES == 2)
+        sums = finished(sums)
     return sums
 
 

@@ -8,6 +8,7 @@ from ..curve import CENTRES, curve_values
 from ..device_math import (
     add_product,
     any_of,
+    finished,
     in_product_layout,
     lanes,
     load_widened,
@@ -110,6 +111,7 @@ def rational_forward_kernel(
                 source = series + (2 * k + 3) * (HALVES * step)
                 sums = add_term(imaginary, source, step, inside, sums, not TAIL)
                 sums = add_term(real, source + HALVES * step, step, inside, sums, not TAIL)
+                sums = finished(sums)
             # Tensor cores round towards zero, so long sums are kept outside them.
             totals += sums * (tl.load(column, o < step, other=0) * (1 / FEATURE_SCALE))
             sums = tl.zeros((ROWS, OUTPUTS), tl.float32)

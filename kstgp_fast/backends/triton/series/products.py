@@ -9,7 +9,15 @@ import triton
 import triton.language as tl
 
 from .. import high_low
-from ..device_math import in_product_layout, lanes, program, program_pair, rough_cos, split_range
+from ..device_math import (
+    finished,
+    in_product_layout,
+    lanes,
+    program,
+    program_pair,
+    rough_cos,
+    split_range,
+)
 from ..high_low import add_grad_term, add_slope_term, add_term, in_registers, pitch_of
 from ..launch import kernel
 from ..plan import ORDERS, SPLIT_ORDERS, plan_entry
@@ -70,6 +78,7 @@ def series_forward_kernel(
                 sums = add_term(odd, source + 2 * step, step, inside, sums, not TAIL)
                 even = twice * odd - even
                 odd = twice * even - odd
+                sums = finished(sums)
             totals += sums
     unit = high_low.float16_unit(tl.load(largest + tl.minimum(o, outputs - 1)))
     target, exists = y + (program(1) * rows + r) * outputs + o, (r < rows) & (o < outputs)
@@ -149,7 +158,7 @@ def _sum_over_rows(
         angle = tl.reshape(tl.broadcast_to(angle, (ORDER_BLOCK, INPUTS, ROWS)), order.shape)
         polynomial = tl.where(angle < 0, 0, rough_cos(order * angle))
         source = grad_high_low + block * (2 * ROWS * step)
-        sums = add_grad_term(polynomial, source, step, inside, sums, SPLIT, SPLIT_GRAD)
+        sums = finished(add_grad_term(polynomial, source, step, inside, sums, SPLIT, SPLIT_GRAD))
     return sums
 
 

@@ -15,6 +15,7 @@ from ..covariance import kernel_terms, kernel_value
 from ..curve import ALPHA, CENTRES, LENGTHSCALE, LEVEL, SLOPE, UNROLLED, load_kernel
 from ..device_math import (
     add_product,
+    finished,
     lanes,
     load_widened,
     program,
@@ -92,7 +93,7 @@ def tied_forward_kernel(
             x, basis, first_row, first_input, rows, inputs, FORM, POINTS, PADDED, ROWS, INPUTS
         )
         matrix = tl.load(columns + block * (INPUTS * PADDED))
-        sums = add_product(features, matrix, sums, PRECISION)
+        sums = finished(add_product(features, matrix, sums, PRECISION))
     if bias is not None:
         sums += tl.load(bias + o, (o < outputs) & (program(1) == 0), other=0)
     r = row_block * ROWS + lanes(ROWS)[:, None]
