@@ -157,8 +157,11 @@ def held_out_score(
 
 
 def beside_ebm(folder: Path, patience: float) -> None:
-    from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
-
+    has_ebm = importlib.util.find_spec("interpret") is not None
+    if has_ebm:
+        from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
+    else:
+        print("EBM is not run: pip install interpret-core")
     print("table            rows  units   score  CPU s      EBM  CPU s")
     scores = []
     for path in sorted(folder.glob("*.csv")):
@@ -168,14 +171,16 @@ def beside_ebm(folder: Path, patience: float) -> None:
         # One split of a small table says little.
         for seed in range(5 if len(X) <= 1000 else 1):
             ours = (KSTGPClassifier if binary else KSTGPRegressor)(random_state=0)
-            kind = ExplainableBoostingClassifier if binary else ExplainableBoostingRegressor
             score, seconds = held_out_score(ours, X, y, seed)
-            ebm = kind(outer_bags=2, n_jobs=1, random_state=0)
-            others = held_out_score(ebm, X, y, seed, patience * seconds)
+            others = np.nan, np.nan
+            if has_ebm:
+                kind = ExplainableBoostingClassifier if binary else ExplainableBoostingRegressor
+                ebm = kind(outer_bags=2, n_jobs=1, random_state=0)
+                others = held_out_score(ebm, X, y, seed, patience * seconds)
             results.append([ours.network_.repetitions + 1, score, seconds, *others])
         units, score, seconds, other, other_seconds = np.mean(results, 0)
         scores.append([score, other])
-        shown = "stopped" if np.isnan(other) else f"{other:.4f}"
+        shown = "stopped" if has_ebm and np.isnan(other) else f"{other:.4f}"
         print(
             f"{path.stem:14} {len(X):6} {units:6.0f}  {score:.4f} {seconds:6.1f}  {shown:>7} "
             f"{other_seconds:6.1f}",

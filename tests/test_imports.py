@@ -7,8 +7,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # Each part may import those before it. docs/architecture.md has the same order.
 PARTS = [
-    *("_native", "_cuda", "_core", "backends", "_ops", "functional", "nn", "edit", "fitting"),
-    *("io", "distributed", "explain", "tabular", "sklearn", "benchmark", "cli", "__main__"),
+    *("_native", "_cuda", "_core", "data", "backends", "_ops", "functional", "nn", "edit"),
+    *("fitting", "io", "distributed", "explain", "tabular", "sklearn", "benchmark", "cli"),
+    "__main__",
 ]
 
 

@@ -39,8 +39,8 @@ class Explainer:
     Args:
         model: a GPNetwork, a KSTNetwork, a fitted KSTGPClassifier or KSTGPRegressor, or a Pipeline
             that ends in one of those two.
-        X: an array, tensor or DataFrame in the units that `model` takes, usually the training rows.
-        feature_names, output_names: by default they come from the estimator or the DataFrame.
+        X: an array, tensor or data frame in the units that `model` takes, often the training rows.
+        feature_names, output_names: by default they come from the estimator or the data frame.
         classes: the labels that make a bare network a classifier. Give two if its one output is the
             log-odds of the second, and otherwise one for each output.
 
@@ -84,8 +84,8 @@ class Explainer:
         """Measures how much each feature moves the score.
 
         Returns:
-            An Importance. A feature's value is the mean absolute change of the score when its
-            curves are held at their means.
+            An Importance. A feature's value is the mean absolute distance of a row's score from its
+            mean over the values that the feature could have in that row.
 
         Example:
             >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
@@ -264,7 +264,9 @@ class Explainer:
         model = self._model.in_columns
         scores = model.scores(model.data)[:, model.output_index(output)]
         options = {"feature_names": model.feature_names, "tolerance": 0.01, **options}
-        return find_formula(model.encoding.decode(model.data), scores, approximate=True, **options)
+        table = model.encoding.decode(model.data).copy()
+        table[:, list(model.ignored)] = 0
+        return find_formula(table, scores, approximate=True, **options)
 
     def plot_network(
         self,
@@ -277,7 +279,7 @@ class Explainer:
         """Draws the network with its curves in place, and traces rows through it.
 
         Args:
-            rows: one or two rows. The default is a typical row with a high score and a low one.
+            rows: one or two rows. By default two are made up, with a high score and a low one.
             output: the output whose outer curves are drawn.
             max_features, max_units: how many of the most important features to draw, and how many
                 units of each hidden layer.
@@ -378,8 +380,8 @@ class Explainer:
         Args:
             path: the file to write. If the call fails, an older report stays whole.
             title: the page's heading.
-            rows: one or two rows to trace. The report shows their values, and by default they come
-                from the data.
+            rows: one or two rows to trace. The report shows their values. By default it makes up
+                typical ones, and shows no row of the data.
             output: the output that the figure and the counterfactuals are about.
             tradeoff: a result of `tradeoff` to include.
 

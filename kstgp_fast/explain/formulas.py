@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.extras import require
+from ..data.cells import check_columns
+from ..data.columns import Array, checked_names, column_names
 from ..edit.progress import progress_bar
-from .analysis.columns import Array, check_columns, checked_names, column_names
 from .analysis.text import latex_text, number, printable, symbol_name, text_table
 
 if TYPE_CHECKING:

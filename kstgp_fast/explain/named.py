@@ -30,12 +30,14 @@ class NamedCurves(list[NamedCurve]):
     """A list that prints as a table."""
 
     def cells(self) -> Cells:
+        from .analysis.symbols import expression_text
+
         rows = [
             [
                 f"{feature_label(each.input)} to {each.output}",
                 each.form,
                 f"{each.error:.2%}",
-                str(each.expression),
+                expression_text(each.expression),
             ]
             for each in self
         ]
@@ -52,8 +54,7 @@ def name_curves(
 ) -> NamedCurves:
     """Names these curves, each given by its layer, its output and its input."""
     require("naming curves", "scipy", "sympy")
-    import sympy
-
+    from .analysis.symbols import column_symbol
     from .recovery.outcome import describe_curve
 
     # An outlier would decide the form alone, so it counts as the end of the usual range.
@@ -74,7 +75,7 @@ def name_curves(
         values = curve_values(layer, own, x).numpy().ravel()
         if values.std() < _FLAT * sums[depth][:, output].std():
             values = np.full_like(values, values.mean())
-        symbol = sympy.Symbol("u" if depth else symbol_name(names[0][index]))
+        symbol = column_symbol("u" if depth else symbol_name(names[0][index]))
         described = describe_curve(
             x.numpy().ravel() if depth else rows[kept, index], values, symbol
         )

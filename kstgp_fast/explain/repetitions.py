@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core import checks
 from .._core.extras import require
-from .analysis.columns import Array
+from ..data.columns import Array
 from .analysis.text import Cells, text_table
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from ..data.columns import Array
 from . import scenes
 from .analysis import counterfactuals
-from .analysis.columns import Array
 from .analysis.counterfactuals import MARGIN, TRIES, Counterfactuals
 from .analysis.model import ExplainedModel
 from .analysis.symbolic import closed_form
@@ -22,7 +22,7 @@ from .named import name_curves
 from .plots import charts, diagram
 from .plots.effects import draw_effects
 from .repetitions import Tradeoff
-from .scenes import Scene
+from .scenes import Scene, Traced
 
 _MAX_EFFECTS = 12
 _MAX_OPEN_ROWS = 14
@@ -49,7 +49,7 @@ pre { font-size: 12px; background: #f6f8fa; padding: 1em; white-space: pre-wrap;
 
 
 def html_page(
-    model: ExplainedModel, traced: Array, output: int, title: str, tradeoff: Tradeoff | None
+    model: ExplainedModel, traced: Traced, output: int, title: str, tradeoff: Tradeoff | None
 ) -> str:
     """Begins in the user's columns. The network's own parts are in the features that reach it."""
     columns, scene = model.in_columns, scenes.network_scene(model, traced, output)
@@ -62,7 +62,7 @@ def html_page(
         *_network(scene, curves),
         *_named_curves(scene),
         *_traces(columns, traced, scene),
-        *_counterfactuals(columns, traced, scene),
+        *_counterfactuals(columns, traced.rows, scene),
         *_training(scene.model),
     ]
     if tradeoff is not None:
@@ -96,8 +96,8 @@ def _features(model: ExplainedModel, output: int) -> list[str]:
     return [
         "<h2>Importance</h2>",
         _paragraph(
-            "A feature's importance is the mean absolute change of the score when its curves are "
-            "held at their means."
+            "A feature's importance is the mean absolute distance of the score from what it would "
+            "be on average, over the values that the feature could have in that row."
         ),
         _figure(charts.draw_importance(Figure(), importance, None, scenes.MOST_BARS), "Importance"),
         _side_by_side(_table(importance.cells(), "features")),
@@ -182,15 +182,15 @@ def _named_curves(scene: Scene) -> list[str]:
     return [heading, _paragraph(text), _side_by_side(_table(named.cells(), "drawn curves"))]
 
 
-def _traces(model: ExplainedModel, rows: Array, scene: Scene) -> list[str]:
+def _traces(model: ExplainedModel, traced: Traced, scene: Scene) -> list[str]:
     leading = model.feature_importance().order[:_MAX_EFFECTS]
-    values = [
-        [feature_label(model.feature_names[i]), *(model.encoding.text(i, row[i]) for row in rows)]
-        for i in leading
-    ]
+    rows = [model.texts(row, hide_ignored=traced.are_made_up) for row in traced.rows]
+    values = [[feature_label(model.feature_names[i]), *(row[i] for row in rows)] for i in leading]
     header = ["leading features", "row A", "row B"][: 1 + len(rows)]
+    origin = "These typical rows are made up: each blends several similar rows of the data."
     parts = [
         "<h2>Rows traced through every neuron</h2>",
+        *([_paragraph(origin)] if traced.are_made_up else []),
         _side_by_side(_table([header, *values], "leading features")),
         _paragraph(
             "A layer's values add up to the next layer's inputs. Only those of the last layer add "

@@ -1,6 +1,7 @@
 """Chooses what the figures and the report show: which rows, features and units."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import checks
-from .analysis.columns import Array
+from ..data.columns import Array
 from .analysis.curves import LayerCurves, network_curves
 from .analysis.effects import RESOLUTION, Effect, feature_effect
 from .analysis.importance import Importance
@@ -17,6 +18,15 @@ from .analysis.trace import Trace, trace_row
 
 MOST_FEATURES, MOST_UNITS, MOST_BARS = 6, 4, 15
 _CURVE_SAMPLES = 120
+_BLENDED = 15  # A made-up row blends this many real ones, and at least _LEAST_BLENDED.
+_LEAST_BLENDED = 5
+
+
+class Traced(NamedTuple):
+    """Holds one or two encoded rows of ``model.in_columns``."""
+
+    rows: Array
+    are_made_up: bool
 
 
 @dataclass(frozen=True)
@@ -58,45 +68,75 @@ class Scene:
 
 def network_scene(
     model: ExplainedModel,
-    rows: Array,
+    traced: Traced,
     output: int,
     max_features: int = MOST_FEATURES,
     max_units: int = MOST_UNITS,
 ) -> Scene:
-    """Picks the most important features and units. `rows` come from `traced_rows`."""
-    rows, own = model.in_columns.own_rows(rows), model.own
+    """Picks the most important features and units."""
+    rows, own = model.in_columns.own_rows(traced.rows), model.own
     features, units = own.feature_importance(), own.unit_importance(output)
-    shown = [sorted(features.order[: checks.integer("max_features", max_features)])]
+    shown = [sorted(_leading(own, max_features))]
     max_units = checks.integer("max_units", max_units)
     for part in own.unit_slices:
         shown.append(sorted(Importance(units.names[part], units.values[part]).order[:max_units]))
-    curves, traces = network_curves(own, _CURVE_SAMPLES, rows), [trace_row(own, r) for r in rows]
-    return Scene(own, curves, traces, output, features, units, shown)
+    traces = [trace_row(own, row, hide_ignored=traced.are_made_up) for row in rows]
+    return Scene(
+        own, network_curves(own, _CURVE_SAMPLES, rows), traces, output, features, units, shown
+    )
 
 
-def traced_rows(model: ExplainedModel, table: Any, output: int) -> Array:
-    """Returns the user's one or two rows, or typical ones if `table` is None."""
+def _leading(model: ExplainedModel, count: int) -> list[int]:
+    """Returns the most important features. An ignored one has nothing to draw but its values."""
+    order = model.feature_importance().order
+    used = [feature for feature in order if feature not in model.ignored]
+    return (used or order)[: checks.integer("max_features", count)]
+
+
+def traced_rows(model: ExplainedModel, table: Any, output: int) -> Traced:
+    """Returns the user's one or two rows, or made-up typical ones if `table` is None."""
     if table is None:
-        return _typical_rows(model.in_columns, output)
+        return Traced(_typical_rows(model.in_columns, output), True)
     rows = model.column_rows(table)
     if len(rows) > 2:
         raise ValueError(f"at most 2 rows can be traced in a figure; got {len(rows)}")
-    return rows
+    return Traced(rows, False)
 
 
 def _typical_rows(model: ExplainedModel, output: int) -> Array:
-    """Returns the median row of the high scorers and of the rest, avoiding outliers if it can."""
+    """Makes up a row like the median one of the high scorers, and one like that of the rest."""
     outside = (model.data < model.low) | (model.data > model.high)
     usual = ~(outside & model.is_number(model.data)).any(1)
-    rows = model.data[usual] if usual.sum() >= 2 else model.data
+    rows = model.data[usual] if usual.sum() >= _LEAST_BLENDED else model.data
     scores = model.scores(rows)
     if model.classes is None:
         high = scores[:, output] > np.median(scores[:, output])
     else:
         high = model.class_indices(scores) == (output if model.softmax else 1)
     order = np.argsort(scores[:, output])
-    sides = (order[high[order]], order[~high[order]])
-    return rows[[side[len(side) // 2] for side in sides if len(side)]]
+    made_up = []
+    for side in filter(len, (order[high[order]], order[~high[order]])):
+        # A blend of a whole side could fall between its clusters, where the score is another.
+        pool = rows[side] if len(side) >= _LEAST_BLENDED else rows
+        distances = model.distances(rows[side[len(side) // 2]], pool)
+        made_up.append(_blend(model, pool[distances.argsort(kind="stable")[:_BLENDED]]))
+    return np.array(made_up)
+
+
+def _blend(model: ExplainedModel, rows: Array) -> Array:
+    """Returns the rounded mean of each column of numbers, and the commonest value of any other."""
+    blend, is_number = np.empty(rows.shape[1]), model.is_number(rows)
+    for feature, column in enumerate(rows.T):
+        numbers = column[is_number[:, feature]]
+        if feature in model.choices or 2 * len(numbers) < len(column):
+            values, counts = np.unique(column, return_counts=True)
+            blend[feature] = values[counts.argmax()]
+        else:
+            digits = 2 - math.floor(math.log10(np.clip(model.ranges[feature], 1e-300, 1e300)))
+            is_whole = (numbers == numbers.round()).all()
+            mean = float((numbers / len(numbers)).sum())
+            blend[feature] = round(mean, min(digits, 0) if is_whole else digits)
+    return blend
 
 
 class ShownEffects(NamedTuple):
@@ -111,7 +151,7 @@ def shown_effects(
     """Measures the effects of `features`, or of the most important ones if that is None."""
     importance = model.feature_importance()
     if features is None:
-        features = importance.order[: checks.integer("max_features", max_features)]
+        features = _leading(model, max_features)
     named = [features] if isinstance(features, str | int | np.integer) else features
     if not (shown := [*map(model.feature_index, named)]):
         raise ValueError("features must name at least one feature")

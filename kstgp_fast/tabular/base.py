@@ -15,12 +15,21 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from .._core import checks
 from .._core.curves import KERNELS, MAX_POINTS
-from ..explain.analysis.columns import Array, cell_array, column_names, dense, labelled_columns
+from ..data.cells import is_time
+from ..data.columns import Array, array_values, as_table, column_names, is_frame, read_columns
+from ..data.distributions import LIMIT, fit_scalings
+from ..data.encoding import UNSEEN, Encoding
 from ..explain.analysis.importance import feature_effects, shares
-from .columns import fit_encoding, monotonic_signs, warn
+from .columns import (
+    fit_encoding,
+    learned_categories,
+    monotonic_signs,
+    named_categories,
+    warn,
+    warn_of_row_numbers,
+)
 from .fitting import Sample, fit_network
 from .rows import Task
-from .scales import LIMIT, fit_scalings
 from .settings import Settings
 
 _IMPORTANCE_ROWS = 2000
@@ -44,6 +53,18 @@ class Table(NamedTuple):
         _, first, group = np.unique(cells, axis=0, return_index=True, return_inverse=True)
         weights = np.bincount(group.ravel(), self.weights).astype(np.float64)
         return self.take(first)._replace(weights=weights)
+
+    def recoded(self, kept: dict[int, list[int]]) -> "Table":
+        """Returns the rows as ``Encoding.only(kept)`` encodes them."""
+        features = self.features.copy()
+        for index, positions in kept.items():
+            column = features[:, index]
+            is_gap = np.isnan(column) & bool(positions)
+            places = np.where(
+                np.isin(column, positions), np.searchsorted(positions, column), UNSEEN
+            )
+            features[:, index] = np.where(is_gap, np.nan, places)
+        return self._replace(features=features)
 
 
 # scikit-learn supplies the repr, and needs estimators that compare and hash by identity.
@@ -81,8 +102,8 @@ class KSTGPEstimator(BaseEstimator, ABC):
         """Trains a new network. If that fails, an earlier fit stays as it was.
 
         Args:
-            X: an array, DataFrame or sparse matrix, ``(rows, features)``. It may hold text and
-                missing values.
+            X: an array, a sparse matrix, or a frame of pandas, polars or Arrow, with a column for
+                each feature. It may hold text and missing values.
             y: the labels or targets.
             sample_weight: a weight for each row. A weight of k equals k copies of the row.
             X_val, y_val: rows that are measured after every epoch, into `history_`. They change the
@@ -118,25 +139,24 @@ class KSTGPEstimator(BaseEstimator, ABC):
             )
         X = self._checked_table(X, reset=True)
         signs = monotonic_signs(X, self.monotonic_cst)
-        encoding = fit_encoding(X, self.categorical_features, signs)
-        table = self._table(encoding.encode(X), y, sample_weight, reset=True)
-        held_out = None
+        named = named_categories(X, self.categorical_features)
+        encoding, table, held_out = self._read(
+            X, y, sample_weight, named, signs, X_val is None, seed
+        )
         if X_val is not None:
             features = encoding.encode(self._checked_table(X_val, reset=False))
             held_out = self._table(features, y_val, None, reset=False)
-        elif self.early_stopping:
-            table, held_out = self._split(table, seed)
+        evidence = max(len(table.weights), float(table.weights.sum()))  # Weights may be fractions.
         table = table.merged()
-        settings = self._settings(table, device)
+        settings = self._settings(len(table.weights), evidence, device)
         self._prepare_targets(table)
 
-        counts = table.weights / table.weights.sum() * settings.evidence
-        labels = [label for _, label in labelled_columns(X)]
+        counts = table.weights / table.weights.sum() * evidence
         if settings.paper and signs.any():
             raise ValueError("monotonic_cst needs network='default': the paper's curves fall to 0")
         # The paper scales every column linearly.
         scalings = fit_scalings(
-            table.features, counts, encoding, signs, labels, may_squeeze=not settings.paper
+            table.features, counts, encoding, signs, may_squeeze=not settings.paper
         )
         if settings.points == 1 and scalings[0].indicators:
             raise ValueError("num_points must be at least 2 for categories and missing values")
@@ -146,6 +166,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
             None if held_out is None else self._sample(held_out),
             scalings,
             signs,
+            {*(named or ()), *np.flatnonzero(signs).tolist()},
             settings,
             torch.Generator().manual_seed(seed),
         )
@@ -154,6 +175,35 @@ class KSTGPEstimator(BaseEstimator, ABC):
         self.validation_losses_ = fitted.validation_losses
         self._finish()
         self.feature_importances_ = self._importances(table, seed)
+
+    def _read(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        named: list[int] | None,
+        signs: NDArray[np.int_],
+        may_split: bool,
+        seed: int,
+    ) -> tuple[Encoding, Table, Table | None]:
+        """Returns the learned categories, the training rows, and any rows that are held out."""
+        columns, weights = read_columns(X), _checked_weights(sample_weight, X.shape[0])
+        encoding = fit_encoding(columns, _copies(weights), named, signs)
+        table = self._table(encoding.encode_columns(columns), y, weights, reset=True)
+        held_out = None
+        if may_split and self.early_stopping:
+            table, held_out = self._split(table, seed)
+        rows, _, counts = table._replace(weights=_copies(table.weights)).merged()
+        repeats = table._replace(weights=np.ones_like(table.weights)).merged().weights
+        kept = {}
+        for index, column in enumerate(columns):
+            if index in encoding.categories:
+                kept[index] = learned_categories(
+                    column, index, rows, counts, repeats, is_named=named is not None
+                )
+            elif len(columns) > 1:
+                warn_of_row_numbers(rows[:, index], column.label)
+        return encoding.only(kept), table.recoded(kept), held_out and held_out.recoded(kept)
 
     @abstractmethod
     def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]: ...
@@ -169,14 +219,12 @@ class KSTGPEstimator(BaseEstimator, ABC):
         return
 
     def _checked_table(self, X: Any, *, reset: bool) -> Any:
-        """Returns a DataFrame or a two-dimensional array, after scikit-learn's checks of it."""
-        table = dense(X)
-        if not hasattr(table, "iloc") or table.ndim != 2 or 0 in table.shape:
-            table = check_array(
-                cell_array(table), dtype=None, ensure_all_finite=False, estimator=self
-            )
-        named = X if hasattr(X, "columns") else table
-        validate_data(self, named, reset=reset, skip_check_array=True)
+        """Returns a data frame or a two-dimensional array, after scikit-learn's checks of it."""
+        table = as_table(X)
+        if not is_frame(table) or 0 in table.shape:
+            cells = np.empty(table.shape) if is_frame(table) else table
+            table = check_array(cells, dtype=None, ensure_all_finite=False, estimator=self)
+        validate_data(self, table, reset=reset, skip_check_array=True)
         # scikit-learn checks only names that are text, and a file without a header has numbers.
         names, known = column_names(X), getattr(self, "_column_names", None)
         if reset:
@@ -186,7 +234,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
         return table
 
     def _table(self, features: Array, y: Any, sample_weight: Any, *, reset: bool) -> Table:
-        _check_targets_present(y)
+        _check_targets(y, are_labels=is_classifier(self))
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self)
         y = column_or_1d(y, warn=True) if is_classifier(self) else y
         check_consistent_length(features, y)
@@ -208,9 +256,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
             raise ValueError(f"early_stopping cannot hold out validation rows: {error}") from None
         return table.take(kept), table.take(held_out)
 
-    def _settings(self, table: Table, device: torch.device) -> Settings:
-        rows = len(table.features)
-        evidence = max(rows, float(table.weights.sum()))  # Weights may sum to less than rows.
+    def _settings(self, rows: int, evidence: float, device: torch.device) -> Settings:
         batch_size = _integer_or_auto("batch_size", self.batch_size, 1)
         patience = checks.integer("n_iter_no_change", self.n_iter_no_change)
         if checks.real("learning_rate", self.learning_rate) <= 0:
@@ -245,8 +291,8 @@ class KSTGPEstimator(BaseEstimator, ABC):
             table = table.take(picks)._replace(weights=np.ones(_IMPORTANCE_ROWS))
         inputs = torch.from_numpy(self.scaling_.inputs(table.features))
         softmax = is_classifier(self) and self.network_.out_features > 1
-        weights, groups = torch.from_numpy(table.weights), self.scaling_.groups
-        return shares(feature_effects(self.network_, inputs, groups, weights, softmax=softmax))
+        rows, groups, counts = table.features, self.scaling_.groups, _copies(table.weights)
+        return shares(feature_effects(self.network_, rows, inputs, groups, counts, softmax=softmax))
 
     def _outputs(self, X: Any) -> torch.Tensor:
         check_is_fitted(self)
@@ -259,7 +305,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
         if far.any():
             column = far.any(0).argmax()
             warn(
-                f"{labelled_columns(table, names)[column][1]} has values far outside the training "
+                f"{read_columns(table, names)[column].label} has values far outside the training "
                 f"data, such as {rows[far[:, column].argmax(), column]:g}. They were clipped, so "
                 "the prediction does not follow them"
             )
@@ -277,13 +323,20 @@ def _integer_or_auto(name: str, value: object, least: int) -> int | None:
     return checks.integer(name, value, least)
 
 
-def _check_targets_present(y: Any) -> None:
-    """scikit-learn's own check misses None and pandas' NA among labels."""
+def _copies(weights: Array) -> Array:
+    """Returns how many rows each one stands for. Fractions are raised to a mean of 1."""
+    return weights * max(1, np.count_nonzero(weights) / weights.sum())
+
+
+def _check_targets(y: Any, *, are_labels: bool) -> None:
+    """scikit-learn's own check misses None and pandas' NA, and takes dates for numbers."""
     cells = np.asarray(y)
-    if cells.dtype == object and cells.ndim:
-        missing = np.asarray(y.isna()) if hasattr(y, "isna") else np.equal(cells, np.array(None))
-        if missing.any():
+    if cells.dtype.kind in "OmM" and cells.ndim:
+        values = array_values(cells.ravel())
+        if (missing := np.equal(values, np.array(None)).reshape(cells.shape)).any():
             raise ValueError(f"y has missing values (NaN), first in row {missing.nonzero()[0][0]}")
+        if not are_labels and any(map(is_time, values)):
+            raise ValueError("y holds dates or durations; convert them to numbers")
 
 
 def _checked_weights(sample_weight: Any, rows: int) -> Array:

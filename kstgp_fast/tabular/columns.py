@@ -1,68 +1,61 @@
-"""Decides what each column of a table is: numbers, categories or identifiers, and its direction."""
+"""Applies an estimator's settings to a table's columns, and picks the categories to learn."""
 
-import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..explain.analysis.columns import Array, cells, column_names, labelled_columns
-from ..explain.analysis.encoding import Encoding, is_categorical, spells_number
+from ..data.columns import Array, Column, column_names
+from ..data.encoding import Encoding, is_rounded
+from ..data.kinds import Kind, column_kind
 
 MOST_CATEGORIES = 1000
 _LEAST_IDENTIFIERS = 20
-_ROWS_PER_LABEL = 5
-_WHOLE = re.compile(r"-?\d+(\.0)?")
-_LOOKS_NUMERIC = re.compile(r"[-+\u2212$€£<>(\s]*\d[\d.,'\s]*[%$€£)]?\s*")
+_UNIQUE = 0.9  # A column with a different value in this share of the rows tells them apart.
+_COPIES = 5  # A row that stands for this many is a group, and its label is a category.
+_MOST_GROUPS = 200  # More weighted rows may be people, if the other columns tell them apart too.
 
 
 def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=2)
 
 
-def fit_encoding(table: Any, setting: Any, signs: NDArray[np.int_]) -> Encoding:
-    """Finds the categories of the columns that `categorical_features` selects."""
-    columns = labelled_columns(table)
-    if isinstance(setting, str):
-        if setting != "from_dtype":
-            raise ValueError(
-                "categorical_features must be 'from_dtype', None, or a list of names, positions "
-                f"or booleans; got {setting!r}"
-            )
-        chosen = [i for i, (column, _) in enumerate(columns) if _has_categories(column, signs[i])]
+def named_categories(table: Any, setting: Any) -> list[int] | None:
+    """Returns the columns that `categorical_features` lists, or None if the dtypes decide."""
+    if not isinstance(setting, str):
+        return [] if setting is None else _selected(table, setting)
+    if setting != "from_dtype":
+        raise ValueError(
+            "categorical_features must be 'from_dtype', None, or a list of names, positions "
+            f"or booleans; got {setting!r}"
+        )
+    return None
+
+
+def fit_encoding(
+    columns: Sequence[Column], counts: Array, named: list[int] | None, signs: NDArray[np.int_]
+) -> Encoding:
+    """Finds every category of the `named` columns, or of those whose kind is not numbers."""
+    if named is None:
+        pairs = enumerate(zip(columns, signs, strict=True))
+        kinds = {i: column_kind(column, counts, ordered=bool(sign)) for i, (column, sign) in pairs}
     else:
-        chosen = [] if setting is None else _selected(table, setting)
-    encoding = Encoding.fit(table, chosen)
+        kinds = dict.fromkeys(named, Kind.CATEGORIES)
+    chosen = [index for index, kind in kinds.items() if kind is not Kind.NUMBERS]
     for index in chosen:
-        column, label = columns[index]
+        column = columns[index]
         if signs[index]:
-            raise ValueError(f"monotonic_cst cannot apply to {label}, which is categorical")
-        if isinstance(setting, str) and column.dtype.name != "category":
-            _warn_of_misread_numbers(encoding.categories[index], column, label)
-    return encoding
-
-
-def _has_categories(column: Any, sign: int) -> bool:
-    if is_categorical(column):
-        # False comes before True, so a boolean column can have a direction.
-        return not (sign and column.dtype.name in ("bool", "boolean"))
-    return not sign and _spells_labels(column)
-
-
-def _spells_labels(column: Any) -> bool:
-    """Returns whether a DataFrame's column holds whole numbers as text, as postcodes are held.
-
-    pandas reads such a column as numbers unless it has marks for gaps, so the text was chosen.
-    """
-    if not hasattr(column, "iloc") or column.dtype.kind != "O":
-        return False
-    present = [cell for cell in cells(column) if cell is not None]
-    if not present or not all(isinstance(c, str) and _WHOLE.fullmatch(c) for c in present):
-        return False
-    is_padded = any(re.match(r"0\d", text) for text in set(present))
-    return is_padded or len(set(present)) <= len(present) / _ROWS_PER_LABEL
+            raise ValueError(f"monotonic_cst cannot apply to {column.label}, which is categorical")
+        if rounded := next(filter(is_rounded, column.distinct()), None):
+            raise ValueError(
+                f"{column.label} has codes too long for floats, which may have merged some: "
+                f"{column.quoted(rounded)}. Read it as text or as integers"
+            )
+    ambiguous = frozenset(index for index in chosen if kinds[index] is Kind.EITHER)
+    return replace(Encoding.fit(columns, chosen), ambiguous=ambiguous)
 
 
 def _selected(table: Any, setting: Any) -> list[int]:
@@ -112,35 +105,62 @@ def monotonic_signs(table: Any, setting: Any) -> NDArray[np.int_]:
     return np.array(given, dtype=int)
 
 
-def _warn_of_misread_numbers(categories: list[Any], column: Any, label: str) -> None:
-    """One stray word, or a decimal comma, makes text of a whole column of measurements."""
-    numeric = [cell for cell in categories if _LOOKS_NUMERIC.fullmatch(str(cell))]
-    if len(numeric) > max(10, 0.8 * len(categories)):
-        for row, cell in enumerate(cells(column)):
-            if isinstance(cell, str) and not spells_number(cell):
-                return warn(
-                    f"{label} is read as categories, since row {row} holds {cell!r}. If it holds "
-                    "numbers, convert it; pandas.read_csv has decimal=, thousands= and na_values="
-                )
+def learned_categories(
+    column: Column, index: int, rows: Array, counts: Array, repeats: Array, *, is_named: bool
+) -> list[int]:
+    """Returns the positions of a column's categories that get a value of their own.
 
-
-def learned_categories(column: Array, weights: Array, label: str) -> Array:
-    """Returns the encoded values of a categorical column that get a value of their own."""
-    values, groups = np.unique(column, return_inverse=True)
-    present = np.count_nonzero(~np.isnan(column))
-    if len(values) >= max(_LEAST_IDENTIFIERS, 0.9 * present):
+    `rows` are the different rows of the table. Each was given `repeats` times, and with the weights
+    it counts `counts` times.
+    """
+    present, label = ~np.isnan(rows[:, index]), column.label
+    values, groups = np.unique(rows[present, index], return_inverse=True)
+    totals = np.bincount(groups, counts[present]).astype(np.float64)
+    is_unique = len(values) >= max(_LEAST_IDENTIFIERS, _UNIQUE * present.sum())
+    if (
+        is_unique
+        and not is_named
+        and not _are_groups(column, np.delete(rows[present], index, 1), totals, repeats[present])
+    ):
         warn(
             f"{label} looks like identifiers, with {len(values)} different values in "
-            f"{len(column)} rows, so it is ignored; drop it"
+            f"{len(rows)} different rows, so it is ignored; drop it, or name it in "
+            "categorical_features"
         )
-        return values[:0]
+        return []
     if len(values) > MOST_CATEGORIES:
         warn(
             f"{label} has {len(values)} categories, and only the {MOST_CATEGORIES} commonest get a "
             "value of their own. If they are identifiers, drop the column"
         )
-    commonest = np.argsort(-np.bincount(groups, weights), kind="stable")[:MOST_CATEGORIES]
-    return values[np.sort(commonest)]
+    commonest = np.argsort(-totals, kind="stable")[:MOST_CATEGORIES]
+    return [int(value) for value in values[np.sort(commonest)]]
+
+
+def _are_groups(column: Column, others: Array, totals: Array, repeats: Array) -> bool:
+    """Returns whether labels of one row each are categories, whose rows were equal or counted.
+
+    A survey also gives each person a large weight, but has many people whose answers differ.
+    """
+    if not others.size:
+        return _mostly_reach(totals, 2)
+    if not _mostly_reach(totals, _COPIES):
+        return False
+    if len(totals) <= _MOST_GROUPS or _mostly_reach(repeats, _COPIES):
+        return True
+    if len(np.unique(np.nan_to_num(others, nan=np.inf), axis=0)) < _UNIQUE * len(others):
+        return True
+    if (totals != totals.round()).any():  # Such weights count no rows.
+        return False
+    raise ValueError(
+        f"{column.label} has another label in nearly every weighted row, so it may hold "
+        f"identifiers or groups: {column.quoted(column.distinct()[0])}. Drop it, or name it in "
+        "categorical_features"
+    )
+
+
+def _mostly_reach(counts: Array, least: int) -> bool:
+    return bool(counts[counts >= least].sum() > counts.sum() / 2)
 
 
 def warn_of_row_numbers(column: Array, label: str) -> None:
@@ -149,6 +169,6 @@ def warn_of_row_numbers(column: Array, label: str) -> None:
     dense = count >= _LEAST_IDENTIFIERS and column.max() / 2 - column.min() / 2 < count
     if dense and (column == column.round()).all() and len(np.unique(column)) == count:
         warn(
-            f"{label} looks like identifiers, since it numbers the rows. It is used as a number; "
+            f"{label} looks like identifiers, since it numbers the rows. It counts as a number; "
             "drop it unless their order matters"
         )

@@ -10,7 +10,7 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 
-from ..explain.analysis.columns import Array
+from ..data.columns import Array
 from ..explain.analysis.neurons import layer_bias
 from .base import KSTGPEstimator, Table
 from .rows import CLASSIFICATION, REGRESSION
@@ -29,8 +29,9 @@ _SHARED_DOC = """{summary}
         early_stopping, validation_fraction, n_iter_no_change: with `early_stopping`, the fit holds
             out that fraction of the rows, stops after that many epochs without a lower loss on
             them, and keeps the best epoch's network.
-        categorical_features: ``"from_dtype"`` takes the columns of text, booleans or pandas'
-            category dtype. A list of names, positions or booleans takes those, and None takes none.
+        categorical_features: ``"from_dtype"`` takes the columns of words, codes, booleans or a
+            categorical dtype. A list of names, positions or booleans takes those, and never drops
+            them. None takes none.
         monotonic_cst: 1 if the score must never fall as a feature rises, -1 if it must never rise,
             and 0 otherwise. Give one for each feature, or a dict by name.
         network: ``"default"`` for KSTNetwork, or ``"paper"`` for KSTNetwork.paper.

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Generator, Tensor
 
-from ..explain.analysis.columns import Array
-from ..explain.analysis.scaling import Scaling
+from ..data.columns import Array
+from ..data.scaling import Scaling
 from ..nn.network import KSTNetwork
 from .columns import warn
 from .linear import LinearFit
@@ -45,11 +45,20 @@ def fit_network(
     held_out: Sample | None,
     scalings: tuple[Scaling, Scaling],
     signs: NDArray[Any],
+    named: set[int],
     settings: Settings,
     generator: Generator,
 ) -> Fitted:
-    curved, straight = (Layout(s, sample.features, sample.weights, signs) for s in scalings)
-    data = Data(curved.rows(*sample), straight.rows(*sample))
+    """The `named` columns are kept even if validation finds no use for them."""
+
+    def laid_out(dropped: set[int]) -> tuple[Layout, Layout, Data]:
+        curved, straight = (
+            Layout(scaling.without(dropped), sample.features, sample.weights, signs)
+            for scaling in scalings
+        )
+        return curved, straight, Data(curved.rows(*sample), straight.rows(*sample), sample.features)
+
+    curved, straight, data = laid_out(set())
     rows = data.curved
     constant = task.constant(rows.targets, rows.weights)
     constant_loss = float(task.loss(constant.expand_as(rows.targets), rows))
@@ -59,9 +68,12 @@ def fit_network(
         losses: dict[str, float] = {}
         beats_constant = True
     else:
-        rungs, ridge, losses, beats_constant = choose(
+        rungs, ridge, losses, beats_constant, useless = choose(
             task, data, (curved, straight), settings, generator
         )
+        if dropped := set(useless) - named:
+            curved, straight, data = laid_out(dropped)
+            rows = data.curved
         if settings.units and settings.units <= _FEW_UNITS:
             rungs *= _STARTS
 

@@ -72,9 +72,9 @@ class LinearFit:
         self.values = torch.from_numpy(found.x).view_as(self.values)
 
     @torch.no_grad()
-    def network(self, layout: Layout, settings: Settings) -> KSTNetwork:
-        """Writes the first model with straight curves, and one unit for each output."""
-        values, count = self.values[:, 0], len(layout.numbers)
+    def network(self, layout: Layout, settings: Settings, model: int = 0) -> KSTNetwork:
+        """Writes one model with straight curves, and one unit for each output."""
+        values, count = self.values[:, model], len(layout.numbers)
         outputs = values.shape[1]
         units = settings.units or outputs
         network = flat_network(layout, units, outputs, settings)

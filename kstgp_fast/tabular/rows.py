@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..explain.analysis.columns import Array
-from ..explain.analysis.scaling import Scaling, same
+from ..data.columns import Array
+from ..data.scaling import Scaling, same
 
 
 class Rows(NamedTuple):

@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
+from ..data.columns import Array
+from ..nn.network import KSTNetwork
 from .linear import LinearFit, ridges
 from .members import Members
 from .rows import CLASSIFICATION, Layout, Rows, Task
+from .selection import useless_columns
 from .settings import CLASS_LADDER, LADDER, Rung, Settings
 from .training import check_finite, descend
 
@@ -28,6 +31,7 @@ class Choice(NamedTuple):
     ridge: float  # the linear fit's
     losses: dict[str, float]  # cross-validated, of "constant", "linear" and "network"
     beats_constant: bool
+    useless: list[int]  # the columns that the choice does as well without
 
 
 class Data(NamedTuple):
@@ -35,9 +39,12 @@ class Data(NamedTuple):
 
     curved: Rows
     straight: Rows
+    features: Array  # encoded
 
     def take(self, indices: Tensor) -> "Data":
-        return Data(self.curved.take(indices), self.straight.take(indices))
+        return Data(
+            self.curved.take(indices), self.straight.take(indices), self.features[indices.numpy()]
+        )
 
 
 def choose(
@@ -83,8 +90,11 @@ def choose(
         epochs=max(min(settings.epochs, enough), settings.epochs // 3),
         batch_size=batch_size,
         evidence=evidence,
+        kernel=settings.kernel if settings.paper else "cauchy",  # It is the same model, but faster.
     )
-    scores = _trial_scores(task, rows, kept, rungs, layouts[0], trial, generator)
+    members = _trial(task, rows, kept, rungs, layouts[0], trial, generator)
+    with torch.no_grad():
+        scores = members.scores(rows.to(settings.device)).cpu().unflatten(1, (len(rungs), FOLDS))
     check_finite(scores)
     constant = row_losses(task.constant(rows.targets, kept).expand(count, -1, -1))
     # Where classes are all but separable, a few rows would decide, so the smooth rung is kept.
@@ -109,7 +119,23 @@ def choose(
     error = (shares @ (gains - gain).square() / evidence).sqrt()
     chosen = [] if is_linear else [rungs[pick] for pick in sorted(picks)]
     chosen = [rung._replace(units=settings.units or rung.units) for rung in chosen]
-    return Choice(chosen, ridge, losses, bool(gain > _STANDARD_ERRORS * error))
+    if is_linear:
+        linear.fit(ridge / evidence, 30)  # The search may have gone one penalty further.
+        networks = [linear.network(layouts[1], trial, fold) for fold in range(FOLDS)]
+    else:
+        networks = [_fold_network(members, picks, len(rungs), fold, trial) for fold in range(FOLDS)]
+    scaling = layouts[is_linear].scaling
+    useless = useless_columns(task, networks, scaling, data.features, rows, held, evidence)
+    return Choice(chosen, ridge, losses, bool(gain > _STANDARD_ERRORS * error), useless)
+
+
+def _fold_network(
+    members: Members, picks: list[int], rungs: int, fold: int, settings: Settings
+) -> KSTNetwork:
+    """Returns the average of the picked rungs that one fold has trained."""
+    owners = FOLDS * torch.tensor(picks, device="cpu") + fold
+    shares = owners.bincount(minlength=FOLDS * rungs).float() / len(picks)
+    return members.network(shares.to(settings.device))
 
 
 def _picks(loss_of_average: Callable[[list[int]], float], rungs: int, count: int) -> list[int]:
@@ -124,7 +150,7 @@ def _picks(loss_of_average: Callable[[list[int]], float], rungs: int, count: int
     return picks
 
 
-def _trial_scores(
+def _trial(
     task: Task,
     rows: Rows,
     weights: Tensor,
@@ -132,8 +158,8 @@ def _trial_scores(
     layout: Layout,
     settings: Settings,
     generator: Generator,
-) -> Tensor:
-    """Trains a member for each rung and fold, and returns ``(rows, rungs, folds, outputs)``."""
+) -> Members:
+    """Trains a member for each rung and fold, in that order."""
     most = _MOST_UNITS + rows.targets.shape[1] - 1
     each = [rung._replace(units=min(rung.units, most)) for rung in rungs for _ in range(FOLDS)]
     constant = task.constant(rows.targets, rows.weights)
@@ -141,22 +167,23 @@ def _trial_scores(
     placed, weights = rows.to(settings.device), weights.T.repeat(1, len(rungs))
     for _ in descend(members, task, placed, weights.to(settings.device), settings, generator):
         pass
-    with torch.no_grad():
-        return members.scores(placed).cpu().unflatten(1, (len(rungs), FOLDS))
+    return members
 
 
 def _held_out_shares(rows: Rows, copies_per_weight: float) -> Tensor:
     """Returns the share of each row that each fold holds out, ``(folds, rows)``.
 
     The rows are dealt out in the order of their targets, which balances the folds. Equal rows were
-    merged, and a merged row is dealt out copy by copy if it is heavy or if its features recur.
-    Otherwise a table of a few distinct rows would be tested only on what it was never shown.
+    merged, and a merged row is dealt out copy by copy if it is heavy, if its features recur, or if
+    it alone has its category. Otherwise it would be tested only on what it was never shown.
     """
     features = torch.cat([rows.numbers, rows.indicators, torch.ones_like(rows.weights)[:, None]], 1)
     copies = (rows.weights * copies_per_weight).round().clamp(1, 1e12).long()
     if (copies > 1).any():
         _, groups, sizes = features.unique(dim=0, return_inverse=True, return_counts=True)
-        copies[(sizes[groups] == 1) & (rows.weights < 0.02 * rows.weights.sum())] = 1
+        is_set = rows.indicators > 0
+        is_alone = is_set[:, is_set.sum(0) == 1].any(1)
+        copies[(sizes[groups] == 1) & ~is_alone & (rows.weights < 0.02 * rows.weights.sum())] = 1
     targets = rows.targets
     order = (targets[:, 0] if targets.shape[1] == 1 else targets.argmax(1)).argsort(stable=True)
     ends = torch.empty_like(copies)

@@ -14,7 +14,7 @@ import kstgp_fast as kg
 from kstgp_fast.explain import Explainer
 from kstgp_fast.sklearn import KSTGPRegressor
 
-from ..support import oracle, tables
+from ..support import tables
 
 TABLE, Y = tables.mixed()
 
@@ -41,14 +41,10 @@ def test_an_effect_is_its_definition():
     data = torch.rand(30, 2, dtype=torch.float64)
     effect = Explainer(network, data).effect(1, resolution=4)
 
-    def curves(layer, x):
-        return layer.gain * oracle.curves(x[..., None, :], *layer.curve_parameters(), "linear")
-
-    inner = curves(network.inner, data)
-    moved = curves(network.inner, torch.tensor(effect.values)[:, None].expand(-1, 2))[..., 1]
-    parts = torch.cat([moved, inner[..., 1].mean(0, keepdim=True)])
-    scores = curves(network.outer, inner[..., 0] + parts[:, None]).sum((2, 3)).detach().numpy()
-    changes = scores[:-1] - scores[-1]
+    rows = data.repeat(4, 1, 1)
+    rows[..., 1] = torch.tensor(effect.values)[:, None]
+    scores = network(rows)[..., 0].detach().numpy()
+    changes = scores - effect.shares @ scores
     want = [changes.mean(1), *np.quantile(changes, [0.1, 0.9], axis=1)]
     np.testing.assert_allclose([effect.mean, effect.low, effect.high], want, atol=1e-9)
 

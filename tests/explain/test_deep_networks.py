@@ -8,6 +8,7 @@ from matplotlib import pyplot
 import kstgp_fast as kg
 from kstgp_fast.explain import Explainer
 
+from ..support import tables
 from .test_explain import BUMPY, oracle_neurons, rows
 from .test_explain_figures import Page, assert_readable
 
@@ -49,7 +50,8 @@ def test_importance_is_its_definition(network):
             held = through(network.layers[depth + 1 :], values.sum(2) - deviation)
             changes.append(through(network.layers, rows()) - held)
     explainer, changes = Explainer(network, rows()), np.array(changes)
-    np.testing.assert_allclose(explainer.feature_importance().values, abs(changes[:3]).mean((1, 2)))
+    want = abs(tables.contributions(network, rows())).mean((1, 2))
+    np.testing.assert_allclose(explainer.feature_importance().values, want)
     np.testing.assert_allclose(explainer.unit_importance(1).values, np.ptp(changes[3:, :, 1], 1))
 
 

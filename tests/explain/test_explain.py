@@ -14,7 +14,7 @@ from kstgp_fast.explain import Explainer, tradeoff
 from kstgp_fast.explain.analysis import neurons
 from kstgp_fast.sklearn import KSTGPClassifier, KSTGPRegressor
 
-from ..support import oracle
+from ..support import oracle, tables
 
 GENERATOR = np.random.default_rng(0)
 TABLE = pd.DataFrame(
@@ -120,14 +120,8 @@ def test_the_band_is_scikit_learns_posterior(regressor):
 
 def test_importance_is_its_definition(network, monkeypatch):
     monkeypatch.setattr(neurons, "_CHUNK_ELEMENTS", 100)
-    inner = oracle_neurons(network.inner, rows())
-    outer = oracle_neurons(network.outer, inner.sum(2))
-    changes = []
-    for feature in range(3):
-        held = inner.copy()
-        held[:, :, feature] = inner[:, :, feature].mean(0)
-        changes.append((outer - oracle_neurons(network.outer, held.sum(2))).sum(2))
-    changes = np.array(changes)
+    outer = oracle_neurons(network.outer, oracle_neurons(network.inner, rows()).sum(2))
+    changes = tables.contributions(network, rows())
     explainer = Explainer(network, rows())
     np.testing.assert_allclose(explainer.feature_importance().values, abs(changes).mean((1, 2)))
     np.testing.assert_allclose(explainer.unit_importance(1).values, np.ptp(outer, axis=0)[1])

@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from kstgp_fast.explain.analysis.scaling import usual_range
+from kstgp_fast.data.scaling import usual_range
 from kstgp_fast.sklearn import KSTGPClassifier, KSTGPRegressor
 
 from ..support import oracle

@@ -78,7 +78,6 @@ def test_a_category_is_known_however_pandas_typed_it():
     [
         ([f"n{i}" for i in range(40)], "looks like identifiers.* ignored"),
         (np.arange(40) + 500, "looks like identifiers, since it numbers the rows"),
-        ([f"{i},5" for i in range(20)] * 2, "is read as categories, since row 0 holds '0,5'"),
     ],
 )
 def test_a_doubtful_column_is_named(column, message):

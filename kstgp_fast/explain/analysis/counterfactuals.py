@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._core import checks
-from .columns import Array
+from ...data.columns import Array
 from .model import ExplainedModel
-from .scaling import same
 from .search import shortest_steps
 from .text import feature_label, number, printable
 
@@ -166,7 +165,7 @@ def find(
     for _ in range(2 * len(model.choices) + 1):
         box = (np.where(discrete, starts, bound[owners]) for bound in (low, high))
         moved, found = _move_numbers(model, starts, owners, goal, next(box), next(box), tries)
-        found_lengths = np.where(found, _distances(model, rows[owners], moved), np.inf)
+        found_lengths = np.where(found, model.distances(rows[owners], moved), np.inf)
         for row, new, length in zip(owners, moved, found_lengths, strict=True):
             if length < lengths[row]:
                 best[row], lengths[row] = new, length
@@ -187,14 +186,6 @@ def find(
     return Counterfactuals(model.feature_names, old, new, scores, lengths, found, categorical)
 
 
-def _distances(model: ExplainedModel, old: Array, new: Array) -> Array:
-    """A number counts in shares of its range, and another category as a whole range."""
-    steps, categorical = np.nan_to_num((new - old) / model.ranges), list(model.encoding.categories)
-    steps[..., categorical] = ~same(new, old)[..., categorical]
-    lengths: Array = np.linalg.norm(steps, axis=-1)
-    return lengths
-
-
 def _switched(model: ExplainedModel, beam: Array, low: Array, high: Array) -> tuple[Array, Array]:
     """Returns every row that one switch makes of a row of the beam, after the row it came from."""
     pairs = {}
@@ -212,7 +203,7 @@ def _promising(
     model: ExplainedModel, row: Array, old: Array, new: Array, best: float, goal: Goal, owner: int
 ) -> Array:
     """Keeps the switch that gets nearest to the goal, and the two that gain most for their cost."""
-    before, after = _distances(model, row, old), _distances(model, row, new)
+    before, after = model.distances(row, old), model.distances(row, new)
     useful = (before < after) & (after < best)
     if not useful.any():
         return new[:0]

@@ -1,6 +1,5 @@
 """Samples every curve of a network into arrays."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from ... import functional
 from ..._core import formulas
+from ...data.columns import Array
 from ...nn.linear import GPLinear
-from .columns import Array
 from .model import ExplainedModel
 from .neurons import feature_values, neuron_values
 
@@ -74,7 +73,7 @@ def _feature_curves(model: ExplainedModel, rows: Array, resolution: int) -> Laye
     layer, count = model.network.layers[0], len(model.feature_names)
     covered = np.vstack([model.low, model.high, np.where(model.is_number(rows), rows, model.low)])
     grid = np.linspace(covered.min(0), covered.max(0), resolution)
-    categories = copy.deepcopy(model.encoding.categories)
+    categories = model.learned_encoding.categories
     for index in categories:
         if len(choices := model.choices[index]):
             grid[:, index] = choices[np.arange(resolution) * len(choices) // resolution]

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .columns import Array
+from ...data.columns import Array
+from ...data.scaling import main_range, same
 from .model import ExplainedModel
 from .neurons import feature_values
-from .scaling import same
+from .support import split_scores
 from .text import Cells, feature_label, number, text_table
 
 RESOLUTION = 60
 _MOST_ROWS = 500
 _SPREAD = (0.1, 0.9)
+_CLUSTER = 0.01  # This share of the rows is no longer a few outliers.
 
 
 class Level(NamedTuple):
@@ -32,9 +34,9 @@ class Level(NamedTuple):
 class Effect:
     """How the score changes when a feature is set to each of its `values`.
 
-    The change counts from the score with the feature's curves held at their means, as in its
-    importance. It differs between rows wherever features interact: `mean` is its mean over the
-    rows, and four fifths of them lie between `low` and `high`.
+    The change counts from the row's mean score over the feature's values. It differs between rows
+    wherever features interact: `mean` is its mean over the rows that could have the value, and four
+    fifths of them lie between `low` and `high`.
     """
 
     feature: str
@@ -52,7 +54,7 @@ class Effect:
         """The categories, if there are any, and then the levels."""
         if not self.categorical:
             return self.levels
-        labels = [f"{value:g}" if isinstance(value, float) else str(value) for value in self.values]
+        labels = [f"{v:.15g}" if isinstance(v, float) else str(v) for v in self.values]
         return [*map(Level, labels, self.mean, self.low, self.high, self.shares), *self.levels]
 
     def cells(self) -> Cells:
@@ -80,16 +82,15 @@ def feature_effect(model: ExplainedModel, feature: int, output: int, resolution:
         shares = np.array([np.mean(column == value) for value in grid])
     else:
         is_number = model.is_number(model.data)[:, feature]
-        grid, apart = _grid(model, feature, column[is_number], resolution), column[~is_number]
+        grid, apart = _grid(column[is_number], resolution), column[~is_number]
         nearest = np.searchsorted(grid[:-1] / 2 + grid[1:] / 2, column[is_number])
         shares = np.bincount(nearest, minlength=len(grid)) / len(column)
     apart = np.unique(apart)
-    changes = _changes(model, feature, np.concatenate([grid, apart]), output)
-    mean, (low, high) = changes.mean(1), np.quantile(changes, _SPREAD, axis=1)
+    every_share = np.array([*shares, *(same(column, value).mean() for value in apart)])
+    mean, low, high = _changes(model, feature, np.concatenate([grid, apart]), every_share, output)
     levels = [
-        Level(model.encoding.text(feature, value), mean[i], low[i], high[i], share)
+        Level(model.encoding.text(feature, value), mean[i], low[i], high[i], float(every_share[i]))
         for i, value in enumerate(apart, len(grid))
-        for share in [float(same(column, value).mean())]
     ]
     values = grid
     if feature in model.encoding.categories:
@@ -99,34 +100,44 @@ def feature_effect(model: ExplainedModel, feature: int, output: int, resolution:
     return Effect(*names, categorical, values, mean[:end], low[:end], high[:end], shares, levels)
 
 
-def _grid(model: ExplainedModel, feature: int, numbers: Array, resolution: int) -> Array:
+def _grid(numbers: Array, resolution: int) -> Array:
     """Spreads points evenly over the range, and closer together where a skewed column is dense."""
     if not len(numbers):
         return numbers
-    steps = np.linspace(0, 1, resolution)
-    even = np.linspace(model.low[feature], model.high[feature], resolution)
-    usual = numbers[(numbers >= even[0]) & (numbers <= even[-1])]
-    return np.unique(even / 2 + np.quantile(usual, steps) / 2)
+    low, high = main_range(numbers, np.ones(len(numbers)))
+    # Rows that lie a whole range away get points of their own, if they are many.
+    far = numbers[abs(numbers / 2 - numbers.clip(low, high) / 2) > high / 2 - low / 2]
+    count = resolution // 4 if len(far) >= max(3, _CLUSTER * len(numbers)) else 0
+    outside = np.quantile(far, (np.arange(count) + 0.5) / count, method="lower") if count else []
+    steps = np.linspace(0, 1, resolution - count)
+    usual = np.quantile(numbers[(numbers >= low) & (numbers <= high)], steps)
+    return np.unique(np.r_[np.linspace(low, high, len(steps)) / 2 + usual / 2, outside])
 
 
-def _changes(model: ExplainedModel, feature: int, values: Array, output: int) -> Array:
-    """Returns the score's change for each value and each of a sample of rows."""
+def _changes(
+    model: ExplainedModel, feature: int, values: Array, shares: Array, output: int
+) -> Array:
+    """Returns the mean and the spread of the score's change at each value, ``(3, values)``."""
+    if not len(values) or feature in model.ignored:
+        return np.zeros((3, len(values)))
     first, *rest = model.network.layers
     group = model.groups[feature : feature + 1]
-    inputs = model.data_inputs
-    own = feature_values(first, inputs, group)[..., 0]
     # A fixed draw, since a stride would follow any pattern in the order of the rows.
-    sample = np.random.default_rng(0).permutation(len(inputs))[:_MOST_ROWS]
-    others = first(inputs[sample]) - own[sample]
+    sample = np.random.default_rng(0).permutation(len(model.data))[:_MOST_ROWS]
+    inputs = model.data_inputs[sample]
+    others = first(inputs) - feature_values(first, inputs, group)[..., 0]
 
     def scores(part: torch.Tensor) -> torch.Tensor:
         found: torch.Tensor = torch.nn.Sequential(*rest)(others + part)
         # A change that all class logits share has no effect.
-        return (found - found.mean(1, keepdim=True) if model.softmax else found)[:, output]
+        return (found - found.mean(1, keepdim=True) if model.softmax else found)[:, [output]]
 
-    if not len(values):
-        return np.zeros((0, len(sample)))
     rows = np.repeat(model.data[:1], len(values), axis=0)
     rows[:, feature] = values
     parts = feature_values(first, model.inputs(rows), group)[..., 0]
-    return (torch.stack([*map(scores, parts)]) - scores(own.mean(0))).numpy()
+    tried = torch.stack([*map(scores, parts)]).numpy()
+    weights = model.support.weights(feature, values)[:, sample]
+    # The data may hold none of the categories that the estimator learned.
+    means, levels = split_scores(tried, weights, shares if shares.any() else shares + 1)
+    changes = np.where(weights == weights.max(1, keepdims=True), (tried - levels)[..., 0], np.nan)
+    return np.vstack([means.T, np.nanquantile(changes, _SPREAD, axis=1)])

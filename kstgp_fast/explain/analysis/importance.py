@@ -3,61 +3,83 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...data.columns import Array
 from ...nn.linear import GPLinear
 from ...nn.network import Network
-from .columns import Array
 from .neurons import feature_values, tile_shape
+from .support import Support, split_scores
 from .text import Cells, feature_label, number, text_table
 
 Groups = Sequence[Sequence[int]]  # the network's inputs that come from each feature
-
-
-def _changes(
-    layers: Sequence[GPLinear], inputs: Tensor, shares: Tensor, groups: Groups
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yields how the scores change when one group's curves are held at their means.
-
-    Each tile comes as its groups, its rows' shares, and the changes ``(groups, rows, outputs)``.
-    """
-    first, rest = layers[0], nn.Sequential(*layers[1:])
-    height, width = tile_shape(len(inputs), max(layer.out_features for layer in layers))
-    row_shares, units = shares.split(height), first(inputs).split(height)
-    scores = [rest(part) for part in units]
-    tiles = inputs.split(height)
-    for start in range(0, len(groups), width):
-        columns = slice(start, start + width)
-        values = [feature_values(first, tile, groups[columns]) for tile in tiles]
-        means = sum(map(torch.tensordot, row_shares, values, [1] * len(tiles)))
-        for tile, share, sums, score in zip(values, row_shares, units, scores, strict=True):
-            deviations = (tile - means).permute(2, 0, 1)
-            yield columns, share, score - rest(sums - deviations)
+_VALUES = 8  # over which a feature is averaged
 
 
 @torch.no_grad()
-def feature_effects(
+def feature_contributions(
     network: Network,
+    rows: Array,
     inputs: Tensor,
     groups: Groups,
-    weights: Tensor | None = None,
-    *,
-    softmax: bool,
+    counts: Array,
+    values: int = _VALUES,
+) -> Iterator[tuple[int, Array]]:
+    """Yields each feature that varies, with how far it takes the scores from their mean over it.
+
+    `rows` are encoded, occur `counts` times, and give the network's `inputs`. Each result is
+    ``(rows, outputs)``. It is centred, which makes it exact for an additive feature even though
+    only a few `values` are tried.
+    """
+    first, *later = network.layers
+    rest, support, sums = nn.Sequential(*later), Support(rows, counts), first(inputs)
+    scores, varies = rest(sums).numpy(), (inputs != inputs[0]).any(0).tolist()
+    used = [feature for feature, group in enumerate(groups) if any(varies[i] for i in group)]
+    width = tile_shape(len(rows), max(layer.out_features for layer in network.layers))[1]
+    for start in range(0, len(used), width):
+        features = used[start : start + width]
+        own = feature_values(first, inputs, [groups[i] for i in features]).permute(2, 0, 1)
+        donors = np.array([support.spread_rows(feature, values) for feature in features])
+        others, each = sums - own, np.arange(len(features))
+        tried = np.stack([rest(others + own[each, row][:, None]).numpy() for row in donors.T], 1)
+        for feature, donor, table in zip(features, donors, tried, strict=True):
+            weights = support.weights(feature, rows[donor, feature])
+            change = scores - split_scores(table, weights, np.ones(values))[1]
+            yield feature, change - np.average(change, 0, counts)
+
+
+def feature_effects(
+    network: Network, rows: Array, inputs: Tensor, groups: Groups, counts: Array, *, softmax: bool
 ) -> Array:
-    """Returns the score's mean absolute change when a feature's curves are held at their means.
+    """Returns the mean size of each feature's contributions.
 
     With `softmax` the outputs are class logits, so a change common to all of them does not count.
     """
-    weights = inputs.new_ones(len(inputs)) if weights is None else weights
-    effects, weights = inputs.new_zeros(len(groups)), weights / weights.sum()
-    for features, share, change in _changes(network.layers, inputs, weights, groups):
+    sizes = np.zeros(len(groups))
+    for feature, change in feature_contributions(network, rows, inputs, groups, counts):
         if softmax:
-            change -= change.mean(2, keepdim=True)
-        effects[features] += change.abs().mean(2) @ share
-    # Without this, rounding would give a constant a share.
-    varies = (inputs != inputs[0]).any(0).tolist()
-    return effects.numpy() * [any(varies[index] for index in group) for group in groups]
+            change -= change.mean(1, keepdims=True)
+        sizes[feature] = np.average(abs(change).mean(1), weights=counts)
+    return sizes
+
+
+def _unit_changes(layers: Sequence[GPLinear], inputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yields how the scores change when one input's curves are held at their means.
+
+    Each tile comes as its inputs, and the changes ``(inputs, rows, outputs)``.
+    """
+    first, rest = layers[0], nn.Sequential(*layers[1:])
+    height, width = tile_shape(len(inputs), max(layer.out_features for layer in layers))
+    tiles, units = inputs.split(height), first(inputs).split(height)
+    scores, groups = [rest(part) for part in units], [[unit] for unit in range(inputs.shape[1])]
+    for start in range(0, len(groups), width):
+        columns = slice(start, start + width)
+        values = [feature_values(first, tile, groups[columns]) for tile in tiles]
+        means = sum(tile.sum(0) for tile in values) / len(inputs)
+        for tile, sums, score in zip(values, units, scores, strict=True):
+            yield columns, score - rest(sums - (tile - means).permute(2, 0, 1))
 
 
 @torch.no_grad()
@@ -67,13 +89,12 @@ def unit_ranges(network: Network, inputs: Tensor) -> Array:
     The effect is the score's change when the unit's curves are held at their means. For a unit of
     the last hidden layer, its range is that of the unit's outer curve.
     """
-    layers, even = list(network.layers), inputs.new_full((len(inputs),), 1 / len(inputs))
-    ranges = [inputs.new_zeros(0, network.out_features)]
+    layers, ranges = list(network.layers), [inputs.new_zeros(0, network.out_features)]
     for depth in range(1, len(layers)):
         inputs = layers[depth - 1](inputs)
         low = inputs.new_full((inputs.shape[1], network.out_features), torch.inf)
-        high, groups = -low, [[unit] for unit in range(len(low))]
-        for units, _, change in _changes(layers[depth:], inputs, even, groups):
+        high = -low
+        for units, change in _unit_changes(layers[depth:], inputs):
             low[units] = low[units].minimum(change.amin(1))
             high[units] = high[units].maximum(change.amax(1))
         ranges.append(high - low)

@@ -13,22 +13,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._core import checks
+from ...data.columns import Array, as_table, checked_names, column_names, select_columns
+from ...data.encoding import Encoding
+from ...data.scaling import Scaling, same, usual_range
 from ...nn.base import check_whole
 from ...nn.linear import GPLinear
 from ...nn.network import Network
-from .columns import Array, cell_array, checked_names, column_names, dense
-from .encoding import Encoding
 from .importance import Importance, feature_effects, unit_ranges
-from .scaling import Scaling, usual_range
+from .support import Support
 
 _MOST_GRADES = 10  # A column with up to this many whole numbers takes no other values.
+_IMPORTANCE_ROWS = 10_000
 
 
 class ExplainedModel:
     """Holds a copy of the network with its scaling, names and data.
 
     The copy is in float64 on the CPU, so that the parts of an explanation add up and the original
-    is never changed. Its methods take and give encoded rows (encoding.py).
+    is never changed. Its methods take and give encoded rows (data/encoding.py).
     """
 
     def __init__(
@@ -64,7 +66,9 @@ class ExplainedModel:
             output_names = self._default_output_names()
         self.output_names = checked_names("output names", output_names, outputs)
 
-        self._hold(self.rows(data))
+        # What an ignored column holds is not kept.
+        used = (index for index, known in self.encoding.categories.items() if known)
+        self._hold(self.encoding.encode(self._ordered(data), self.feature_names, learn=used))
 
     def _name_features(
         self, source: Any, data: Any, names: Sequence[str] | None, count: int
@@ -100,6 +104,21 @@ class ExplainedModel:
     def groups(self) -> list[list[int]]:
         """The network's inputs that come from each feature."""
         return self.scaling.groups
+
+    @functools.cached_property
+    def ignored(self) -> set[int]:
+        """The features that do not reach the network."""
+        return self.scaling.ignored
+
+    @property
+    def learned_encoding(self) -> Encoding:
+        """The encoding without the categories that only the explained rows have brought."""
+        ends = {i: int(self.choices[i].max(initial=-1)) + 1 for i in self.encoding.categories}
+        return self.encoding.only({index: range(end) for index, end in ends.items()})
+
+    @functools.cached_property
+    def support(self) -> Support:
+        return Support(self.data, np.ones(len(self.data)))
 
     def is_number(self, rows: Array) -> NDArray[np.bool_]:
         return self.scaling.is_number(rows)
@@ -173,21 +192,21 @@ class ExplainedModel:
     def rows(self, table: Any) -> Array:
         """Checks a table, or one row of it, and copies it into a ``(rows, features)`` array."""
         # The lists of categories are this object's own. One that is new sets no indicator.
-        return self.encoding.encode(self._ordered(table), self.feature_names, learn=True)
+        encoding = self.encoding
+        return encoding.encode(self._ordered(table), self.feature_names, learn=encoding.categories)
 
     def _ordered(self, table: Any) -> Any:
-        count, table = len(self.feature_names), dense(table)
+        count = len(self.feature_names)
         if isinstance(table, Tensor):
             table = table.detach().cpu().double().numpy()
         elif (names := column_names(table)) is not None:
-            picks = self._positions(names)
-            table = table.iloc[:, picks] if hasattr(table, "iloc") else np.asarray(table)[:, picks]
-        elif isinstance(table, Mapping) or (hasattr(table, "iloc") and table.ndim == 1):
+            table = select_columns(table, self._positions(names))
+        elif isinstance(table, Mapping) or hasattr(table, "iloc"):  # A Series is a row with names.
             items = list(table.items())
             table = [items[i][1] for i in self._positions([str(key) for key, _ in items])]
-        if np.ndim(table) == 1:
-            table = cell_array(table).reshape((-1, 1) if count == 1 else (1, -1))
-        shape = np.shape(table)
+        if len((table := as_table(table)).shape) == 1:
+            table = table.reshape((-1, 1) if count == 1 else (1, -1))
+        shape = table.shape
         if len(shape) != 2 or shape[1] != count or not shape[0]:
             raise ValueError(f"expected rows of {count} features; got shape {shape}")
         return table
@@ -204,6 +223,18 @@ class ExplainedModel:
                 raise ValueError(f"expected one column named {name!r}; got {counts[name]}")
         return [places[name] for name in wanted]
 
+    def distances(self, old: Array, new: Array) -> Array:
+        """A number counts in shares of its range, and another category as a whole range."""
+        steps, categorical = np.nan_to_num((new - old) / self.ranges), [*self.encoding.categories]
+        steps[..., categorical] = ~same(new, old)[..., categorical]
+        lengths: Array = np.linalg.norm(steps, axis=-1)
+        return lengths
+
+    def texts(self, row: Array, *, hide_ignored: bool = False) -> list[str]:
+        """Writes out a row. A made-up one hides the ignored features, which may name someone."""
+        hidden = self.ignored if hide_ignored else ()
+        return ["any" if i in hidden else self.encoding.text(i, x) for i, x in enumerate(row)]
+
     def inputs(self, rows: Array) -> Tensor:
         return torch.from_numpy(self.scaling.inputs(rows))
 
@@ -217,7 +248,11 @@ class ExplainedModel:
 
     @functools.cached_property
     def _feature_effects(self) -> Array:
-        return feature_effects(self.network, self.data_inputs, self.groups, softmax=self.softmax)
+        sample = np.random.default_rng(0).permutation(len(self.data))[:_IMPORTANCE_ROWS]
+        rows, inputs, counts = self.data[sample], self.data_inputs[sample], np.ones(len(sample))
+        return feature_effects(
+            self.network, rows, inputs, self.groups, counts, softmax=self.softmax
+        )
 
     def feature_importance(self) -> Importance:
         return Importance(self.feature_names, self._feature_effects.copy())

@@ -11,8 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .columns import Array, cell_array, column_names, dense, labelled_columns
-from .encoding import Encoding, is_categorical
+from ...data.cells import is_time
+from ...data.columns import (
+    Array,
+    Column,
+    as_table,
+    column_names,
+    empty_frame,
+    frame_like,
+    read_columns,
+)
+from ...data.encoding import Encoding
+from ...data.kinds import has_long_integers
 from .model import ExplainedModel
 
 _PROBE_ROWS = 200
@@ -53,14 +63,13 @@ class PipelineModel(ExplainedModel):
         output_names: Sequence[str] | None,
         classes: Sequence[Any] | None,
     ) -> None:
-        self._steps, data = copy.deepcopy(steps), dense(data)
+        self._steps = copy.deepcopy(steps)
         count = getattr(steps[0], "n_features_in_", None) or np.shape(data)[-1]
         self._name_features(steps[0], data, feature_names, count)
         table = self._ordered(data)
-        self._frame = table.iloc[:0] if hasattr(table, "iloc") else None
-        columns = labelled_columns(table)
-        categorical = [i for i, (column, _) in enumerate(columns) if _is_not_numbers(column)]
-        self._encoding = Encoding.fit(table, categorical)
+        self._frame, columns = empty_frame(table), read_columns(table)
+        categorical = [i for i, column in enumerate(columns) if _is_not_numbers(column)]
+        self._encoding = Encoding.fit(columns, categorical)
         rows = self.rows(table)
 
         transformed = self._transformed(rows)
@@ -80,7 +89,7 @@ class PipelineModel(ExplainedModel):
                 stacklevel=4,
             )
         coded = [i for i in range(count) if i not in categorical and self._holds_codes(rows, i)]
-        self._encoding = Encoding.fit(table, sorted(categorical + coded))
+        self._encoding = Encoding.fit(columns, sorted(categorical + coded))
         self._hold(self.rows(table))
 
     def _names_after_steps(self) -> list[str] | None:
@@ -94,7 +103,7 @@ class PipelineModel(ExplainedModel):
 
     def _probe(self, rows: Array) -> list[list[int]]:
         """Returns the network's inputs that change with each column."""
-        groups = []
+        groups, generator = [], np.random.default_rng(0)
         for feature, column in enumerate(rows.T):
             values, counts = np.unique(column, return_counts=True)
             if feature not in self.encoding.categories and len(values) > _PROBE_ROWS:
@@ -102,8 +111,9 @@ class PipelineModel(ExplainedModel):
                 commonest = counts.argsort()[-3:]
                 spread = np.linspace(0, len(values) - 1, _PROBE_ROWS).astype(int)
                 values = values[np.union1d(spread, commonest)]
-            # Several rows serve as the base, since a zero in one could hide a product.
-            base = rows[np.arange(max(len(values), _PROBE_ROWS)) % len(rows)]
+            # Several rows serve as the base, since a zero in one could hide a product. They
+            # are drawn, since sorted rows would be given the values that they have already.
+            base = generator.choice(rows, max(len(values), _PROBE_ROWS))
             changed = base.copy()
             changed[:, feature] = np.resize(values, len(base))
             moved = (self.inputs(changed) - self.inputs(base)).abs() > 1e-9
@@ -128,11 +138,8 @@ class PipelineModel(ExplainedModel):
     def _transformed(self, rows: Array) -> Any:
         table: Any = self.encoding.decode(rows)
         if self._frame is not None:
-            table = type(self._frame)(table, columns=self._frame.columns)
-            for index, dtype in enumerate(self._frame.dtypes):
-                kind = dtype if index in self.encoding.categories else float
-                table.isetitem(index, table.iloc[:, index].astype(kind))
-        return dense(functools.reduce(lambda x, step: step.transform(x), self._steps, table))
+            table = frame_like(self._frame, table, self.encoding.categories)
+        return as_table(functools.reduce(lambda x, step: step.transform(x), self._steps, table))
 
     @property
     def own(self) -> ExplainedModel:
@@ -143,8 +150,11 @@ class PipelineModel(ExplainedModel):
         return self._own if self._is_mixed else self
 
     def own_rows(self, rows: Array) -> Array:
-        table = self._transformed(rows)
-        return self.own.rows(table if hasattr(table, "iloc") else cell_array(table))
+        return self.own.rows(self._transformed(rows))
+
+    @functools.cached_property
+    def ignored(self) -> set[int]:
+        return {feature for feature, group in enumerate(self.groups) if not group}
 
     @property
     def encoding(self) -> Encoding:
@@ -164,15 +174,13 @@ class PipelineModel(ExplainedModel):
 
     def _categories(self, feature: int) -> Array:
         column = self.data[:, feature]
-        return np.unique(column[~np.isnan(column)])
+        return np.unique(column[~np.isnan(column)]) if self.groups[feature] else column[:0]
 
 
-def _is_not_numbers(column: Any) -> bool:
-    """Text and dates go to the steps as they are, even where the text spells numbers."""
-    if column.dtype.kind in "fiu":
-        return False
-    return (
-        is_categorical(column)
-        or column.dtype.kind in "mM"
-        or any(isinstance(cell, str) for cell in column.tolist())
+def _is_not_numbers(column: Column) -> bool:
+    """Text, dates and long codes go to the steps as they are, even where they spell numbers."""
+    if column.has_category_dtype or has_long_integers(column):
+        return True
+    return column.values.dtype.kind not in "fiu" and any(
+        isinstance(cell, str | bytes | bool | np.bool_) or is_time(cell) for cell in column.values
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns import Array
+from ...data.columns import Array
 
 # It takes steps (rows, tries, features), and returns how far inside the region each one lands,
 # with the gradient of that value.

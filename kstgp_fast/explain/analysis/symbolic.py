@@ -1,7 +1,7 @@
 """Writes a network's closed form in SymPy and LaTeX."""
 
-import copy
 import functools
+import itertools
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,12 +12,13 @@ from sympy.codegen.cfunctions import isnan
 
 from ..._core import checks, formulas
 from ..._core.curves import CENTRES, Neurons
+from ...data.columns import Array, as_table, column_names, select_columns
+from ...data.encoding import Encoding
+from ...data.scaling import Bends, Scaling
 from ...nn.linear import GPLinear
-from .columns import Array, cell_array, column_names, dense
-from .encoding import Encoding
 from .model import ExplainedModel
 from .neurons import layer_bias, neuron_values
-from .scaling import Scaling
+from .symbols import column_symbol
 from .text import feature_label, latex_text
 
 _TERMS_PER_LINE = 2
@@ -37,6 +38,7 @@ class Formula:
     # Released pickles lack these, and so read the defaults.
     encoding: Encoding = Encoding({})  # noqa: RUF009
     conditions: tuple[tuple[Any, str], ...] = ()  # each z that is 1 or 0, with its test in LaTeX
+    fills: tuple[tuple[int, float], ...] = ()  # for a gap in a column that had none in training
 
     def expression(self, output: str | int = 0) -> Any:
         """Returns one output as a single expression in `symbols`."""
@@ -51,12 +53,14 @@ class Formula:
 
     def evaluate(self, rows: Any) -> Array:
         """Computes ``(rows, outputs)`` from the formula, for a table of the features."""
-        table, names = cell_array(dense(rows)), [symbol.name for symbol in self.symbols]
+        table, names = as_table(rows), [symbol.name for symbol in self.symbols]
         if (given := column_names(rows)) and sorted(given) == sorted(names):
-            table = table[:, [given.index(name) for name in names]]
-        if table.ndim != 2 or table.shape[1] != len(self.symbols):
+            table = select_columns(table, [given.index(name) for name in names])
+        if len(table.shape) != 2 or table.shape[1] != len(self.symbols):
             raise ValueError(f"rows must have shape (n, {len(self.symbols)}); got {table.shape}")
-        table = self.encoding.encode(table)
+        table = self.encoding.encode(table, names)
+        for column, fill in self.fills:
+            table[np.isnan(table[:, column]), column] = fill
         values = dict(zip(self.symbols, table.T, strict=True))
 
         def value(expression: Any) -> Array:
@@ -100,13 +104,16 @@ class Formula:
 
 
 def node_values(expression: Any, values: dict[Any, Any]) -> Any:
-    """Evaluates node by node, since lambdify would first rebuild the whole expression, slowly."""
+    """Evaluates node by node, since lambdify is slow and would put the names into its code."""
     if not expression.args:
         return values[expression] if expression.is_Symbol else np.float64(expression)
     if expression.is_Piecewise:
-        (symbol,) = expression.free_symbols
-        return sympy.lambdify([symbol], expression, "numpy", dummify=True)(values[symbol])
+        tests = [node_values(test, values) for _, test in expression.args[:-1]]
+        *choices, otherwise = (node_values(choice, values) for choice, _ in expression.args)
+        return np.select(tests, choices, otherwise)
     operands = (node_values(operand, values) for operand in expression.args)
+    if expression.is_Equality:
+        return np.equal(*operands)
     if expression.is_Add:
         return sum(operands)
     return _in_numpy(expression.func, len(expression.args))(*operands)
@@ -119,7 +126,7 @@ def _in_numpy(operation: Any, count: int) -> Any:
 
 
 def closed_form(model: ExplainedModel) -> Formula:
-    symbols = [sympy.Symbol(name, real=True) for name in model.feature_names]
+    symbols = [column_symbol(name, real=True) for name in model.feature_names]
     scaling, inputs, scaled, conditions = model.scaling, symbols, {}, {}
     if np.isfinite(scaling.limit).all():
         # Dummies, since a column may be called z_1 too.
@@ -136,8 +143,13 @@ def closed_form(model: ExplainedModel) -> Formula:
         inputs = [sympy.Dummy(f"u_{len(units) + index + 1}") for index in range(len(sums))]
         units.update(zip(inputs, sums, strict=True))
     outputs = dict(zip(model.output_names, _layer_sums(last, inputs, conditions), strict=True))
-    encoding = replace(copy.deepcopy(model.encoding), gaps=True)
-    return Formula(symbols, scaled, units, outputs, encoding, tuple(conditions.items()))
+    encoding, fills = replace(model.learned_encoding, gaps=True), {}
+    if scaling.fill is not None:
+        has_term = {each.column for each in scaling.indicators if np.isnan(each.value)}
+        fills = {j: float(fill) for j, fill in enumerate(scaling.fill) if j not in has_term}
+        fills = {j: fill for j, fill in fills.items() if j not in encoding.categories}
+    steps = symbols, scaled, units, outputs
+    return Formula(*steps, encoding, tuple(conditions.items()), tuple(fills.items()))
 
 
 def _float(value: float) -> Any:
@@ -146,6 +158,16 @@ def _float(value: float) -> Any:
 
 def _equals(x: Any, value: float) -> Any:
     return isnan(x) if np.isnan(value) else sympy.Eq(x, sympy.Rational(value), evaluate=False)
+
+
+def _bent(bends: Bends, x: Any) -> Any:
+    pieces = []
+    for (start, place), (end, next_place) in itertools.pairwise(zip(*bends, strict=True)):
+        slope = _float((next_place - place) / (end - start))
+        with sympy.evaluate(False):
+            line = _float(place) + slope * (x + _float(-start))
+            pieces.append((line, x <= _float(end) if end < bends.knots[-1] else True))
+    return sympy.Piecewise(*pieces, evaluate=False)
 
 
 def _scaled(scaling: Scaling, column: int, x: Any) -> Any:
@@ -158,6 +180,8 @@ def _scaled(scaling: Scaling, column: int, x: Any) -> Any:
     squeezed = x
     if (squeeze := dict(scaling.squeezes).get(column)) is not None:
         squeezed = sympy.asinh(ratio(x, *squeeze), evaluate=False)
+    if (bends := dict(scaling.bends).get(column)) is not None:
+        squeezed = _bent(bends, squeezed)
     free = ratio(squeezed, scaling.centre[column], scaling.half_range[column])
     at_most = sympy.Min(_float(limit), free, evaluate=False)
     clipped = sympy.Max(_float(-limit), at_most, evaluate=False)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from .columns import Array
+from ...data.columns import Array
 from .model import ExplainedModel
 from .neurons import feature_values, layer_bias, neuron_values
 from .text import Cells, feature_label, layer_title, number, printable, text_table
@@ -86,7 +86,7 @@ class Trace:
         return f"{text}\n\npredicted class: {printable(str(self.label))}"
 
 
-def trace_row(model: ExplainedModel, row: Array) -> Trace:
+def trace_row(model: ExplainedModel, row: Array, *, hide_ignored: bool = False) -> Trace:
     names, inputs, groups = model.level_names, model.layer_inputs(row[None]), model.groups
     layers = tuple(
         LayerTrace(
@@ -96,7 +96,7 @@ def trace_row(model: ExplainedModel, row: Array) -> Trace:
             (neuron_values(layer, x) if depth else feature_values(layer, x, groups))[0].numpy(),
             layer_bias(layer).numpy().copy(),
             layer(x)[0].numpy(),
-            () if depth else tuple(map(model.encoding.text, range(len(row)), row)),
+            () if depth else tuple(model.texts(row, hide_ignored=hide_ignored)),
         )
         for depth, (layer, x) in enumerate(zip(model.network.layers, inputs, strict=True))
     )

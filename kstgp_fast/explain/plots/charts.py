@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from ..analysis.importance import Importance
 from ..analysis.text import feature_label
 from .style import BLUE, GREY, ORANGE, VERBATIM, fit_label, style_axes

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, Patch
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from ..analysis.curves import LayerCurves
 from ..analysis.model import ExplainedModel
 from ..analysis.text import feature_label, layer_title, number

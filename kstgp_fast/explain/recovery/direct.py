@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .networks import inverted
 from .refit import Data
 from .tree import PLAIN, Sum, Term, all_terms, applied, evaluate, monomial

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import sympy
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from ..analysis.symbolic import node_values
 from .constants import as_simple, is_simple_exponent
 from .tree import PLAIN, Factor, Sum, Term

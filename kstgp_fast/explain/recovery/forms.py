@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .refit import Data
 from .tree import PLAIN, Sum, Term, affine, applied, evaluate, monomial, used_columns
 

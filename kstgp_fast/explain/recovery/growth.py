@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from . import forms
 from .forms import Dictionary
 from .refit import Data, Free, Problem, loosest_problem

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .forms import FORMS, atoms, simple_arguments
 from .growth import directions
 from .length import length, score

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...data.columns import Array
 from ...fitting import stages, starts
 from ...fitting.layers import KernelShape, even_basis
-from ..analysis.columns import Array
 from .naming import composed, in_column, name_curve
 from .refit import Data, root_mean_square
 from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scaled, tidy

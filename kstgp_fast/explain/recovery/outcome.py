@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from . import expressions, selection, verdict
 from .length import readable
 from .naming import name_curve

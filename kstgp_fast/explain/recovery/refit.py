@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .constants import as_simple, is_simple_exponent
 from .tree import FUNCTIONS, PLAIN, Factor, Sum, Term, all_terms, evaluate, tidy
 

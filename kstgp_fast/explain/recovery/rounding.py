@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .constants import FREE_COEFFICIENT, as_simple, clean_coefficient, simple_between
 from .length import NATS_PER_SYMBOL, length, score, shorten, term_length
 from .refit import Data, Fitted, Free, Problem

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .constants import clean_coefficient, clean_exponent
 
 

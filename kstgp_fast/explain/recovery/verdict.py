@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import spatial, stats
 
-from ..analysis.columns import Array
+from ...data.columns import Array
 from .constants import as_simple, is_simple_exponent
 from .length import score
 from .refit import Data, Entry, Free, Problem, relative_weights

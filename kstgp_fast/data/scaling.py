@@ -1,16 +1,19 @@
 """Maps a table from the user's units to a network's inputs."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .columns import Array, cell_array, dense
+from .columns import Array, as_table
 from .encoding import Encoding
 
 # An outlier is further than this many typical deviations from the median (6.7 sd of a normal).
 _FENCE = 10.0
+_LEAST_CLUSTER = 10  # different values
 
 
 class Indicator(NamedTuple):
@@ -36,13 +39,37 @@ class Squeeze(NamedTuple):
             return self.origin + self.width * np.sinh(values)
 
 
+class Bends(NamedTuple):
+    """Brings far values near, along straight pieces that take each of `knots` to its place."""
+
+    knots: tuple[float, ...]
+    places: tuple[float, ...]
+
+    def apply(self, values: Array) -> Array:
+        return _broken_line(values, self.knots, self.places)
+
+    def undo(self, values: Array) -> Array:
+        return _broken_line(values, self.places, self.knots)
+
+
+def _broken_line(values: Array, xs: Sequence[float], ys: Sequence[float]) -> Array:
+    """Interpolates linearly, and goes on along the first and the last piece."""
+    x, y = np.array(xs), np.array(ys)
+    piece = (np.searchsorted(x, values) - 1).clip(0, len(x) - 2)
+    with np.errstate(over="ignore", invalid="ignore"):
+        share = (values - x[piece]) / np.diff(x)[piece]
+        found: Array = y[piece] + share * np.diff(y)[piece]
+    return found
+
+
 @dataclass(frozen=True)
 class Scaling:
     """Computes ``clip((x - centre) / half_range, -limit, limit)`` for each column of numbers.
 
-    A skewed column is squeezed first. A category, a missing value or a code sets an Indicator, and
-    for the last two the column's `fill` stands in as its number. Input j comes from column j, which
-    for a categorical column is its first indicator. The other indicators follow the last column.
+    A skewed column is squeezed first, and one with far values is then bent. A category, a missing
+    value or a code sets an Indicator, and for the last two the column's `fill` stands in as its
+    number. Input j comes from column j, which for a categorical column is its first indicator. The
+    other indicators follow the last column.
     """
 
     centre: Array
@@ -53,6 +80,7 @@ class Scaling:
     indicators: tuple[Indicator, ...] = ()
     fill: Array | None = None
     encoding: Encoding = Encoding({}, gaps=False)  # noqa: RUF009
+    bends: tuple[tuple[int, Bends], ...] = ()
 
     @classmethod
     def identity(cls, columns: int) -> "Scaling":
@@ -71,13 +99,37 @@ class Scaling:
     def input_count(self) -> int:
         return len(self.centre) + sum(each.input != each.column for each in self.indicators)
 
+    @property
+    def ignored(self) -> set[int]:
+        """The columns that reach no input."""
+        return set(np.flatnonzero(self.limit == 0).tolist()) - {i.column for i in self.indicators}
+
+    def without(self, columns: Collection[int]) -> "Scaling":
+        """Returns a scaling that ignores these columns, and holds nothing of their values."""
+        gone = np.isin(np.arange(len(self.centre)), list(columns))
+        following = itertools.count(len(gone))
+        indicators = tuple(
+            each if each.input == each.column else each._replace(input=next(following))
+            for each in self.indicators
+            if not gone[each.column]
+        )
+        return replace(
+            self,
+            centre=np.where(gone, 0, self.centre),
+            half_range=np.where(gone, 1, self.half_range),
+            limit=np.where(gone, 0, self.limit),
+            squeezes=tuple(pair for pair in self.squeezes if not gone[pair[0]]),
+            indicators=indicators,
+            fill=None if self.fill is None else np.where(gone, 0, self.fill),
+            encoding=self.encoding.only(dict.fromkeys(columns, ())),
+            bends=tuple(pair for pair in self.bends if not gone[pair[0]]),
+        )
+
     def apply(self, table: Any) -> Array:
         """Returns the network's inputs for a table, or a row, in the form that `fit` took."""
-        if not hasattr(table, "columns"):
-            table = cell_array(dense(table))
-            if table.ndim != 2:
-                flat = self.apply(table.reshape(-1, table.shape[-1]))
-                return flat.reshape(*table.shape[:-1], -1)
+        if len((table := as_table(table)).shape) != 2:
+            flat = self.apply(table.reshape(-1, table.shape[-1]))
+            return flat.reshape(*table.shape[:-1], -1)
         return self.inputs(self.encoding.encode(table))
 
     def inputs(self, rows: Array) -> Array:
@@ -97,19 +149,23 @@ class Scaling:
                 found[..., each.column] &= rows[..., each.column] != each.value
         return found
 
+    @property
+    def _steps(self) -> list[tuple[int, Squeeze | Bends]]:
+        return [*self.squeezes, *self.bends]
+
     def unclipped(self, rows: Array) -> Array:
         if self.fill is not None:
             rows = np.where(self.is_number(rows), rows, self.fill)
-            for column, squeeze in self.squeezes:
-                rows[..., column] = squeeze.apply(rows[..., column])
+            for column, step in self._steps:
+                rows[..., column] = step.apply(rows[..., column])
         with np.errstate(over="ignore"):
             return (rows - self.centre) / self.half_range
 
     def undo(self, inputs: Array) -> Array:
         """Returns the user's units for each column's own input."""
         rows = inputs * self.half_range + self.centre
-        for column, squeeze in self.squeezes:
-            rows[..., column] = squeeze.undo(rows[..., column])
+        for column, step in reversed(self._steps):
+            rows[..., column] = step.undo(rows[..., column])
         return rows
 
 
@@ -133,3 +189,18 @@ def usual_range(column: Array) -> tuple[float, float]:
         deviations <= np.quantile(deviations, 0.9, method="lower")
     )
     return column[usual].min(), column[usual].max()
+
+
+def main_range(values: Array, counts: Array) -> tuple[float, float]:
+    """Returns the usual range or, if that is mostly one gap, its side with more of the rows."""
+    low, high = usual_range(values)
+    inside = np.unique(values[(values >= low) & (values <= high)])
+    if len(inside) < 2 * _LEAST_CLUSTER:
+        return low, high
+    gaps = np.diff(inside / 2)
+    before = int(gaps.argmax()) + 1
+    if gaps.max() < 0.8 * gaps.sum() or min(before, len(inside) - before) < _LEAST_CLUSTER:
+        return low, high
+    if counts[values < inside[before]].sum() >= counts.sum() / 2:
+        return low, inside[before - 1]
+    return inside[before], high

@@ -1,0 +1,1 @@
+"""Reads tables, and maps their columns to a network's inputs. It needs no estimator."""
