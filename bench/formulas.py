@@ -31,7 +31,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import kstgp_fast as kg
-from kstgp_fast.explain.recovery.expressions import evaluated, node_count
+from kstgp_fast.explain.recovery.expressions import evaluated, node_count, symbol_for
 
 ROWS, MATCH, GOAL = 1000, 1e-6, 1e-7
 PEER_STARTS = 5  # Most of pykan's single starts end in a local minimum, with an error near 0.5.
@@ -133,7 +133,7 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     """Searches for one equation, and says whether the result is that equation."""
     variables = [variable.split(":") for variable in equation["variables"].split()]
     variables += [[f"useless{index}", "1", "5"] for index in range(args.useless)]
-    names, symbols = [v[0] for v in variables], [sympy.Symbol(v[0]) for v in variables]
+    names, symbols = [v[0] for v in variables], [symbol_for(v[0]) for v in variables]
     known = {"arcsin": sympy.asin, "ln": sympy.log, **dict(zip(names, symbols, strict=True))}
     truth = sympy.sympify(equation["formula"], known)
     low, high = np.array([v[1:] for v in variables], dtype=float).T
@@ -164,7 +164,7 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     else:
         outcome = "WRONG"
     shown = found if result.found else f"{result.message} Best: {result.best.expression}"
-    return {"outcome": outcome, "seconds": seconds, "result": str(shown)}
+    return {"outcome": outcome, "exact": result.exact, "seconds": seconds, "result": str(shown)}
 
 
 def recorded_or_judged(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
@@ -186,15 +186,19 @@ def equations(args: argparse.Namespace) -> None:
         listed = {row["name"]: row for row in csv.DictReader(file)}
     if unknown := set(args.only or ()) - listed.keys():
         raise SystemExit(f"{args.path} has no equation named {', '.join(sorted(unknown))}")
-    chosen, outcomes, times = args.only or listed, [], []
+    chosen, outcomes, times, exact = args.only or listed, [], [], Counter[str]()
     for name in chosen:
         record = recorded_or_judged(listed[name], args)
         outcomes.append(record["outcome"])
+        if record["exact"]:
+            exact[record["outcome"]] += 1
         times.append(record["seconds"])
-        print(f"{name:14} {outcomes[-1]:14} {times[-1]:5.1f} s  {record['result']}", flush=True)
+        verdict = f"{outcomes[-1]:14} {'exact' if record['exact'] else '':5}"
+        print(f"{name:14} {verdict} {times[-1]:5.1f} s  {record['result']}", flush=True)
     counts = Counter({"recovered": 0, "WRONG": 0})
     counts.update(outcomes)
     print(f"Of {len(chosen)}:", ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
+    print("Called exact:", ", ".join(f"{n} {outcome}" for outcome, n in exact.items()) or "none")
     print(f"CPU s: median {np.median(times):.1f}, most {max(times):.1f}, in all {sum(times):.0f}")
 
 

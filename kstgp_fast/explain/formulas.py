@@ -1,6 +1,5 @@
 """`find_formula` goes from a table to a short formula. Its result says how far to trust it."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from .._core.extras import require
 from ..data.cells import check_columns
 from ..data.columns import Array, checked_names, column_names
 from ..edit.progress import progress_bar
-from .analysis.text import latex_text, number, printable, symbol_name, text_table
+from .analysis.text import number, symbol_name, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,7 +55,8 @@ class Candidate:
         names, given = [symbol.name for symbol in self.symbols], column_names(X)
         used = [i for i, s in enumerate(self.symbols) if s in self.expression.free_symbols]
         if given is not None and used and (self._columns or set(names) <= set(given)):
-            wanted = names if {names[i] for i in used} <= set(given) else self._columns or names
+            choices = [self._columns or names, names]
+            wanted = next((c for c in choices if {c[i] for i in used} <= set(given)), choices[0])
             for name in (wanted[i] for i in used):
                 if given.count(name) != 1:
                     raise ValueError(f"expected one column named {name!r}; got {given.count(name)}")
@@ -70,15 +70,14 @@ class Candidate:
 
     def latex(self) -> str:
         """Returns the formula in LaTeX. A name that is not a plain symbol is set as text."""
-        import sympy
+        from .recovery.expressions import as_latex
 
-        odd = (s for s in self.symbols if not re.fullmatch(r"[A-Za-z]+_?[A-Za-z0-9]*", s.name))
-        return str(sympy.latex(self.expression, symbol_names={s: latex_text(s.name) for s in odd}))
+        return as_latex(self.expression)
 
     def __str__(self) -> str:
-        import sympy
+        from .recovery.expressions import as_text
 
-        return printable(sympy.sstr(self.expression, full_prec=False))
+        return as_text(self.expression)
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class FormulaResult:
     """The result of `find_formula`. `expression` is None unless a formula was `found`."""
 
     found: bool
-    exact: bool  # whether only rounding errors are left
+    exact: bool  # If not, a formula that was found holds only on the data's range.
     message: str
     best: Candidate  # It is no more than an approximation unless it was `found`.
     candidates: list[Candidate]  # the front of held-out error against length, shortest first
@@ -167,6 +166,8 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
 
 
 def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> str:
+    from .recovery.expressions import as_text
+
     size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
     if found.doubt is not None:
         message = f"No formula was found: {found.doubt}. The best held-out error is {size}."
@@ -174,11 +175,17 @@ def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> 
         message = f"Found {best}. It is exact: the held-out error is {size}."
     else:
         quality = "It is an approximation" if approximate else "It leaves only noise"
-        message = f"Found {best}. {quality}: the held-out error is {size}."
+        if found.is_close:
+            quality = "It leaves only rounding errors"
+        message = (
+            f"Found {best}. {quality}: the held-out error is {size}. It holds only on the data's "
+            "range, since other formulas may fit as well and differ beyond it."
+        )
     for symbol, values in zip(best.symbols, map(np.unique, x.T), strict=True):
         is_used = found.doubt is None and symbol in best.expression.free_symbols
         if is_used and len(values) <= _FEW_VALUES and values.tolist() != [0, 1]:
-            message += f" {symbol} has only {len(values)} values, so trust it only at those."
+            name = as_text(symbol)
+            message += f" {name} has only {len(values)} values, so trust it only at those."
     return message + (" The time limit ended the search." if found.timed_out else "")
 
 
@@ -198,7 +205,9 @@ def find_formula(
 
     It fits small networks, drops the columns that they do not need, and names their curves. It then
     refits and rounds all constants, and extends the formulas where their residuals ask for it. A
-    formula counts as found if it is exact, or if it leaves only noise and has no close rival.
+    formula counts as found if it leaves only rounding errors, or only noise and has no close rival.
+    It is exact if it leaves only rounding errors and the rows fix its form, which a narrow range
+    does not. Any other formula holds only on the data's range.
 
     Args:
         X: an array, tensor or DataFrame of at least 8 different rows and at most 50 columns.
@@ -206,7 +215,8 @@ def find_formula(
         feature_names: the names of the symbols. By default they are the DataFrame's, or x0, x1, ...
         random_state: a seed or a NumPy generator. With a seed the result is repeatable, unless the
             time limit ends the search.
-        tolerance: the largest held-out error of a found formula, as a share of y's sd.
+        tolerance: the largest error of a found formula, as a share of y's sd. It holds on the
+            held-out rows and on the whole table.
         approximate: whether a formula within `tolerance` counts as found, though it may not be the
             true one. The search then ends once it has a short one.
         time_limit: in seconds, or None for no limit.
@@ -224,10 +234,8 @@ def find_formula(
         m*v**2
     """
     require("find_formula", "scipy", "sympy")
-    import sympy
-
     from .recovery import expressions, outcome
-    from .recovery.refit import root_mean_square
+    from .recovery.refit import root_mean_square, spread
 
     x, targets, names = _checked_table(X, y, feature_names)
     tolerance = checks.real("tolerance", tolerance, least=0)
@@ -238,7 +246,7 @@ def find_formula(
         random_state = int(random_state.randint(2**31 - 1))
     elif random_state is not None and not isinstance(random_state, np.random.Generator):
         checks.integer("random_state", random_state, least=0)
-    symbols = [sympy.Symbol(name) for name in names]
+    symbols = [expressions.symbol_for(name) for name in names]
     with progress_bar(progress, "searching", max_steps, "step") as advance:
         found = outcome.recover(
             x,
@@ -253,13 +261,13 @@ def find_formula(
         )
 
     rows, wanted = x[found.held_out].T, targets[found.held_out]
-    spread = float(max(targets.std(), 1e-12 * abs(targets).max())) or 1.0
+    sd = spread(targets) or abs(float(targets[0])) or 1.0
 
     def candidate(expression: Any) -> Candidate:
         with np.errstate(over="ignore"):
             error = root_mean_square(expressions.evaluated(expression, symbols, rows) - wanted)
         length = expressions.node_count(expression)
-        return Candidate(expression, symbols, error, error / spread, length, column_names(X))
+        return Candidate(expression, symbols, error, error / sd, length, column_names(X))
 
     best, others = candidate(found.best), list(map(candidate, found.others))
     if found.exact:  # A longer formula can beat an exact one only by its rounding errors.

@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 from matplotlib import pyplot
 
 from kstgp_fast.explain import find_formula
-from kstgp_fast.explain.recovery import expressions, forms, length, refit, search, tree, verdict
+from kstgp_fast.explain.recovery import (
+    exactness,
+    expressions,
+    forms,
+    length,
+    refit,
+    search,
+    tree,
+    verdict,
+)
 
 from .test_explain_figures import assert_readable
 
@@ -110,7 +119,7 @@ def test_a_spike_on_one_row_or_a_step_between_two_is_not_exact(name, steepness, 
     formula = (line, form.build(tree.scaled((line,), steepness)))
     data = refit.Data(x, tree.evaluate(formula, x), np.ones(101))
     with np.errstate(all="ignore"):
-        assert (data.error(formula), verdict.is_exact(formula, data)) == (0, exact)
+        assert (data.error(formula), exactness.is_exact(formula, data)) == (0, exact)
 
 
 @pytest.mark.parametrize(("power", "doubted"), [(2.0, False), (700.0, True)])
@@ -166,8 +175,46 @@ def test_a_dataframes_names_stay_names(capsys):
         result.predict(frame.drop(columns="lambda"))
     assert str(find_formula(X, y).expression) == "x0**2/x1"
     matplotlib.use("agg")
-    assert str(result.expression) in assert_readable(result.plot())
+    assert "Symbol('speed (m/s) $_')**2/lambda" in assert_readable(result.plot())
     pyplot.close("all")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "latex"),
+    [
+        ("pi", "Symbol('pi')", r"\text{pi}"),
+        ("E", "Symbol('E')", "E"),
+        ("I", "Symbol('I')", "I"),
+        ("e", "e", r"\text{e}"),
+        ("sqrt", "Symbol('sqrt')", r"\text{sqrt}"),
+        ("maximum", "maximum", "maximum"),
+        ("select", "select", "select"),
+        ("lambda", "lambda", r"\lambda"),
+        ("local", "local", r"\text{local}"),
+        ("a-b", "Symbol('a-b')", r"\text{a-b}"),
+        ("1.5", "Symbol('1.5')", r"\text{1.5}"),
+        ("it's", 'Symbol("it\'s")', r"\text{it's}"),
+    ],
+)
+def test_a_name_is_not_read_as_a_constant_a_function_or_arithmetic(name, text, latex):
+    X, y, _ = table("pi*a**2/sqrt(b)", rows=20)
+    frame = pd.DataFrame(X, columns=[name, "z"])
+    result = pickle.loads(pickle.dumps(find_formula(frame, y, random_state=0)))
+    assert [symbol.name for symbol in result.symbols] == [name, "z"]
+    assert result.message.startswith(f"Found pi*{text}**2/sqrt(z).")
+    assert result.latex() == rf"\frac{{\pi {latex}^{{2}}}}{{\sqrt{{z}}}}"
+    np.testing.assert_allclose(result.predict(frame[["z", name]]), y)
+    np.testing.assert_allclose(sympy.lambdify(result.symbols, result.expression)(*X.T), y)
+    if name in ("pi", "sqrt"):
+        assert str(result.expression) == str(result.best)
+    else:
+        assert result.symbols[0] == sympy.Symbol(name)
+
+
+def test_a_dataframes_own_names_come_before_the_symbols():
+    X, y, _ = table("a/b")
+    frame = pd.DataFrame(X, columns=["b", "a"])
+    np.testing.assert_allclose(find(frame, y).predict(frame), y)
 
 
 def changed(values, place, value):

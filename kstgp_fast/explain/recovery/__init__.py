@@ -2,13 +2,13 @@
 
 `search` is the outline. Its starts come from `direct` and from `networks`, whose curves `naming`
 matches with `forms`, and `growth` extends them. Every candidate is a `tree`, whose constants go
-through `refit` and `rounding`. `selection` ranks the best, and `verdict` says if it is found.
-`outcome` runs all of that, and returns SymPy expressions.
+through `refit` and `rounding`. `selection` ranks the best, `verdict` says if it is found, and
+`exactness` if it is exact. `outcome` runs all of that, and returns SymPy expressions.
 
 These words have one meaning throughout:
 
     error    the root mean square of the weighted residuals, which makes it a relative error
-    floor    the error that the storage of y leaves, under which all errors count as equal
+    floor    the error that rounding leaves in y, under which all errors count as equal
     length   a formula's size in symbols, where a simple constant costs less than a decimal
     score    the description length, which adds the log of the error to the length. Lower is better
     active   the columns that the search still thinks useful

@@ -120,6 +120,21 @@ def _ratio(data: Data) -> Sum:
     return ()
 
 
+def _corrected_power_laws(data: Data) -> Iterator[Sum]:
+    """Yields the nearest whole powers times a root or a reciprocal of a polynomial, if that fits.
+
+    Growth would follow the series of a small correction, such as the Lorentz factor at low speeds.
+    """
+    lead = Term(1.0, tuple(np.round(power_law(data)[0].exponents).tolist()))
+    values, rest = evaluate((lead,), data.x), data.subset(slice(None))
+    rest.y, rest.weights = data.y / values, data.weights * abs(values)
+    for outer, sign, inner in inverted(rest):
+        if outer.function == PLAIN and (terms := _polynomial(inner)):
+            formula = (lead.times(*outer.around(terms, sign)),)
+            if len(terms) <= _MOST_TERMS and data.error(formula) <= data.floor:
+                yield formula
+
+
 def direct_starts(data: Data) -> Iterator[Sum]:
     yield power_law(data)
     for outer, sign, inner in inverted(data):
@@ -127,6 +142,7 @@ def direct_starts(data: Data) -> Iterator[Sum]:
             for fit in (_polynomial, _ratio, _with_logarithms):
                 if 0 < len(list(all_terms(terms := fit(inner)))) <= _MOST_TERMS:
                     yield outer.around(terms, sign)
+    yield from _corrected_power_laws(data)
 
 
 def power_laws_inside(data: Data) -> Iterator[Sum]:

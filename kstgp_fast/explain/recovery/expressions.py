@@ -1,18 +1,29 @@
-"""Turns the search's trees into SymPy expressions."""
+"""Turns the search's trees into SymPy expressions, and prints those."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import sympy
+from sympy.printing.str import StrPrinter
 
 from ...data.columns import Array
 from ..analysis.symbolic import node_values
+from ..analysis.symbols import QuotedSymbol
+from ..analysis.text import latex_text, printable
 from .constants import as_simple, is_simple_exponent
-from .tree import PLAIN, Factor, Sum, Term
+from .tree import FUNCTIONS, PLAIN, Factor, Sum, Term
 
 _MOST_SPELLINGS, _LONGEST_REWRITTEN = 8, 60
+# These formulas use no other words, whether SymPy prints them or lambdify writes their code.
+_WORDS = {"pi", "sqrt", "abs", "arcsin", "arctan", *FUNCTIONS} - {PLAIN}
+
+
+def symbol_for(name: str) -> Any:
+    """Returns a column's symbol, which equals a plain ``Symbol(name)`` unless the name is taken."""
+    return (QuotedSymbol if name in _WORDS else sympy.Symbol)(name)
 
 
 def _coefficient(value: float) -> Any:
@@ -42,6 +53,11 @@ def _spellings(factor: Factor, symbols: Sequence[Any]) -> list[Any]:
         (logarithm,) = logs
         if not (exponent := inner / logarithm).has(sympy.log):
             return [logarithm.args[0] ** (exponent * power)]
+    level = inner.as_coeff_Add()[0]
+    if factor.function == "exp" and level.is_Float:
+        # SymPy moves a decimal out of an exponent, where a large one overflows. An integer stays.
+        whole = round(float(level))
+        return [(sympy.exp(inner - level + whole) * sympy.exp(level - whole)) ** power]
     # SymPy can take seconds to decide whether an expression with a hyperbolic function is real.
     is_quick = not inner.has(sympy.sinh, sympy.cosh, sympy.tanh)
     found = [getattr(sympy, factor.function)(inner, evaluate=is_quick) ** power]
@@ -68,6 +84,31 @@ def to_sympy(formula: Sum, symbols: Sequence[Any]) -> Any:
     return sympy.Add(*(_term(term, symbols) for term in formula))
 
 
+class _TextPrinter(StrPrinter):
+    def _print_Symbol(self, symbol: Any) -> str:
+        name: str = symbol.name
+        is_plain = name.isidentifier() and name not in {"E", "I", *_WORDS}
+        return name if is_plain else str(QuotedSymbol(name))
+
+
+def as_text(expression: Any) -> str:
+    """Quotes each name that would read as a constant, a function or arithmetic."""
+    return printable(_TextPrinter({"full_prec": False}).doprint(expression))
+
+
+def _is_latex_symbol(symbol: Any) -> bool:
+    # SymPy takes the end of a name for an accent or a font, and so sets "local" as a curly "lo".
+    keeps_letters = re.sub(r"[\\_{}]", "", sympy.latex(symbol)) == symbol.name.replace("_", "")
+    is_plain = re.fullmatch(r"[A-Za-z]+(_?[A-Za-z0-9]+)?", symbol.name) is not None
+    return is_plain and keeps_letters and symbol.name not in {"e", *_WORDS}
+
+
+def as_latex(expression: Any) -> str:
+    """Sets a name as text unless it is a plain symbol, which reads as nothing else."""
+    texts = {s: latex_text(s.name) for s in expression.free_symbols if not _is_latex_symbol(s)}
+    return str(sympy.latex(expression, symbol_names=texts))
+
+
 def node_count(expression: Any) -> int:
     return sum(1 for _ in sympy.preorder_traversal(expression))
 
@@ -87,10 +128,12 @@ def shortest_form(expression: Any, symbols: Sequence[Any], x: Array) -> Any:
     # Factoring takes each root or function for a variable, and each decimal for a fraction.
     if not expression.has(sympy.Float):
         forms.append(sympy.factor(expression, deep=True))
+    # Factoring may split Euler's number off an exponential, and a column may have its name.
+    forms = [form for form in forms if not form.has(sympy.E)]
     values = evaluated(expression, symbols, x)
+    allowed = np.minimum(1e-12 * abs(values) + 1e-13 * abs(values).max(), 1e-9 * values.std())
     for form in sorted(forms, key=node_count):
-        if node_count(form) < node_count(expression) - 1 and np.allclose(
-            evaluated(form, symbols, x), values, rtol=1e-12, atol=1e-13 * abs(values).max()
-        ):
+        is_shorter = node_count(form) < node_count(expression) - 1
+        if is_shorter and (abs(evaluated(form, symbols, x) - values) <= allowed).all():
             return form
     return expression

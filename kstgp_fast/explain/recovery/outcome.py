@@ -9,20 +9,19 @@ import torch
 from numpy.typing import NDArray
 
 from ...data.columns import Array
-from . import expressions, selection, verdict
+from . import exactness, expressions, selection, verdict
 from .length import readable
 from .naming import name_curve
-from .refit import EXACT, Data, relative_weights, root_mean_square
+from .refit import Data, relative_weights, root_mean_square, spread
 from .rounding import round_digits
 from .search import Search
-from .tree import Sum, constant, evaluate
+from .tree import Sum, constant
 
 _LEAST_ROWS, _MOST_TRAINING_ROWS = 8, 3000
 _HELD_OUT = 0.25
 _SEARCH_TIME, _REFIT_TIME = 0.85, 0.95  # The two phases end at these shares of the time limit.
 _MOST_CANDIDATES = 12
 _CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
-_FLOAT32 = 3e-7  # A float32 result of several operations is off by about this share.
 
 
 class Outcome(NamedTuple):
@@ -30,6 +29,7 @@ class Outcome(NamedTuple):
     others: list[Any]
     doubt: str | None  # It says why the best is not found, if so.
     exact: bool
+    is_close: bool  # whether only rounding errors are left, as they are by a series too
     timed_out: bool
     held_out: NDArray[np.intp]  # the numbers of these rows
 
@@ -45,12 +45,6 @@ def _split(x: Array, y: Array, generator: np.random.Generator) -> tuple[Any, Any
         )
     held = generator.permutation(len(distinct))[groups.ravel()] < max(3, _HELD_OUT * len(distinct))
     return rows[~held][:_MOST_TRAINING_ROWS], rows[held]
-
-
-def _floor(y: Array) -> float:
-    """Returns the relative error that the storage of y leaves. Short numbers are stored exactly."""
-    is_float32 = (y.astype(np.float32) == y).all() and (y.astype(np.float16) != y).any()
-    return _FLOAT32 if is_float32 and (y * 64 % 1).any() else EXACT
 
 
 def recover(
@@ -71,52 +65,61 @@ def recover(
     train, held_out = _split(x, y, generator)
     if (y == y[0]).all():
         level = expressions.to_sympy((constant(y[0], 0),), [])
-        return Outcome(level, [], None, True, False, held_out)
+        return Outcome(level, [], None, True, True, False, held_out)
     # Only a positive column can take any power, so a negative one is searched as its opposite.
     signs = np.where(x.max(0) <= 0, -1, 1)
     x, given, signed = x * signs + 0.0, x, [int(s) * v for s, v in zip(signs, symbols, strict=True)]
     rows, count = np.concatenate([train, held_out[:_MOST_TRAINING_ROWS]]), len(train)
     # Most trial formulas overflow or leave their domain somewhere, and are dropped for it.
     with np.errstate(all="ignore"), torch.inference_mode(False), torch.device("cpu"):
-        data = Data(x[rows].T, y[rows], relative_weights(y[rows]), _floor(y))
+        weights, sd = relative_weights(y), spread(y)
+        data = Data(x[rows].T, y[rows], weights[rows], exactness.error_floor(y, weights))
         search = Search(data, count, generator, started + _SEARCH_TIME * time_limit, advance)
-        search.run(max_steps, tolerance * y.std() if approximate else 0.0)
+        search.run(max_steps, tolerance * sd if approximate else 0.0)
         ranked = [entry for entry in search.ranked() if verdict.is_supported(entry.formula, data)]
         is_noisy = ranked[0].error > data.floor
         weighted = selection.with_likeliest_noise(data, ranked[0].formula) if is_noisy else data
         finalists = selection.finalists(ranked, weighted, count, deadline)
         best = finalists[0].formula
         if approximate and is_noisy:
-            best = selection.simplest_within(finalists + ranked, data, tolerance * y.std()) or best
+            best = selection.simplest_within(finalists + ranked, data, tolerance * sd) or best
 
         def written(formula: Sum, slack: float = 0.0) -> Sum:
             formula = readable(formula, data.positive)
             return round_digits(formula, weighted.subset(slice(count)), slack)
 
         # Only a sample of a large table was searched, and rounding sees only the training rows. So
-        # a claim is checked on the whole table, for the formula as the user gets it.
-        exact, best = verdict.is_exact(best, data), written(best)
-        whole = Data(x.T, y, relative_weights(y), data.floor)
-        exact = exact and whole.error(best) <= 10 * data.floor
-        share = root_mean_square(evaluate(best, x[held_out].T) - y[held_out]) / y.std()
+        # a claim is checked on the whole table, for the expression as the user gets it.
+        expression = expressions.to_sympy(written(best), signed)
+        misses = expressions.evaluated(expression, symbols, given.T) - y
+        errors = {"held-out rows": misses[held_out], "whole table": misses}
+        share, where = max((root_mean_square(e) / sd, name) for name, e in errors.items())
+        is_close = root_mean_square(misses * weights) <= 10 * data.floor
+        is_close = is_close and exactness.leaves_only_rounding(best, data)
+        exact = is_close and exactness.is_exact(best, data)
         if exact:
             doubt = None
-        elif not (share <= tolerance and whole.error(best) < np.inf):
-            doubt = f"the best candidate's error is over tolerance={tolerance:g} of y's sd"
+        elif share > tolerance:
+            doubt = (
+                f"the best candidate's error on the {where} is {share:.3g} times y's sd, "
+                f"which is over tolerance={tolerance:g}"
+            )
         elif approximate:
             doubt = None
+        elif is_close:
+            doubt = verdict.flexibility(finalists[0])
         else:
             doubt = verdict.doubt(finalists, weighted, search.network_beats(best), generator)
             if doubt is None and search.timed_out:
                 doubt = "the time limit came before the best candidate's rivals were tried"
 
         others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
-        expression = expressions.to_sympy(best, signed)
         return Outcome(
             expression if doubt else expressions.shortest_form(expression, symbols, given[rows].T),
             [expressions.to_sympy(written(entry.formula, 0.01), signed) for entry in others],
             doubt,
             exact,
+            is_close,
             search.timed_out or time.monotonic() > deadline,
             held_out,
         )
@@ -126,7 +129,7 @@ def describe_curve(x: Array, y: Array, symbol: Any) -> tuple[str, Any, float]:
     """Returns a curve's form, its expression, and that expression's misfit as a share of its sd."""
     with np.errstate(all="ignore"):
         name, formula = name_curve(x, y, _CURVE_PRECISION)
-        spread = max(y.std(), 1e-12 * abs(y).max()) or 1.0
-        data = Data(x[None], y, np.full(len(y), 1 / spread), _CURVE_PRECISION)
+        sd = max(y.std(), 1e-12 * abs(y).max()) or 1.0
+        data = Data(x[None], y, np.full(len(y), 1 / sd), _CURVE_PRECISION)
         formula = round_digits(formula, data, 0.05)
         return name, expressions.to_sympy(formula, [symbol]), data.error(formula)

@@ -25,6 +25,19 @@ def relative_weights(y: Array) -> Array:
     return 1 / np.hypot(y, typical)
 
 
+def spread(y: Array) -> float:
+    """Returns y's sd, without the rounding error that a large offset would put into its mean."""
+    return float((y - y[0]).std())
+
+
+def storage_type(y: Array) -> type[np.floating[Any]]:
+    """Returns float32 if y was rounded to it. Counts and short numbers fit it without rounding."""
+    single = y.astype(np.float32)
+    fills_last_bits = (single.view(np.uint32) % 16).any()
+    are_counts = not (y % 1).any() and abs(y).max() < 2**24
+    return np.float32 if (single == y).all() and fills_last_bits and not are_counts else np.float64
+
+
 class Data:
     """Holds rows to fit, and what is known of their columns."""
 
@@ -49,6 +62,10 @@ class Data:
 
     def error(self, formula: Sum) -> float:
         return root_mean_square(self.residuals(formula))
+
+    def error_in_units(self, formula: Sum) -> float:
+        """Returns the root mean square error in y's units, without the weights."""
+        return root_mean_square(evaluate(formula, self.x) - self.y)
 
 
 def root_mean_square(values: Array) -> float:

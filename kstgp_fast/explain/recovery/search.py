@@ -8,12 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from . import direct, verdict
+from . import direct, exactness, verdict
 from .growth import Grower, directions, promise
 from .length import length, score
 from .naming import renamed
 from .networks import Networks
-from .refit import Data, Entry, Fitted, Free, Problem, loosest_problem, refit, root_mean_square
+from .refit import Data, Entry, Fitted, Free, Problem, loosest_problem, refit
 from .rounding import round_constants
 from .tree import Sum, Term, all_terms, constant, tidy, used_columns
 
@@ -123,13 +123,9 @@ class Search:
 
     def _stop_if_exact(self) -> None:
         best = min(self.entries.values(), key=lambda entry: (entry.error, entry.length))
-        # On a narrow range a series is exact too, so a formula like one is not the end at once.
-        is_final = len(self._grown) > 1 or not verdict.may_be_series(best.formula, self._data)
-        if (
-            best.error <= self._data.floor
-            and is_final
-            and verdict.is_exact(best.formula, self._all)
-        ):
+        # On a narrow range a series fits as well as its law, so the search goes on for a while.
+        is_enough = exactness.leaves_only_rounding if len(self._grown) > 1 else exactness.is_exact
+        if best.error <= self._data.floor and is_enough(best.formula, self._all):
             raise _Done
 
     def _start(self, formulas: Iterable[Sum]) -> None:
@@ -182,7 +178,7 @@ class Search:
             lowest, idle = (found, 0) if found < lowest - 1 else (lowest, idle + 1)
             if idle == _PATIENCE and verdict.looks_like_noise(best.formula, self._all):
                 return
-            if step >= 2 and root_mean_square(data.residuals(best.formula) / data.weights) < enough:
+            if step >= 2 and data.error_in_units(best.formula) < enough:
                 return
             if idle == 0 and data.columns > 1:
                 self._start(itertools.islice(renamed(best.formula, data), 3))

@@ -66,7 +66,7 @@ def simplest_within(entries: Sequence[Entry], data: Data, allowed: float) -> Sum
 
     What an approximation misses is not noise, so a further symbol must cut its error by a fifth.
     """
-    errors = ((root_mean_square(evaluate(e.formula, data.x) - data.y), e) for e in entries)
+    errors = ((data.error_in_units(e.formula), e) for e in entries)
     within = [
         (score(error + 1e-300, e.length, 9), e.formula) for error, e in errors if error <= allowed
     ]

@@ -9,15 +9,13 @@ from scipy import spatial, stats
 from ...data.columns import Array
 from .constants import as_simple, is_simple_exponent
 from .length import score
-from .refit import Data, Entry, Free, Problem, relative_weights
+from .refit import Data, Entry, Free, Problem, relative_weights, spread, storage_type
 from .tree import Sum, all_terms, evaluate, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
-_LAST_BITS = 3e-15  # No approximation of a few constants has a relative error this small.
-_ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
+ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
 _HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
-_FADED = 1e-6  # A term of this share of y may be the last of a series that the rows can show.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
 
@@ -31,10 +29,9 @@ def _agreement(places: Array, residuals: Array) -> float:
     return float(products.sum() / (np.sqrt(2 * (products**2).sum()) + 1e-300))
 
 
-def looks_like_noise(formula: Sum, data: Data) -> bool:
+def is_random(residuals: Array, formula: Sum, data: Data) -> bool:
     """Returns whether the residuals have no pattern along any column, or along several."""
-    data = data.subset(slice(_TESTED_ROWS))
-    residuals = data.residuals(formula)
+    data, residuals = data.subset(slice(_TESTED_ROWS)), residuals[:_TESTED_ROWS]
     if not np.isfinite(residuals).all():
         return False
     # Ranks keep a few large residuals, or a skewed column, from deciding the test.
@@ -45,22 +42,27 @@ def looks_like_noise(formula: Sum, data: Data) -> bool:
     return all(_agreement(places[view], residuals) < _PATTERN for view in views if view)
 
 
+def _within_digits(formula: Sum, data: Data) -> bool:
+    """Returns whether the formula misses y by no more than the rounding of y's last digit.
+
+    Such errors follow a pattern where the rows lie close together.
+    """
+    steps = np.spacing(abs(data.y).astype(storage_type(data.y))).astype(float)
+    # A coarser step, as that of a count or a class, belongs to y and is no rounding.
+    decimals = next((d for d in range(13) if (np.round(data.y, d) == data.y).all()), np.inf)
+    if 10.0**-decimals < spread(data.y) / 100:
+        steps = np.maximum(steps, 10.0**-decimals)
+    return bool((abs(evaluate(formula, data.x) - data.y) < 0.6 * steps).all())
+
+
+def looks_like_noise(formula: Sum, data: Data) -> bool:
+    return _within_digits(formula, data) or is_random(data.residuals(formula), formula, data)
+
+
 def free_constants(formula: Sum) -> int:
     """Counts the coefficients and exponents that are not simple numbers."""
     coefficients = sum(not as_simple(term.coefficient) for term in all_terms(formula))
     return coefficients + _free_exponents(formula)
-
-
-def may_be_series(formula: Sum, data: Data) -> bool:
-    """Returns whether an exact formula may still only imitate a shorter one.
-
-    It may if it has many free constants, as many as a column has values, or terms that fade away.
-    """
-    values = (len(np.unique(data.x[column])) for column in used_columns(formula))
-    if free_constants(formula) >= min([4, *values]):
-        return True
-    sizes = [abs(evaluate((term,), data.x) * data.weights).max() for term in formula]
-    return len(sizes) > 2 and min(sizes) < _FADED
 
 
 def _free_exponents(formula: Sum) -> int:
@@ -83,18 +85,6 @@ def is_supported(formula: Sum, data: Data) -> bool:
     effects = problem.jacobian(problem.values)[:count] * problem.values[problem.free[:count], None]
     witnesses = (abs(effects) > max(data.floor, error / 100)).sum(1)
     return bool((witnesses >= min(_WITNESSES, data.rows // 2)).all())
-
-
-def is_exact(formula: Sum, data: Data) -> bool:
-    """Returns whether only rounding errors are left.
-
-    A series with many constants can come very close to a function that it is not. Its residuals are
-    then tiny but smooth.
-    """
-    error = data.error(formula)
-    if error > 3 * data.floor or not is_supported(formula, data):
-        return False
-    return error < _LAST_BITS or free_constants(formula) <= 2 or looks_like_noise(formula, data)
 
 
 def _rows_outside(data: Data, generator: np.random.Generator) -> Array:
@@ -140,34 +130,29 @@ def _has_rival(finalists: Sequence[Entry], data: Data, generator: np.random.Gene
     return False
 
 
+def flexibility(best: Entry) -> str | None:
+    """Doubts a formula that is long, or whose exponents can bend it into many shapes."""
+    is_power_law = len(best.formula) == 1 and not best.formula[0].factors
+    powers = (factor.power for term in all_terms(best.formula) for factor in term.factors)
+    is_bent = _free_exponents(best.formula) or max(map(abs, powers), default=0) > _HIGHEST_POWER
+    if best.length > _LONGEST_WITH_NOISE or (is_bent and not is_power_law):
+        return "the best candidate is so flexible that it may hold only on the data's range"
+    return None
+
+
 def doubt(
     finalists: Sequence[Entry], data: Data, network_wins: bool, generator: np.random.Generator
 ) -> str | None:
     """Says why an inexact best formula cannot count as found, or returns None if it can."""
     best = finalists[0]
-    if data.rows < _ROWS_WITH_NOISE:
+    if data.rows < ROWS_WITH_NOISE:
         return f"none is exact, and {data.rows} rows are too few to tell a formula from noise"
-    if network_wins or not (
-        _within_digits(best.formula, data) or looks_like_noise(best.formula, data)
-    ):
-        return "the best candidate is only an approximation, since its residuals have a pattern"
-    is_power_law = len(best.formula) == 1 and not best.formula[0].factors
-    powers = (factor.power for term in all_terms(best.formula) for factor in term.factors)
-    is_bent = _free_exponents(best.formula) or max(map(abs, powers), default=0) > _HIGHEST_POWER
-    if best.length > _LONGEST_WITH_NOISE or (is_bent and not is_power_law):
-        return "the best candidate is so flexible that it may only imitate the true formula"
+    if network_wins or not looks_like_noise(best.formula, data):
+        return (
+            "the best candidate leaves a pattern: it is only an approximation on the data's range"
+        )
+    if reason := flexibility(best):
+        return reason
     if _has_rival(finalists, data, generator):
         return "several candidates fit within the noise, and they differ outside the data"
     return None
-
-
-def _within_digits(formula: Sum, data: Data) -> bool:
-    """Returns whether y was rounded to many decimals, and the formula misses by no more than that.
-
-    Such errors follow a pattern where the rows lie close together.
-    """
-    for decimals in range(13):
-        if (np.round(data.y, decimals) == data.y).all():
-            largest, step = abs(evaluate(formula, data.x) - data.y).max(), 10.0**-decimals
-            return bool(largest < 0.6 * step and step < data.y.std() / 100)
-    return False
