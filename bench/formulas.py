@@ -31,7 +31,8 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import kstgp_fast as kg
-from kstgp_fast.explain.recovery.expressions import evaluated, node_count, symbol_for
+from kstgp_fast.explain.analysis.symbols import column_symbol
+from kstgp_fast.explain.recovery.expressions import evaluated, node_count
 
 ROWS, MATCH, GOAL = 1000, 1e-6, 1e-7
 PEER_STARTS = 5  # Most of pykan's single starts end in a local minimum, with an error near 0.5.
@@ -133,7 +134,7 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     """Searches for one equation, and says whether the result is that equation."""
     variables = [variable.split(":") for variable in equation["variables"].split()]
     variables += [[f"useless{index}", "1", "5"] for index in range(args.useless)]
-    names, symbols = [v[0] for v in variables], [symbol_for(v[0]) for v in variables]
+    names, symbols = [v[0] for v in variables], [column_symbol(v[0]) for v in variables]
     known = {"arcsin": sympy.asin, "ln": sympy.log, **dict(zip(names, symbols, strict=True))}
     truth = sympy.sympify(equation["formula"], known)
     low, high = np.array([v[1:] for v in variables], dtype=float).T

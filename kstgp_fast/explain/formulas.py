@@ -70,12 +70,12 @@ class Candidate:
 
     def latex(self) -> str:
         """Returns the formula in LaTeX. A name that is not a plain symbol is set as text."""
-        from .recovery.expressions import as_latex
+        from .analysis.symbols import as_latex
 
         return as_latex(self.expression)
 
     def __str__(self) -> str:
-        from .recovery.expressions import as_text
+        from .analysis.symbols import as_text
 
         return as_text(self.expression)
 
@@ -166,7 +166,7 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
 
 
 def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> str:
-    from .recovery.expressions import as_text
+    from .analysis.symbols import as_text
 
     size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
     if found.doubt is not None:
@@ -234,6 +234,7 @@ def find_formula(
         m*v**2
     """
     require("find_formula", "scipy", "sympy")
+    from .analysis.symbols import column_symbol
     from .recovery import expressions, outcome
     from .recovery.refit import root_mean_square, spread
 
@@ -246,7 +247,7 @@ def find_formula(
         random_state = int(random_state.randint(2**31 - 1))
     elif random_state is not None and not isinstance(random_state, np.random.Generator):
         checks.integer("random_state", random_state, least=0)
-    symbols = [expressions.symbol_for(name) for name in names]
+    symbols = [column_symbol(name) for name in names]
     with progress_bar(progress, "searching", max_steps, "step") as advance:
         found = outcome.recover(
             x,

@@ -30,14 +30,14 @@ class NamedCurves(list[NamedCurve]):
     """A list that prints as a table."""
 
     def cells(self) -> Cells:
-        from .analysis.symbols import expression_text
+        from .analysis.symbols import as_text
 
         rows = [
             [
                 f"{feature_label(each.input)} to {each.output}",
                 each.form,
                 f"{each.error:.2%}",
-                expression_text(each.expression),
+                as_text(each.expression),
             ]
             for each in self
         ]

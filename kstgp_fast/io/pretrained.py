@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -117,7 +117,7 @@ def from_pretrained(kind: Any, path: PathLike, **options: Any) -> Any:
             config = AutoConfig.from_pretrained(config, **hub)
         trust = {key: options[key] for key in hub.keys() & {"trust_remote_code", "code_revision"}}
         with torch.device("meta"):
-            kind = type(kind.from_config(copy.deepcopy(config), **trust))
+            kind = type(cast(Any, kind).from_config(copy.deepcopy(config), **trust))
     wants_report = options.pop("output_loading_info", False)
     model, report = _with_layers(kind).from_pretrained(path, output_loading_info=True, **options)
     model.__class__ = kind

@@ -85,7 +85,7 @@ def _forms(model: nn.Module) -> set[str]:
 def _as_its_class_builds_it(model: Any) -> nn.Module:
     try:
         with torch.device("meta"), torch.random.fork_rng([]):
-            return type(model)(model.config)  # type: ignore[no-any-return]
+            return type(model)(model.config)
     except Exception:  # It needs more than its config, so nothing shows that it builds a layer.
         return nn.Module()
 

@@ -127,9 +127,9 @@ class GPActivation(CurveModule):
         groups = num_features if groups is None else checks.integer("groups", groups)
         if num_features % groups:
             raise ValueError(f"groups must divide num_features={num_features}; got {groups}")
-        named, base = named_among(base=base), value_of(base)
-        if base is not None:
-            checks.option("base", base, FUNCTIONS)
+        named, function = named_among(base=base), value_of(base)
+        if function is not None:
+            checks.option("base", function, FUNCTIONS)
             init = torch.zeros_like if init is None else init
         near_identity = init is None
         if init is None:
@@ -151,7 +151,7 @@ class GPActivation(CurveModule):
             device=device,
             dtype=dtype,
         )
-        self.num_features, self.groups, self.base = num_features, groups, base
+        self.num_features, self.groups, self.base = num_features, groups, function
         self.dim, self.inplace = checks.integer("dim", dim, None), bool(inplace)
         self._named |= named
         self._near_identity = near_identity

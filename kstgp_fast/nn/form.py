@@ -47,7 +47,7 @@ class Default(Generic[Value]):
         return repr(self.value)
 
 
-def value_of(option: Value | Default[Value]) -> Value:
+def value_of(option: Any) -> Any:
     return option.value if isinstance(option, Default) else option
 
 

@@ -80,9 +80,9 @@ def test_one_unit_reaches_1e_7_and_reloads(function, low, high, widths, tmp_path
     assert rmse(frozen, unseen.float(), function(unseen)) < 1e-5
     with pytest.raises(ValueError, match="need float64, but were rounded"):
         frozen.load_state_dict({name: tensor.float() for name, tensor in state.items()})
-    print("FLOAT", rmse(model.float(), unseen.float(), function(unseen)), rmse(kg.freeze(model), unseen.float(), function(unseen)))
     assert rmse(model.float(), unseen.float(), function(unseen)) < 1e-3
-    assert rmse(narrow := kg.freeze(model), unseen.float(), function(unseen)) < 1e-3
+    narrow = kg.freeze(model)
+    assert rmse(narrow, unseen.float(), function(unseen)) < 1e-3
     narrow.load_state_dict(state)
     assert rmse(narrow, unseen.float(), function(unseen)) < 1e-5
 

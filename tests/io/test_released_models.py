@@ -96,4 +96,4 @@ def test_a_hugging_face_folder(name, options):
         accelerate.load_checkpoint_and_dispatch(empty, str(FOLDER / name), {"": "cpu"}),
         resumed,
     ):
-        assert_all_close([model(TOKENS).logits], [EXPECTED[name]], 2e-5)
+        assert_all_close([model.double()(TOKENS).logits], [EXPECTED[name]], 1e-8)

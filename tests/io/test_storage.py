@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import kstgp_fast as kg
-from kstgp_fast.nn.form import is_form_key
 from kstgp_fast._core import memory
 from kstgp_fast.io import storage
+from kstgp_fast.nn.form import is_form_key
 
 from ..support.layers import formula, roughened
 

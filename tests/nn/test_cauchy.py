@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import kstgp_fast as kg
-from kstgp_fast.nn.form import is_form_key
 from kstgp_fast import functional as F
+from kstgp_fast.nn.form import is_form_key
 
 from ..support import oracle
 from ..support.layers import ByFormula, assert_all_close, formula, kernels_seen, roughened, step
@@ -272,7 +272,7 @@ def test_a_checkpoint_changes_only_a_kernel_that_was_not_named(name, tmp_path):
     kg.distributed.save_checkpoint(tmp_path / "cauchy", 1, model)
     kg.distributed.save_checkpoint(tmp_path / "fitted", 1, fitted)
     kg.distributed.load_checkpoint(tmp_path / "cauchy", resumed)
-    with pytest.raises(ValueError, match="kernel='fitted', but .* built with kernel='cauchy'"):
+    with pytest.raises(ValueError, match=r"kernel='fitted', but .* built with kernel='cauchy'"):
         kg.distributed.load_checkpoint(tmp_path / "fitted", resumed)
     kg.distributed.load_checkpoint(tmp_path / "cauchy", fitted)
     assert torch.equal(fitted(x), model(x))

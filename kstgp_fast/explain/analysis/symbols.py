@@ -1,21 +1,25 @@
-"""Makes SymPy symbols of column names, so that no name is taken for a constant or a function."""
+"""Makes and prints the SymPy symbols of columns, so that a name is never taken for mathematics."""
 
 import keyword
+import re
 from typing import Any
 
 import sympy
+from sympy.printing.str import StrPrinter
 
-from .text import latex_text
+from .text import latex_text, printable
 
-# What SymPy prints for the constants and functions of our formulas, also in lambdify's code.
-_RESERVED = frozenset(
+# The constants and functions of our formulas, as SymPy prints them and as lambdify's code has them.
+_TAKEN = frozenset(
     """
-    pi E e I oo zoo nan inf true false exp log sqrt sin cos tan sinh cosh tanh sech
-    asin acos atan asinh arcsin arccos arctan arcsinh Abs abs sign Max Min Piecewise Eq isnan
-    maximum minimum amax amin max min reduce functools numpy select equal less less_equal
-    greater greater_equal logical_and logical_or logical_not array asarray Symbol
+    pi nan inf exp log sqrt sin cos tan sinh cosh tanh sech asin acos atan asinh arcsin arccos
+    arctan arcsinh Abs abs sign Max Min Piecewise Eq isnan maximum minimum amax amin reduce
+    functools numpy select equal less less_equal greater greater_equal logical_and logical_or
+    logical_not array asarray Symbol
     """.split()  # noqa: SIM905
 )
+# Our formulas have none of these constants, but text with such a name would be read as one.
+_MISREAD = frozenset({"E", "I", "oo", "zoo", "true", "false"})
 
 
 class QuotedSymbol(sympy.Symbol):
@@ -35,11 +39,30 @@ class QuotedSymbol(sympy.Symbol):
 
 
 def column_symbol(name: str, **assumptions: bool) -> Any:
-    is_taken = name in _RESERVED or keyword.iskeyword(name)
+    """Returns a symbol that equals a plain ``Symbol(name)``, unless the name is taken."""
+    is_taken = name in _TAKEN or keyword.iskeyword(name)
     return (QuotedSymbol if is_taken else sympy.Symbol)(name, **assumptions)
 
 
-def expression_text(expression: Any) -> str:
-    """Prints a formula, and quotes each name such as ``a-b`` that would read as arithmetic."""
-    odd = {s: QuotedSymbol(s.name) for s in expression.free_symbols if not s.name.isidentifier()}
-    return str(expression.xreplace(odd))
+class _TextPrinter(StrPrinter):
+    def _print_Symbol(self, symbol: Any) -> str:
+        name: str = symbol.name
+        return name if name.isidentifier() and name not in _MISREAD else str(QuotedSymbol(name))
+
+
+def as_text(expression: Any) -> str:
+    """Quotes each name that would read as a constant, a function or arithmetic."""
+    return printable(_TextPrinter({"full_prec": False}).doprint(expression))
+
+
+def _is_latex_symbol(symbol: Any) -> bool:
+    # SymPy takes the end of a name for an accent or a font, and so sets "local" as a curly "lo".
+    keeps_letters = re.sub(r"[\\_{}]", "", sympy.latex(symbol)) == symbol.name.replace("_", "")
+    is_plain = re.fullmatch(r"[A-Za-z]+(_?[A-Za-z0-9]+)?", symbol.name) is not None
+    return is_plain and keeps_letters and symbol.name != "e"
+
+
+def as_latex(expression: Any) -> str:
+    """Sets a name as text unless it is a plain symbol, which reads as nothing else."""
+    texts = {s: latex_text(s.name) for s in expression.free_symbols if not _is_latex_symbol(s)}
+    return str(sympy.latex(expression, symbol_names=texts))

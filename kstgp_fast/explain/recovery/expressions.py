@@ -1,29 +1,18 @@
-"""Turns the search's trees into SymPy expressions, and prints those."""
+"""Turns the search's trees into SymPy expressions."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import sympy
-from sympy.printing.str import StrPrinter
 
 from ...data.columns import Array
 from ..analysis.symbolic import node_values
-from ..analysis.symbols import QuotedSymbol
-from ..analysis.text import latex_text, printable
 from .constants import as_simple, is_simple_exponent
-from .tree import FUNCTIONS, PLAIN, Factor, Sum, Term
+from .tree import PLAIN, Factor, Sum, Term
 
 _MOST_SPELLINGS, _LONGEST_REWRITTEN = 8, 60
-# These formulas use no other words, whether SymPy prints them or lambdify writes their code.
-_WORDS = {"pi", "sqrt", "abs", "arcsin", "arctan", *FUNCTIONS} - {PLAIN}
-
-
-def symbol_for(name: str) -> Any:
-    """Returns a column's symbol, which equals a plain ``Symbol(name)`` unless the name is taken."""
-    return (QuotedSymbol if name in _WORDS else sympy.Symbol)(name)
 
 
 def _coefficient(value: float) -> Any:
@@ -82,31 +71,6 @@ def _term(term: Term, symbols: Sequence[Any]) -> Any:
 
 def to_sympy(formula: Sum, symbols: Sequence[Any]) -> Any:
     return sympy.Add(*(_term(term, symbols) for term in formula))
-
-
-class _TextPrinter(StrPrinter):
-    def _print_Symbol(self, symbol: Any) -> str:
-        name: str = symbol.name
-        is_plain = name.isidentifier() and name not in {"E", "I", *_WORDS}
-        return name if is_plain else str(QuotedSymbol(name))
-
-
-def as_text(expression: Any) -> str:
-    """Quotes each name that would read as a constant, a function or arithmetic."""
-    return printable(_TextPrinter({"full_prec": False}).doprint(expression))
-
-
-def _is_latex_symbol(symbol: Any) -> bool:
-    # SymPy takes the end of a name for an accent or a font, and so sets "local" as a curly "lo".
-    keeps_letters = re.sub(r"[\\_{}]", "", sympy.latex(symbol)) == symbol.name.replace("_", "")
-    is_plain = re.fullmatch(r"[A-Za-z]+(_?[A-Za-z0-9]+)?", symbol.name) is not None
-    return is_plain and keeps_letters and symbol.name not in {"e", *_WORDS}
-
-
-def as_latex(expression: Any) -> str:
-    """Sets a name as text unless it is a plain symbol, which reads as nothing else."""
-    texts = {s: latex_text(s.name) for s in expression.free_symbols if not _is_latex_symbol(s)}
-    return str(sympy.latex(expression, symbol_names=texts))
 
 
 def node_count(expression: Any) -> int:

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import kstgp_fast as kg
-from kstgp_fast.nn.form import is_form_key
 from kstgp_fast._core import memory
+from kstgp_fast.nn.form import is_form_key
 
 from ...support.networks import VARIANTS, network
 

@@ -152,7 +152,8 @@ def write_pretrained(folder):
     for name, options in {"gpt": {}, "gpt_with_base": {"base": "auto", "tied": True}}.items():
         kg.record_layers(model := shaken(small_gpt(**options)))
         model.save_pretrained(folder / name)
-        expected[name] = model(TOKENS).logits.detach()
+        # A layer norm over two numbers magnifies float32's rounding, which differs between CPUs.
+        expected[name] = model.double()(TOKENS).logits.detach()
     return expected
 
 
