@@ -17,8 +17,8 @@ from .parts import CPU, Calls, compare, run_parts
 def _networks(widths: Sequence[int]) -> dict[str, nn.Module]:
     layers: dict[str, Callable[[int, int], nn.Module]] = {
         "Gaussian basis": functools.partial(GaussianBasis, points=6),
-        "cauchy": functools.partial(kg.GPLinear, kernel="cauchy"),
-        "fitted": kg.GPLinear,
+        "default": kg.GPLinear,
+        "own points": functools.partial(kg.GPLinear, tied=False),
     }
     return {
         name: nn.Sequential(*itertools.starmap(layer, itertools.pairwise(widths)))
@@ -77,7 +77,7 @@ def vmap() -> None:
 def memory() -> None:
     print("the peak memory of a step with a Laplacian loss, [2, width, width, 1]")
     for rows, width in itertools.product((8192, 16384), (64, 128)):
-        model = _networks([2, width, width, 1])["cauchy"]
+        model = _networks([2, width, width, 1])["default"]
         step = functools.partial(_laplacian_step, model, 2 * torch.rand(rows, 2) - 1)
         step()
         peak = peak_bytes(step, CPU) or 0

@@ -36,7 +36,7 @@ struct SolveArgs {
   Strided control_x, control_y, lengthscale, alpha, noise;
   Address bias;    // [outputs], or 0; the forward adds it to the first input's levels
   Address curves;  // [inputs, fields, outputs]: the forward's result, or the backward's gradient
-  // Backward only, contiguous.
+  // Backward only, contiguous. For a basis the CPU gives their sums over the outputs.
   Address grad_control_x, grad_control_y;            // [outputs, inputs, points]
   Address grad_lengthscale, grad_alpha, grad_noise;  // [outputs, inputs]
 };
@@ -44,7 +44,8 @@ struct SolveArgs {
 enum class Layout {
   kSummed,    // x [rows, inputs] -> y [rows, outputs]
   kChannels,  // x and y [rows / inner, outputs, inner]; inputs = 1
-  kFeatures,  // x [rows, inputs] -> y [inputs, outputs, rows]; a tied layer's basis, for CUDA only
+  kFeatures,  // x [rows, inputs] -> y [inputs, outputs, rows]; the curves of an input share their
+              // centres and kernel
 };
 
 enum class Method { kExact, kTable, kAuto };

@@ -82,18 +82,24 @@ class LayerShape:
         /,
     ) -> None: ...
 
+class FeatureSet(Enum):
+    all = ...
+    all_but_one = ...
+    terms = ...
+
 class TiedShape:
     def __init__(
         self,
         dtype: Dtype,
         cauchy: bool,
-        cardinal: bool,
+        features: FeatureSet,
         images: int,
         outputs: int,
         points: int,
         channels: int,
         down: Sequence[int],
         across: Sequence[int],
+        order: int,
         /,
     ) -> None: ...
 

@@ -5,12 +5,14 @@ from torch import Tensor
 from ._core import checks
 from ._core.statistics import log_marginal_likelihood, posterior_variance
 from ._ops import calls
+from ._ops.features import FeatureOptions
 from ._ops.layer import LayerOptions
 from .backends.base import MethodChoice
 
 __all__ = [
     "choose_method",
     "gp_activation",
+    "gp_features",
     "gp_linear",
     "log_marginal_likelihood",
     "posterior_variance",
@@ -56,6 +58,40 @@ def gp_linear(
     return calls.layer(x, parameters, None, LayerOptions(mean, method, 1.0))
 
 
+def gp_features(
+    x: Tensor,
+    control_x: Tensor,
+    lengthscale: Tensor,
+    alpha: Tensor | float,
+    noise: Tensor,
+    *,
+    mean: str = "zero",
+    order: int = 0,
+) -> Tensor:
+    """Evaluates each input's cardinal curves, whose control values are the rows of the identity.
+
+    A curve is linear in its control values, so a tied layer is these features times control_y.
+
+    Args:
+        x: ``(..., I)``.
+        control_x: broadcasts to ``(I, n)``, or to a tied layer's ``(1, I, n)``.
+        lengthscale, alpha, noise: as in `gp_linear`; each broadcasts to ``(I,)`` or ``(1, I)``.
+        mean: as in `gp_linear`. With ``"linear"``, an input's features add up to 1.
+        order: which derivative in x to take, from 0 to 16.
+
+    Returns:
+        ``(..., I, n)``, in x's dtype.
+
+    Example:
+        >>> control_x, kernel = torch.linspace(-1, 1, 6), torch.tensor([0.5, 1.0, 0.01])
+        >>> F.gp_features(torch.rand(8, 5), control_x, *kernel, order=1).shape
+        torch.Size([8, 5, 6])
+    """
+    parameters = (control_x, lengthscale, checks.alpha_tensor(alpha), noise)
+    options = FeatureOptions(mean, checks.integer("order", order, 0))
+    return calls.features(x, parameters, options)
+
+
 def choose_method(
     x: Tensor,
     control_x: Tensor,
@@ -77,7 +113,7 @@ def choose_method(
 
     Example:
         >>> F.choose_method(torch.rand(8, 5), *kg.GPLinear(5, 3).curve_parameters()).method
-        'exact'
+        'tied'
     """
     parameters = (control_x, control_y, lengthscale, checks.alpha_tensor(alpha), noise)
     return calls.choose_method(x, parameters, LayerOptions(mean, method, 1.0))

@@ -21,19 +21,27 @@ KSTGP_INLINE void for_kernel_derivatives(const Policy& kernel, Vec<T> centre, co
           zero_if_underflowed(local, log, local.from_log(log)).store(values + r);
         });
   }
-  // The recurrence holds four vectors for each row.
-  for_packs<kVectorRegisters / 8>(
-      count, KSTGP_PACK_LAMBDA(r, parts) {
-        using P = Vec<T, parts.kCount>;
-        const P scale = P::repeat(kernel.scale), d = P::load(x + r) - P::repeat(centre);
-        const P inverse = T(1) / (d * scale * d + T(1));
-        if constexpr (Policy::kIsCauchy) {
-          visit(r, parts, kernel_derivatives(scale, P(1), d, inverse, inverse, order));
-        } else {
-          const P alpha = P::repeat(-kernel.minus_alpha);
-          visit(r, parts, kernel_derivatives(scale, alpha, d, P::load(values + r), inverse, order));
-        }
-      });
+  const auto run = KSTGP_LAMBDA(int own_order) {
+    // The recurrence holds four vectors for each row.
+    for_packs<kVectorRegisters / 8>(
+        count, KSTGP_PACK_LAMBDA(r, parts) {
+          using P = Vec<T, parts.kCount>;
+          const P scale = P::repeat(kernel.scale), d = P::load(x + r) - P::repeat(centre);
+          const P inverse = T(1) / (d * scale * d + T(1));
+          if constexpr (Policy::kIsCauchy) {
+            visit(r, parts, kernel_derivatives(scale, P(1), d, inverse, inverse, own_order));
+          } else {
+            const P alpha = P::repeat(-kernel.minus_alpha), k = P::load(values + r);
+            visit(r, parts, kernel_derivatives(scale, alpha, d, k, inverse, own_order));
+          }
+        });
+  };
+  if constexpr (Policy::kIsCauchy && sizeof(T) == 4) {  // A constant order unrolls the recurrence.
+    if (order == 1) return run(1);
+    if (order == 2) return run(2);
+    if (order == 3) return run(3);
+  }
+  run(order);
 }
 
 // y[r] = factors[r] (the line's derivative + sum_j weight[j] k^(order)(x[r] - centre[j]))

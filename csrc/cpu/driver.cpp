@@ -1,7 +1,7 @@
 #include "driver.h"
 
 #include "accumulator.h"
-#include "tied/kernels.h"
+#include "tied/driver.h"
 
 // The build defines KSTGP_HAS_<SET> for each object that it links.
 namespace kstgp {
@@ -114,10 +114,14 @@ void solve_backward(const SolveArgs& args, int instruction_set, int threads) {
 }
 
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads) {
+  if (args.layout == Layout::kFeatures)
+    return evaluate_features(args, false, instruction_set, threads);
   run_evaluate(kernels(instruction_set), args, false, threads);
 }
 
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads) {
+  if (args.layout == Layout::kFeatures)
+    return evaluate_features(args, true, instruction_set, threads);
   run_evaluate(kernels(instruction_set), args, true, threads);
 }
 

@@ -60,9 +60,11 @@ Partition cheapest_partition(Index rows, Index inputs, Index outputs, int thread
 }
 
 inline Partition partition_solve(const Kernels& kernels, const SolveArgs& args, int threads) {
-  return cheapest_partition(1, args.inputs, args.outputs, threads,
+  // An input's cardinal curves stay together, since they share their matrix and its gradient.
+  const Index together = args.control_y.data ? 1 : args.outputs;
+  return cheapest_partition(1, args.inputs, args.outputs / together, threads,
                             [&](Partition, Index, Index inputs, Index outputs) {
-                              return kernels.solve_cost(args, inputs * outputs);
+                              return kernels.solve_cost(args, inputs * outputs * together);
                             });
 }
 

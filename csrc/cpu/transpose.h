@@ -43,10 +43,16 @@ template <class T>
 KSTGP_INLINE void add_lane_sums(const Vec<T>* lines, int count, double* totals) {
   int first = 0;
   if constexpr (sizeof(T) == 4) {
-    for (; first + kLanes<T> <= count; first += kLanes<T>) {
+    // The last square overlaps the one before it, and adds only its new lines.
+    for (; count >= kLanes<T> && first < count; first += kLanes<T>) {
+      const int start = smaller(first, count - kLanes<T>);
       Vec<T> square[kLanes<T>];
-      _Pragma("GCC unroll 16") for (int k = 0; k < kLanes<T>; ++k) square[k] = lines[first + k];
+      _Pragma("GCC unroll 16") for (int k = 0; k < kLanes<T>; ++k) square[k] = lines[start + k];
       const Vec<T> sums = sum_square(square);
+      if (start < first) {
+        for (int k = first; k < count; ++k) totals[k] += sums.lanes()[k - start];
+        return;
+      }
       for (int k = 0; k < kLanes<T>; ++k) totals[first + k] += sums.lanes()[k];
     }
   }

@@ -41,26 +41,44 @@ struct Neuron {
 
   // Fills the curve's level, slope and weights. `value` becomes the residual about the line. A
   // caller that knows that no gradient of the kernel will follow saves a little time by saying so.
-  // `is_factored` says that nothing but `value` has changed since the last call.
-  KSTGP_INLINE void solve(bool linear_mean, T gain, bool for_kernel_grads = true,
-                          bool is_factored = false) {
+  KSTGP_INLINE void solve(bool linear_mean, T gain, bool for_kernel_grads = true) {
     curve.level = curve.slope = V(T(0));
     if (linear_mean) subtract_line(for_kernel_grads);
     curve.level *= gain;
     curve.slope *= gain;
     KSTGP_EACH_POINT(i) value[i] *= gain;
-    if (!is_factored) {
-      const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
-      KSTGP_UNROLL KSTGP_GPU_UNROLL for (int i = 1, n = points(); i < n; ++i) {
-        KSTGP_UNROLL KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
-          at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
-        }
-      }
-      factor_with_jitter();
-    }
+    factor_covariance();
     KSTGP_EACH_POINT(i) curve.weight[i] = value[i];
     substitute(curve.weight);
     curve.level += poison();
+  }
+
+  // It needs the centres, the kernel's settings and the noise.
+  KSTGP_INLINE void factor_covariance() {
+    const auto kernel = Policy<V>::from(curve.lengthscale, curve.alpha);
+    KSTGP_UNROLL KSTGP_GPU_UNROLL for (int i = 1, n = points(); i < n; ++i) {
+      KSTGP_UNROLL KSTGP_GPU_UNROLL for (int j = 0; j < i; ++j) {
+        at(j, i) = precise_value(kernel, curve.centre[i] - curve.centre[j]);
+      }
+    }
+    factor_with_jitter();
+  }
+
+  // K's entry for j < i, once it is factored.
+  KSTGP_INLINE V covariance(int i, int j) { return at(j, i); }
+
+  // Multiplies the vector by the inverse of the factored matrix.
+  KSTGP_INLINE void substitute(Array<V, Capacity>& vector) {
+    KSTGP_UNROLL for (int i = 1, n = points(); i < n; ++i) {
+      V sum = vector[i];
+      KSTGP_UNROLL for (int j = 0; j < i; ++j) sum -= at(i, j) * vector[j];
+      vector[i] = sum;
+    }
+    KSTGP_UNROLL for (int i = points() - 1; i >= 0; --i) {
+      V sum = vector[i] * at(i, i);
+      KSTGP_UNROLL for (int j = points() - 1; j > i; --j) sum -= at(j, i) * vector[j];
+      vector[i] = sum;
+    }
   }
 
   // 0 for a positive lengthscale and alpha and a noise of zero or more, all finite; otherwise NaN.
@@ -116,14 +134,14 @@ struct Neuron {
 
   // Leaves the values' residuals about their least-squares line, and returns that line.
   KSTGP_INLINE Line remove_line(Array<V, Capacity>& values) const {
-    V sum(T(0)), covariance(T(0));
+    V sum(T(0)), moment(T(0));
     KSTGP_EACH_POINT(i) sum += values[i];
     const V mean = sum / T(points());
     KSTGP_EACH_POINT(i) {
       values[i] -= mean;
-      covariance += (offset(i) - mean_offset_) * values[i];
+      moment += (offset(i) - mean_offset_) * values[i];
     }
-    const V slope = covariance * inverse_spread_;
+    const V slope = moment * inverse_spread_;
     KSTGP_EACH_POINT(i) values[i] -= slope * (offset(i) - mean_offset_);
     return {mean, slope};
   }
@@ -210,19 +228,6 @@ struct Neuron {
       const auto broken = factor(T(1) + (noise + jitter)) < epsilon;
       if (!any(broken)) return;
       jitter = select(broken, T(4) * (jitter + epsilon), jitter);
-    }
-  }
-
-  KSTGP_INLINE void substitute(Array<V, Capacity>& vector) {
-    KSTGP_UNROLL for (int i = 1, n = points(); i < n; ++i) {
-      V sum = vector[i];
-      KSTGP_UNROLL for (int j = 0; j < i; ++j) sum -= at(i, j) * vector[j];
-      vector[i] = sum;
-    }
-    KSTGP_UNROLL for (int i = points() - 1; i >= 0; --i) {
-      V sum = vector[i] * at(i, i);
-      KSTGP_UNROLL for (int j = points() - 1; j > i; --j) sum -= at(j, i) * vector[j];
-      vector[i] = sum;
     }
   }
 };

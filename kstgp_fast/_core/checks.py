@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .curves import KERNEL_NAMES, MAX_POINTS, Neurons, field_count, point_count
+from .curves import MAX_POINTS, Neurons, field_count, point_count
+from .kernels import SETTINGS
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -81,15 +82,6 @@ def alpha_tensor(alpha: object) -> Tensor | None:
     )
 
 
-def cauchy_alpha(name: str, alpha: Tensor) -> None:
-    """Raises unless these values, which are meant for a Cauchy layer's alpha, are all 1."""
-    if not alpha.is_meta and (alpha != 1).any():
-        raise ValueError(
-            f"{name} must be 1 in a layer with kernel='cauchy'; got values from {alpha.min():.9g} "
-            f"to {alpha.max():.9g}. Other values need a layer with kernel='fitted'."
-        )
-
-
 def matching(names: Sequence[str], tensors: Sequence[Any]) -> None:
     """All tensors must be on the first one's device, and have its dtype or its compute dtype."""
     first = tensors[0]
@@ -142,13 +134,13 @@ def neuron_shapes(neurons: Neurons, dimensions: Sequence[str]) -> None:
         raise ValueError(f"control_y must have shape ({', '.join(dimensions)}); got {tuple(shape)}")
     point_limit("control_y", shape[-1])
     broadcasts("control_x", neurons.control_x, shape)
-    for name, tensor in zip(KERNEL_NAMES, neurons[2:], strict=True):
+    for name, tensor in zip(SETTINGS, neurons[2:], strict=True):
         broadcasts(name, tensor, shape[:-1])
 
 
 def kernel_values(lengthscale: Tensor, alpha: Tensor, noise: Tensor) -> None:
     """Reads the values, so it is for CPU tensors: on a GPU it would stall the stream."""
-    for name, tensor in zip(KERNEL_NAMES, (lengthscale, alpha, noise), strict=True):
+    for name, tensor in zip(SETTINGS, (lengthscale, alpha, noise), strict=True):
         values = tensor.detach()
         # The kernels flush denormal numbers, so to them those are zero.
         least = 0 if name == "noise" else torch.finfo(torch.result_type(values, 1.0)).tiny

@@ -12,13 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .kernels import FITTED, Kernel
+
 LEVEL, SLOPE, LENGTHSCALE, ALPHA, CENTRES = range(5)
 MAX_POINTS = 64
 MAX_ORDER = 16  # of a curve's derivative. At usual lengthscales, higher ones overflow float32.
 
-KERNEL_NAMES = ("lengthscale", "alpha", "noise")
-# The Cauchy kernel is the rational quadratic kernel at alpha = 1.
-KERNELS = ("fitted", "cauchy")
 MEANS = ("zero", "linear")
 METHODS = ("auto", "exact", "table")
 AUTOCASTS = ("off", "bfloat16", "float16")
@@ -29,11 +28,6 @@ LAYOUTS = ("summed", "tied", "channels")
 # The fields of Neurons, where an alpha of None stands for the Cauchy kernel.
 Parameters = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
 Grads = list[Tensor | None]  # A gradient that nobody asked for is None.
-
-
-def stored_settings(kernel: str) -> tuple[str, ...]:
-    """The names of the kernel settings that a layer holds."""
-    return ("lengthscale", "noise") if kernel == "cauchy" else KERNEL_NAMES
 
 
 def field_count(points: int) -> int:
@@ -115,6 +109,15 @@ class Kept(NamedTuple):
     plans: Tensor | None = None  # the bytes of the CPU table's grids and sorted rows
 
 
+class WantedGradients(NamedTuple):
+    """The gradients that the backward of an evaluation is asked for."""
+
+    x: bool
+    curves: bool
+    kernel: bool  # Without it, those of the curves' lengthscale and alpha may be left at zero.
+    control_y: bool  # These are a tied layer's coefficients.
+
+
 class Patches(NamedTuple):
     """How a convolution cuts patches from padded images. A sequence has a width of 1."""
 
@@ -144,7 +147,9 @@ class Spec(NamedTuple):
     method: str
     gain: float  # It multiplies every curve.
     patches: Patches | None = None  # With these, x and y are (images, channels, height, width).
-    kernel: str = "fitted"  # "cauchy" promises that every alpha is 1, which a backend may use.
+    kernel: Kernel = (
+        FITTED  # A rational one promises that every alpha is 1, which a backend may use.
+    )
     full_shapes: bool = False  # This promises that no parameter broadcasts, beyond a tied layer's.
     keeps: bool = False  # A backward pass may follow, and will get what the forward keeps.
     order: int = 0  # The curves' derivatives of this order stand in for the curves.

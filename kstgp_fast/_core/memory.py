@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .curves import stored_settings
+from .kernels import KERNELS
 
 _ALWAYS_FITS = 1 << 24  # Small models are built without reading any system file.
 _PROC, _CGROUP = Path("/proc"), Path("/sys/fs/cgroup")
@@ -27,7 +27,7 @@ def layer_elements(batch: Sequence[int], points: int, tied: bool, kernel: str) -
     curves = math.prod(batch)
     groups = curves // batch[0] if tied else curves
     sizes = {"control_x": groups * points, "control_y": curves * points, "spacing": batch[-1]}
-    sizes |= dict.fromkeys(stored_settings(kernel), groups)
+    sizes |= dict.fromkeys(KERNELS[kernel].stored, groups)
     return sizes | {"bias": batch[0]} if len(batch) > 1 else sizes
 
 

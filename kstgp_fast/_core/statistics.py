@@ -5,7 +5,8 @@ from torch import Tensor
 
 from . import checks, formulas
 from .chunking import Formula, Tensors
-from .curves import KERNEL_NAMES, MEANS
+from .curves import MEANS
+from .kernels import SETTINGS
 
 
 def _batch_shape(names: tuple[str, ...], shapes: list[torch.Size]) -> torch.Size:
@@ -61,7 +62,7 @@ def log_marginal_likelihood(
         torch.Size([3, 5])
     """
     checks.option("mean", mean, MEANS)
-    names = ("control_y", "control_x", *KERNEL_NAMES)
+    names = ("control_y", "control_x", *SETTINGS)
     kernel = _kernel(lengthscale, alpha, noise)
     checks.matching(names, (control_y, control_x, *kernel))
     points = _points("control_y", control_y)
@@ -104,7 +105,7 @@ def posterior_variance(
         >>> F.posterior_variance(torch.rand(8, 1, 5), control_x, *kernel).shape
         torch.Size([8, 3, 5])
     """
-    names = ("x", "control_x", *KERNEL_NAMES)
+    names = ("x", "control_x", *SETTINGS)
     kernel = _kernel(lengthscale, alpha, noise)
     checks.matching(names, (x, control_x, *kernel))
     points = _points("control_x", control_x)

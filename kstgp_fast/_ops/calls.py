@@ -1,5 +1,6 @@
 """The calls that the layers and the public functions make. They add autocast to the operators."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from .._core import checks, torch_private
 from ..backends.base import MethodChoice
 from . import dispatch
+from .features import FEATURES, FeatureOperands, FeatureOptions
 from .layer import LAYER, LayerOperands, LayerOptions
 from .solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
 
@@ -67,6 +69,26 @@ def solved_layer(operands: SolvedOperands, options: SolvedOptions) -> Tensor:
     autocast = autocast_dtype(operands.x)
     y = dispatch.call(SOLVED_LAYER, operands, _options(options, autocast))
     return y if autocast is None or options.dim is not None else y.to(autocast)
+
+
+def features(x: Tensor, parameters: Sequence[Any], options: FeatureOptions) -> Tensor:
+    """`gp_features`, in x's dtype. The parameters are control_x and the kernel's settings."""
+    named = dict(zip(FeatureOperands._fields, (x, *parameters), strict=True))
+    given = {
+        name: tensor for name, tensor in named.items() if tensor is not None or name != "alpha"
+    }
+    checks.matching([*given], [*given.values()])
+    if x.dim() == 0 or named["control_x"].dim() == 0:
+        raise ValueError("x and control_x must each have a dimension; got a scalar")
+    inputs, points, dtype = x.shape[-1], named["control_x"].shape[-1], checks.compute_dtype(x.dtype)
+    named["x"] = given.pop("x").to(dtype).reshape(math.prod(x.shape[:-1]), inputs)
+    for name, tensor in given.items():
+        shape = (1, inputs, points) if name == "control_x" else (1, inputs)
+        checks.broadcasts(name, tensor, shape)
+        named[name] = tensor.to(dtype).expand(shape)
+    found = dispatch.call(FEATURES, FeatureOperands(**named), options)
+    # torch transposes a matrix far more quickly than it permutes three dimensions.
+    return found.flatten(0, 1).T.contiguous().to(x.dtype).view(*x.shape, points)
 
 
 def choose_method(

@@ -7,6 +7,7 @@ With f the curves and m the order, they are the gradients for g, v and the curve
 whose gradient for x is v times that for v at order m + 1. Changing the curves adds two more curves
 (`Rules.along`). The kernel's settings count as constants, so where those are differentiated,
 callers take the formulas. In the "channels" layout g and x have one shape, and g stands for v too.
+In the "features" layout g is ``(i, o, r)``, and an input's curves have the first one's centres.
 """
 
 import functools
@@ -17,8 +18,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import KERNELS, MAX_ORDER, METHODS, Grads, Kept, Spec
-from ..backends.base import Backend, WantedGradients
+from .._core.curves import MAX_ORDER, MAX_POINTS, METHODS, Grads, Kept, Spec, WantedGradients
+from .._core.kernels import KERNELS
+from ..backends.base import Backend
 from ..backends.reference import ReferenceBackend
 from . import batching, dispatch
 from .family_rules import Rules, product
@@ -66,28 +68,36 @@ class _Member(Operator):
         self, operands: Any, options: FamilyOptions, least_order: int = 0
     ) -> tuple[Spec, tuple[int, ...]]:
         """The call's spec, and the shape of the curves' values."""
-        checks.option("layout", options.layout, ("summed", "channels"))
+        checks.option("layout", options.layout, ("summed", "channels", "features"))
         checks.option("method", options.method, METHODS)
         checks.option("kernel", options.kernel, KERNELS)
         checks.integer("the order of a derivative", options.order, least_order, MAX_ORDER)
         x, curves = operands[:2]
         inputs, outputs, _ = checks.solved_curves(curves)
-        is_summed = options.layout == "summed"
+        is_matrix = options.layout != "channels"
         checks.float_tensor("x", x)
-        if x.dim() != (2 if is_summed else 3) or not (is_summed or inputs == 1):
+        if x.dim() != (2 if is_matrix else 3) or not (is_matrix or inputs == 1):
             raise ValueError(
                 f"x of shape {tuple(x.shape)} and {inputs} inputs do not fit {options.layout}"
             )
-        x_shape = (x.shape[0], inputs if is_summed else outputs, *x.shape[2:])
+        x_shape = (x.shape[0], inputs if is_matrix else outputs, *x.shape[2:])
         y_shape = (x.shape[0], outputs, *x.shape[2:])
+        if options.layout == "features":
+            checks.integer("the number of features", outputs, 1, MAX_POINTS)
+            y_shape = (inputs, outputs, x.shape[0])
         for name, tensor in zip(operands._fields, operands, strict=True):
             if tensor is not None and name != "curves":
                 shape = y_shape if name == "grad_y" else x_shape
                 checks.exact_tensor(name, tensor, shape, curves.dtype, curves.device)
-        if getattr(operands, "factors", None) is not None and not (is_summed and options.order):
-            raise ValueError("factors go only with the summed layout and an order above 0")
+        if getattr(operands, "factors", None) is not None and not (is_matrix and options.order):
+            raise ValueError("factors go only with a matrix x and an order above 0")
         spec = Spec(
-            options.layout, "zero", options.method, 1.0, kernel=options.kernel, order=options.order
+            options.layout,
+            "zero",
+            options.method,
+            1.0,
+            kernel=KERNELS[options.kernel],
+            order=options.order,
         )
         return spec, y_shape
 
@@ -95,6 +105,9 @@ class _Member(Operator):
         return FamilySteps(backend)
 
     def vmap(self, call: dispatch.UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+        if call.options.layout == "features":
+            rule = batching.over_inputs if batch.flags[1] else batching.over_feature_rows
+            return rule(call, operands, batch)
         if not batch.flags[1]:
             return batching.over_rows(call, operands, batch)
         is_summed = call.options.layout == "summed"
@@ -113,7 +126,8 @@ class Values(_Member):
     def forward(
         self, backend: Backend, operands: ValuesOperands, plan: Plan
     ) -> tuple[Tensor, Kept]:
-        return backend.evaluate(operands.x, operands.curves, plan.spec, operands.factors), Kept()
+        x, curves, factors = operands
+        return Rules(backend, x, plan.spec).values(curves, plan.spec.order, factors), Kept()
 
     def backward(
         self,
@@ -242,6 +256,8 @@ class CurveGradient(_Member):
     def vmap(self, call: dispatch.UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
         if call.options.layout == "channels":
             return batching.over_channels(call, operands, batch, 2)
+        if call.options.layout == "features":
+            return batching.over_inputs(call, operands, batch)
         return batching.over_neurons(call, operands, batch)
 
 
@@ -251,13 +267,13 @@ CURVE_GRADIENT = register(CurveGradient())
 
 
 class FamilySteps(ReferenceBackend):
-    """The formulas, except that the family runs both evaluating steps on a backend's kernels."""
+    """The formulas, except that the family runs the evaluating steps on a backend's kernels."""
 
     def __init__(self, kernels: Backend) -> None:
         self.kernels = kernels
 
     def _call(self, operator: Operator, spec: Spec, order: int, *tensors: Tensor | None) -> Tensor:
-        options = FamilyOptions(spec.layout, spec.method, spec.kernel, order)
+        options = FamilyOptions(spec.layout, spec.method, spec.kernel.name, order)
         return dispatch.call(operator, operator.Operands(*tensors), options, backend=self.kernels)
 
     def evaluate(
@@ -279,3 +295,20 @@ class FamilySteps(ReferenceBackend):
             self._call(INPUT_GRADIENT, spec, order + 1, *tensors).to(x.dtype) if wanted.x else None,
             self._call(CURVE_GRADIENT, spec, order, *tensors, factors) if wanted.curves else None,
         ]
+
+    def features(
+        self, x: Tensor, basis: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
+        return self.evaluate(x, basis, spec._replace(layout="features"), factors)
+
+    def features_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
+    ) -> Grads:
+        own = spec._replace(layout="features")
+        return self.evaluate_backward(grad, x, basis, own, wanted, factors)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.curves import Grads, Spec, split_fields
-from ..backends.base import Backend, WantedGradients
+from .._core.curves import Grads, Spec, WantedGradients, split_fields
+from ..backends.base import Backend
 
 
 def product(factors: Tensor | None, tensor: Tensor) -> Tensor:
@@ -25,7 +25,8 @@ class Rules(NamedTuple):
         spec = self.spec._replace(order=order)
         if spec.layout == "channels":
             return product(factors, self.backend.evaluate(self.x, curves, spec))
-        return self.backend.evaluate(self.x, curves, spec, factors)
+        step = self.backend.features if spec.layout == "features" else self.backend.evaluate
+        return step(self.x, curves, spec, factors)
 
     def gradients(
         self,
@@ -42,9 +43,9 @@ class Rules(NamedTuple):
             grad, factors = product(factors, grad), None
         spec = self.spec._replace(order=order)
         asked = WantedGradients(wanted[0], wanted[1], False, False)
-        grad_x, grad_curves = self.backend.evaluate_backward(
-            grad, self.x, curves, spec, asked, factors
-        )
+        backend = self.backend
+        step = backend.features_backward if spec.layout == "features" else backend.evaluate_backward
+        grad_x, grad_curves = step(grad, self.x, curves, spec, asked, factors)
         return [None if grad_x is None else product(factors, grad_x), grad_curves]
 
     def input_gradient(self, curves: Tensor, order: int, grad: Tensor) -> Tensor:
@@ -59,13 +60,17 @@ class Rules(NamedTuple):
         assert found is not None
         return found
 
+    def _moves(self, change: Tensor) -> Tensor:
+        moves = split_fields(change)[3]
+        return moves[..., :1] if self.spec.layout == "features" else moves
+
     def along(self, curves: Tensor, change: Tensor) -> list[tuple[Tensor, int]]:
         """The curves' derivative along a change of their fields: two curves, each with its order.
 
         A curve is linear in all but its centres, and moving one adds its bump's next derivative.
         """
         _, slope, settings, centres, weights = split_fields(curves)
-        new_level, new_slope, _, moves, new_weights = split_fields(change)
+        (new_level, new_slope, *_, new_weights), moves = split_fields(change), self._moves(change)
         zero = torch.zeros_like(slope)
         linear = [new_level - slope * moves[:, :1], new_slope, settings, centres, new_weights]
         moved = [zero, zero, settings, centres, -weights * moves]
@@ -88,7 +93,7 @@ class Rules(NamedTuple):
             return [grad_x, None]
         of_level, _, of_settings, of_centres, _ = split_fields(linear)
         *_, of_moved_centres, of_moved_weights = split_fields(moved)
-        moves = split_fields(change)[3]
+        moves = self._moves(change)
         fields = [
             torch.zeros_like(of_level),
             -moves[:, :1] * of_level,

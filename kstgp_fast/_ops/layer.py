@@ -20,14 +20,17 @@ from .._core.curves import (
     curves_shape,
     plan_bytes,
 )
+from .._core.kernels import kernel_of
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice
 from . import batching, flops, per_sample, shapes
 from .composed import ComposedSteps
 from .dispatch import UncheckedCall
 from .gradients import BackwardPass
-from .operator import Batch, Operator, Plan, Tensors
+from .operator import Batch, Call, Operator, Plan, Tensors
 from .registration import register
+
+_MOST_BATCHED_FLOPS = 1 << 22  # Beyond this, a member's fused pass is worth a call of its own.
 
 
 class LayerOperands(NamedTuple):
@@ -125,7 +128,7 @@ class Layer(Operator):
         )
         own = (1, inputs, points) if layout == "tied" else tuple(control_y.shape)
         full_shapes = control_x.shape == own and all(t.shape == own[:-1] for t in neurons[2:])
-        kernel = "cauchy" if alpha is None else "fitted"
+        kernel = kernel_of(alpha)
         spec = Spec(
             layout, options.mean, options.method, options.gain, patches, kernel, full_shapes
         )
@@ -175,7 +178,21 @@ class Layer(Operator):
         return ComposedSteps(backend)
 
     def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
-        return batching.over_x(call, operands, batch)
+        if not any(batch.flags[1:]):
+            return batching.over_x(call, operands, batch)
+        # Small tied members are one call of the features and a batched product. Others run in turn.
+        first = LayerOperands(*next(batch.members(operands)))
+        plan, backend = self.check(first, call.options), call.backend or backend_for(first.x.device)
+        is_small = self.flops(first, plan) <= _MOST_BATCHED_FLOPS and plan.spec.patches is None
+        if not (is_small and plan.spec.layout == "tied"):
+            return None
+        steps = Call(self, call.options, plan, backend).steps(operands)
+        if not isinstance(steps, ComposedSteps):
+            return None
+        dims = tuple(0 if flag else None for flag in batch.flags)
+        member = torch.vmap(lambda *own: self.forward(steps, LayerOperands(*own), plan)[0], dims)
+        y: Tensor = member(*operands)
+        return y
 
     def vmap_backward(
         self, backward: BackwardPass, tensors: Tensors, batch: Batch

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core import checks
 from .._core.curves import LAYOUTS, MEANS, Grads, Kept, Neurons, Spec, curves_shape
 from ..backends.base import Backend
+from .dispatch import UncheckedCall
 from .gradients import BackwardPass
 from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
@@ -19,6 +20,12 @@ class SolveOptions(NamedTuple):
     layout: str
     mean: str
     gain: float
+
+
+def _side_by_side(members: Sequence[Tensor], inputs: int) -> Neurons:
+    return Neurons._make(
+        t.expand(-1, -1, inputs, *t.shape[3:]).movedim(0, 1).flatten(1, 2) for t in members
+    )
 
 
 class Solve(Operator):
@@ -60,15 +67,21 @@ class Solve(Operator):
             grads[1] = operands.control_y.new_zeros(operands.control_y.shape)
         return grads
 
+    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+        """Each member of the batch becomes more inputs of one layer."""
+        neurons = batch.expanded(operands)
+        if [tensor.dim() for tensor in neurons] != [4, 4, 3, 3, 3]:
+            return None  # The members' own calls refuse these.
+        inputs = neurons[1].shape[2]
+        return call.on(_side_by_side(neurons, inputs)).unflatten(0, (batch.size, inputs))
+
     def vmap_backward(
         self, backward: BackwardPass, tensors: Tensors, batch: Batch
     ) -> Sequence[Tensor]:
         """Each member of the batch becomes more inputs of one layer."""
         grad, *neurons = batch.expanded(tensors)
         call, inputs = backward.call, grad.shape[1]
-        wide = Neurons._make(
-            t.expand(-1, -1, inputs, *t.shape[3:]).movedim(0, 1).flatten(1, 2) for t in neurons
-        )
+        wide = _side_by_side(neurons, inputs)
         folded = BackwardPass(call._replace(plan=self.check(wide, call.options)), backward.wanted)
         grads = folded.apply((grad.flatten(0, 1), *wide))
         return [

@@ -8,15 +8,17 @@ from torch import Tensor
 from .._core import checks
 from .._core.curves import (
     AUTOCASTS,
-    KERNELS,
+    MEANS,
     METHODS,
     Grads,
     Kept,
     Solved,
     Spec,
+    WantedGradients,
     curves_shape,
 )
-from ..backends.base import Backend, WantedGradients, bias_gradient
+from .._core.kernels import KERNELS
+from ..backends.base import Backend, bias_gradient
 from . import batching, flops, shapes
 from .composed import ComposedSteps
 from .dispatch import UncheckedCall
@@ -42,6 +44,9 @@ class SolvedOptions(NamedTuple):
     kernel: str = "fitted"  # With "cauchy", the caller promises that the curves' alphas are all 1.
     autocast: str = "off"
     base: str = "none"
+    mean: str = (
+        "zero"  # "linear" promises that a tied layer's cardinal curves add up to a constant.
+    )
 
 
 class SolvedLayer(Operator):
@@ -56,6 +61,7 @@ class SolvedLayer(Operator):
         x, curves, coefficients, bias = operands
         checks.option("method", options.method, METHODS)
         checks.option("kernel", options.kernel, KERNELS)
+        checks.option("mean", options.mean, MEANS)
         checks.option("autocast", options.autocast, AUTOCASTS)
         checks.float_tensor("x", x)
         checks.float_tensor("curves", curves)
@@ -75,7 +81,7 @@ class SolvedLayer(Operator):
         elif coefficients is not None or bias is not None:
             raise ValueError("only a tied layer has coefficients, and a bias outside its curves")
         patches = shapes.checked_patches(options.patches, dim)
-        spec = Spec(layout, "zero", options.method, 1.0, patches, options.kernel)
+        spec = Spec(layout, options.mean, options.method, 1.0, patches, KERNELS[options.kernel])
         spec = spec._replace(autocast=options.autocast, base=shapes.checked_base(options.base, dim))
         return Plan(spec, shapes.result_shape(x, inputs, outputs, dim, patches), channel_dim=dim)
 
@@ -98,7 +104,9 @@ class SolvedLayer(Operator):
         x, solved = operands.x, Solved(*operands[1:])
         grad, rows = shapes.arranged(grad, x, plan), shapes.arranged(x, x, plan)
         asked = WantedGradients(wanted[0], wanted[1], wanted[1], wanted[2])
-        grad_x, *others = backend.apply_backward(grad, rows, solved, plan.spec, asked)
+        # A change of the curves themselves need not keep their sum constant.
+        spec = plan.spec._replace(mean="zero") if wanted[1] else plan.spec
+        grad_x, *others = backend.apply_backward(grad, rows, solved, spec, asked)
         grad_bias = bias_gradient(grad, solved.curves.dtype) if wanted[3] else None
         return [None if grad_x is None else shapes.restored(grad_x, x, plan), *others, grad_bias]
 

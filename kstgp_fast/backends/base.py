@@ -3,22 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import convolution, formulas
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Solved, Spec, point_count
-
-
-class WantedGradients(NamedTuple):
-    """The gradients that the backward of an evaluation is asked for."""
-
-    x: bool
-    curves: bool
-    kernel: bool  # Without it, those of the curves' lengthscale and alpha may be left at zero.
-    control_y: bool  # These are a tied layer's coefficients.
+from .._core.curves import (
+    CENTRES,
+    LENGTHSCALE,
+    LEVEL,
+    Grads,
+    Kept,
+    Neurons,
+    Parameters,
+    Solved,
+    Spec,
+    WantedGradients,
+    point_count,
+)
+from .tied_product import TiedProduct
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Backend(ABC):
     """
 
     name: str
+    fuses_tied_derivatives = False  # whether it overrides the two steps of that name
 
     def describe(self) -> str:
         return self.name
@@ -72,7 +76,7 @@ class Backend(ABC):
     def solve_backward(
         self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
-        """The wanted parameters' gradients, one for each solved curve even where they broadcast."""
+        """The wanted parameters' gradients. Where they broadcast, each curve may have its own."""
 
     @abstractmethod
     def evaluate(
@@ -120,6 +124,71 @@ class Backend(ABC):
         wanted: WantedGradients,
     ) -> Grads:
         """The gradients of x, basis and control_y. A shared field's may lie in any curve."""
+
+    def features(
+        self, x: Tensor, basis: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
+        """``result[i, j, r] = factors[r, i] basis_ij^(m)(x[r, i])``, with ``m = spec.order``.
+
+        x has the basis's dtype. The curves of an input have the first one's centres and kernel,
+        and factors come only with an order above 0. By default each curve runs as a channel.
+        """
+        y = self.evaluate(*_as_channels(x, basis), spec._replace(layout="channels"))
+        y = y.reshape(basis.shape[0], basis.shape[2], x.shape[0])
+        return y if factors is None else y * factors.T[:, None]
+
+    def features_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
+    ) -> Grads:
+        """As `evaluate_backward`. The first curve takes the gradients of the shared fields."""
+        if factors is not None:
+            of_x, of_basis = wanted._replace(curves=False), wanted._replace(x=False)
+            scaled = grad * factors.T[:, None]
+            return [
+                self.features_backward(grad, x, basis, spec, of_x)[0] if wanted.x else None,
+                self.features_backward(scaled, x, basis, spec, of_basis)[1]
+                if wanted.curves
+                else None,
+            ]
+        (inputs, fields, count), (wide_x, curves) = basis.shape, _as_channels(x, basis)
+        grad_x, found = self.evaluate_backward(
+            grad.reshape(wide_x.shape), wide_x, curves, spec._replace(layout="channels"), wanted
+        )
+        if grad_x is not None:
+            grad_x = grad_x.reshape(grad.shape).sum(1).T.contiguous()
+        if found is None:
+            return [grad_x, None]
+        line, shared, weights = _split_shared(found.reshape(fields, inputs, count).transpose(0, 1))
+        shared = torch.nn.functional.pad(shared.sum(2, keepdim=True), (0, count - 1))
+        return [grad_x, torch.cat([line, shared, weights], 1)]
+
+    def tied_derivative(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, spec: Spec, factors: Tensor
+    ) -> Tensor:
+        """`tied` for `features` of an order above 0."""
+        product = TiedProduct.for_rows(x.shape[0], basis, control_y, spec)
+        return product.output(self.features, x, None, spec, basis.dtype, factors)
+
+    def tied_derivative_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
+    ) -> Grads:
+        """`tied_backward` for `features` of any order. x's gradient leaves the factors out."""
+        product = TiedProduct.for_rows(x.shape[0], basis, control_y, spec)
+        steps = self.features, self.features_backward
+        return product.gradients(*steps, grad, x, spec, wanted, basis.dtype, factors)
 
     def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
         """What `forward` does with a summed layer."""
@@ -263,6 +332,19 @@ class Backend(ABC):
         return [grad_x, *grads, bias_gradient(grad, kept.curves.dtype) if want_bias else None]
 
 
+def _split_shared(basis: Tensor) -> Sequence[Tensor]:
+    """The level and the slope, the fields that an input's curves share, and the weights."""
+    points = point_count(basis)
+    return torch.split(basis, [LENGTHSCALE, CENTRES - LENGTHSCALE + points, points], 1)
+
+
+def _as_channels(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    (inputs, fields, count), (line, shared, weights) = basis.shape, _split_shared(basis)
+    curves = torch.cat([line, shared[..., :1].expand(shared.shape), weights], 1)
+    wide_x = x.T[:, None].expand(inputs, count, x.shape[0]).reshape(1, inputs * count, x.shape[0])
+    return wide_x, curves.transpose(0, 1).reshape(1, fields, inputs * count)
+
+
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
     """For a bias that is added to the rows or the images of an output."""
     return grad.sum(0 if grad.dim() == 2 else (0, 2, 3), dtype=dtype)
@@ -279,7 +361,7 @@ def with_unread_alpha(parameters: Parameters) -> Neurons:
 def is_plain_cauchy(neurons: Neurons, spec: Spec) -> bool:
     """Whether a call is a summed Cauchy layer over rows, with neurons that share no parameter."""
     return (
-        spec.kernel == "cauchy"
+        spec.kernel.is_rational
         and spec.layout == "summed"
         and spec.patches is None
         and spec.full_shapes

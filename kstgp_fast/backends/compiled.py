@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.curves import Grads, Neurons, Spec, curves_shape, point_count
-from .base import Backend, WantedGradients, empty_gradients
+from .._core.curves import Grads, Neurons, Spec, WantedGradients, curves_shape, point_count
+from .base import Backend, empty_gradients
 from .extension import native
 
 
@@ -127,7 +127,7 @@ class CompiledBackend(Backend):
         parameters = [*map(_strided, neurons)]
         if spec.layout == "tied":
             parameters[1] = (0, 0, 0, 0)  # The solve then takes the rows of the identity.
-        if spec.kernel == "cauchy":
+        if spec.kernel.is_rational:
             parameters[3] = (0, 0, 0, 0)
         return native.SolveArgs(
             self._dtypes[curves.dtype],
@@ -170,7 +170,7 @@ class CompiledBackend(Backend):
             address(grad_x),
             address(grad_curves),
             kernel_grads,
-            spec.kernel == "cauchy",
+            spec.kernel.is_rational,
             spec.order,
             address(factors),
             self._bases[spec.base],

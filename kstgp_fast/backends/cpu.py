@@ -1,6 +1,7 @@
 """The SIMD kernels of csrc/cpu, for one instruction set."""
 
 import functools
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from .._core.curves import (
 from . import extension
 from .base import MethodChoice
 from .compiled import address, dense
-from .cpu_tied import TiedCpuBackend
+from .cpu_tied import TiedCpuBackend, takes_16_bit_products
 from .extension import native
 
 INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
@@ -32,6 +33,7 @@ INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
 # These are in units of a table's work for one row and neuron: for cutting out one element of a
 # patch and finding its cell, and for shifting one tap's share of an output.
 _CELL_COST, _SHIFT_COST = 36, 6
+_MOST_TIED_SAMPLE_ROWS = 8  # With more, one solve for each sample is quicker than one for each row.
 _FEWEST_PIXEL_ROWS = 256  # Fewer rows seldom pay for a table.
 
 
@@ -63,7 +65,7 @@ def _layer_call(
         native.Dtype.float32 if dtype == torch.float32 else native.Dtype.float64,
         native.Layout.__members__[spec.layout],
         native.Method.__members__[spec.method],
-        spec.kernel == "cauchy",
+        spec.kernel.is_rational,
         *(x_shape[0] * inner, inputs, outputs, inner, points),
         spec.mean == "linear",
         spec.gain,
@@ -188,7 +190,9 @@ class CpuBackend(TiedCpuBackend):
 
     def fuses_samples(self, rows: int, shape: torch.Size, dtype: torch.dtype, spec: Spec) -> bool:
         if spec.layout != "summed":
-            return False
+            return (
+                spec.layout == "tied" and 0 < rows <= _MOST_TIED_SAMPLE_ROWS and shape.numel() > 0
+            )
         x_shape = torch.Size((rows, shape[1]))
         return (
             bool(shape[0])
@@ -198,6 +202,8 @@ class CpuBackend(TiedCpuBackend):
     def sample_backward(
         self, grad: Tensor, x: Tensor, parameters: Parameters, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
+        if spec.layout == "tied":
+            return self.tied_sample_backward(grad, x, parameters, spec, wanted)
         like, operands = parameters[1], _dense_operands(x, parameters, None, spec)
         shapes = [x.shape[1:], *[like.shape] * 2, *[like.shape[:2]] * 3, like.shape[:1]]
         # malloc gives two blocks of this size back to the system after each step, and keeps one.
@@ -225,6 +231,8 @@ class CpuBackend(TiedCpuBackend):
         if solved.coefficients is not None:
             # The tied kernels know neither groups nor the lines that the coefficients leave out.
             is_plain = patches.groups == 1 and solved.slopes is None and x.numel() > 0
+            rows = len(x) * math.prod(patches.positions(*x.shape[2:]))
+            is_plain = is_plain and not takes_16_bit_products(rows, solved.coefficients, spec)
             return convolution.Method.IMAGES if is_plain else convolution.Method.PATCHES
         may_table = spec.method != "exact" and solved.curves.dtype == torch.float32
         if may_table and _pixels_are_cheaper(x.shape, solved.curves.shape[2], patches):

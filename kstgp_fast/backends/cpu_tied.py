@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +16,23 @@ from .._core.curves import (
     Neurons,
     Parameters,
     Spec,
+    WantedGradients,
     curves_shape,
     linear_terms,
 )
-from .base import WantedGradients
+from .base import empty_gradients
 from .compiled import CompiledBackend, address, dense
 from .extension import native
 from .reference import REFERENCE
+from .tied_product import TiedProduct
 
 # From this many points on, it can pay to mix the coefficients instead of each row's terms.
 FEWEST_POINTS_FOR_TERMS = 16
+_FEWEST_ROWS_TO_LEAVE_OUT = 16
+# torch's 16-bit products need the features in memory, which pays only for so many rows and outputs.
+_FEWEST_16_BIT_ROWS, _FEWEST_16_BIT_OUTPUTS = 64, 256
+_CHUNK_FEATURES = 1 << 21
+_16_BIT_INSTRUCTIONS = {"bfloat16": ("amx_bf16", "avx512_bf16"), "float16": ("amx_fp16",)}
 
 _Source = tuple[int, int, int, int, bool, float]  # the fields of BasisSource
 _GIVEN_BASIS: _Source = (0, 0, 0, 0, False, 1.0)
@@ -54,11 +61,35 @@ def _call(spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype
         if pixels[1] == 1:  # A sequence lies in memory as one line, which is read in long runs.
             axes.reverse()
     # Mixing costs points^2, for each row in float32 or for each output in float64.
-    cardinal = points < FEWEST_POINTS_FOR_TERMS or rows < 8 * outputs
+    cardinal = points < FEWEST_POINTS_FOR_TERMS or rows < 8 * outputs or spec.order > 0
     native_dtype = native.Dtype.float32 if dtype == torch.float32 else native.Dtype.float64
     sizes = (images, outputs, points, channels)
-    tied = native.TiedShape(native_dtype, spec.kernel == "cauchy", cardinal, *sizes, *axes)
+    features = native.FeatureSet.all if cardinal else native.FeatureSet.terms
+    # Leaving a feature out costs a pass over the coefficients, which is quickest for six points.
+    pays = points > 1 and rows >= _FEWEST_ROWS_TO_LEAVE_OUT * (1 if points == 6 else points)
+    if cardinal and spec.mean == "linear" and pays:
+        features = native.FeatureSet.all_but_one
+    tied = native.TiedShape(
+        native_dtype, spec.kernel.is_rational, features, *sizes, axes[0], axes[1], spec.order
+    )
     return _Call(tied, (images, outputs, *positions), curves_shape(shape, "tied"), cardinal)
+
+
+@functools.cache
+def has_16_bit_products(autocast: str) -> bool:
+    """Whether the processor multiplies in this dtype. Elsewhere torch emulates that, slowly."""
+    # Older torch does not tell.
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(capabilities.get(name) for name in _16_BIT_INSTRUCTIONS.get(autocast, ()))
+
+
+def takes_16_bit_products(rows: int, control_y: Tensor, spec: Spec) -> bool:
+    is_large = rows >= _FEWEST_16_BIT_ROWS and control_y.shape[0] >= _FEWEST_16_BIT_OUTPUTS
+    return is_large and control_y.numel() > 0 and has_16_bit_products(spec.autocast)
+
+
+def _chunk_rows(control_y: Tensor) -> int:
+    return max(_CHUNK_FEATURES // control_y[0].numel(), 4 * _FEWEST_16_BIT_ROWS)
 
 
 def _mix(basis: Tensor) -> Tensor:
@@ -70,7 +101,7 @@ def _mix(basis: Tensor) -> Tensor:
     return linear_terms(basis).double()
 
 
-def _factors(call: _Call, basis: Tensor, control_y: Tensor) -> Tensor:
+def _coefficients(call: _Call, basis: Tensor, control_y: Tensor) -> Tensor:
     """What multiplies the features: control_y, or each output's own level, slope and weights."""
     if not call.cardinal:
         control_y = torch.einsum("imj,oij->oim", _mix(basis), control_y.double())
@@ -84,15 +115,61 @@ class TiedCpuBackend(CompiledBackend):
     """
 
     _target: int
+    fuses_tied_derivatives = True
+
+    def solve_backward(
+        self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        if spec.layout != "tied":
+            return super().solve_backward(grad_curves, neurons, spec, wanted)
+        # The kernel adds up the gradients of an input's cardinal curves.
+        grads, grad_curves = empty_gradients(grad_curves[..., :1], wanted), grad_curves.contiguous()
+        args = self._solve_args(neurons, spec, grad_curves, 0, [*map(address, grads)])
+        self.launch_solve(args, neurons, True)
+        return grads
+
+    def features(
+        self, x: Tensor, basis: Tensor, spec: Spec, coefficients: Tensor | None = None
+    ) -> Tensor:
+        shape, own = (basis.shape[0], basis.shape[2], x.shape[0]), spec._replace(layout="features")
+        return self._forward(own, x.contiguous(), basis, shape, coefficients)
+
+    def features_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        coefficients: Tensor | None = None,
+    ) -> Grads:
+        own = spec._replace(layout="features")
+        return self.evaluate_backward(grad, x, basis, own, wanted, coefficients)
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
     ) -> Tensor:
+        if spec.patches is None and takes_16_bit_products(x.shape[0], control_y, spec):
+            product = TiedProduct.for_rows(x.shape[0], basis, control_y, spec)
+            dtype, chunks = getattr(torch, spec.autocast), x.split(_chunk_rows(control_y))
+            product = product._replace(coefficients=product.coefficients.to(dtype))
+            return torch.cat(
+                [product.output(self.features, rows, bias, spec, dtype) for rows in chunks]
+            )
         call = _call(spec, x.shape, control_y.shape, basis.dtype)
         if call is None:
             return REFERENCE.tied(x, basis, control_y, bias, spec)
-        factors = _factors(call, basis, control_y)
-        return self._multiply(call, x, basis.contiguous(), factors, bias, _GIVEN_BASIS)[0]
+        coefficients = _coefficients(call, basis, control_y)
+        return self._multiply(call, x, basis.contiguous(), coefficients, bias, _GIVEN_BASIS)[0]
+
+    def tied_derivative(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, spec: Spec, factors: Tensor
+    ) -> Tensor:
+        call = _call(spec, x.shape, control_y.shape, basis.dtype)
+        if call is None:
+            return x.new_zeros(x.shape[0], control_y.shape[0])
+        tensors = basis.contiguous(), control_y.contiguous()
+        return self._multiply(call, x, *tensors, None, _GIVEN_BASIS, factors.contiguous())[0]
 
     def tied_backward(
         self,
@@ -103,17 +180,32 @@ class TiedCpuBackend(CompiledBackend):
         spec: Spec,
         wanted: WantedGradients,
     ) -> Grads:
+        if spec.patches is None and takes_16_bit_products(x.shape[0], control_y, spec):
+            return self._backward_in_16_bits(grad, x, basis, control_y, spec, wanted)
+        return self.tied_derivative_backward(grad, x, basis, control_y, spec, wanted)
+
+    def tied_derivative_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
+    ) -> Grads:
+        factors = None if factors is None else factors.contiguous()
         call = _call(spec, x.shape, control_y.shape, basis.dtype)
         if call is None:
             pairs = zip((x, basis, control_y), (*wanted[:2], wanted.control_y), strict=True)
             return [tensor.new_zeros(tensor.shape) if want else None for tensor, want in pairs]
-        basis, factors = basis.contiguous(), _factors(call, basis, control_y)
-        of_factors = wanted.control_y or (wanted.curves and not call.cardinal)
+        basis, coefficients = basis.contiguous(), _coefficients(call, basis, control_y)
+        of_coefficients = wanted.control_y or (wanted.curves and not call.cardinal)
         grad_basis = torch.empty_like(basis) if wanted.curves else None
-        grad_y = torch.empty_like(factors) if of_factors else None
+        grad_y = torch.empty_like(coefficients) if of_coefficients else None
         grads = (wanted.x, grad_basis, grad_y, None)
         grad_x = self._multiply_backward(
-            call, grad, x, basis, factors, _GIVEN_BASIS, grads, wanted.kernel
+            call, grad, x, basis, coefficients, _GIVEN_BASIS, grads, wanted.kernel, factors
         )
         if call.cardinal or grad_y is None:
             return [grad_x, grad_basis, grad_y]
@@ -126,6 +218,32 @@ class TiedCpuBackend(CompiledBackend):
             grad_y = dense(torch.einsum("oim,imj->oij", grad_terms, _mix(basis)), basis.dtype)
         return [grad_x, grad_basis, grad_y]
 
+    def _backward_in_16_bits(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+    ) -> Grads:
+        product, dtype = (
+            TiedProduct.for_rows(x.shape[0], basis, control_y, spec),
+            getattr(torch, spec.autocast),
+        )
+        product = product._replace(coefficients=product.coefficients.to(dtype))
+        size, of_x = _chunk_rows(control_y), []
+        sums: Grads = [None, None]
+        for own_grad, rows in zip(grad.split(size), x.split(size), strict=True):
+            grad_x, *parts = product.gradients(
+                self.features, self.features_backward, own_grad, rows, spec, wanted, dtype
+            )
+            of_x += [] if grad_x is None else [grad_x]
+            sums = [
+                b if a is None or b is None else a.add_(b) for a, b in zip(sums, parts, strict=True)
+            ]
+        return [torch.cat(of_x) if of_x else None, *sums]
+
     def forward(
         self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
     ) -> tuple[Tensor, Kept]:
@@ -133,7 +251,7 @@ class TiedCpuBackend(CompiledBackend):
         if (call := self._whole_call(x, control_y, spec)) is None:
             return super().forward(x, parameters, bias, spec)
         dense_parameters, source = _source(parameters, spec)
-        basis = control_y.new_empty(call.basis_shape)
+        basis = control_y.new_empty(*call.basis_shape)  # torch reads a tuple more slowly.
         y, is_valid = self._multiply(call, x, basis, dense_parameters[1], bias, source)
         if not is_valid:
             checks.kernel_values(*Neurons.of(parameters)[2:])
@@ -161,9 +279,43 @@ class TiedCpuBackend(CompiledBackend):
         grad_x = self._multiply_backward(call, grad, x, basis, control_y, source, grads, False)
         return [grad_x, grad_control_x, grad_control_y, None, None, None, grad_bias]
 
+    def tied_sample_backward(
+        self, grad: Tensor, x: Tensor, parameters: Parameters, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        """`sample_backward` for a tied layer.
+
+        At one row, all of an input's curves act on the loss as a single curve, whose control
+        values are theirs times the row's incoming gradient. That curve's gradient for its control
+        values is the input's features.
+        """
+        (samples, rows, inputs), control_y = x.shape, parameters[1]
+        values = control_y.new_empty(samples * rows, inputs * control_y.shape[2])
+        torch.mm(grad.flatten(0, 1), control_y.flatten(1), out=values)  # Autocast skips this.
+
+        def for_each_row(tensor: Tensor) -> Tensor:
+            return tensor.expand(samples * rows, *tensor.shape[1:]).reshape(1, -1, *tensor.shape[2:])
+
+        positions = for_each_row(parameters[0])
+        kernel: list[Any] = [t if t is None else for_each_row(t) for t in parameters[2:]]
+        curves = (positions, values.view(positions.shape), *kernel)
+        own, ones = spec._replace(layout="summed", method="exact"), x.new_ones(1, 1)
+        found = self.backward(ones, x.reshape(1, -1), curves, Kept(), own, (*wanted[:6], False))
+        grads = [t if t is None else t.view(samples, rows, inputs, *t.shape[2:]) for t in found]
+        if (features := grads[2]) is not None:
+            grads[2] = products = control_y.new_empty(samples, *control_y.shape)
+            multiply = torch.mul if rows == 1 else torch.bmm
+            multiply(grad.mT, features.flatten(2), out=products.flatten(2))
+        for index in (1, 3, 4, 5):
+            if rows > 1 and (of_rows := grads[index]) is not None:
+                grads[index] = of_rows.sum(1, keepdim=True)
+        grads[6] = grad.sum(1) if wanted[6] else None
+        return grads
+
     def _whole_call(self, x: Tensor, control_y: Tensor, spec: Spec) -> _Call | None:
         """The native call that makes a trainable layer's whole pass, if one does."""
         if spec.layout != "tied" or not spec.full_shapes or spec.patches is not None:
+            return None
+        if spec.autocast != "off" and takes_16_bit_products(x.shape[0], control_y, spec):
             return None
         call = _call(spec, x.shape, control_y.shape, control_y.dtype)
         return call if call is not None and call.cardinal else None
@@ -173,14 +325,21 @@ class TiedCpuBackend(CompiledBackend):
         call: _Call,
         x: Tensor,
         basis: Tensor,
-        factors: Tensor,
+        coefficients: Tensor,
         bias: Tensor | None,
         source: _Source,
+        factors: Tensor | None = None,
     ) -> tuple[Tensor, bool]:
         """The output, and whether the source's kernels were valid."""
         dense_x, y = dense(x, basis.dtype), basis.new_empty(*call.y_shape)
         bias = None if bias is None else bias.contiguous()
-        tensors = (dense_x.data_ptr(), basis.data_ptr(), factors.data_ptr(), address(bias))
+        tensors = (
+            dense_x.data_ptr(),
+            basis.data_ptr(),
+            coefficients.data_ptr(),
+            address(bias),
+            address(factors),
+        )
         is_valid = native.cpu_tied(
             call.shape, tensors, source, y.data_ptr(), self._target, torch.get_num_threads()
         )
@@ -192,20 +351,21 @@ class TiedCpuBackend(CompiledBackend):
         grad: Tensor,
         x: Tensor,
         basis: Tensor,
-        factors: Tensor,
+        coefficients: Tensor,
         source: _Source,
         grads: tuple[bool, Tensor | None, Tensor | None, Tensor | None],
         kernel_grads: bool,
+        factors: Tensor | None = None,
     ) -> Tensor | None:
         """Returns x's gradient if `grads` starts with True, and fills the other three."""
         grad, dense_x = dense(grad, basis.dtype), dense(x, basis.dtype)
         grad_x = torch.empty_like(dense_x) if grads[0] else None
         native.cpu_tied_backward(
             call.shape,
-            (dense_x.data_ptr(), basis.data_ptr(), factors.data_ptr(), 0),
+            (dense_x.data_ptr(), basis.data_ptr(), coefficients.data_ptr(), 0, address(factors)),
             source,
             grad.data_ptr(),
-            [0 if t is None else t.data_ptr() for t in (grad_x, *grads[1:])],
+            (address(grad_x), address(grads[1]), address(grads[2]), address(grads[3]), 0),
             kernel_grads,
             self._target,
             torch.get_num_threads(),

@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Spec, curves_shape
+from .._core.curves import (
+    LEVEL,
+    Grads,
+    Kept,
+    Neurons,
+    Parameters,
+    Spec,
+    WantedGradients,
+    curves_shape,
+)
 from . import extension
-from .base import WantedGradients, empty_gradients, is_plain_cauchy, with_unread_alpha
+from .base import empty_gradients, is_plain_cauchy, with_unread_alpha
 from .compiled import CompiledBackend, address, dense
 from .extension import native
 

@@ -8,8 +8,18 @@ from torch.autograd import forward_ad
 
 from .._core import bases, checks, formulas
 from .._core.chunking import Formula, Tensors
-from .._core.curves import LEVEL, Grads, Kept, Neurons, Parameters, Solved, Spec, point_count
-from .base import Backend, WantedGradients, cardinal_neurons
+from .._core.curves import (
+    LEVEL,
+    Grads,
+    Kept,
+    Neurons,
+    Parameters,
+    Solved,
+    Spec,
+    WantedGradients,
+    point_count,
+)
+from .base import Backend, cardinal_neurons
 
 
 def _solve_formula(neurons: Neurons, spec: Spec) -> Formula:

@@ -18,7 +18,7 @@ _PIECE_VALUES, _MOST_PIECES = 1024, 16
 
 
 def _kernel(distance: Tensor, lengthscale: Tensor, alpha: Tensor, spec: Spec) -> Tensor:
-    if spec.kernel != "cauchy":
+    if not spec.kernel.is_rational:
         return formulas.kernel(distance, lengthscale, alpha, formulas.log1p_from_log)
     width = 2 * lengthscale * lengthscale
     return width / (width + distance * distance)

@@ -96,23 +96,30 @@ def _sized(build: Callable[[int, int, int], nn.Module]) -> Callable[[Case], nn.M
 
 
 def _ours() -> dict[str, Contender]:
-    """Each of our layers with both kernels. "cauchy" alone is the Cauchy kernel's "auto"."""
-    layers: list[tuple[str, str, str, Callable[..., nn.Module], dict[str, Any]]] = [
-        ("auto", "GPLinear", "linear", _gp_linear, {}),
-        ("exact", "GPLinear, exact", "linear", _gp_linear, {"method": "exact"}),
-        ("table", "GPLinear, table", "linear", _gp_linear, {"method": "table"}),
-        ("tied", "GPLinear, tied", "linear", _gp_linear, {"tied": True}),
-        ("activation", "GPActivation", "activation", _gp_activation, {}),
-        ("conv", "GPConv2d", "convolution", _gp_conv, {}),
-        ("conv-tied", "GPConv2d, tied", "convolution", _gp_conv, {"tied": True}),
+    """Our layers. "default", "activation" and "conv" are built with no options."""
+    found = {
+        "default": Contender("GPLinear", "ours", _gp_linear),
+        "activation": Contender("GPActivation", "ours", _gp_activation, "activation"),
+        "conv": Contender("GPConv2d", "ours", _gp_conv, "convolution"),
+    }
+    variants: list[tuple[str, str, dict[str, Any]]] = [
+        ("tied", "default", {"kernel": "fitted"}),
+        ("cauchy", "default", {"tied": False}),
+        ("cauchy-exact", "default", {"method": "exact"}),
+        ("cauchy-table", "default", {"method": "table"}),
+        ("auto", "default", {"tied": False, "kernel": "fitted"}),
+        ("exact", "default", {"method": "exact", "kernel": "fitted"}),
+        ("table", "default", {"method": "table", "kernel": "fitted"}),
+        ("fitted-activation", "activation", {"kernel": "fitted"}),
+        ("conv-tied", "conv", {"kernel": "fitted"}),
+        ("cauchy-conv", "conv", {"tied": False}),
+        ("fitted-conv", "conv", {"tied": False, "kernel": "fitted"}),
     ]
-    found = {}
-    for name, title, kind, layer, options in layers:
-        build = functools.partial(layer, **options)
-        found[name] = Contender(title, "ours", build, kind)
-        found[f"cauchy-{name}".removesuffix("-auto")] = Contender(
-            f"{title}, cauchy", "ours", functools.partial(build, kernel="cauchy"), kind
-        )
+    for name, default, options in variants:
+        words = [options.get("kernel"), options.get("method", "own points" * ("tied" in options))]
+        title = ", ".join(filter(None, [found[default].title, *words]))
+        build = functools.partial(found[default].build, **options)
+        found[name] = replace(found[default], title=title, build=build)
     return found
 
 
@@ -152,5 +159,5 @@ CONTENDERS = {
 }
 GAUSSIANS = ("gaussian", "gaussian-compiled")
 FAST_PEERS = (*GAUSSIANS, "inkan", "kanditioned")
-USUAL = ("cauchy", "auto", "cauchy-tied", "tied", *FAST_PEERS, "nn.Linear")
+USUAL = ("default", "cauchy", "auto", *FAST_PEERS, "nn.Linear")
 CONVOLUTIONS = tuple(name for name, entry in CONTENDERS.items() if entry.kind == "convolution")

@@ -10,9 +10,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard, distribute_tensor
 
 from .._core import memory
+from ..nn.base import held_like
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork, footprint
-from ..nn.network.units import INNER, OUTER, held_like, named_tensors, sum_units, unit_dim
+from ..nn.network.units import INNER, OUTER, named_tensors, sum_units, unit_dim
 from .collectives import MeshPlacement
 from .initial import draw_units
 

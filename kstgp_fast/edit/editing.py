@@ -15,7 +15,7 @@ from ..nn import optim
 from ..nn.base import CurveModule, check_model, check_whole
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork, Network
-from ..nn.network.units import held_like, named_tensors
+from ..nn.network.units import named_tensors
 from ..nn.optim import Optimizers
 
 Inputs = Tensor | tuple[Any, ...] | Mapping[str, Any]
@@ -143,13 +143,6 @@ def stacked_layers(action: str, model: nn.Module) -> list[GPLinear]:
             "GPLinear layers"
         )
     return layers
-
-
-def replace_tensor(layer: nn.Module, name: str, value: Tensor) -> None:
-    """Gives a layer a new parameter or buffer, in the old one's dtype and of any shape."""
-    old = getattr(layer, name)
-    value = value.to(old).clone(memory_format=torch.contiguous_format)
-    setattr(layer, name, held_like(old, value))
 
 
 @contextmanager

@@ -42,9 +42,9 @@ class PruneReport(EditReport):
 def _add_constant(layer: GPLinear, following: GPLinear | None, constant: Tensor) -> None:
     """Adds a constant to the layer's outputs, or has the following layer act as if it had."""
     if layer.bias is not None:
-        editing.replace_tensor(layer, "bias", layer.bias + constant)
+        layer.replace_tensor("bias", layer.bias + constant)
     elif following is not None:  # A curve moves with its points.
-        editing.replace_tensor(following, "control_x", following.control_x - constant[:, None])
+        following.replace_tensor("control_x", following.control_x - constant[:, None])
     else:
         layer.bias = nn.Parameter(constant.to(layer.control_y), layer.control_y.requires_grad)
 
@@ -55,11 +55,11 @@ def _select(layer: GPLinear, inputs: Sequence[int], outputs: Sequence[int]) -> N
         for side, kept in ((INNER, outputs), (OUTER, inputs)):
             if (dim := unit_dim(layer, side, name)) is not None:
                 tensor = tensor.index_select(dim, torch.tensor(kept, device=tensor.device))
-        editing.replace_tensor(layer, name, tensor)
+        layer.replace_tensor(name, tensor)
     # A default gain stays the default, so that a new layer of this size can take the state dict.
     if math.isclose(layer.gain, layer.in_features**-0.5):
         gain = len(inputs) ** -0.5
-        editing.replace_tensor(layer, "control_y", layer.control_y * (layer.gain / gain))
+        layer.replace_tensor("control_y", layer.control_y * (layer.gain / gain))
         layer.gain = gain
     layer.in_features, layer.out_features = len(inputs), len(outputs)
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, formulas, memory
-from .._core.curves import MAX_POINTS, stored_settings
+from .._core.curves import MAX_POINTS, Neurons
+from .._core.kernels import BOUNDS, FITTED
 from ..nn.base import CurveModule
-from ..nn.kernel_fit import BOUNDS, PRIOR_MEDIANS
 from ..nn.optim import Optimizers
 from ..nn.projection import Basis, Samples, project
 from . import editing
@@ -172,8 +172,7 @@ def _refit(
         old_unit = layer.spacing[column].to(dtype)
         unit, candidates = plan(points, basis, old_unit, low[column], high[column])
         spacing[column] = unit
-        if layer.kernel == "cauchy":
-            candidates = [candidate for candidate in candidates if (candidate.alpha == 1).all()]
+        candidates = [candidate for candidate in candidates if layer.kind.allows(candidate.alpha)]
         if layer.learn_kernel:
             candidates = [_bounded(candidate, unit) for candidate in candidates]
         positions = candidates[0].control_x
@@ -191,15 +190,8 @@ def _refit(
 
     control_y, control_x, *kernel = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     control_y = control_y.permute(2, 0, 1).reshape(*layer.control_y.shape[:-1], points)
-    editing.replace_tensor(layer, "control_x", control_x.view(*own, points))
-    editing.replace_tensor(layer, "control_y", control_y)
-    editing.replace_tensor(layer, "spacing", spacing)
-    # set_kernel writes in place, so it gets copies to write into.
-    for name in stored_settings(layer.kernel):
-        stored = f"raw_{name}" if layer.learn_kernel else name
-        editing.replace_tensor(layer, stored, getattr(layer, stored))
-    layer.set_kernel(*(setting.view(own) for setting in kernel))
-    layer.num_points = points
+    settings = (setting.view(own) for setting in kernel)
+    layer.set_curves(Neurons(control_x.view(*own, points), control_y, *settings), spacing)
 
 
 def _bounded(basis: Basis, spacing: Tensor) -> Basis:
@@ -251,7 +243,7 @@ def _even_points(
     return unit, [
         Basis(positions, ratio * unit, alpha, old.noise)
         for alpha in (old.alpha, torch.full_like(unit, 0.3))
-        for ratio in (PRIOR_MEDIANS[0], 1.0, 2.5, 0.6)
+        for ratio in (FITTED.start[0], 1.0, 2.5, 0.6)
     ]
 
 

@@ -144,7 +144,7 @@ def swap(
             name of GPActivation's must be that function. With None the curves are only fitted to
             it over ``domain``, and a warning tells where that fit is poor. With an ``init`` or
             without `keep_function`, the default is no base.
-        options: keywords for the new layers, such as ``kernel="cauchy"``. Each layer gets those
+        options: keywords for the new layers, such as ``num_points=8``. Each layer gets those
             that it takes.
 
     Returns:

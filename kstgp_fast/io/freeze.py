@@ -23,13 +23,14 @@ from .._core.curves import (
     curves_shape,
     point_count,
 )
+from .._core.kernels import FITTED, KERNELS, Kernel
 from .._ops import calls
 from .._ops.solved_layer import SolvedOperands, SolvedOptions
 from ..backends import backend_for
 from ..nn.activation import GPActivation, on_channels
 from ..nn.base import CurveModule, SummedModule, check_model, check_whole
 from ..nn.conv import GPConv
-from ..nn.form import Form, FormedModule
+from ..nn.form import Form, FormedModule, is_form_key
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
 from ..nn.tracing import as_leaf
@@ -61,14 +62,20 @@ def _keeping_dtype(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 class FrozenModule(FormedModule):
     """Holds solved curves, which keep as many bits as they need whatever the model is cast to."""
 
-    # The mean and the gain are in the curves.
-    _FORM: ClassVar = {"kernel": "_kernel", "tied": "tied", "float64": "_needs_float64"}
+    # The mean and the gain are in the curves. "line" says that they are a basis with the linear
+    # mean, so that products can leave one of them out.
+    _FORM: ClassVar = {
+        "kernel": "_kernel",
+        "tied": "tied",
+        "float64": "_needs_float64",
+        "line": "_has_line",
+    }
     _ANCHOR = "curves"
     curves: Tensor
     mix: Tensor | None  # A tied layer's coefficients. State dicts have this name for them.
     bias: Tensor | None  # It is None where the curves' levels hold the bias.
     # Released pickles have no such attributes of their own.
-    _kernel, _needs_float64 = "fitted", False
+    _kernel, _needs_float64, _has_line = FITTED.name, False, False
     base: str | None = None  # an activation's
 
     def __init__(
@@ -79,7 +86,8 @@ class FrozenModule(FormedModule):
         neurons = Neurons._make(tensor.detach().to(dtype).resolve_neg() for tensor in neurons)
         bias = None if bias is None else bias.detach().to(dtype, copy=True)
         solved = backend_for(neurons.control_y.device).solve_layer(neurons, bias, spec)
-        self.layout, self.method, self._kernel = spec.layout, spec.method, spec.kernel
+        self.layout, self.method, self._kernel = spec.layout, spec.method, spec.kernel.name
+        self._has_line = tied and spec.mean == "linear"
         self._named, self._form_without_record = layer._named, layer._form_without_record
         if dtype == torch.float64 and not neurons.noise.is_meta:
             self._needs_float64 = bool((neurons.noise < _LEAST_FLOAT32_NOISE).any())
@@ -92,6 +100,10 @@ class FrozenModule(FormedModule):
     @property
     def kernel(self) -> str:
         return self._kernel
+
+    @property
+    def kind(self) -> Kernel:
+        return KERNELS[self._kernel]
 
     @property
     def tied(self) -> bool:
@@ -111,6 +123,7 @@ class FrozenModule(FormedModule):
             return form
         if recorded is None:  # It does not tell its kernel's noise, so float64 has to stay.
             form = {"tied": f"{prefix}mix" in state, "float64": curves.dtype == torch.float64}
+            form["line"] = form["tied"] and not curves.is_meta and bool(curves[:, SLOPE].any())
             form |= self._form_without_record
         elif form["float64"] and curves.dtype != torch.float64:
             raise ValueError(
@@ -120,7 +133,7 @@ class FrozenModule(FormedModule):
         if not curves.is_meta:
             # A learned alpha, or an average of states, is 1 only up to rounding.
             if ((curves[:, ALPHA] - 1).abs() > 1e-6).any():
-                form["kernel"] = "fitted"
+                form["kernel"] = FITTED.name
             elif "kernel" in self._named:
                 form["kernel"] = self.kernel
         return form
@@ -138,18 +151,26 @@ class FrozenModule(FormedModule):
         elif value:  # The other way round, float64 does no harm.
             self.double()._needs_float64 = True
 
+    def _follow_unrecorded_load(self) -> None:
+        self.follow({name: t for name, t in self.named_buffers() if not is_form_key(name)}, "")
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
         super()._apply((_keeping_dtype if self._needs_float64 else keeping_32_bits)(fn), recurse)
         return self
 
-    def arrays(self) -> dict[str, Tensor]:
+    def arrays(self, *, compact: bool = False) -> dict[str, Tensor]:
         """Every curve's numbers, ``(outputs, inputs)`` and for the last two ``(..., n)``::
 
         level + slope * (x - centres[0]) + sum_j weights[j] * k(x, centres[j])
 
         The layer's gain is in them, and its bias is in the level of the first input's curves.
         An activation's `base` is not.
+
+        With `compact`, a tied layer gives what its outputs share only once: the lengthscale,
+        alpha and centres then have 1 for `outputs`, and so broadcast in the same formula.
         """
+        if compact and self.mix is None:
+            raise ValueError("only a tied layer has a compact form")
         fields, points = self.curves.permute(2, 0, 1).clone(), point_count(self.curves)
         if self.mix is not None:
             linear = [LEVEL, SLOPE, *range(CENTRES + points, CENTRES + 2 * points)]
@@ -162,28 +183,36 @@ class FrozenModule(FormedModule):
         head = {"level": LEVEL, "slope": SLOPE, "lengthscale": LENGTHSCALE, "alpha": ALPHA}
         centres, weights = fields[..., CENTRES:].chunk(2, -1)
         found = {name: fields[..., index] for name, index in head.items()}
-        return {**found, "centres": centres, "weights": weights}
+        found |= {"centres": centres, "weights": weights}
+        if not compact:
+            return found
+        shared = ("lengthscale", "alpha", "centres")
+        return {name: (t[:1] if name in shared else t).clone() for name, t in found.items()}
 
     def _evaluate(
         self, x: Tensor, dim: int | None = None, patches: tuple[int, ...] | None = None
     ) -> Tensor:
         # nn.Module's attribute fallback would cost a single row a tenth of its time.
         buffers: dict[str, Any] = self._buffers
+        if not torch.compiler.is_compiling() and buffers["curves"] is not self._placed[0]:
+            self._notice_unrecorded_load()
         if self._needs_float64 and getattr(x, "dtype", None) in _UNDER_64_BITS:
             y = self._evaluate(x.double(), dim, patches)
             return y.to(x.dtype if dim is not None else calls.autocast_dtype(x) or x.dtype)
         operands = SolvedOperands(x, buffers["curves"], buffers["mix"], buffers["bias"])
-        options = SolvedOptions(self.method, dim, patches, self._kernel, "off", self.base or "none")
+        base, mean = self.base or "none", "linear" if self._has_line else "zero"
+        options = SolvedOptions(self.method, dim, patches, self._kernel, "off", base, mean)
         return calls.solved_layer(operands, options)
 
     def extra_repr(self) -> str:
-        kernel = ", kernel='cauchy'" * (self.kernel == "cauchy")
-        return f"num_points={point_count(self.curves)}, layout={self.layout!r}{kernel}"
+        return (
+            f"num_points={point_count(self.curves)}, layout={self.layout!r}, kernel={self.kernel!r}"
+        )
 
 
 def _summed(layer: SummedModule) -> tuple[Neurons, Tensor | None, Spec]:
     layout = "tied" if layer.tied else "summed"
-    spec = Spec(layout, layer.mean, layer.method, layer.gain, kernel=layer.kernel)
+    spec = Spec(layout, layer.mean, layer.method, layer.gain, kernel=layer.kind)
     return Neurons.of(layer.call_parameters()), layer.bias, spec
 
 
@@ -219,7 +248,7 @@ class FrozenActivation(FrozenModule):
         neurons = Neurons._make(
             tensor[:, None] for tensor in Neurons.of(layer.channel_parameters())
         )
-        spec = Spec("channels", layer.mean, "exact", 1.0, kernel=layer.kernel)
+        spec = Spec("channels", layer.mean, "exact", 1.0, kernel=layer.kind)
         super().__init__(layer, neurons, None, spec)
         self.num_features, self.dim, self.base = layer.num_features, layer.dim, layer.base
         self.inplace = layer.inplace

@@ -25,7 +25,7 @@ def _in_series(name: str, module: nn.Module) -> nn.Module:
                 setattr(module, child, _in_series(f"{name}.{child}" if name else child, inner))
         return module
     # The series has float32's precision, and a tied layer is features and a product already.
-    if (module.kernel, module.layout, module.curves.dtype) != ("cauchy", "summed", torch.float32):
+    if module.tied or not module.kind.is_rational or module.curves.dtype != torch.float32:
         return module
     if (series := series_of(module.curves)) is not None:
         return SeriesLayer(module, series).eval()
@@ -51,7 +51,7 @@ def exportable(model: nn.Module) -> nn.Module:
         The copy.
 
     Example:
-        >>> layer, x = kg.GPLinear(5, 3, kernel="cauchy"), torch.rand(8, 5)
+        >>> layer, x = kg.GPLinear(5, 3, tied=False), torch.rand(8, 5)
         >>> torch.testing.assert_close(kg.exportable(layer)(x), layer(x))
     """
     return _in_series("", freeze(model))

@@ -2,15 +2,19 @@
 
 import copy
 import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._core import checks
 from ..edit.missing import initialize_missing
 from ..edit.swap import exchange, leave_fused_paths
 from ..nn.activation import WithCurves
+from ..nn.base import CurveModule
 from ..nn.form import FORM_KEYS
 from ..nn.network import Network
 from .files import PathLike
@@ -55,7 +59,39 @@ def _built(record: dict[str, Any], original: nn.Module) -> nn.Module:
     return WithCurves(original, layer, record.get("original_in_place", False), base_is_named=True)
 
 
-def _with_layers(kind: Any) -> Any:
+def _outline(path: PathLike, options: dict[str, Any]) -> dict[str, Tensor]:
+    """The saved tensors on the meta device, which reads only their names and shapes."""
+    from transformers.modeling_utils import load_state_dict
+    from transformers.utils import cached_file
+
+    def found(name: str) -> Any:
+        return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **options)
+
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = found(f"{name}.index.json")
+        names = (
+            set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else [name]
+        )
+        if files := [*filter(None, map(found, names))]:
+            return {
+                k: t
+                for file in files
+                for k, t in load_state_dict(file, map_location="meta").items()
+            }
+    return {}
+
+
+def _follow_forms(model: Any, outline: dict[str, Tensor]) -> None:
+    """Before version 0.2 a config need not record the layers that the class builds itself."""
+    base = f"{model.base_model_prefix}."
+    for name, module in model.named_modules():
+        prefixes = (f"{name}.", f"{name}.".removeprefix(base), f"{base}{name}.")
+        saved = [prefix for prefix in prefixes if f"{prefix}control_y" in outline]
+        if isinstance(module, CurveModule) and saved and module.follow(outline, saved[0]):
+            module._form_without_record = {**module._form_without_record, "kernel": module.kernel}
+
+
+def _with_layers(kind: Any, outline: Callable[[], dict[str, Tensor]]) -> Any:
     """A subclass that builds the recorded layers too. transformers tells models apart by name."""
     originals: dict[str, nn.Module] = {}
 
@@ -67,6 +103,9 @@ def _with_layers(kind: Any) -> Any:
         layers = {name: built[record["first_name"]] for name, record in records.items()}
         originals.update(exchange(model, layers))
         leave_fused_paths(model)
+        unrecorded = not getattr(model.config, KEY, None)
+        if unrecorded and any(isinstance(module, CurveModule) for module in model.modules()):
+            _follow_forms(model, outline())
 
     def initialize_weights(model: Any) -> None:
         # A model's own initialisation may reach for the weight of a module that was swapped.
@@ -119,7 +158,9 @@ def from_pretrained(kind: Any, path: PathLike, **options: Any) -> Any:
         with torch.device("meta"):
             kind = type(cast(Any, kind).from_config(copy.deepcopy(config), **trust))
     wants_report = options.pop("output_loading_info", False)
-    model, report = _with_layers(kind).from_pretrained(path, output_loading_info=True, **options)
+    of_files = {key: value for key, value in hub.items() if "code" not in key}
+    rebuilding = _with_layers(kind, functools.partial(_outline, path, of_files))
+    model, report = rebuilding.from_pretrained(path, output_loading_info=True, **options)
     model.__class__ = kind
     curve_keys = (".control_y", ".curves")  # The second is a frozen layer's.
     if dropped := sorted(key for key in report["unexpected_keys"] if key.endswith(curve_keys)):

@@ -16,7 +16,6 @@ from .._ops.layer import LayerOptions
 from .base import CurveModule, Device
 from .form import Default, named_among, value_of
 from .initial import CurveInit, point_spacing
-from .kernel_fit import prior_medians
 from .projection import Basis, Samples, project
 from .tracing import as_leaf
 
@@ -49,11 +48,11 @@ def _fitted(function: Elementwise, layer: CurveModule) -> _Start:
 
     x, control_x, spacing = grid(_SAMPLES), grid(points), point_spacing(domain, points)
     y, anchors = _sampled(function, x), _sampled(function, control_x)
-    ratio, alpha, noise = prior_medians(layer.kernel)
+    ratio, alpha, noise = layer.kind.start
     shapes = [(scale, shape) for scale in (ratio, 1.0, 2.5) for shape in (alpha, 0.3, 10.0)]
     candidates = (
         Basis(control_x[None], *x.new_tensor([[scale * spacing], [shape], [noise]]))
-        for scale, shape in (shapes[:1] if layer.kernel == "cauchy" else shapes)
+        for scale, shape in (shapes[:1] if layer.kind.is_rational else shapes)
     )
     samples = Samples(x[None], y[None, :, None], torch.full_like(x, 1 / _SAMPLES))
     basis, values = project(samples, candidates, anchors[None, :, None], mean)
@@ -91,7 +90,7 @@ class GPActivation(CurveModule):
             start at zero, so the layer starts as that function for every input.
         init: how the curves start. One of those names or an elementwise callable is fitted over
             `domain`; a CurveInit draws random curves. Without a base, the default is the identity
-            plus a small random curve.
+            plus a small random curve. With a function, the default kernel is ``"fitted"``.
         inplace: whether the result overwrites x, as in nn.ReLU. It costs a copy, and is for models
             that rely on it.
         num_points, domain, mean, kernel, learn_kernel, device, dtype: as in GPLinear.
@@ -117,7 +116,7 @@ class GPActivation(CurveModule):
         init: str | Elementwise | CurveInit | None = None,
         domain: tuple[float, float] = (-3, 3),
         mean: str | Default[str] = Default("linear"),
-        kernel: str | Default[str] = Default("fitted"),
+        kernel: str | Default[str] = Default("cauchy"),
         learn_kernel: bool = False,
         inplace: bool = False,
         device: Device = None,
@@ -132,6 +131,9 @@ class GPActivation(CurveModule):
             checks.option("base", function, FUNCTIONS)
             init = torch.zeros_like if init is None else init
         near_identity = init is None
+        is_shaped = init is not torch.zeros_like and (isinstance(init, str) or callable(init))
+        if is_shaped and isinstance(kernel, Default):  # A free alpha follows a function closely.
+            kernel = Default("fitted")
         if init is None:
             init = CurveInit(slope_sd=0)
         elif isinstance(init, str):

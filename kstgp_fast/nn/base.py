@@ -9,20 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, memory, torch_private
-from .._core.curves import (
-    KERNEL_NAMES,
-    KERNELS,
-    MAX_POINTS,
-    MEANS,
-    METHODS,
-    Parameters,
-    stored_settings,
-)
+from .._core.curves import MAX_POINTS, MEANS, METHODS, Neurons, Parameters
+from .._core.kernels import CAUCHY, FITTED, KERNELS, SETTINGS, Kernel
 from .._ops.layer import LayerOptions
 from . import kernel_fit, privacy, uninitialised
 from .form import Default, Form, FormedModule, is_form_key, named_among, value_of
 from .initial import CurveInit, Initializer, initializer_bytes
 from .states import check_format, drop_alpha
+from .unstored import Unstored
 
 _check_format = check_format  # Released pickles name their hook here.
 
@@ -35,6 +29,10 @@ _DOMAIN_LIMITS = {
     torch.float64: (1e-60, 1e60),
 }
 _MOST_NEURONS = 1 << 53  # Beyond this, torch cannot even count a tensor's bytes.
+_UPGRADE_STEP = (
+    "Build the model with the options that it was saved with: before version 0.2 the defaults were "
+    "kernel='fitted' and tied=False."
+)
 
 
 def _checked_domain(domain: Any) -> tuple[float, float]:
@@ -69,6 +67,24 @@ def check_whole(action: str, model: nn.Module) -> None:
                     )
 
 
+def held_like(old: Tensor, value: Tensor) -> Tensor:
+    """Makes the value a parameter if `old` is one. A buffer's stays a plain tensor."""
+    return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
+
+
+def _require_no_reducer(parameter: Tensor) -> None:
+    """DistributedDataParallel keeps a parameter's autograd node, and would lose a resized one."""
+    if not parameter.requires_grad or torch.is_inference_mode_enabled():
+        return
+    edge, mark = torch.autograd.graph.get_gradient_edge, object()
+    edge(parameter).node.metadata[mark] = True  # type: ignore[index]
+    if edge(parameter).node.metadata.pop(mark, False):  # type: ignore[attr-defined]
+        raise RuntimeError(
+            "a layer in DistributedDataParallel cannot change its option 'tied' to a state's. "
+            f"Load the state before you wrap the model, or name the option. {_UPGRADE_STEP}"
+        )
+
+
 class CurveModule(FormedModule):
     """Holds a batch of curves. With `tied`, its first dimension shares all but control_y.
 
@@ -85,7 +101,7 @@ class CurveModule(FormedModule):
     _ANCHOR = "spacing"
     spacing: Tensor
     # Released pickles have no such attributes of their own.
-    _kernel, _was_on_meta = "fitted", False
+    _kernel, _was_on_meta = FITTED.name, False
     _held: frozenset[str] = frozenset()  # the parameters that parameter_groups holds still
 
     def __init__(
@@ -104,6 +120,8 @@ class CurveModule(FormedModule):
     ) -> None:
         super().__init__()
         self._named = named_among(mean=mean, tied=tied, kernel=kernel)
+        if learn_kernel and isinstance(kernel, Default):  # Its shape is asked for too.
+            kernel = FITTED.name
         mean, tied, kernel = value_of(mean), value_of(tied), value_of(kernel)
         checks.option("mean", mean, MEANS)
         checks.option("kernel", kernel, KERNELS)
@@ -123,7 +141,7 @@ class CurveModule(FormedModule):
 
         self.control_x = nn.Parameter(empty(*own, self.num_points))
         self.control_y = nn.Parameter(empty(*batch, self.num_points))
-        for name in stored_settings(kernel):
+        for name in self.kind.stored:
             if learn_kernel:
                 self.register_parameter(f"raw_{name}", nn.Parameter(empty(*own)))
             else:
@@ -155,28 +173,43 @@ class CurveModule(FormedModule):
         return self._kernel
 
     @property
+    def kind(self) -> Kernel:
+        return KERNELS[self._kernel]
+
+    @property
     def lengthscale(self) -> Tensor:
         setting = self._kernel_setting(0)
         return setting * self.spacing if self.learn_kernel else setting
 
     @property
     def alpha(self) -> Tensor:
-        return torch.ones_like(self.noise) if self._kernel == "cauchy" else self._kernel_setting(1)
+        alpha = self._alpha()
+        is_unstored = self.kind.is_rational and not self.learn_kernel
+        if is_unstored and torch_private.is_readable([alpha]):
+            return Unstored.of(alpha, self._take_alpha)
+        return alpha
 
     @alpha.setter
     def alpha(self, value: Tensor | float) -> None:
         # nn.Module assigns a buffer itself, so only layers that have none get here.
-        if self._kernel != "cauchy":
+        if not self.kind.is_rational:
             raise AttributeError("a learned alpha cannot be assigned; use set_kernel")
-        if (given := checks.alpha_tensor(value)) is not None and (given != 1).any():
-            self.set_kernel(self.lengthscale, given, self.noise)
+        if (given := checks.alpha_tensor(value)) is not None:
+            self._take_alpha(given)
+
+    def _alpha(self) -> Tensor:
+        return torch.ones_like(self.noise) if self.kind.is_rational else self._kernel_setting(1)
+
+    def _take_alpha(self, alpha: Tensor) -> None:
+        if not (self.kind.is_rational and self.kind.allows(alpha)):
+            self.set_kernel(self.lengthscale, alpha, self.noise)
 
     @property
     def noise(self) -> Tensor:
         return self._kernel_setting(2)
 
     def _kernel_setting(self, index: int) -> Tensor:
-        name = KERNEL_NAMES[index]
+        name = SETTINGS[index]
         if self.learn_kernel:
             return kernel_fit.from_unbounded(self._parameter(f"raw_{name}"), index)
         return self._buffers[name]  # type: ignore[return-value]
@@ -191,19 +224,27 @@ class CurveModule(FormedModule):
 
     def curve_parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Returns control_x, control_y, lengthscale, alpha and noise, for the functions."""
-        if self._was_on_meta:
-            self._require_values()
-        control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
-        return control_x, control_y, self.lengthscale, self.alpha, self.noise
+        control_x, control_y, lengthscale, alpha, noise = self.call_parameters()
+        return control_x, control_y, lengthscale, self._alpha() if alpha is None else alpha, noise
 
     def call_parameters(self) -> Parameters:
         """`curve_parameters` as the operators take them: a Cauchy layer's alpha is None."""
-        if self._kernel != "cauchy":
-            return self.curve_parameters()
+        buffers: dict[str, Any] = self._buffers
         if self._was_on_meta:
             self._require_values()
+        elif not torch.compiler.is_compiling() and buffers["spacing"] is not self._placed[0]:
+            self._notice_unrecorded_load()
         control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
-        return control_x, control_y, self.lengthscale, None, self.noise
+        if not self.learn_kernel:
+            return (
+                control_x,
+                control_y,
+                buffers["lengthscale"],
+                buffers.get("alpha"),
+                buffers["noise"],
+            )
+        alpha = None if self.kind.is_rational else self._kernel_setting(1)
+        return control_x, control_y, self.lengthscale, alpha, self.noise
 
     def _require_values(self) -> None:
         """Raises if a tensor was never filled. A compiled layer cannot look, and computes NaN."""
@@ -223,21 +264,22 @@ class CurveModule(FormedModule):
         missing = uninitialised.missing_tensors(self)
         return None if missing is None else [name for name in missing if not is_form_key(name)]
 
-    def _notice_unrecorded_load(self) -> None:
-        """A loader that fills all but the record, in place, had a state of an earlier release."""
+    def _lacks_record(self) -> bool:
         record = self._record if self._was_on_meta else None
         if record is None or not torch_private.is_readable([self.spacing]):
-            return
-        if (record.is_meta or record.isnan().all()) and not self.spacing.isnan().all():
-            self._take_form({**self._form_without_record}, {}, "")
-            self.record_form()
+            return super()._lacks_record()
+        return bool((record.is_meta or record.isnan().all()) and not self.spacing.isnan().all())
 
-    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
-        self._notice_unrecorded_load()
-        super()._save_to_state_dict(*arguments, **options)
+    def _follow_unrecorded_load(self) -> None:
+        is_known = "kernel" in self._named or "kernel" in self._form_without_record
+        if self.kind.is_rational and not is_known:
+            raise RuntimeError(
+                f"a loader filled this {type(self).__name__} in place from a state older than "
+                f"version 0.2, and dropped any alpha in it. {_UPGRADE_STEP}"
+            )
+        self._take_form({**self._form_without_record}, {}, "")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CurveModule":
-        self._notice_unrecorded_load()
         super()._apply(fn, recurse)
         self._was_on_meta |= uninitialised.mark(self)
         return self
@@ -271,16 +313,16 @@ class CurveModule(FormedModule):
         if (given := checks.alpha_tensor(alpha)) is None:
             given = torch.ones((), device="cpu")
         settings = (lengthscale, given, noise)
-        for name, value in zip(KERNEL_NAMES, settings, strict=True):
+        for name, value in zip(SETTINGS, settings, strict=True):
             checks.float_tensor(name, value)
             checks.broadcasts(name, value, self.control_x.shape[:-1])
         checks.kernel_values(*settings)
-        if self.kernel == "cauchy" and "kernel" in self._named:
-            checks.cauchy_alpha("alpha", given)
-        elif self.kernel == "cauchy" and not given.is_meta and (given != 1).any():
-            self.change_kernel("fitted", self.learn_kernel)
-        for name in stored_settings(self.kernel):
-            value = settings[index := KERNEL_NAMES.index(name)]
+        if "kernel" in self._named:
+            self.kind.require("alpha", given)
+        elif not self.kind.allows(given):
+            self.change_kernel(FITTED, self.learn_kernel)
+        for name in self.kind.stored:
+            value = settings[index := SETTINGS.index(name)]
             if self.learn_kernel:
                 wide = value.to(checks.compute_dtype(value.dtype))
                 # The move comes before the cast, since some devices have no float64.
@@ -290,32 +332,57 @@ class CurveModule(FormedModule):
                 getattr(self, name).copy_(value)
 
     @torch.no_grad()
-    def change_kernel(self, kernel: str, learned: bool) -> None:
+    def set_curves(self, curves: Neurons, spacing: Tensor) -> None:
+        """Gives the layer other curves, of any number of points. The kernel is as in `set_kernel`.
+
+        Every tensor is a new object, so that an edit which fails can put the old ones back.
+        """
+        new = {"control_x": curves.control_x, "control_y": curves.control_y, "spacing": spacing}
+        new |= {name: getattr(self, name) for name in self._setting_names()}
+        for name, value in new.items():
+            self.replace_tensor(name, value)
+        self.num_points = curves.control_y.shape[-1]
+        self.set_kernel(*curves[2:])
+
+    def replace_tensor(self, name: str, value: Tensor) -> None:
+        """Gives the layer a new parameter or buffer, in the old one's dtype and of any shape."""
+        old = getattr(self, name)
+        # The cast comes before the move, since MPS has no float64.
+        value = value.to(old.dtype).to(old.device).clone(memory_format=torch.contiguous_format)
+        setattr(self, name, held_like(old, value))
+
+    def _setting_names(self) -> list[str]:
+        return ["raw_" * self.learn_kernel + name for name in self.kind.stored]
+
+    @torch.no_grad()
+    def change_kernel(self, kernel: Kernel, learned: bool) -> None:
         """Stores the settings of this kind of kernel. A learned one stays the same Parameter."""
         self._require_plain_tensors("kernel")
-        values = {name: getattr(self, name).to(self.control_y.dtype) for name in KERNEL_NAMES}
-        raw = {name: self._parameters.pop(f"raw_{name}", None) for name in KERNEL_NAMES}
-        for name in KERNEL_NAMES:
+        settings = zip(SETTINGS, (self.lengthscale, self._alpha(), self.noise), strict=True)
+        values = {name: value.to(self.control_y.dtype) for name, value in settings}
+        raw = {name: self._parameters.pop(f"raw_{name}", None) for name in SETTINGS}
+        for name in SETTINGS:
             self._buffers.pop(name, None)
-        for name in stored_settings(kernel):
+        for name in kernel.stored:
             if not learned:
                 self._buffers[name] = values[name]
             elif (parameter := raw[name]) is None:
-                start = kernel_fit.to_unbounded(values[name], KERNEL_NAMES.index(name))
+                start = kernel_fit.to_unbounded(values[name], SETTINGS.index(name))
                 self._parameters[f"raw_{name}"] = nn.Parameter(start, self.control_x.requires_grad)
             else:
                 self._parameters[f"raw_{name}"] = parameter
         if "bias" in self._parameters:  # An optimizer's state relies on the usual order.
             self._parameters["bias"] = self._parameters.pop("bias")
-        self._kernel, self.learn_kernel = kernel, learned
+        self._kernel, self.learn_kernel = kernel.name, learned
 
     @torch.no_grad()
     def _change_ties(self, tied: bool) -> None:
         """Keeps the first output's points and kernel, or gives each output a copy of those."""
         self._require_plain_tensors("tied")
         rows = 1 if tied else len(self.control_y)
-        learned = "raw_" * self.learn_kernel
-        for name in ("control_x", *(learned + name for name in stored_settings(self.kernel))):
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            _require_no_reducer(self.control_x)
+        for name in ("control_x", *self._setting_names()):
             tensor = getattr(self, name)
             values = tensor[:1].repeat_interleave(rows, 0)
             # A graph that is still alive remembers a leaf's shape until its dtype changes.
@@ -327,7 +394,7 @@ class CurveModule(FormedModule):
         if "control_x" not in self._parameters or type(self.control_x.data) is not Tensor:
             raise TypeError(
                 f"a layer that is sharded or has a parametrization cannot change its option "
-                f"{option!r}: name the value that you need when you build it"
+                f"{option!r} to a state's. {_UPGRADE_STEP}"
             )
 
     @torch.no_grad()
@@ -351,7 +418,7 @@ class CurveModule(FormedModule):
             self.control_y.reshape(-1, math.prod(own), points).transpose(0, 1),
             self.spacing.expand(own).flatten(),
             self.mean,
-            self.kernel,
+            self.kind,
         )
         self.set_kernel(*kernels.view(*own, 3).unbind(-1))
 
@@ -366,18 +433,18 @@ class CurveModule(FormedModule):
         form = recorded or {}
         names = ("control_x", "control_y", "lengthscale", "noise", "spacing")
         if recorded is None and all(isinstance(given(name), Tensor) for name in names):
-            form = {"kernel": "cauchy", **self._form_without_record}
+            form = {"kernel": CAUCHY.name, **self._form_without_record}
             if given("control_y").dim() == 3 and len(given("control_y")) > 1:
                 form["tied"] = len(given("control_x")) == 1
         if (alpha := given("alpha")) is not None:
             # A layer that must stay Cauchy takes an alpha of ones, which drop_alpha checks.
             stays = "kernel" in self._named and not getattr(alpha, "is_meta", False)
-            form["kernel"] = self.kernel if stays else "fitted"
+            form["kernel"] = self.kernel if stays else FITTED.name
         return form
 
     def _change(self, option: str, value: Any, state: Mapping[str, Any], prefix: str) -> None:
         if option == "kernel":
-            self.change_kernel(value, self.learn_kernel)
+            self.change_kernel(KERNELS[value], self.learn_kernel)
         elif option == "tied":
             self._change_ties(value)
         else:
@@ -385,14 +452,13 @@ class CurveModule(FormedModule):
         self._was_on_meta |= uninitialised.mark(self)
 
     def _load_tensors(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if self.kernel == "cauchy":
-            drop_alpha(state, prefix)
+        if self.kind.is_rational:
+            drop_alpha(state, prefix, self.kind)
         super()._load_tensors(state, prefix, *others)
 
     def extra_repr(self) -> str:
         # torch.vmap asks a module for its repr in every call, so this is kept quick.
-        flags = ", tied=True" * self.tied + ", learn_kernel=True" * self.learn_kernel
-        flags += ", kernel='cauchy'" * (self._kernel == "cauchy")
+        flags = f", kernel={self._kernel!r}" + ", learn_kernel=True" * self.learn_kernel
         return f"num_points={self.num_points}, domain={self.domain}, mean={self.mean!r}{flags}"
 
 
@@ -404,11 +470,21 @@ class SummedModule(CurveModule):
     gain = 1.0
 
     def __init__(
-        self, outputs: int, inputs: int, bias: bool, method: str, gain: float | None, **options: Any
+        self,
+        outputs: int,
+        inputs: int,
+        bias: bool,
+        method: str | Default[str],
+        gain: float | None,
+        tied: bool | Default[bool],
+        **options: Any,
     ) -> None:
+        if isinstance(tied, Default) and not isinstance(method, Default):
+            tied = Default(False)  # Only curves with their own points have a method.
+        method = value_of(method)
         checks.option("method", method, METHODS)
         gain = None if gain is None else checks.real("gain", gain)
-        super().__init__((outputs, inputs), **options)
+        super().__init__((outputs, inputs), tied=tied, **options)
         self._named |= set() if gain is None else {"gain"}
         self.method, self.gain = method, inputs**-0.5 if gain is None else gain
         offsets = nn.Parameter(self.control_y.new_empty(outputs)) if bias else None
@@ -424,4 +500,5 @@ class SummedModule(CurveModule):
 
     def extra_repr(self) -> str:
         has_bias = self._parameter("bias") is not None
-        return f"{super().extra_repr()}, bias={has_bias}, method={self.method!r}"
+        ties = "tied=True" if self.tied else f"tied=False, method={self.method!r}"
+        return f"{super().extra_repr()}, {ties}, bias={has_bias}"

@@ -122,10 +122,10 @@ class GPConv(SummedModule):
         num_points: int = 6,
         domain: tuple[float, float] = (-1, 1),
         mean: str | Default[str] = Default("linear"),
-        tied: bool | Default[bool] = Default(False),
-        kernel: str | Default[str] = Default("fitted"),
+        tied: bool | Default[bool] = Default(True),
+        kernel: str | Default[str] = Default("cauchy"),
         learn_kernel: bool = False,
-        method: str = "auto",
+        method: str | Default[str] = Default("auto"),
         gain: float | None = None,
         init: CurveInit | None = None,
     ) -> None:

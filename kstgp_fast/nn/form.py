@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from .._core.bases import FUNCTIONS
-from .._core.curves import KERNELS, MEANS
+from .._core.curves import MEANS
+from .._core.kernels import KERNELS
 from .states import check_format
 
 Value = TypeVar("Value")
@@ -29,11 +30,12 @@ _RECORD = "form__"
 _CHECKSUM = "checksum_of_kernel_tied_mean_gain_and_base"
 FORM_KEYS = re.compile(rf"(^|\.)({_RECORD}\w+|{_CHECKSUM})$")
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "kernel": KERNELS,
+    "kernel": tuple(KERNELS),
     "tied": (False, True),
     "mean": MEANS,
     "base": (None, *FUNCTIONS),
     "float64": (False, True),
+    "line": (False, True),
 }
 
 
@@ -95,6 +97,9 @@ class FormedModule(nn.Module):
     # Where the call that built this layer gave another form in releases that kept no record.
     _form_without_record: Mapping[str, Any] = {}
 
+    # The anchor and the record, as this module last saw them.
+    _placed: tuple[Any, Any] = (None, None)
+
     def form(self) -> Form:
         return {option: getattr(self, attribute) for option, attribute in self._FORM.items()}
 
@@ -112,6 +117,7 @@ class FormedModule(nn.Module):
         absent = [name for name, tensor in self._buffers.items() if tensor is None]
         for name in (self._ANCHOR, *absent):
             self._buffers[name] = self._buffers.pop(name)
+        self._note_placed()
         for set_up in ON_NEW_FORM:
             set_up()
 
@@ -123,6 +129,36 @@ class FormedModule(nn.Module):
         super().__setattr__(name, value)
         if name in self._FORM.values() and (record := self._record) is not None:
             self.record_form(record)
+        elif name == self._ANCHOR:
+            self._note_placed()
+
+    def _note_placed(self) -> None:
+        vars(self)["_placed"] = self._buffers[self._ANCHOR], self._record
+
+    def _lacks_record(self) -> bool:
+        """Whether a loader put the other tensors in place without a record, as accelerate does."""
+        return (
+            self._buffers[self._ANCHOR] is not self._placed[0] and self._record is self._placed[1]
+        )
+
+    def _notice_unrecorded_load(self) -> None:
+        """Such a load was of a state from an earlier release, which `follow` did not see."""
+        if self._lacks_record():
+            self._follow_unrecorded_load()
+            self.record_form()
+
+    def _follow_unrecorded_load(self) -> None:
+        raise NotImplementedError
+
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._notice_unrecorded_load()
+        super()._save_to_state_dict(*arguments, **options)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._notice_unrecorded_load()
+        super()._apply(fn, recurse)
+        self._note_placed()
+        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

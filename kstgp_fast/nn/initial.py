@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core import checks, formulas
-from .kernel_fit import fit_kernel, prior_medians
+from .kernel_fit import fit_kernel
 
 if TYPE_CHECKING:
     from .base import CurveModule
@@ -89,7 +89,7 @@ class Initializer:
         )
         offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
 
-        ratio, alpha, noise = (torch.full_like(spacing, m) for m in prior_medians(layer.kernel))
+        ratio, alpha, noise = (torch.full_like(spacing, m) for m in layer.kind.start)
         start = (ratio * spacing, alpha, noise)
         factor = formulas.cholesky_factor(offsets, *start)
         normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)
@@ -98,10 +98,10 @@ class Initializer:
             slopes = values.new_empty(pool, curves, 1).normal_(generator=generator)
             values.addcmul_(slopes, offsets[:, None], value=init.slope_sd)
         self._offsets, self._values = offsets, values  # The offsets count from mid-domain.
-        if layer.kernel == "cauchy":  # With no fit, the buffers do not depend on the seed.
+        if layer.kind.fits_start:
+            self._kernels = fit_kernel(offsets, values, spacing, layer.mean, layer.kind)
+        else:  # With no fit, the buffers do not depend on the seed.
             self._kernels = torch.stack(start, -1)
-        else:
-            self._kernels = fit_kernel(offsets, values, spacing, layer.mean)
 
     @torch.no_grad()
     def fill(self, layer: "CurveModule", picks: Picks | None = None) -> None:

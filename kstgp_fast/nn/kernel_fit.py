@@ -10,23 +10,15 @@ import torch
 from torch import Tensor
 
 from .._core import checks, formulas, torch_private
+from .._core.kernels import BOUNDS, FITTED, Kernel
 
-PRIOR_MEDIANS = (1.5, 1.0, 1e-2)
 PRIOR_LOG_SDS = (0.5, 1.0, 1.0)
-# A Cauchy layer starts from these settings, and they are the medians of its priors.
-CAUCHY_START = (1.25, 1.0, 1e-2)
-# Float32 errors grow as 1 / noise, hence its floor.
-BOUNDS = ((0.5, 4.0), (0.1, 100.0), (1e-3, 0.1))
 STEPS = 25
 _CHUNK_ELEMENTS = 1 << 19
 
 
-def prior_medians(kernel: str) -> tuple[float, float, float]:
-    return CAUCHY_START if kernel == "cauchy" else PRIOR_MEDIANS
-
-
 def fit_kernel(
-    control_x: Tensor, control_y: Tensor, spacing: Tensor, mean: str, kernel: str = "fitted"
+    control_x: Tensor, control_y: Tensor, spacing: Tensor, mean: str, kernel: Kernel = FITTED
 ) -> Tensor:
     """Returns the most probable (lengthscale, alpha, noise) of each group, ``(groups, 3)``.
 
@@ -44,15 +36,14 @@ def fit_kernel(
 
 
 def _fit(
-    control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str, kernel: str
+    control_x: Tensor, control_y: Tensor, spacing: Tensor, *, mean: str, kernel: Kernel
 ) -> Tensor:
     residuals = formulas.prior_mean(control_x[:, None], control_y, mean)[2]
     # A curve that is its own prior mean, up to rounding, says nothing about the kernel.
     informative = residuals.abs().amax(-1) > 1e-6 * control_y.abs().amax(-1)
-    medians = spacing.new_tensor(prior_medians(kernel)).log()
+    medians = spacing.new_tensor(kernel.start).log()
     sds = spacing.new_tensor(PRIOR_LOG_SDS)
-    bounds = (BOUNDS[0], (1.0, 1.0), BOUNDS[2]) if kernel == "cauchy" else BOUNDS
-    lowest, highest = spacing.new_tensor(bounds).log().unbind(1)
+    lowest, highest = spacing.new_tensor(kernel.bounds).log().unbind(1)
     units = torch.stack([spacing, torch.ones_like(spacing), torch.ones_like(spacing)], dim=-1)
 
     def ascent(settings: Tensor) -> Tensor:
@@ -76,7 +67,7 @@ def _fit(
 
 
 def from_unbounded(raw: Tensor, index: int) -> Tensor:
-    """Maps any real number into the bounds of KERNEL_NAMES[index], evenly in the logarithm."""
+    """Maps any real number into the bounds of SETTINGS[index], evenly in the logarithm."""
     low, high = BOUNDS[index]
     share = torch.sigmoid(raw.to(checks.compute_dtype(raw.dtype)))
     return torch.exp(math.log(low) + math.log(high / low) * share)

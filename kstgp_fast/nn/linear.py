@@ -26,12 +26,15 @@ class GPLinear(SummedModule):
         bias: whether the output has one.
         domain: where the control points start. Inputs may leave it.
         mean: beyond its points a curve tends to their ``"linear"`` fit, or to ``"zero"``.
-        tied: the curves of an input share their control_x and kernel, which halves the parameters.
-        kernel: ``"fitted"`` fits each curve's lengthscale, alpha and noise to its first points.
-            ``"cauchy"`` fixes alpha at 1, which needs no logarithm or exponential, and starts every
-            curve from a lengthscale of 1.25 spacings and a noise of 0.01.
-        learn_kernel: train the kernel's settings too, inside their bounds.
-        method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`.
+        tied: the curves of an input share their control_x and kernel. The layer is then features
+            and a matrix product, which is far faster and has half the parameters.
+        kernel: ``"cauchy"`` fixes alpha at 1, which needs no logarithm or exponential, and starts
+            every curve from a lengthscale of 1.25 spacings and a noise of 0.01. ``"fitted"`` fits
+            each curve's lengthscale, alpha and noise to its first points.
+        learn_kernel: train the kernel's settings too, inside their bounds. The default kernel is
+            then ``"fitted"``.
+        method: ``"exact"``, ``"table"`` or ``"auto"``; see `choose_method`. It is for curves with
+            their own points, so a layer that names it is not tied by default.
         gain: by default ``1 / sqrt(in_features)``, without which wide layers do not train.
         init: how the curves start.
         device, dtype: as in torch's layers.
@@ -53,10 +56,10 @@ class GPLinear(SummedModule):
         bias: bool = True,
         domain: tuple[float, float] = (-1, 1),
         mean: str | Default[str] = Default("linear"),
-        tied: bool | Default[bool] = Default(False),
-        kernel: str | Default[str] = Default("fitted"),
+        tied: bool | Default[bool] = Default(True),
+        kernel: str | Default[str] = Default("cauchy"),
         learn_kernel: bool = False,
-        method: str = "auto",
+        method: str | Default[str] = Default("auto"),
         gain: float | None = None,
         init: CurveInit | None = None,
         device: Device = None,
@@ -99,7 +102,7 @@ class GPLinear(SummedModule):
             The choice, with its ``method`` and ``reason``.
 
         Example:
-            >>> kg.GPLinear(5, 3, tied=True).choose_method(torch.rand(8, 5)).method
+            >>> kg.GPLinear(5, 3).choose_method(torch.rand(8, 5)).method
             'tied'
         """
         return calls.choose_method(x, self.call_parameters(), self.call_options())

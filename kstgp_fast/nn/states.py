@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
+from .._core.kernels import Kernel
 from . import kernel_fit
 
 
@@ -28,7 +29,7 @@ def check_format(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         )
 
 
-def drop_alpha(state: dict[str, Any], prefix: str) -> None:
+def drop_alpha(state: dict[str, Any], prefix: str, kernel: Kernel) -> None:
     """Takes an alpha of ones out of torch's copy of a state that a Cauchy layer is to load.
 
     Any other alpha raises here, since with ``strict=False`` torch would silently ignore it.
@@ -42,4 +43,4 @@ def drop_alpha(state: dict[str, Any], prefix: str) -> None:
             one = kernel_fit.to_unbounded(torch.ones((), device="cpu"), 1).item()
             is_one = (alpha - one).abs() <= max(torch.finfo(alpha.dtype).eps, 1e-6)
             alpha = torch.where(is_one, 1, kernel_fit.from_unbounded(alpha, 1))
-        checks.cauchy_alpha(f"the state's {prefix}alpha", alpha)
+        kernel.require(f"the state's {prefix}alpha", alpha)

@@ -14,7 +14,8 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from .._core import checks
-from .._core.curves import KERNELS, MAX_POINTS
+from .._core.curves import MAX_POINTS
+from .._core.kernels import CAUCHY, FITTED, KERNELS
 from ..data.cells import is_time
 from ..data.columns import Array, array_values, as_table, column_names, is_frame, read_columns
 from ..data.distributions import LIMIT, fit_scalings
@@ -74,7 +75,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
 
     repetitions: int | str = "auto"
     num_points: int = 6
-    kernel: str = "fitted"  # Released pickles have no such attribute, and so read this default.
+    kernel: str = "auto"
     epochs: int = 60
     batch_size: int | str = "auto"
     learning_rate: float = 0.1
@@ -263,11 +264,12 @@ class KSTGPEstimator(BaseEstimator, ABC):
             raise ValueError(f"learning_rate must be positive; got {self.learning_rate}")
         repetitions = _integer_or_auto("repetitions", self.repetitions, 0)
         checks.option("network", self.network, ("default", "paper"))
-        checks.option("kernel", self.kernel, KERNELS)
+        checks.option("kernel", self.kernel, ("auto", *KERNELS))
+        usual = FITTED if self.network == "paper" else CAUCHY
         return Settings(
             units=None if repetitions is None else repetitions + 1,
             points=checks.integer("num_points", self.num_points, 1, MAX_POINTS),
-            kernel=self.kernel,
+            kernel=usual.name if self.kernel == "auto" else self.kernel,
             paper=self.network == "paper",
             epochs=checks.integer("epochs", self.epochs),
             batch_size=batch_size or min(max(math.ceil(rows / 10), 16), 2048),

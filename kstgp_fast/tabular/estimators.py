@@ -20,7 +20,8 @@ _SHARED_DOC = """{summary}
     Args:
         repetitions: the paper's R, for R + 1 units. ``"auto"`` leaves it to validation.
         num_points: the number of control points of each curve.
-        kernel: ``"fitted"`` or ``"cauchy"``, the kind of the layers in `network_`.
+        kernel: that of the layers in `network_`. ``"auto"`` is ``"cauchy"``, and for the paper's
+            network ``"fitted"``.
         epochs, batch_size, learning_rate: the settings of Adam, whose rate has cosine decay.
         sparsity: the weight of the inner curves' summed standard deviation, which flattens the
             curves of useless features.

@@ -14,6 +14,7 @@ from torch.optim.adam import adam  # The class would import Dynamo, which takes 
 
 from .. import functional
 from .._core.curves import Neurons
+from .._core.kernels import KERNELS
 from ..nn.network import KSTNetwork
 from . import monotonic
 from .networks import OUTER_REACH, flat_network, set_curves, set_lines
@@ -153,7 +154,7 @@ class Members:
         inner, outer = self._curves()
         mean = "zero" if self._settings.paper else "linear"
         # The default start has alpha at 1, so it trains on the faster kernel in any case.
-        is_cauchy = not self._settings.paper or self._settings.kernel == "cauchy"
+        is_cauchy = not self._settings.paper or KERNELS[self._settings.kernel].is_rational
 
         def arguments(
             curves: Sequence[Tensor],

@@ -9,7 +9,6 @@ from torch import Tensor
 from .._core.curves import Neurons
 from ..explain.analysis.neurons import curve_values
 from ..nn.initial import point_spacing
-from ..nn.kernel_fit import prior_medians
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
 from .rows import Layout
@@ -42,7 +41,7 @@ def flat_network(layout: Layout, units: int, outputs: int, settings: Settings) -
     network = _build(*sizes, settings, device="meta", dtype=torch.float64).to_empty(device="cpu")
     for layer in network.layers:
         spacing = point_spacing(layer.domain, layer.num_points)
-        ratio, alpha, noise = layer.control_y.new_tensor(prior_medians(layer.kernel))
+        ratio, alpha, noise = layer.control_y.new_tensor(layer.kind.start)
         layer.spacing.fill_(spacing)
         layer.set_kernel(ratio * spacing, alpha, noise)
         steps = torch.arange(layer.num_points, dtype=torch.float64, device="cpu")
@@ -59,9 +58,7 @@ def set_curves(layer: GPLinear, inputs: list[int], curves: Neurons) -> None:
     merged = [t.clone() for t in layer.curve_parameters()]
     for whole, part in zip(merged, curves, strict=True):
         whole[:, inputs] = part
-    layer.control_x.copy_(merged[0])
-    layer.control_y.copy_(merged[1])
-    layer.set_kernel(*merged[2:])
+    layer.set_curves(Neurons(*merged), layer.spacing)
 
 
 @torch.no_grad()

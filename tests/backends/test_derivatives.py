@@ -3,10 +3,17 @@
 import pytest
 import torch
 
-from kstgp_fast._core.curves import ALPHA, CENTRES, LENGTHSCALE, LEVEL, Neurons, Spec
+from kstgp_fast._core.curves import (
+    ALPHA,
+    CENTRES,
+    LENGTHSCALE,
+    LEVEL,
+    Neurons,
+    Spec,
+    WantedGradients,
+)
 from kstgp_fast._core.tolerances import TOLERANCES
 from kstgp_fast.backends import backend_for
-from kstgp_fast.backends.base import WantedGradients
 from kstgp_fast.backends.reference import REFERENCE
 
 from ..support import oracle

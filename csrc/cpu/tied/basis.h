@@ -5,32 +5,29 @@
 
 #include "../transpose.h"
 #include "../vector_math.h"
+#include "product.h"
 
 #include "../../math/solve.h"
 
 namespace kstgp::KSTGP_TARGET {
 
-// The neurons of a vector of inputs, and their way to and from memory.
+// The cardinal curves of a vector of inputs. The formulas are those of Neuron, with all that the
+// curves share taken out of the loop over them.
 template <class T, int Capacity, bool Fixed, template <class> class Policy = Kernel>
-class CardinalNeurons {
+class CardinalCurves {
  public:
   using V = Vec<T>;
   using Wide = Vec<double, sizeof(double) / sizeof(T)>;  // It has as many lanes.
 
-  // Fills the tile's curves, or with `backward` takes their gradient to each curve's parameters.
-  static bool run(const SolveArgs& args, Tile tile, Scratch scratch, bool backward) {
-    CardinalNeurons neurons(args, scratch);
+  // Fills these inputs' curves, or with `backward` takes their gradient to the shared parameters.
+  static bool run(const SolveArgs& args, Range inputs, Scratch scratch, bool backward) {
+    CardinalCurves curves(args, scratch);
     Wide poison(0);
-    for_pieces(tile.inputs, V::kSize, [&](Range inputs) {
-      neurons.read_shared(inputs);
-      if (backward) neurons.template move_fields<false>(tile.outputs);
-      for (Index curve = tile.outputs.begin; curve < tile.outputs.end; ++curve) {
-        neurons.solve(curve, curve == tile.outputs.begin);
-        backward ? neurons.backward(curve) : neurons.keep(curve);
-        cpu::report_progress(V::kSize * args.points * args.points);
-      }
-      if (!backward) neurons.template move_fields<true>(tile.outputs);
-      poison += neurons.neuron_.poison();
+    for_pieces(inputs, V::kSize, [&](Range some) {
+      curves.factor(some);
+      backward ? curves.backward() : curves.forward();
+      poison += curves.shared_.poison();
+      cpu::report_progress(V::kSize * args.points * args.points * args.points);
     });
     return sum_lanes(poison.sum_parts()) == 0;
   }
@@ -38,119 +35,197 @@ class CardinalNeurons {
  private:
   using Solver = Neuron<Wide, Capacity, Fixed, InPlace, Policy>;
 
-  CardinalNeurons(const SolveArgs& args, Scratch& scratch)
+  // One cardinal curve. Its residuals are its control values less their least-squares line.
+  struct Cardinal {
+    Wide level, slope, residual[Capacity], weight[Capacity];
+  };
+
+  CardinalCurves(const SolveArgs& args, Scratch& scratch)
       : args_(args),
-        neuron_(*scratch.take<Solver>(1)),
-        grad_(*scratch.take<typename Solver::Fields>(1)),
+        shared_(*scratch.take<Solver>(1)),
+        pairs_(scratch.take<Wide>(args.points * args.points)),
         fields_(scratch.take<V>(field_count(args.points) * args.points)) {
-    neuron_.runtime_points = args.points;
+    shared_.runtime_points = args.points;
   }
 
-  KSTGP_INLINE int points() const { return neuron_.points(); }
+  KSTGP_INLINE int points() const { return Fixed ? Capacity : args_.points; }
+  KSTGP_INLINE int size() const { return field_count(points()) * points(); }
+  KSTGP_INLINE V& field(int index, int curve) const { return fields_[index * points() + curve]; }
+  KSTGP_INLINE T* stored() const { return pointer<T>(args_.curves) + inputs_.begin * size(); }
 
-  template <class From, class To>
-  static KSTGP_INLINE void convert(const From& source, To& target) {
-    typedef Scalar<From> Source __attribute__((vector_size(sizeof(From))));
-    typedef Scalar<To> Target __attribute__((vector_size(sizeof(To))));
-    Source lanes;
-    __builtin_memcpy(&lanes, source.part, sizeof lanes);
-    const Target converted = __builtin_convertvector(lanes, Target);
-    __builtin_memcpy(target.part, &converted, sizeof converted);
+  template <class To, class From>
+  static KSTGP_INLINE To converted(const From& source) {
+    // Each register of doubles has as many lanes as a share of the narrow vector.
+    typedef Scalar<From> Source __attribute__((vector_size(kLanes<double> * sizeof(Scalar<From>))));
+    typedef Scalar<To> Target __attribute__((vector_size(kLanes<double> * sizeof(Scalar<To>))));
+    To result;
+    KSTGP_UNROLL for (int first = 0; first < V::kSize; first += kLanes<double>) {
+      Source lanes;
+      __builtin_memcpy(&lanes, source.lanes() + first, sizeof lanes);
+      const Target changed = __builtin_convertvector(lanes, Target);
+      __builtin_memcpy(result.lanes() + first, &changed, sizeof changed);
+    }
+    return result;
   }
 
   // Spare lanes repeat the last input.
-  Wide read(const Strided& parameter, int point = 0) const {
-    const T* data = pointer<T>(parameter.data) + point * parameter.point_stride;
-    Wide values;
+  KSTGP_INLINE void gather(const Strided& parameter, int count, V* target) const {
     for (int lane = 0; lane < V::kSize; ++lane) {
       const Index input = smaller(inputs_.begin + lane, inputs_.end - 1);
-      values.lanes()[lane] = data[input * parameter.input_stride];
+      const T* own = pointer<T>(parameter.data) + input * parameter.input_stride;
+      for (int j = 0; j < count; ++j) target[j].lanes()[lane] = own[j * parameter.point_stride];
     }
-    return values;
   }
 
-  void read_shared(Range inputs) {
+  KSTGP_LOOP void factor(Range inputs) {
     inputs_ = inputs;
-    for (int j = 0; j < points(); ++j) neuron_.curve.centre[j] = read(args_.control_x, j);
-    neuron_.curve.lengthscale = read(args_.lengthscale);
-    neuron_.curve.alpha = args_.alpha.data ? read(args_.alpha) : Wide(1);
-    neuron_.noise = read(args_.noise);
+    V centres[Capacity], lengthscale, alpha(1), noise;
+    gather(args_.control_x, points(), centres);
+    gather(args_.lengthscale, 1, &lengthscale), gather(args_.noise, 1, &noise);
+    if (args_.alpha.data) gather(args_.alpha, 1, &alpha);
     if constexpr (sizeof(T) == 4) {
       // Float32 would round this much noise away. Without it, a singular system's weights could
       // grow far beyond what the passes can cancel.
-      const Wide least(Limits<float>::kEpsilon / 2), noise = neuron_.noise;
-      neuron_.noise = select((Wide(0) <= noise) & (noise < least), least, noise);
+      const V least(Limits<float>::kEpsilon / 2);
+      noise = select((V(0) <= noise) & (noise < least), least, noise);
     }
-  }
+    auto& curve = shared_.curve;
+    KSTGP_EACH_POINT(i) curve.centre[i] = converted<Wide>(centres[i]);
+    curve.lengthscale = converted<Wide>(lengthscale), curve.alpha = converted<Wide>(alpha);
+    shared_.noise = converted<Wide>(noise);
+    shared_.factor_covariance();
 
-  // Moves these curves from fields_, which is [fields, curves, lanes], to args.curves, or back.
-  template <bool Store>
-  void move_fields(Range curves) const {
-    const Index size = field_count(points()) * points();
-    const Index run = curves.size() == points() ? size : curves.size();
-    for (Index first = curves.begin; first < size; first += larger(run, points())) {
-      T *lanes = fields_[first].lanes(), *array = pointer<T>(args_.curves) + inputs_.begin * size;
-      if (Store) transpose<false>(lanes, V::kSize, array + first, size, run, inputs_.size());
-      if (Store) continue;
-      for (Index k = 0; inputs_.size() < V::kSize && k < run; ++k) fields_[first + k] = V(0);
-      transpose<false>(array + first, size, lanes, V::kSize, inputs_.size(), run);
+    // Measured from the first point, coinciding points have a spread of exactly zero.
+    Wide offsets(0), spread(0);
+    KSTGP_EACH_POINT(i) offsets += curve.centre[i] - curve.centre[0];
+    mean_offset_ = offsets / double(points());
+    KSTGP_EACH_POINT(i) {
+      deviation_[i] = curve.centre[i] - curve.centre[0] - mean_offset_;
+      spread += square(deviation_[i]);
     }
+    const auto has_line = Wide(Limits<double>::kSmallestSpread) < spread;
+    inverse_spread_ = args_.linear_mean ? select(has_line, 1.0 / spread, Wide(0)) : Wide(0);
+    share_ = args_.linear_mean ? 1.0 / points() : 0;
   }
 
-  // Calls visit(a member of `fields`, its place in fields_).
-  template <class Visit>
-  KSTGP_INLINE void pair_with(typename Solver::Fields& fields, Index curve, Visit visit) const {
-    const auto place = [&](int field) -> V& { return fields_[field * points() + curve]; };
-    visit(fields.level, place(kLevel)), visit(fields.slope, place(kSlope));
-    visit(fields.lengthscale, place(kLengthscale)), visit(fields.alpha, place(kAlpha));
-    for (int j = 0; j < points(); ++j) {
-      visit(fields.centre[j], place(kCentres + j));
-      visit(fields.weight[j], place(kCentres + points() + j));
+  KSTGP_INLINE void solve(int index, Cardinal& curve) const {
+    const double mean = args_.gain * share_;
+    curve.slope = args_.gain * deviation_[index] * inverse_spread_;
+    curve.level = mean - curve.slope * mean_offset_;
+    KSTGP_EACH_POINT(i) {
+      curve.residual[i] = ((i == index ? args_.gain : 0) - mean) - curve.slope * deviation_[i];
+      curve.weight[i] = curve.residual[i];
     }
+    shared_.substitute(curve.weight);
   }
 
-  KSTGP_LOOP void solve(Index curve, bool is_first) {
-    for (int j = 0; j < points(); ++j) neuron_.value[j] = Wide(j == curve);
-    neuron_.solve(args_.linear_mean, args_.gain, true, !is_first);
-  }
-
-  void keep(Index curve) {
-    pair_with(neuron_.curve, curve, [](Wide& field, V& place) { convert(field, place); });
-  }
-
-  KSTGP_LOOP void backward(Index curve) {
-    pair_with(grad_, curve, [](Wide& field, V& place) { convert(place, field); });
-    const Wide grad_noise = neuron_.backward(grad_, args_.linear_mean, args_.gain,
-                                             args_.grad_lengthscale || args_.grad_alpha);
-    const auto write = [&](Address gradient, const Wide* source, int count) {
-      if (!gradient) return;
-      V narrow[Capacity];
-      for (int k = 0; k < count; ++k) convert(source[k], narrow[k]);
-      T* target = pointer<T>(gradient) + (curve * args_.inputs + inputs_.begin) * count;
-      transpose<false>(narrow->lanes(), V::kSize, target, count, count, inputs_.size());
+  KSTGP_LOOP void forward() {
+    const Wide poison = shared_.poison();
+    for (int index = 0; index < points(); ++index) {
+      Cardinal curve;
+      solve(index, curve);
+      field(kLevel, index) = converted<V>(curve.level + poison);
+      field(kSlope, index) = converted<V>(curve.slope);
+      KSTGP_EACH_POINT(i) field(kCentres + points() + i, index) = converted<V>(curve.weight[i]);
+    }
+    const auto repeat = [&](int which, Wide value) {
+      const V narrow = converted<V>(value);
+      KSTGP_EACH_POINT(index) field(which, index) = narrow;
     };
-    write(args_.grad_control_x, grad_.centre, points());
-    write(args_.grad_control_y, grad_.weight, points());
-    write(args_.grad_lengthscale, &grad_.lengthscale, 1);
-    write(args_.grad_alpha, &grad_.alpha, 1);
-    write(args_.grad_noise, &grad_noise, 1);
+    repeat(kLengthscale, shared_.curve.lengthscale), repeat(kAlpha, shared_.curve.alpha);
+    KSTGP_EACH_POINT(i) repeat(kCentres + i, shared_.curve.centre[i]);
+    transpose<false>(fields_->lanes(), V::kSize, stored(), size(), size(), inputs_.size());
+  }
+
+  // The sum of a shared field's gradients over the curves.
+  KSTGP_INLINE Wide shared_gradient(int which) const {
+    V sum(0);
+    KSTGP_EACH_POINT(index) sum += field(which, index);
+    return converted<Wide>(sum);
+  }
+
+  KSTGP_LOOP void backward() {
+    for (int k = 0; inputs_.size() < V::kSize && k < size(); ++k) fields_[k] = V(0);
+    transpose<false>(stored(), size(), fields_->lanes(), V::kSize, inputs_.size(), size());
+    Wide of_offsets[Capacity], of_noise(0);
+    KSTGP_EACH_POINT(i) of_offsets[i] = Wide(0);
+    for (int k = 0; k < points() * points(); ++k) pairs_[k] = Wide(0);
+    for (int index = 0; index < points(); ++index) add_curve(index, of_offsets, of_noise);
+
+    const auto& curve = shared_.curve;
+    const auto kernel = Policy<Wide>::from(curve.lengthscale, curve.alpha);
+    const Wide inverse = 1.0 / curve.lengthscale;
+    Wide of_centres[Capacity];
+    Wide of_lengthscale = shared_gradient(kLengthscale), of_alpha = shared_gradient(kAlpha);
+    KSTGP_EACH_POINT(i) of_centres[i] = shared_gradient(kCentres + i) + of_offsets[i];
+    KSTGP_EACH_POINT(i) {
+      of_centres[0] -= of_offsets[i];
+      KSTGP_UNROLL for (int j = 0; j < i; ++j) {
+        const Wide d = curve.centre[i] - curve.centre[j], k = shared_.covariance(i, j);
+        const Wide pull = kernel.pull(d, k), pair = pairs_[i * points() + j] * k;
+        const Wide push = pair * pull * square(inverse);
+        of_centres[i] += push, of_centres[j] -= push;
+        of_lengthscale -= push * d * inverse;
+        if constexpr (!Policy<Wide>::kIsCauchy) {
+          if (args_.grad_alpha) of_alpha += pair * kernel.gap(d, pull, kernel.log_base(d));
+        }
+      }
+    }
+    write(args_.grad_control_x, of_centres, points());
+    write(args_.grad_lengthscale, &of_lengthscale, 1);
+    write(args_.grad_alpha, &of_alpha, 1), write(args_.grad_noise, &of_noise, 1);
+  }
+
+  // Adds one curve's part to the gradients of the points' offsets, the noise and the matrix.
+  KSTGP_PRODUCT_LOOP void add_curve(int index, Wide* of_offsets, Wide& of_noise) const {
+    Cardinal curve;
+    solve(index, curve);
+    Wide of_residuals[Capacity];
+    KSTGP_EACH_POINT(i) of_residuals[i] = converted<Wide>(field(kCentres + points() + i, index));
+    shared_.substitute(of_residuals);
+    Wide of_mean = converted<Wide>(field(kLevel, index));
+    Wide of_slope = converted<Wide>(field(kSlope, index)) - of_mean * mean_offset_;
+    KSTGP_EACH_POINT(i) {
+      of_noise -= of_residuals[i] * curve.weight[i];
+      of_mean -= of_residuals[i], of_slope -= of_residuals[i] * deviation_[i];
+      KSTGP_UNROLL for (int j = 0; j < i; ++j) {
+        Wide& pair = pairs_[i * points() + j];
+        pair = pair + of_residuals[i] * curve.weight[j] + of_residuals[j] * curve.weight[i];
+      }
+    }
+    const Wide by_mean = of_mean * share_, by_slope = of_slope * inverse_spread_;
+    KSTGP_EACH_POINT(i) {
+      const Wide of_value = of_residuals[i] + by_mean + by_slope * deviation_[i];
+      of_offsets[i] = of_offsets[i] + by_slope * curve.residual[i] - curve.slope * of_value;
+    }
+  }
+
+  KSTGP_INLINE void write(Address gradient, const Wide* source, int count) const {
+    if (!gradient) return;
+    V narrow[Capacity];
+    for (int k = 0; k < count; ++k) narrow[k] = converted<V>(source[k]);
+    T* target = pointer<T>(gradient) + inputs_.begin * count;
+    for (Index lane = 0; lane < inputs_.size(); ++lane) {
+      for (int k = 0; k < count; ++k) *target++ = narrow[k].lanes()[lane];
+    }
   }
 
   const SolveArgs& args_;
-  Solver& neuron_;
-  typename Solver::Fields& grad_;
-  V* fields_;
+  Solver& shared_;
+  Wide* const pairs_;  // The matrix's gradient below the diagonal, with its mirror image's.
+  V* const fields_;    // [fields, curves]
   Range inputs_{};
+  Wide deviation_[Capacity], mean_offset_, inverse_spread_;
+  double share_ = 0;  // of a control value in the mean
 };
 
 template <bool Backward>
 bool solve_basis(const SolveArgs& args, Tile tile, cpu::ScratchBlock block) {
-  auto run = CardinalNeurons<float, kMaxPoints, false>::run;
-  if (args.points == 6) run = CardinalNeurons<float, 6, true>::run;
-  if (args.points == 6 && !args.alpha.data)
-    run = CardinalNeurons<float, 6, true, CauchyKernel>::run;
-  if (args.dtype == Dtype::kFloat64) run = CardinalNeurons<double, kMaxPoints, false>::run;
-  return run(args, tile, Scratch(block), Backward);
+  auto run = CardinalCurves<float, kMaxPoints, false>::run;
+  if (args.points == 6) run = CardinalCurves<float, 6, true>::run;
+  if (args.points == 6 && !args.alpha.data) run = CardinalCurves<float, 6, true, CauchyKernel>::run;
+  if (args.dtype == Dtype::kFloat64) run = CardinalCurves<double, kMaxPoints, false>::run;
+  return run(args, tile.inputs, Scratch(block), Backward);
 }
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -17,14 +17,19 @@ Struct from_tuple(const Tuple& fields) {
 
 inline void bind_tied(pybind11::module_& module) {
   using Axis = std::array<Index, 4>;
-  using Tensors = std::array<Address, 4>;
+  using Tensors = std::array<Address, 5>;
   using Source = std::tuple<Address, Address, Address, Address, bool, double>;
   const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  pybind11::enum_<FeatureSet>(module, "FeatureSet")
+      .value("all", FeatureSet::kAll)
+      .value("all_but_one", FeatureSet::kAllButOne)
+      .value("terms", FeatureSet::kTerms);
   pybind11::class_<TiedShape>(module, "TiedShape")
-      .def(pybind11::init([](Dtype dtype, bool cauchy, bool cardinal, Index images, Index outputs,
-                             int points, Index channels, const Axis& down, const Axis& across) {
+      .def(pybind11::init([](Dtype dtype, bool cauchy, FeatureSet set, Index images, Index outputs,
+                             int points, Index channels, const Axis& down, const Axis& across,
+                             int order) {
         const PatchGrid x{channels, from_tuple<PatchAxis>(down), from_tuple<PatchAxis>(across)};
-        return TiedShape{dtype, cauchy, cardinal, images, outputs, points, x};
+        return TiedShape{dtype, cauchy, set, images, outputs, points, x, order};
       }));
   module.def(
       "cpu_tied",

@@ -20,6 +20,17 @@ KSTGP_LOOP void pack(const T* source, Index stride, Panel<T> panel, Index lines,
   }
 }
 
+// The inverse of `pack`.
+template <class T>
+KSTGP_LOOP void unpack(Panel<T> panel, T* target, Index stride, Index lines, Index columns) {
+  const Index whole = columns / kLanes<T>, rest = columns % kLanes<T>;
+  for (Index line = 0; line < lines; ++line, target += stride) {
+    const Vec<T>* source = panel[line];
+    for (Index v = 0; v < whole; ++v) source[v].store(target + v * kLanes<T>);
+    if (rest) source[whole].store(target + whole * kLanes<T>, rest);
+  }
+}
+
 // At most kMostPanelRows rows of the matrix that a PatchGrid describes. No patch is ever cut out: a
 // column is read from the image in runs, one for each line of patches.
 template <class T>

@@ -9,7 +9,7 @@ namespace {
 
 Index basis_per_input(const TiedShape& shape) { return field_count(shape.points) * shape.points; }
 Index weight_count(const TiedShape& shape) {
-  return shape.outputs * shape.inputs() * shape.features();
+  return shape.outputs * shape.inputs() * shape.coefficients();
 }
 
 Range scaled(Range range, Index factor) { return {range.begin * factor, range.end * factor}; }
@@ -31,7 +31,8 @@ Partition partition_tied(const TiedKernels& chosen, const TiedShape& shape, bool
     if (copied > kMostCopiedElements) return HUGE_VAL;
     const double rows = images * x.positions(), inputs = channels * x.taps();
     const double features = inputs * shape.features();
-    const double per_feature = 0.5 + kProductCost * (outputs + shape.cardinal * shape.points);
+    const double mixed = shape.set == FeatureSet::kTerms ? 0 : shape.points;
+    const double per_feature = 0.5 + kProductCost * (outputs + mixed);
     const double moved = rows * (inputs + outputs) + features * outputs + 2 * copied / cut.tasks();
     return passes * std::ceil(rows / lanes) * features * per_feature + kMoveCost * moved;
   };
@@ -106,21 +107,6 @@ SolveArgs cardinal_solve(const TiedShape& shape, const BasisSource& source, Addr
   return args;
 }
 
-// The solve gives control_x a gradient for each cardinal curve, and they are added up.
-template <class T>
-void solve_backward_to_points(SolveArgs args, Address grad_control_x, int instruction_set,
-                              int threads) {
-  const Index size = args.inputs * args.points;
-  const std::unique_ptr<T[]> by_curve(new T[args.outputs * size]);
-  args.grad_control_x = reinterpret_cast<Address>(by_curve.get());
-  solve_backward(args, instruction_set, threads);
-  for (Index k = 0; k < size; ++k) {
-    double sum = 0;
-    for (Index curve = 0; curve < args.outputs; ++curve) sum += by_curve[curve * size + k];
-    reinterpret_cast<T*>(grad_control_x)[k] = T(sum);
-  }
-}
-
 }  // namespace
 
 bool tied_forward(const TiedShape& shape, const TiedTensors& tensors, const BasisSource& source,
@@ -144,9 +130,29 @@ void tied_backward(const TiedShape& shape, const TiedTensors& tensors, const Bas
   TiedTensors own = grads;
   own.basis = reinterpret_cast<Address>(grad_basis.get());
   run_backward(chosen, shape, tensors, grad_y, own, false, threads);
-  const auto finish = shape.dtype == Dtype::kFloat32 ? solve_backward_to_points<float>
-                                                     : solve_backward_to_points<double>;
-  finish(cardinal_solve(shape, source, own.basis), grads.basis, instruction_set, threads);
+  SolveArgs args = cardinal_solve(shape, source, own.basis);
+  args.grad_control_x = grads.basis;
+  solve_backward(args, instruction_set, threads);
+}
+
+void evaluate_features(const EvaluateArgs& args, bool backward, int instruction_set, int threads) {
+  const TiedKernels& chosen = *kernels(instruction_set).tied;
+  const double lanes = chosen.vector_bytes / element_bytes(args.dtype);
+  const Index fields = field_count(args.points) * args.outputs;
+  const auto cost = [&](Partition cut, Index rows, Index inputs, Index) {
+    const double copied = args.grad_curves ? (cut.rows - 1.0) * args.inputs * fields : 0;
+    return std::ceil(rows / lanes) * inputs * args.points * (1 + backward) + copied;
+  };
+  const Partition cut = cheapest_partition(args.rows, args.inputs, 1, threads, cost);
+  const Accumulator grad_curves(args.grad_curves, args.grad_curves ? cut.rows : 0, args.dtype,
+                                args.inputs, 1, fields);
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
+    const Tile tile = cut.tile(task, args.rows, args.inputs, 1);
+    EvaluateArgs own = args;
+    own.grad_curves = grad_curves.open(cut.row_part(task), tile.inputs, {0, fields});
+    (backward ? chosen.features_backward : chosen.features)(own, tile, scratch);
+  });
+  grad_curves.add_copies(cut.tasks());
 }
 
 }  // namespace kstgp::cpu

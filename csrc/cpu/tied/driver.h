@@ -22,4 +22,7 @@ void tied_backward(const TiedShape& shape, const TiedTensors& tensors, const Bas
                    Address grad_y, const TiedTensors& grads, bool kernel_grads, int instruction_set,
                    int threads);
 
+// Either pass of the layout kFeatures.
+void evaluate_features(const EvaluateArgs& args, bool backward, int instruction_set, int threads);
+
 }  // namespace kstgp::cpu

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, with KSTGP_TARGET naming it.
 #include "basis.h"
+#include "feature_pass.h"
 #include "passes.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -31,9 +32,16 @@ void backward(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors, Addr
   });
 }
 
+template <bool Backward>
+void features(const EvaluateArgs& args, Tile tile, cpu::ScratchBlock block) {
+  if (args.dtype == Dtype::kFloat32) FeaturePass<float>(args, Backward, Scratch(block)).run(tile);
+  if (args.dtype == Dtype::kFloat64) FeaturePass<double>(args, Backward, Scratch(block)).run(tile);
+}
+
 }  // namespace
 
 extern const cpu::TiedKernels kTiedKernels = {solve_basis<false>, solve_basis<true>, forward,
-                                              backward, kVectorBytes};
+                                              backward,           features<false>,   features<true>,
+                                              kVectorBytes};
 
 }  // namespace kstgp::KSTGP_TARGET

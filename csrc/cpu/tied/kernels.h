@@ -27,26 +27,41 @@ struct PatchGrid {
   }
 };
 
+// What an input gives to the products.
+enum class FeatureSet {
+  kAll,        // its cardinal curves
+  kAllButOne,  // those less the middle one, which needs the linear mean; see left_out.h
+  kTerms,      // the curves' terms: 1, x - centre[0] and the kernel values
+};
+
+static constexpr int left_out_curve(int curves) { return curves / 2; }
+
 struct TiedShape {
   Dtype dtype;
   bool cauchy;
-  // An input's features are its `points` cardinal curves. Without this flag they are the terms of
-  // those curves instead: 1, x - centre[0] and the `points` kernel values.
-  bool cardinal;
+  FeatureSet set;
   Index images, outputs;
   int points;
   PatchGrid x;
+  int order;  // Above 0, the features are derivatives. The set is then not kTerms.
 
   __attribute__((always_inline)) Index inputs() const { return x.channels * x.taps(); }
-  __attribute__((always_inline)) int features() const { return cardinal ? points : points + 2; }
+  // Both count for one input, and the coefficients for one output.
+  __attribute__((always_inline)) int coefficients() const {
+    return set == FeatureSet::kTerms ? points + 2 : points;
+  }
+  __attribute__((always_inline)) int features() const {
+    return coefficients() - (set == FeatureSet::kAllButOne);
+  }
 };
 
 // A tied layer's operands, or their gradients. Each is contiguous.
 struct TiedTensors {
   Address x;             // [images, channels, height, width]
   Address basis;         // [inputs, fields, points]
-  Address coefficients;  // [outputs, inputs, features]
+  Address coefficients;  // [outputs, inputs, coefficients()]
   Address bias;          // [outputs]
+  Address factors = 0;   // like x; they multiply a derivative's features, and have no gradient
 };
 
 // A tile's rows are patches, and y is [images, outputs, positions].
@@ -57,6 +72,7 @@ struct TiedKernels {
   // It sets the coefficients' gradient, and adds to the others.
   void (*backward)(const TiedShape&, const TiedTensors&, Address grad_y, const TiedTensors& grads,
                    bool kernel_grads, Tile, ScratchBlock);
+  EvaluateKernel features, features_backward;  // These serve the layout kFeatures.
   int vector_bytes;
 };
 

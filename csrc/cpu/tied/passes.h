@@ -5,12 +5,14 @@
 #include "columns.h"
 #include "features.h"
 #include "few_rows.h"
+#include "left_out.h"
 
 namespace kstgp::KSTGP_TARGET {
 
 // With at most this many outputs at a time, a pass fits in the smallest scratch block.
 constexpr Index kMostPassOutputs = 512;
-constexpr Index kChunkFeatures = 96;
+// The backward pass takes half as many, since it has more panels to keep in the cache.
+constexpr Index kChunkFeatures = 192;
 // Few rows are bound by memory, and the hardware follows runs of coefficients that are this long.
 constexpr Index kFewRowsChunkFeatures = 3072;
 
@@ -20,29 +22,53 @@ class TiedPass {
  protected:
   using V = Vec<T>;
 
-  TiedPass(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors, Tile tile,
+  TiedPass(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors, Tile tile, bool backward,
            Scratch& scratch)
       : shape_(shape),
         tensors_(tensors),
         tile_(tile),
         outputs_(tile.outputs.size()),
         per_input_(shape.features()),
-        has_few_rows_(tile.rows.size() <= FewRowProducts<T>::kMostRows),
-        chunk_inputs_(smaller((has_few_rows_ ? kFewRowsChunkFeatures : kChunkFeatures) / per_input_,
+        leaves_one_out_(shape.set == cpu::FeatureSet::kAllButOne),
+        has_few_rows_(!leaves_one_out_ && tile.rows.size() <= FewRowProducts<T>::kMostRows),
+        chunk_inputs_(smaller((has_few_rows_ ? kFewRowsChunkFeatures
+                               : backward    ? kChunkFeatures / 2
+                                             : kChunkFeatures) /
+                                  shape.coefficients(),
                               tile.inputs.size())),
         panel_rows_(smaller(kMostPanelRows / (outputs_ > 128 ? 2 : 1), tile.rows.size())),
         y_grid_{shape.outputs, {1, 1, 1, 1}, {shape.x.positions(), 1, 1, 1}},
-        maker_(shape, tensors.basis, panel_rows_, scratch),
+        maker_({tensors.basis, shape.points, shape.points, shape.cauchy, shape.set, shape.order},
+               panel_rows_, backward, scratch),
         x_(Panel<T>::take(scratch, chunk_inputs_, panel_rows_)),
+        factors_(Panel<T>::take(scratch, tensors.factors ? chunk_inputs_ : 0, panel_rows_)),
         features_(Panel<T>::take(scratch, chunk_inputs_ * per_input_, panel_rows_)),
         y_(Panel<T>::take(scratch, outputs_, panel_rows_)),
+        coefficients_(
+            Panel<T>::take(scratch, has_few_rows_ ? 0 : outputs_, chunk_inputs_ * per_input_ + 3)),
         few_rows_(panel_rows_, outputs_, coefficient_stride(), chunk_inputs_ * per_input_,
                   scratch) {}
 
-  Index coefficient_stride() const { return shape_.inputs() * per_input_; }
+  Index coefficient_stride() const { return shape_.inputs() * shape_.coefficients(); }
 
   T* first_coefficient(Address array, Index input) const {
-    return pointer<T>(array) + tile_.outputs.begin * coefficient_stride() + input * per_input_;
+    return pointer<T>(array) + tile_.outputs.begin * coefficient_stride() +
+           input * shape_.coefficients();
+  }
+
+  // Copies a chunk's coefficients to coefficients_, and calls add_level(output, what they add).
+  template <class AddLevel>
+  KSTGP_LOOP void pack_coefficients(Range chunk, AddLevel add_level) const {
+    const T* first = first_coefficient(tensors_.coefficients, chunk.begin);
+    const Index stride = coefficient_stride();
+    if (!leaves_one_out_)
+      return pack(first, stride, coefficients_, outputs_, chunk.size() * per_input_);
+    T totals[kChunkFeatures];
+    for (Index i = 0; i < chunk.size(); ++i) totals[i] = maker_.total(chunk.begin + i);
+    for (Index o = 0; o < outputs_; ++o) {
+      T* target = coefficients_[o]->lanes();
+      add_level(o, leave_out(first + o * stride, totals, chunk.size(), shape_.points, target));
+    }
   }
 
   // The hardware does not follow one short run for each output. So while the features of a chunk's
@@ -51,11 +77,22 @@ class TiedPass {
     const Index input = chunk.begin + chunks_ahead * chunk_inputs_;
     if (!array || has_few_rows_ || input >= tile_.inputs.end) return;
     const T* first = first_coefficient(array, input);
-    const Index stride = coefficient_stride(), run = chunk.size() * per_input_;
+    const Index stride = coefficient_stride(), run = chunk.size() * shape_.coefficients();
     for (Index o = i; o < outputs_; o += chunk.size()) {
       for (Index k = 0; k < run; k += 64 / sizeof(T))
         __builtin_prefetch(first + o * stride + k, 0, 2);
     }
+  }
+
+  void read_inputs(const PatchRows<T>& rows, Range chunk) const {
+    rows.read(tensors_.x, chunk, x_);
+    if (tensors_.factors) rows.read(tensors_.factors, chunk, factors_);
+  }
+
+  // Makes the features of a chunk's input number i.
+  KSTGP_INLINE void evaluate(Range chunk, Index i, int vectors, Panel<T> features) {
+    maker_.evaluate(chunk.begin + i, x_[i], vectors, features,
+                    tensors_.factors ? factors_[i] : nullptr);
   }
 
   void report(Range rows, Range chunk) const {
@@ -66,11 +103,12 @@ class TiedPass {
   const cpu::TiedTensors& tensors_;
   const Tile tile_;
   const Index outputs_, per_input_;
-  const bool has_few_rows_;
+  const bool leaves_one_out_, has_few_rows_;
   const Index chunk_inputs_, panel_rows_;
   const cpu::PatchGrid y_grid_;
   Features<T> maker_;
-  const Panel<T> x_, features_, y_;  // Their lanes run along the rows.
+  const Panel<T> x_, factors_, features_, y_;  // Their lanes run along the rows.
+  const Panel<T> coefficients_;
   const FewRowProducts<T> few_rows_;
 };
 
@@ -79,44 +117,58 @@ template <class T>
 struct TiedForward : TiedPass<T> {
   TiedForward(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors, Tile tile,
               Scratch scratch)
-      : TiedPass<T>(shape, tensors, tile, scratch) {}
+      : TiedPass<T>(shape, tensors, tile, false, scratch),
+        levels_(scratch.take<double>(this->outputs_)) {}
 
   void run(Address y) {
+    const T* bias = this->tile_.inputs.begin ? nullptr : pointer<T>(this->tensors_.bias);
+    for (Index o = 0; o < this->outputs_; ++o) {
+      levels_[o] = bias ? bias[this->tile_.outputs.begin + o] : 0;
+    }
     for_pieces(this->tile_.rows, this->panel_rows_, [&](Range rows) {
       const PatchRows<T> x_rows(this->shape_.x, rows);
       const int vectors = ceil_div(rows.size(), kLanes<T>);
-      start_from_bias(vectors);
       for_pieces(this->tile_.inputs, this->chunk_inputs_, [&](Range chunk) {
-        x_rows.read(this->tensors_.x, chunk, this->x_);
+        this->read_inputs(x_rows, chunk);
         for (Index i = 0; i < chunk.size(); ++i) {
           this->prefetch_share(this->tensors_.coefficients, chunk, i, 0);
-          this->maker_.evaluate(chunk.begin + i, this->x_[i], vectors,
-                                this->features_.from(i * this->per_input_));
+          this->evaluate(chunk, i, vectors, this->features_.from(i * this->per_input_));
         }
-        add_product(chunk, vectors);
+        add_product(chunk, vectors, rows.begin == this->tile_.rows.begin);
         this->report(rows, chunk);
       });
+      add_levels(vectors);
       PatchRows<T>(this->y_grid_, rows).add(this->y_, y, this->tile_.outputs);
     });
   }
 
  private:
-  void add_product(Range chunk, int vectors) const {
+  // The first panel of rows also finds the levels, which are the same for all.
+  void add_product(Range chunk, int vectors, bool is_first_panel) const {
     const T* first = this->first_coefficient(this->tensors_.coefficients, chunk.begin);
     const Index lines = chunk.size() * this->per_input_;
-    if (this->has_few_rows_)
+    const bool adds = chunk.begin != this->tile_.inputs.begin;
+    if (this->has_few_rows_) {
+      for (Index o = 0; !adds && o < this->outputs_; ++o) *this->y_[o] = Vec<T>(0);
       return this->few_rows_.add_outputs(first, this->features_, lines, this->y_);
-    multiply(Factors<T>{first, this->coefficient_stride(), 1}, this->features_, this->y_,
-             this->outputs_, vectors, lines, true);
+    }
+    Factors<T> factors{first, this->coefficient_stride(), 1};
+    if (this->leaves_one_out_) {
+      is_first_panel ? this->pack_coefficients(chunk, [&](Index o, T part) { levels_[o] += part; })
+                     : this->pack_coefficients(chunk, [](Index, T) {});
+      factors = Factors<T>::of(this->coefficients_);
+    }
+    multiply(factors, this->features_, this->y_, this->outputs_, vectors, lines, adds);
   }
 
-  void start_from_bias(int vectors) const {
-    const T* bias = this->tile_.inputs.begin ? nullptr : pointer<T>(this->tensors_.bias);
+  void add_levels(int vectors) const {
     for (Index o = 0; o < this->outputs_; ++o) {
-      const Vec<T> start(bias ? bias[this->tile_.outputs.begin + o] : 0);
-      for (int v = 0; v < vectors; ++v) this->y_[o][v] = start;
+      const Vec<T> level = T(levels_[o]);
+      for (int v = 0; v < vectors; ++v) this->y_[o][v] += level;
     }
   }
+
+  double* const levels_;
 };
 
 // With g the gradient of y,
@@ -131,21 +183,19 @@ class TiedBackward : TiedPass<T> {
 
   TiedBackward(const cpu::TiedShape& shape, const cpu::TiedTensors& tensors,
                const cpu::TiedTensors& grads, bool kernel_grads, Tile tile, Scratch scratch)
-      : TiedPass<T>(shape, tensors, tile, scratch),
+      : TiedPass<T>(shape, tensors, tile, true, scratch),
         grads_(grads),
         kernel_grads_(kernel_grads),
-        longest_sum_(shape.cardinal ? this->panel_rows_ : kLongestSumOfTerms),
+        longest_sum_(shape.set == cpu::FeatureSet::kTerms ? kLongestSumOfTerms : this->panel_rows_),
         slab_inputs_(inputs_per_slab()),
         staged_outputs_(this->has_few_rows_ ? 0 : this->outputs_),
         grad_x_(Panel<T>::take(scratch, this->chunk_inputs_, this->panel_rows_)),
         grad_features_(
             Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, this->panel_rows_)),
         g_by_rows_(Panel<T>::take(scratch, this->panel_rows_, this->outputs_)),
-        part_(Panel<T>::take(scratch, this->chunk_inputs_ * this->per_input_, staged_outputs_)),
+        part_(Panel<T>::take(scratch, this->chunk_inputs_ * shape.coefficients(), staged_outputs_)),
         totals_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, staged_outputs_)),
         lost_(Panel<T>::take(scratch, slab_inputs_ * this->per_input_, staged_outputs_)),
-        coefficients_(
-            Panel<T>::take(scratch, staged_outputs_, this->chunk_inputs_ * this->per_input_)),
         basis_sums_(scratch.take<double>(slab_inputs_ * this->maker_.sum_count())),
         bias_sums_(scratch.take<double>(this->outputs_)) {}
 
@@ -157,7 +207,8 @@ class TiedBackward : TiedPass<T> {
       for (Index k = 0; k < slab.size() * sum_count; ++k) basis_sums_[k] = 0;
       for_pieces(tile.rows, this->panel_rows_, [&](Range rows) {
         if (!has_one_panel() || slab.begin == tile.inputs.begin) read_gradient(grad_y, rows);
-        if (grads_.bias && !slab.begin) add_to_bias_sums(rows);
+        const bool sums_rows = grads_.bias || grads_.coefficients;
+        if (sums_rows && slab.begin == tile.inputs.begin) add_to_bias_sums(rows);
         const PatchRows<T> x_rows(this->shape_.x, rows);
         for_pieces(slab, this->chunk_inputs_,
                    [&](Range chunk) { run_chunk(x_rows, rows, chunk, chunk.begin - slab.begin); });
@@ -165,10 +216,7 @@ class TiedBackward : TiedPass<T> {
       for (Index i = 0; grads_.basis && i < slab.size(); ++i) {
         this->maker_.store(basis_sums_ + i * sum_count, grads_.basis, slab.begin + i);
       }
-      if (!grads_.coefficients || this->has_few_rows_) return;
-      transpose<false>(totals_.elements(), totals_.element_stride(),
-                       this->first_coefficient(grads_.coefficients, slab.begin),
-                       this->coefficient_stride(), slab.size() * this->per_input_, this->outputs_);
+      if (grads_.coefficients && !this->has_few_rows_) store_coefficient_sums(slab);
     });
     for (Index o = 0; grads_.bias && !tile.inputs.begin && o < this->outputs_; ++o) {
       pointer<T>(grads_.bias)[tile.outputs.begin + o] += T(bias_sums_[o]);
@@ -184,7 +232,7 @@ class TiedBackward : TiedPass<T> {
 
   // One panel's gradient stays in the cache, so small slabs then cost nothing.
   Index inputs_per_slab() const {
-    const Index line = (ceil_div(this->outputs_, V::kSize) | 1) * sizeof(V);
+    const Index line = (ceil_div(this->outputs_ * sizeof(T), 64) | 1) * 64;
     const Index bytes = 2 * this->per_input_ * line + this->maker_.sum_count() * sizeof(double);
     const Index chunks = has_one_panel() ? 1 : larger(kSlabBytes / bytes / this->chunk_inputs_, 1);
     return smaller(chunks * this->chunk_inputs_, this->tile_.inputs.size());
@@ -193,6 +241,10 @@ class TiedBackward : TiedPass<T> {
   void read_gradient(Address grad_y, Range rows) const {
     PatchRows<T>(this->y_grid_, rows).read(grad_y, this->tile_.outputs, this->y_);
     if (!grads_.coefficients) return;
+    if (const Index stride = this->shape_.outputs; this->y_grid_.pixels() == 1) {
+      const T* first = pointer<T>(grad_y) + rows.begin * stride + this->tile_.outputs.begin;
+      return pack(first, stride, g_by_rows_, rows.size(), this->outputs_);
+    }
     for (Index r = 0; r < rows.size(); ++r) g_by_rows_[r][(this->outputs_ - 1) / V::kSize] = V(0);
     transpose<false>(this->y_.elements(), this->y_.element_stride(), g_by_rows_.elements(),
                      g_by_rows_.element_stride(), this->outputs_, rows.size());
@@ -206,17 +258,39 @@ class TiedBackward : TiedPass<T> {
     }
   }
 
+  void store_coefficient_sums(Range slab) const {
+    const int count = this->shape_.coefficients();
+    const auto store = [&](Panel<T> sums, Range inputs) {
+      transpose<false>(sums.elements(), sums.element_stride(),
+                       this->first_coefficient(grads_.coefficients, inputs.begin),
+                       this->coefficient_stride(), inputs.size() * count, this->outputs_);
+    };
+    if (!this->leaves_one_out_) return store(totals_, slab);
+    const Index vectors = ceil_div(this->outputs_, V::kSize);
+    V of_levels[kMostPassOutputs / V::kSize];
+    of_levels[vectors - 1] = V(0);
+    for (Index o = 0; o < this->outputs_; ++o) of_levels->lanes()[o] = T(bias_sums_[o]);
+    for_pieces(slab, this->chunk_inputs_, [&](Range chunk) {
+      for (Index input = chunk.begin; input < chunk.end; ++input) {
+        restore_left_out(totals_.from((input - slab.begin) * this->per_input_),
+                         this->maker_.total(input), of_levels, count, vectors,
+                         part_.from((input - chunk.begin) * count));
+      }
+      store(part_, chunk);
+    });
+  }
+
   // The chunk's first input is number `place` of its slab.
   void run_chunk(const PatchRows<T>& x_rows, Range rows, Range chunk, Index place) {
     const int vectors = ceil_div(rows.size(), V::kSize);
     const Index per_input = this->per_input_, lines = chunk.size() * per_input;
     const bool goes_on = grads_.x || grads_.basis;
     if (goes_on) find_feature_gradient(chunk, vectors);
-    x_rows.read(this->tensors_.x, chunk, this->x_);
+    this->read_inputs(x_rows, chunk);
     for (Index i = 0; i < chunk.size(); ++i) {
       const Panel<T> own = grads_.coefficients ? this->features_.from(i * per_input) : Panel<T>{};
       if (has_one_panel()) this->prefetch_share(grads_.coefficients, chunk, i, 0);
-      this->maker_.evaluate(chunk.begin + i, this->x_[i], vectors, own);
+      this->evaluate(chunk, i, vectors, own);
       if (!goes_on) continue;
       this->prefetch_share(this->tensors_.coefficients, chunk, i, 1);
       double* sums = grads_.basis ? basis_sums_ + (place + i) * this->maker_.sum_count() : nullptr;
@@ -239,9 +313,9 @@ class TiedBackward : TiedPass<T> {
     if (this->has_few_rows_)
       return this->few_rows_.feature_gradient(first, this->y_, lines, grad_features_);
     // In place, the outputs' lines could all fall in a few sets of the cache.
-    pack(first, this->coefficient_stride(), coefficients_, this->outputs_, lines);
-    multiply(Factors<T>::of(coefficients_).transposed(), this->y_, grad_features_, lines, vectors,
-             this->outputs_);
+    this->pack_coefficients(chunk, [](Index, T) {});
+    multiply(Factors<T>::of(this->coefficients_).transposed(), this->y_, grad_features_, lines,
+             vectors, this->outputs_);
   }
 
   // Short sums over rows are added up by Kahan's method, since equal rows all round the same way.
@@ -271,7 +345,6 @@ class TiedBackward : TiedPass<T> {
   const Index staged_outputs_;  // Few rows need no copy of the coefficients or their sums.
   const Panel<T> grad_x_, grad_features_;            // Their lanes run along the rows.
   const Panel<T> g_by_rows_, part_, totals_, lost_;  // Their lanes run along the outputs.
-  const Panel<T> coefficients_;
   double *const basis_sums_, *const bias_sums_;
 };
 

@@ -11,9 +11,11 @@ struct Panel {
   Vec<T>* data;
   Index stride;  // in vectors
 
-  // An odd stride spreads the lines over the sets of the cache.
+  // Lines begin an odd number of cache lines apart, which spreads them over the cache's sets.
   static Panel take(Scratch& scratch, Index lines, Index elements) {
-    const Index stride = ceil_div(elements, kLanes<T>) | 1;
+    constexpr Index kPerLine = 64 / kVectorBytes;
+    const Index vectors = ceil_div(elements, kLanes<T>);
+    const Index stride = vectors == 1 ? 1 : (ceil_div(vectors, kPerLine) | 1) * kPerLine;
     return {scratch.take<Vec<T>>(lines * stride), stride};
   }
 
@@ -50,11 +52,13 @@ KSTGP_INLINE void multiply_block(Factors<T> a, Panel<T> b, Panel<T> c, Index ste
   KSTGP_UNROLL for (int m = 0; m < Lines; ++m) sums[m] = P(0);
   const T* factors = a.data;
   const Vec<T>* line = b.data;
-  do {
+  const auto step = [&]() __attribute__((always_inline)) {
     const P values = P::load(line);
     KSTGP_UNROLL for (int m = 0; m < Lines; ++m) sums[m] += P(factors[m * a.line_stride]) * values;
     factors += a.step_stride, line += b.stride;
-  } while (--steps);
+  };
+  for (; Lines > 3 && steps >= 4; steps -= 4) step(), step(), step(), step();
+  for (; steps; --steps) step();
   if (add) {
     KSTGP_UNROLL for (int m = 0; m < Lines; ++m) sums[m] += P::load(c[m]);
   }
@@ -72,7 +76,9 @@ template <int K, class T>
 KSTGP_PRODUCT_LOOP void multiply_strip(const Factors<T>& a, Panel<T> b, Panel<T> c, Index lines,
                                        Index steps, bool add) {
   Index m = 0;
-  // Eight lines go as two fours, since a block of two has too few sums to hide their latency.
+  // A block of under five lines has too few sums to hide their latency, so fives fill up the sixes.
+  const Index wanted = (6 - lines % 6) % 6, fives = 5 * wanted <= lines ? wanted : 0;
+  for (; m < 5 * fives; m += 5) multiply_block<5, K>(a.from(m), b, c.from(m), steps, add);
   for (; m + 6 <= lines && m + 8 != lines; m += 6) {
     multiply_block<6, K>(a.from(m), b, c.from(m), steps, add);
   }
@@ -98,11 +104,10 @@ KSTGP_INLINE void multiply(const Factors<T>& a, Panel<T> b, Panel<T> c, Index li
 
 // products[m * b_lines + j] = sum over v of a[m][v] b[j][v]. A block at the edge repeats its last
 // line.
-template <class T>
-KSTGP_PRODUCT_LOOP void multiply_lines(Panel<T> a, int a_lines, Panel<T> b, int b_lines,
-                                       Index vectors, Vec<T>* products) {
+template <int kOfA, int kOfB, class T>
+KSTGP_PRODUCT_LOOP void multiply_line_blocks(Panel<T> a, int a_lines, Panel<T> b, int b_lines,
+                                             Index vectors, Vec<T>* products) {
   using V = Vec<T>;
-  constexpr int kOfA = 4, kOfB = 3;
   for (int m = 0; m < a_lines; m += kOfA) {
     for (int j = 0; j < b_lines; j += kOfB) {
       const V *left[kOfA], *right[kOfB];
@@ -125,6 +130,13 @@ KSTGP_PRODUCT_LOOP void multiply_lines(Panel<T> a, int a_lines, Panel<T> b, int 
       }
     }
   }
+}
+
+template <class T>
+KSTGP_INLINE void multiply_lines(Panel<T> a, int a_lines, Panel<T> b, int b_lines, Index vectors,
+                                 Vec<T>* products) {
+  (b_lines == 5 ? multiply_line_blocks<2, 5, T>
+                : multiply_line_blocks<4, 3, T>)(a, a_lines, b, b_lines, vectors, products);
 }
 
 }  // namespace kstgp::KSTGP_TARGET

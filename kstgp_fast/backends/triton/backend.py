@@ -9,15 +9,8 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from ..._core.curves import Grads, Kept, Neurons, Parameters, Spec
-from ..base import (
-    Backend,
-    MethodChoice,
-    WantedGradients,
-    empty_gradients,
-    is_plain_cauchy,
-    with_unread_alpha,
-)
+from ..._core.curves import Grads, Kept, Neurons, Parameters, Spec, WantedGradients
+from ..base import Backend, MethodChoice, empty_gradients, is_plain_cauchy, with_unread_alpha
 from . import choice
 from .choice import why_exact
 from .exact import channels, few_rows
@@ -31,7 +24,7 @@ from .tied import layer as tied
 
 def _table(spec: Spec) -> Any:
     """Returns the module that runs the table method for the call's kernel."""
-    return rational if spec.kernel == "cauchy" else series
+    return rational if spec.kernel.is_rational else series
 
 
 def _dense(tensor: Tensor | None) -> Tensor | None:

@@ -33,7 +33,7 @@ def why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     if spec.method == "table":
         return None
     sizes = *x.shape, curves.shape[2], point_count(curves)
-    return _why_table_loses(machine_of(x.device), sizes, spec.kernel, precision_of(spec))
+    return _why_table_loses(machine_of(x.device), sizes, spec.kernel.name, precision_of(spec))
 
 
 @once_per_shape
@@ -68,7 +68,7 @@ def describe(x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
     if cause := why_exact(x, curves, spec):
         return MethodChoice("exact", cause)
     (rows, inputs), outputs = x.shape, curves.shape[2]
-    counts = _rational_counts if spec.kernel == "cauchy" else _chebyshev_counts
+    counts = _rational_counts if spec.kernel.is_rational else _chebyshev_counts
     outliers, sharp, terms = counts(x, curves, spec)  # Each has one number for each input.
     pairs = (rows - outliers) * (outputs - sharp)
     served = pairs > 0

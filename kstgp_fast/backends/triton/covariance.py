@@ -18,7 +18,7 @@ FITTED, CAUCHY, DERIVATIVE = map(tl.constexpr, range(3))
 
 
 def form_of(spec: Spec) -> int:
-    return int((DERIVATIVE if spec.order else CAUCHY if spec.kernel == "cauchy" else FITTED).value)
+    return int((DERIVATIVE if spec.order else CAUCHY if spec.kernel.is_rational else FITTED).value)
 
 
 @triton.jit

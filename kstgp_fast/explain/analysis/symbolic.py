@@ -214,7 +214,7 @@ def _layer_sums(layer: GPLinear, inputs: list[Any], indicators: Container[Any]) 
             for centre, weight in zip(centres, weights, strict=True):
                 with sympy.evaluate(False):
                     base = 1 + sharpness * (x + _float(-centre)) ** 2
-                    if layer.kernel == "cauchy":
+                    if layer.kind.is_rational:
                         terms.append(_float(weight) / base)
                     else:
                         terms.append(_float(weight) * base ** _float(-alpha))

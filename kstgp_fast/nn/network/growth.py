@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from ..base import held_like
 from ..initial import point_spacing
 from ..linear import GPLinear
 from .footprint import require_room
-from .units import INNER, OUTER, held_like, named_tensors, resized_arguments, unit_dim
+from .units import INNER, OUTER, named_tensors, resized_arguments, unit_dim
 
 # Optimizer state that scales a step. The step count is shared with the old units, so it corrects
 # no bias: from zero, Adam's first steps would be up to six times the learning rate.
@@ -75,7 +76,7 @@ def _follow_moved_points(new: GPLinear, old: GPLinear) -> None:
     stretch = old.spacing / point_spacing(old.domain, old.num_points)
     middle = sum(old.domain) / 2
     centres = torch.where(old.spacing == new.spacing, middle, old.control_x.mean((0, 2)))
-    kernel = (new.lengthscale * stretch, new.alpha, new.noise)
+    kernel = (new.lengthscale * stretch, *new.curve_parameters()[3:])
     new.control_x.sub_(middle).mul_(stretch[:, None]).add_(centres[:, None])
     new.spacing.copy_(old.spacing)
     new.set_kernel(*kernel)

@@ -96,7 +96,7 @@ class GPNetwork(Network):
         hidden_domain: where the later layers' points start. By default it covers the first sums.
         init: how the curves start.
         device, dtype: as for any torch layer.
-        options: other keywords, which go to every GPLinear.
+        options: other keywords, which go to every GPLinear. Its layers are not `tied` by default.
 
     Attributes:
         layers: the GPLinear layers, from the inputs to the outputs.
@@ -122,6 +122,7 @@ class GPNetwork(Network):
         **options: Any,
     ) -> None:
         super().__init__()
+        options.setdefault("tied", Default(False))  # A network's curves are read one by one.
         options.update(num_points=num_points, kernel=kernel, init=init, bias=False, domain=domain)
         layers = [
             dict(in_features=inputs, out_features=outputs, **options)
@@ -133,6 +134,8 @@ class GPNetwork(Network):
             arguments["domain"] = hidden_domain
         layers[-1]["bias"] = bias
         self._build(layers, device, dtype)
+        for layer in self.layers:  # This network's default has always been the Cauchy kernel.
+            layer._form_without_record = {"kernel": "cauchy"} if isinstance(kernel, Default) else {}
 
     def _build(
         self, layers: list[dict[str, Any]], device: Device, dtype: torch.dtype | None

@@ -52,11 +52,11 @@ class KSTNetwork(Network):
         outer_domain: where the outer curves' points start. By default it covers the inner sums.
         init: how the curves start.
         outer_init: how the outer curves start, if not by `init`.
-        kernel: ``"fitted"`` or ``"cauchy"``, for both layers, as in GPLinear.
+        kernel: ``"cauchy"`` or ``"fitted"``, for both layers, as in GPLinear.
         block_size: how many units to work on at a time, which bounds the memory for activations.
             None takes all at once, and ``"auto"`` uses blocks for large networks only.
         device, dtype: as for any torch layer.
-        options: other keywords, which go to both GPLinear layers.
+        options: other keywords, which go to both GPLinear layers. Those are not `tied` by default.
 
     Attributes:
         inner: the GPLinear from the inputs to the units.
@@ -84,7 +84,7 @@ class KSTNetwork(Network):
         outer_domain: tuple[float, float] | None = None,
         init: CurveInit = _SHALLOW_INIT,
         outer_init: CurveInit | None = None,
-        kernel: str | Default[str] = Default("fitted"),
+        kernel: str | Default[str] = Default("cauchy"),
         block_size: int | str | None = "auto",
         device: Device = None,
         dtype: torch.dtype | None = None,
@@ -93,6 +93,7 @@ class KSTNetwork(Network):
         super().__init__()
         self.block_size = block_size
         units = _unit_count(repetitions, in_features)
+        options.setdefault("tied", Default(False))  # A network's curves are read one by one.
         options.update(num_points=num_points, kernel=kernel)
         inner = dict(in_features=in_features, out_features=units, **options)
         outer = {**inner, "in_features": units, "out_features": out_features}
@@ -118,7 +119,7 @@ class KSTNetwork(Network):
     def paper(
         cls, in_features: int, out_features: int = 1, *, repetitions: int | str = 1, **options: Any
     ) -> "KSTNetwork":
-        """Builds the paper's own model, which has a zero prior mean, unscaled sums and no bias.
+        """Builds the paper's own model: fitted kernels, a zero prior mean, unscaled sums, no bias.
 
         Args:
             in_features, out_features, repetitions: as for the constructor.
@@ -135,6 +136,7 @@ class KSTNetwork(Network):
         def init(fan_in: int) -> CurveInit:
             return CurveInit(scale=0.5 * fan_in**-0.5, slope_sd=0)
 
+        options.setdefault("kernel", Default("fitted"))
         return cls(
             in_features,
             out_features,

@@ -28,11 +28,6 @@ def named_tensors(layer: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors if not is_form_key(name)}
 
 
-def held_like(old: Tensor, value: Tensor) -> Tensor:
-    """Makes the value a parameter if `old` is one. A buffer's stays a plain tensor."""
-    return nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
-
-
 def resized_arguments(layer: GPLinear, side: int, units: int) -> dict[str, Any]:
     """GPLinear's arguments for a layer like this one with another number of units."""
     arguments = layer_arguments("layer", layer_config("layer", layer))

@@ -14,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kstgp_fast as kg
 from kstgp_fast import functional as F
-from kstgp_fast._core.curves import Neurons, Spec
+from kstgp_fast._core.curves import Neurons, Spec, WantedGradients
 from kstgp_fast.backends import cuda
-from kstgp_fast.backends.base import WantedGradients
 
 from ...support import oracle
 from ...support.contract import inputs, neurons, results

@@ -6,9 +6,8 @@ import pytest
 import torch
 
 from kstgp_fast import functional as F
-from kstgp_fast._core.curves import LEVEL, Neurons, Spec
+from kstgp_fast._core.curves import LEVEL, Neurons, Spec, WantedGradients
 from kstgp_fast.backends import backend_for
-from kstgp_fast.backends.base import WantedGradients
 
 from ...support import oracle
 from ...support.contract import assert_activation, assert_linear, inputs, neurons, results

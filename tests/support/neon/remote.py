@@ -78,13 +78,14 @@ class RemoteKernels:
             last = sum((n - 1) * s for n, s in zip((outputs, inputs, points), strides, strict=True))
             fields += [Region(address, (last + 1) * size if outputs * inputs else 0), *strides]
         fields.append(Region(bias, outputs * size))
-        counts = (field_count(points), points, points, 1, 1, 1)
-        arrays = zip((curves, *grads), counts, strict=True)
-        return fields + [Region(address, outputs * inputs * n * size) for address, n in arrays]
+        fields.append(Region(curves, outputs * inputs * field_count(points) * size))
+        neurons = inputs * (outputs if parameters[1][0] else 1)  # A basis has summed gradients.
+        arrays = zip(grads, (points, points, 1, 1, 1), strict=True)
+        return fields + [Region(address, neurons * n * size) for address, n in arrays]
 
     def EvaluateArgs(self, dtype, layout, method, rows, inputs, outputs, inner, points, *rest):
         x = rows * (outputs if layout == native.Layout.channels else inputs)
-        y = rows * outputs
+        y = rows * outputs * (inputs if layout == native.Layout.features else 1)
         curves = inputs * field_count(points) * outputs
         arrays = zip(rest[:5], (x, curves, y, x, curves), strict=True)
         regions = [Region(address, count * element_bytes(dtype)) for address, count in arrays]
@@ -100,8 +101,9 @@ class RemoteKernels:
             int(rest[9]),
         ]
 
-    def TiedShape(self, dtype, cauchy, cardinal, images, outputs, points, channels, *axes):
-        """The shape's fields, and the bytes of x, the basis, the coefficients, the bias and y."""
+    def TiedShape(self, dtype, cauchy, features, images, outputs, points, channels, *rest):
+        """The shape's fields, and the bytes of each of TiedTensors and of y."""
+        (*axes, order), cardinal = rest, features.name != "terms"
         pixels, taps = (axes[0][k] * axes[1][k] for k in range(2))
         positions = math.prod((n - (size - 1) * gap - 1) // step + 1 for n, size, step, gap in axes)
         counts = (
@@ -109,10 +111,13 @@ class RemoteKernels:
             channels * taps * field_count(points) * points,
             outputs * channels * taps * (points if cardinal else points + 2),
             outputs,
+            images * channels * pixels,
             images * outputs * positions,
         )
-        fields = [int(dtype), int(cauchy), int(cardinal), images, outputs, points, channels]
-        return [*fields, *axes[0], *axes[1]], [count * element_bytes(dtype) for count in counts]
+        fields = [int(dtype), int(cauchy), int(features), images, outputs, points, channels]
+        return [*fields, *axes[0], *axes[1], order], [
+            count * element_bytes(dtype) for count in counts
+        ]
 
     def cpu_tied(self, shape, tensors, source, y, *team):
         fields, sizes = shape

@@ -44,16 +44,17 @@ EvaluateArgs evaluate_args() {
 }
 
 cpu::PatchAxis patch_axis() { return {next(), next(), next(), next()}; }
-cpu::TiedTensors tied_tensors() { return {address(), address(), address(), address()}; }
+cpu::TiedTensors tied_tensors() { return {address(), address(), address(), address(), address()}; }
 
 void tied(bool backward, int threads) {
   const cpu::TiedShape shape{next<Dtype>(),
                              next<bool>(),
-                             next<bool>(),
+                             next<cpu::FeatureSet>(),
                              next(),
                              next(),
                              next<int>(),
-                             {next(), patch_axis(), patch_axis()}};
+                             {next(), patch_axis(), patch_axis()},
+                             next<int>()};
   const cpu::TiedTensors tensors = tied_tensors();
   const Address y = address();
   if (!backward) {

@@ -27,8 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from kstgp_fast._core.bases import BASES
-from kstgp_fast._core.curves import Neurons, Spec
-from kstgp_fast.backends.base import WantedGradients
+from kstgp_fast._core.curves import Neurons, Spec, WantedGradients
 from kstgp_fast.backends.triton import launch, load
 
 from .. import sass

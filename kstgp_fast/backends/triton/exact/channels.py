@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._core.bases import BASES
-from ...._core.curves import Grads, Spec, point_count
-from ...base import WantedGradients
+from ...._core.curves import Grads, Spec, WantedGradients, point_count
 from ..covariance import CAUCHY, form_of
 from ..curve import (
     CENTRES,
@@ -241,7 +240,7 @@ def _geometry(
 
 
 def forward(x: Tensor, curves: Tensor, spec: Spec) -> Tensor:
-    depth = 4 if curves.itemsize == 8 or spec.order else 16 if spec.kernel == "cauchy" else 8
+    depth = 4 if curves.itemsize == 8 or spec.order else 16 if spec.kernel.is_rational else 8
     (grid, constants), steps = _geometry(
         machine_of(x.device), x.shape, point_count(curves), form_of(spec), depth, 0
     )

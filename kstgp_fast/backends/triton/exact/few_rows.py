@@ -7,8 +7,7 @@ to one program, which can solve it.
 import triton.language as tl
 from torch import Tensor
 
-from ...._core.curves import Spec
-from ...base import WantedGradients
+from ...._core.curves import Spec, WantedGradients
 from ..device_math import program, split_range
 from ..launch import kernel, launch
 from ..partial_sums import sum_partials

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...._core.curves import Grads, Spec, field_count, point_count
-from ...base import WantedGradients
+from ...._core.curves import Grads, Spec, WantedGradients, field_count, point_count
 from ..covariance import CAUCHY, DERIVATIVE, form_of
 from ..curve import group_size
 from ..launch import (

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...._core.curves import Grads, Spec, point_count
-from ...base import WantedGradients
+from ...._core.curves import Grads, Spec, WantedGradients, point_count
 from .. import high_low
 from ..high_low import pitch
 from ..launch import ceil_div, dot_precision, launch, machine_of, precision_of

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._core.curves import Grads, Spec
-from ...base import WantedGradients
+from ...._core.curves import Grads, Spec, WantedGradients
 from ..exact import layer as exact
 from ..high_low import pitch
 from ..launch import (

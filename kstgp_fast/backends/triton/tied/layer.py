@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._core.curves import Grads, Spec
-from ...base import WantedGradients
+from ...._core.curves import Grads, Spec, WantedGradients
 from ..covariance import form_of
 from ..launch import (
     BATCH_BYTES,
