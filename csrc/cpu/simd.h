@@ -51,7 +51,13 @@ template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
 // Keeps a loop a function of its own, with its own registers and its own line in a profile.
+// GCC 12 can take such a loop for one that writes nothing and drop its calls, so callers must not
+// look into it.
+#if defined(__GNUC__) && !defined(__clang__)
+#define KSTGP_LOOP inline __attribute__((noipa))
+#else
 #define KSTGP_LOOP inline __attribute__((noinline))
+#endif
 
 #define KSTGP_EACH_PART(k) KSTGP_UNROLL for (int k = 0; k < K; ++k)
 
