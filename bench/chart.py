@@ -38,7 +38,7 @@ def draw(entries: list[dict[str, Any]], machine: str, path: Path) -> None:
             height,
             left=1,
             color=_COLOURS[index % len(_COLOURS)],
-            label=CONTENDERS[name].title + ", fitted" * (not name.startswith("cauchy")),
+            label=CONTENDERS[name].title,
         )
         axes.bar_label(bars, [f"{value:.2f}x" for value in values], padding=3, fontsize=9)
     values = [1, *(value for case in found for value in case.values())]

@@ -56,7 +56,7 @@ SANITIZED = (
 _CAUCHY_RIVALS = [
     ("cauchy", ("cauchy-exact", "cauchy-table"), "gaussian"),
     *((case, ("cauchy",), "gaussian") for case in ("autocast", "cauchy wide", "cauchy narrow")),
-    ("cauchy activation", ("cauchy-activation",), "gelu"),
+    ("cauchy activation", ("activation",), "gelu"),
 ]
 
 
@@ -207,7 +207,7 @@ def ratios(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
                 best(name, "layer"),
             ),
             "activation's time over GELU's": (
-                measured(name, "activation", "activation"),
+                measured(name, "activation", "fitted-activation"),
                 measured(name, "activation", "gelu"),
             ),
             "table's speed over exact": (

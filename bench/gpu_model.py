@@ -48,7 +48,7 @@ def _around(activation: nn.Module, width: int) -> nn.Module:
 FEED_FORWARDS: dict[str, Callable[[int], nn.Module]] = {
     "gelu": lambda width: _around(nn.GELU(), width),
     "GPActivation": lambda width: _around(kg.GPActivation(4 * width, kernel="cauchy"), width),
-    "GPLinear": lambda width: kg.GPLinear(width, width, kernel="cauchy"),
+    "GPLinear": lambda width: kg.GPLinear(width, width, tied=False),
 }
 
 

@@ -45,10 +45,12 @@ def cases(part: str, on_gpu: bool) -> dict[str, Case]:
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
     found = {
         "layer": uniform(rows, width, width, everyone),
-        "activation": Case(tokens, channels, channels, ("activation", "gelu"), dtype="bfloat16"),
+        "activation": Case(
+            tokens, channels, channels, ("fitted-activation", "gelu"), dtype="bfloat16"
+        ),
         "cauchy": Case(rows, width, width, (*cauchy, "gaussian")),
         "cauchy activation": Case(
-            tokens, channels, channels, ("cauchy-activation", "gelu"), dtype="bfloat16"
+            tokens, channels, channels, ("activation", "gelu"), dtype="bfloat16"
         ),
         "cauchy narrow": Case(rows, 5, 2, ("cauchy", "gaussian")),
         "fewer rows": uniform(*fewer_rows, methods),

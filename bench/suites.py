@@ -13,7 +13,7 @@ AWKWARD_SHAPES = [
     *((1001, 7, 3), (1, 61, 67), (17, 65, 63), (70, 781, 61), (125, 259, 250)),
     *((1000, 61, 67), (4001, 130, 125), (2001, 515, 509)),
 ]
-KERNELS = ("cauchy", "auto")
+OURS = ("default", "cauchy", "auto")
 METHODS = ("cauchy", "cauchy-exact", "cauchy-table", "auto", "exact", "table")
 SLOW_PEERS = ("pykan", "gpytorch", "eager", "compile")
 # These run only when they are named. "normal" and "rows" are "headline" and "methods" again.
@@ -22,14 +22,14 @@ ON_REQUEST = ("more-threads", "neurons", "normal", "rows")
 
 def suites(threads: int) -> dict[str, list[Case]]:
     """`threads` is the most that a suite uses."""
-    headline = [Case(*shape, (*KERNELS, *FAST_PEERS, "nn.Linear")) for shape in SHAPES]
+    headline = [Case(*shape, (*OURS, *FAST_PEERS, "nn.Linear")) for shape in SHAPES]
     # Every further shape or thread count is compiled anew, so the other suites have fewer peers.
-    lean = (*KERNELS, *GAUSSIANS)
+    lean = ("default", "cauchy", *GAUSSIANS)
     every_shape = [Case(*shape, lean) for shape in SHAPES]
     four_shapes = [every_shape[index] for index in (2, 3, 5, 6)]
     methods = [Case(rows, 64, 64, METHODS) for rows in (1, 16, 32, 64, 128, 256, 1024, 4096)]
     widths = [(5, 2), (10, 10), (32, 32), (100, 100), (320, 320), (1000, 1000)]
-    tied = ("cauchy-tied", "tied", *GAUSSIANS)
+    tied = ("default", "tied", *GAUSSIANS)
     return {
         "headline": headline,
         "trained": [replace(case, trained=True) for case in every_shape],
@@ -42,16 +42,14 @@ def suites(threads: int) -> dict[str, list[Case]]:
         },
         "methods": methods,
         "tied": [replace(case, contenders=tied) for case in four_shapes],
-        "activation": [Case(4096, 768, 768, ("cauchy-activation", "activation", "gelu"))],
+        "activation": [Case(4096, 768, 768, ("activation", "fitted-activation", "gelu"))],
         "convolution": [Case(32, 32, 32, CONVOLUTIONS, image=(16, 16))],
         "points": [
             # With 64 points, the float64 check of an untied layer is too slow.
-            Case(
-                1024, 64, 64, (*KERNELS * (points < 64), "cauchy-tied", "tied", "gaussian"), points
-            )
+            Case(1024, 64, 64, ("default", *("cauchy",) * (points < 64), "gaussian"), points)
             for points in (6, 12, 32, 64)
         ],
-        "slow-peers": [Case(*SHAPES[index], (*lean, *SLOW_PEERS)) for index in (0, 2)],
+        "slow-peers": [Case(*SHAPES[index], (*lean, "auto", *SLOW_PEERS)) for index in (0, 2)],
         "more-threads": [
             replace(case, threads=count)
             for count in (4, 8, 16, 32, 64)

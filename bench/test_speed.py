@@ -29,7 +29,7 @@ def _one_thread():
 @pytest.mark.parametrize("name", ["exact", "table", "tied"])
 @pytest.mark.parametrize("case", [Case(960, 5, 2), Case(1024, 64, 64)], ids=lambda case: case.shape)
 def test_step(benchmark, case, name, kernel):
-    runner, result = checked(kernel + name, case, CPU)
+    runner, result = checked((kernel + name).replace("cauchy-tied", "default"), case, CPU)
     assert result.method == name
     benchmark.group = case.shape
     benchmark(runner.step)

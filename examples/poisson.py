@@ -42,8 +42,8 @@ def loss(model: Network, points: Tensor) -> Tensor:
 
 
 def network() -> nn.Module:
-    inner = kg.GPLinear(2, 16, kernel="cauchy")
-    return nn.Sequential(inner, kg.GPLinear(16, 1, domain=(-2, 2), kernel="cauchy"))
+    inner = kg.GPLinear(2, 16)
+    return nn.Sequential(inner, kg.GPLinear(16, 1, domain=(-2, 2)))
 
 
 def gaussian_network() -> nn.Module:

@@ -49,7 +49,7 @@ def main(folder: Path = Path(), steps: int = 60) -> tuple[float, float]:
             return model(held_out, labels=held_out).loss.item()
 
     example = {"input_ids": held_out[:1]}
-    names = kg.swap(model, "*.mlp.act", kernel="cauchy", example=example)
+    names = kg.swap(model, "*.mlp.act", example=example)
     before = held_out_loss()
     optimizer = torch.optim.Adam(kg.parameter_groups(model, lr=3e-3))
     for _ in range(steps):

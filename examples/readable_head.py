@@ -24,7 +24,7 @@ def main(epochs: int = 15) -> float:
         *(nn.Flatten(), nn.Linear(256, 6), nn.Tanh()),  # Tanh keeps the features in the domain.
     )
     # Few points keep the curves plain.
-    head = kg.KSTNetwork(6, repetitions=1, num_points=4, kernel="cauchy")
+    head = kg.KSTNetwork(6, repetitions=1, num_points=4)
     groups = [{"params": trunk.parameters(), "lr": 0.003}, *kg.parameter_groups(head, lr=0.01)]
     optimizer = torch.optim.Adam(groups)
     for _ in range(epochs):

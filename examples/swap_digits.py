@@ -30,7 +30,7 @@ def accuracy(model: nn.Module, optimizer: torch.optim.Optimizer, epochs: int, de
 def main(epochs: int = 30, seed: int = 0) -> float:
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
-    print("swapped layers", kg.swap(model, nn.Linear, kernel="cauchy"))
+    print("swapped layers", kg.swap(model, nn.Linear))
     optimizer = torch.optim.AdamW(kg.parameter_groups(model, lr=0.03, weight_decay=0.1))
     score = accuracy(model, optimizer, epochs, decay=True)
     print(f"test accuracy {score:.1%}")

@@ -85,9 +85,7 @@ def make_mesh(args: argparse.Namespace, device: torch.device) -> DeviceMesh:
 
 def make_model(args: argparse.Namespace, mesh: DeviceMesh) -> nn.Module:
     torch.manual_seed(0)
-    network = kg.KSTNetwork(
-        args.inputs, repetitions=args.repetitions, kernel="cauchy", device="meta"
-    )
+    network = kg.KSTNetwork(args.inputs, repetitions=args.repetitions, device="meta")
     say(network.estimate(args.rows // mesh["data"].size(), ranks=mesh["units"].size()))
     if args.parallel in ("units", "2d"):
         return kg.distributed.shard_units(network, mesh if args.parallel == "2d" else mesh["units"])

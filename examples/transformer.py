@@ -18,8 +18,8 @@ class Block(nn.Module):
         # The curves are the nonlinearity. After a LayerNorm, (-2, 2) covers most values.
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width),
-            kg.GPLinear(width, width, domain=(-2, 2), tied=True, kernel="cauchy"),
-            kg.GPLinear(width, width, domain=(-2, 2), tied=True, kernel="cauchy"),
+            kg.GPLinear(width, width, domain=(-2, 2)),
+            kg.GPLinear(width, width, domain=(-2, 2)),
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ def vjp(
     variables = [tensors[index] for index in chosen]
     # torch.func forbids requires_grad_(). Autograd sees no graph on a result that holds a batch of
     # `is_grads_batched`, as one does when such a gradient is an operand of the function.
-    has_batch = any(t is not None and torch_private.is_batched_gradient(t) for t in tensors)
+    has_batch = any(isinstance(t, Tensor) and torch_private.is_batched_gradient(t) for t in tensors)
     if has_batch or torch_private.in_func_transform([*variables, *grads]):
         results: Tensors = torch.func.vjp(of_chosen, *variables)[1](grads)
         return results

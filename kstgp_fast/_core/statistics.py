@@ -101,7 +101,7 @@ def posterior_variance(
         The variance as a share of the signal variance, in the broadcast shape.
 
     Example:
-        >>> control_x, _, *kernel = kg.GPLinear(5, 3).curve_parameters()
+        >>> control_x, _, *kernel = kg.GPLinear(5, 3, tied=False).curve_parameters()
         >>> F.posterior_variance(torch.rand(8, 1, 5), control_x, *kernel).shape
         torch.Size([8, 3, 5])
     """

@@ -293,7 +293,9 @@ class TiedCpuBackend(CompiledBackend):
         torch.mm(grad.flatten(0, 1), control_y.flatten(1), out=values)  # Autocast skips this.
 
         def for_each_row(tensor: Tensor) -> Tensor:
-            return tensor.expand(samples * rows, *tensor.shape[1:]).reshape(1, -1, *tensor.shape[2:])
+            return tensor.expand(samples * rows, *tensor.shape[1:]).reshape(
+                1, -1, *tensor.shape[2:]
+            )
 
         positions = for_each_row(parameters[0])
         kernel: list[Any] = [t if t is None else for_each_row(t) for t in parameters[2:]]

@@ -9,12 +9,23 @@ import torch
 from torch import Tensor
 
 from .._core import formulas
-from .._core.curves import ALPHA, CENTRES, LENGTHSCALE, Spec, linear_terms, point_count
+from .._core.curves import (
+    ALPHA,
+    CENTRES,
+    LENGTHSCALE,
+    Spec,
+    linear_terms,
+    point_count,
+    split_fields,
+)
 from .reference import ReferenceBackend
+from .tied_product import TiedProduct
 
 # A summed layer goes through its inputs in pieces with about so many kernel values for each row.
 # Every piece adds its operators to the graph, which limits their number.
 _PIECE_VALUES, _MOST_PIECES = 1024, 16
+# From so many outputs on, a tied layer's shorter product pays for mixing its features.
+_FEWEST_OUTPUTS_TO_MIX = 512
 
 
 def _kernel(distance: Tensor, lengthscale: Tensor, alpha: Tensor, spec: Spec) -> Tensor:
@@ -42,11 +53,26 @@ class StandardOperators(ReferenceBackend):
             y = y + values(*piece)
         return y.to(x.dtype)
 
+    def features(
+        self, x: Tensor, basis: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
+        """An exported layer asks for order 0 only."""
+        _, _, settings, centres, _ = split_fields(basis[..., :1])
+        distances, mix = x.T[:, None] - centres, linear_terms(basis).mT
+        values = _kernel(distances, settings[:, :1], settings[:, 1:], spec)
+        return mix[..., 1:] @ torch.cat([distances[:, :1], values], 1) + mix[..., :1]
+
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
     ) -> Tensor:
-        """The features are the kernel values. All else is constant, and a runtime folds it."""
-        points = point_count(basis)
+        """All but the features is constant, and a runtime folds it."""
+        outputs, _, points = control_y.shape
+        if spec.mean == "linear" and points > 2 and outputs >= _FEWEST_OUTPUTS_TO_MIX:
+            product = TiedProduct.shortened(basis, control_y)
+            rows = self.features(x.to(basis.dtype), product.basis, spec).flatten(0, 1).T
+            # Runtimes pack a constant factor ahead of time only where it stands on the right.
+            return (rows @ product.coefficients.flatten(1).T + product.level(bias)).to(x.dtype)
+        # The kernel values themselves serve as features here, which saves mixing them.
         terms = linear_terms(basis) @ control_y.permute(1, 2, 0)
         # The inputs come last, since runtimes broadcast slowly along a short dimension.
         wide, centres = x.to(basis.dtype), basis[:, CENTRES : CENTRES + points, 0].T

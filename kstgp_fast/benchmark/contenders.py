@@ -116,7 +116,7 @@ def _ours() -> dict[str, Contender]:
         ("fitted-conv", "conv", {"tied": False, "kernel": "fitted"}),
     ]
     for name, default, options in variants:
-        words = [options.get("kernel"), options.get("method", "own points" * ("tied" in options))]
+        words = [options.get("kernel"), options.get("method", "untied" * ("tied" in options))]
         title = ", ".join(filter(None, [found[default].title, *words]))
         build = functools.partial(found[default].build, **options)
         found[name] = replace(found[default], title=title, build=build)

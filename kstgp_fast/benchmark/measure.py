@@ -33,6 +33,7 @@ class Result:
     step_ms: float | None = None  # forward + backward, with the gradient of x
     peak_mb: float | None = None
     share_of_peak: float | None = None
+    share_of_product: float | None = None  # of the rate of torch's own large matrix product
     versus_fastest_peer: float | None = None  # above 1 is faster
 
 
@@ -134,7 +135,8 @@ def _prepared(name: str, case: Case, device: torch.device) -> tuple[Runner | Non
 def _multiply_adds(result: Result, case: Case) -> float | None:
     """Those of a step's innermost loops; solves, nodes, features and sorting count as overhead."""
     name, points = result.contender, case.points
-    if name.endswith("tied") or name.startswith("gaussian"):
+    # A product that leaves a feature out counts as a whole one, whose work it does.
+    if name in ("default", "conv") or name.endswith("tied") or name.startswith("gaussian"):
         return 3 * points * case.pairs
     exact = (14 if name.startswith("cauchy") else 39) * points
     per_pair = {"table": 10, "exact": exact, "nn.Linear": 3, "nn.Conv2d": 3}
@@ -168,7 +170,7 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Result]:
         steps = timing.interleaved({n: r.step for n, r in runners.items()}, device, rounds)
         forwards = {n: r.forward for n, r in runners.items() if not r.contender.step_only}
         forward_times = timing.interleaved(forwards, device, max(1, rounds // 3))
-        peak = timing.multiply_add_peak(device)
+        peak, product = timing.multiply_add_peak(device), timing.product_rate(device)
         counted = backend_for(device).name == "cpu"
         peers = [time for name, time in steps.items() if CONTENDERS[name].role == "peer"]
         peak_bytes = _peak_bytes(runners, device)
@@ -180,5 +182,6 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Result]:
             result.peak_mb = None if used is None else used / 2**20
             if counted and (work := _multiply_adds(result, case)):
                 result.share_of_peak = work / steps[name] / peak
+                result.share_of_product = work / steps[name] / product
             result.versus_fastest_peer = min(peers) / steps[name] if peers else None
     return [result for _, result in prepared.values()]

@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import functools
 import gc
 import re
 import statistics
@@ -75,13 +76,16 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
         return resident_bytes("VmHWM") - before
 
 
+def product_rate(device: torch.device) -> float:
+    """The float32 multiply-adds a second of torch's own product of large matrices."""
+    matrix = torch.rand((8192 if device.type == "cuda" else 768,) * 2, device=device)
+    return len(matrix) ** 3 / min(seconds(lambda: matrix @ matrix, device) for _ in range(10))
+
+
 def multiply_add_peak(device: torch.device) -> float:
     """Float32 multiply-adds a second: of a loop of nothing else, or else of a large product."""
     backend = backend_for(device)
-    call: Call
-    if isinstance(backend, CpuBackend):
-        count, call = backend.multiply_add_loop(10**6), lambda: backend.multiply_add_loop(10**6)
-    else:
-        matrix = torch.rand((8192 if device.type == "cuda" else 1024,) * 2, device=device)
-        count, call = len(matrix) ** 3, lambda: matrix @ matrix
-    return count / min(seconds(call, device) for _ in range(10))
+    if not isinstance(backend, CpuBackend):
+        return product_rate(device)
+    loop = functools.partial(backend.multiply_add_loop, 10**6)
+    return loop() / min(seconds(loop, device) for _ in range(10))

@@ -243,8 +243,9 @@ class CurveModule(FormedModule):
                 buffers.get("alpha"),
                 buffers["noise"],
             )
+        lengthscale = self.lengthscale  # A strict export lists parameters as they are first read.
         alpha = None if self.kind.is_rational else self._kernel_setting(1)
-        return control_x, control_y, self.lengthscale, alpha, self.noise
+        return control_x, control_y, lengthscale, alpha, self.noise
 
     def _require_values(self) -> None:
         """Raises if a tensor was never filled. A compiled layer cannot look, and computes NaN."""

@@ -12,6 +12,7 @@ import kstgp_fast as kg
 from kstgp_fast.backends import backend_for, cpu
 from kstgp_fast.backends.reference import REFERENCE
 
+from ..support import own_points
 from ..support.processes import run_python
 from ..support.routes import ROUTES
 
@@ -51,7 +52,7 @@ def test_use_backend_belongs_to_one_thread():
 
 
 def test_backward_follows_its_forward(monkeypatch):
-    layer = kg.GPLinear(3, 2)
+    layer = own_points.GPLinear(3, 2)
     with kg.use_backend("reference"):
         y = layer(torch.rand(4, 3))
     monkeypatch.setattr(cpu.CpuBackend, "backward", None)
@@ -73,7 +74,7 @@ def test_without_the_extension_it_warns_once_and_says_why():
         import torch, kstgp_fast as kg
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            layer = kg.GPLinear(3, 2)
+            layer = own_points.GPLinear(3, 2)
             for _ in range(3):
                 layer(torch.rand(4, 3)).sum().backward()
         print([str(warning.message) for warning in caught], kg.available_backends())
@@ -92,7 +93,7 @@ def test_a_fresh_process_obeys_the_environment_forks_and_stays_light():
         """
         import os, sys, torch, kstgp_fast as kg
         from kstgp_fast.backends import backend_for
-        layer, x = kg.GPLinear(16, 32), torch.rand(512, 16)
+        layer, x = own_points.GPLinear(16, 32), torch.rand(512, 16)
         torch.set_num_threads(2)
         y = layer(x)
         y.sum().backward()
@@ -114,7 +115,7 @@ def test_an_unknown_device_is_named(device):
 
 @pytest.mark.filterwarnings("error")
 def test_the_meta_device_loses_no_fast_path():
-    layer = kg.GPLinear(3, 2, device="meta")
+    layer = own_points.GPLinear(3, 2, device="meta")
     assert layer.choose_method(torch.empty(40, 3, device="meta")).method == "exact"
 
 
@@ -139,7 +140,9 @@ def in_another_thread(call):
 
 
 def double_problem():
-    return kg.GPLinear(3, 3).double(), torch.rand(4, 3, dtype=torch.float64, requires_grad=True)
+    return own_points.GPLinear(3, 3).double(), torch.rand(
+        4, 3, dtype=torch.float64, requires_grad=True
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

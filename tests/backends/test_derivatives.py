@@ -12,6 +12,7 @@ from kstgp_fast._core.curves import (
     Spec,
     WantedGradients,
 )
+from kstgp_fast._core.kernels import KERNELS
 from kstgp_fast._core.tolerances import TOLERANCES
 from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.reference import REFERENCE
@@ -97,7 +98,7 @@ def check(steps, x, curves, spec, dtype, with_factors=False, wanted=(True, True)
 )
 def test_summed(steps, order, shape, with_factors, dtype, kernel):
     rows, width, outputs = shape
-    spec = Spec("summed", "zero", "exact", 1.0, kernel=kernel, order=order)
+    spec = Spec("summed", "zero", "exact", 1.0, kernel=KERNELS[kernel], order=order)
     check(steps, inputs(rows, width), solved(outputs, width, kernel), spec, dtype, with_factors)
 
 
@@ -111,7 +112,7 @@ def test_summed(steps, order, shape, with_factors, dtype, kernel):
     ],
 )
 def test_channels(steps, order, shape, dtype, kernel):
-    spec = Spec("channels", "zero", "exact", 1.0, kernel=kernel, order=order)
+    spec = Spec("channels", "zero", "exact", 1.0, kernel=KERNELS[kernel], order=order)
     check(steps, inputs(*shape), solved(shape[1], 1, kernel), spec, dtype)
 
 
@@ -134,7 +135,7 @@ def test_a_nan_spoils_its_own_row_and_a_broken_neuron_its_own_output(steps, kern
     backend, device = steps
     x, curves = inputs(20, 3), solved(4, 3, kernel)
     x[7, 1] = curves[2, LEVEL, 3] = torch.nan
-    spec = Spec("summed", "zero", "exact", 1.0, kernel=kernel, order=2)
+    spec = Spec("summed", "zero", "exact", 1.0, kernel=KERNELS[kernel], order=2)
     spoiled = torch.zeros(20, 4, dtype=torch.bool)
     spoiled[7] = spoiled[:, 3] = True
     assert torch.equal(

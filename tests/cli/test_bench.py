@@ -36,9 +36,9 @@ def results(capsys, options):
 
 
 def test_it_prints_a_table(capsys):
-    assert bench("--shape 9x3x4 --contenders cauchy cauchy-activation gaussian") == 0
+    assert bench("--shape 9x3x4 --contenders cauchy activation gaussian") == 0
     printed = capsys.readouterr().out
-    for text in ("9 x 3 x 4", "GPLinear, cauchy (exact)", "GPActivation, cauchy", "Gaussian basis"):
+    for text in ("9 x 3 x 4", "GPLinear, untied (exact)", "GPActivation", "Gaussian basis"):
         assert text in printed
 
 
@@ -98,7 +98,7 @@ def test_a_shape_is_compiled_once():
     assert again.skipped is None
 
 
-@pytest.mark.parametrize("name", ["cauchy", "cauchy-table", "cauchy-tied", "cauchy-activation"])
+@pytest.mark.parametrize("name", ["cauchy", "cauchy-table", "default", "activation"])
 def test_a_cauchy_contender_runs_that_kernel(name):
     with kernels_seen() as seen:
         measure.Runner(name, Case(9, 3, 4), CPU).step()
@@ -117,7 +117,7 @@ def test_a_wrong_result_is_an_error(monkeypatch, capsys):
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * 1.001, Kept()))
     assert bench("--shape 9x3x4 --contenders cauchy --json") == 1
     printed = capsys.readouterr()
-    assert "GPLinear, cauchy on 9 x 3 x 4: the result is wrong" in printed.err
+    assert "GPLinear, untied on 9 x 3 x 4: the result is wrong" in printed.err
     assert printed.out == ""
 
 

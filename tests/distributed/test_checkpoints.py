@@ -58,8 +58,8 @@ def test_a_grown_network_resumes_from_its_saved_config(tmp_path):
     run = Run(network(units=3)).train(range(2))
     run.model.grow(6, run.optimizer)
     save(tmp_path, 2, run)
-    with pytest.raises(ValueError, match=r"outer\.gain = 0\.577"):
-        load(tmp_path, Run(network(units=7)))
+    load(tmp_path, of_that_size := Run(network(units=7)))
+    of_that_size.assert_matches(run)
     resumed = Run(kg.KSTNetwork.from_config(kd.saved_config(tmp_path), dtype=torch.float64))
     load(tmp_path, resumed)
     resumed.train(range(2, 4)).assert_matches(run.train(range(2, 4)))

@@ -9,12 +9,12 @@ from torch import nn
 import kstgp_fast as kg
 from kstgp_fast.backends import backend_for
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.layers import ByFormula, assert_all_close, roughened, step, steps_of
 
 MODELS = {
-    "convolution": (lambda: kg.GPConv2d(4, 24, 3, padding=1), (5, 4, 9, 9)),
-    "tied convolution": (lambda: kg.GPConv1d(4, 24, 3, stride=2, tied=True), (5, 4, 40)),
+    "convolution": (lambda: own_points.GPConv2d(4, 24, 3, padding=1), (5, 4, 9, 9)),
+    "tied convolution": (lambda: own_points.GPConv1d(4, 24, 3, stride=2, tied=True), (5, 4, 40)),
     "network": (lambda: kg.KSTNetwork(24, 2, repetitions=39), (300, 24)),
     "blocks": (lambda: kg.KSTNetwork(24, 2, repetitions=149, block_size=64), (300, 24)),
 }
@@ -52,7 +52,7 @@ def test_torch_compile(gpu):
 
 
 def test_autocast(gpu):
-    layer, x = roughened(kg.GPLinear(24, 40)), torch.rand(300, 24).bfloat16()
+    layer, x = roughened(own_points.GPLinear(24, 40)), torch.rand(300, 24).bfloat16()
     want = by_formula(layer, x)
     with torch.autocast(gpu.device, torch.bfloat16):
         got = step(layer.to(gpu.device), x.to(gpu.device))

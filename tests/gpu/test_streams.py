@@ -8,19 +8,23 @@ import torch
 
 import kstgp_fast as kg
 
-from ..support import oracle
+from ..support import oracle, own_points
 
 WIDTH = 24
 LAYERS = {
-    "exact": lambda **where: kg.GPLinear(WIDTH, 40, method="exact", learn_kernel=True, **where),
-    "tied": lambda **where: kg.GPLinear(WIDTH, 40, tied=True, learn_kernel=True, **where),
-    "activation": lambda **where: kg.GPActivation(WIDTH, learn_kernel=True, **where),
-    "table": lambda **where: kg.GPLinear(WIDTH, 40, method="table", **where),
-    "cauchy": lambda **where: kg.GPLinear(WIDTH, 40, kernel="cauchy", method="exact", **where),
-    "cauchy table": lambda **where: kg.GPLinear(
+    "exact": lambda **where: own_points.GPLinear(
+        WIDTH, 40, method="exact", learn_kernel=True, **where
+    ),
+    "tied": lambda **where: own_points.GPLinear(WIDTH, 40, tied=True, learn_kernel=True, **where),
+    "activation": lambda **where: own_points.GPActivation(WIDTH, learn_kernel=True, **where),
+    "table": lambda **where: own_points.GPLinear(WIDTH, 40, method="table", **where),
+    "cauchy": lambda **where: own_points.GPLinear(
+        WIDTH, 40, kernel="cauchy", method="exact", **where
+    ),
+    "cauchy table": lambda **where: own_points.GPLinear(
         WIDTH, 40, kernel="cauchy", method="table", **where
     ),
-    "cauchy activation": lambda **where: kg.GPActivation(WIDTH, kernel="cauchy", **where),
+    "cauchy activation": lambda **where: own_points.GPActivation(WIDTH, kernel="cauchy", **where),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
 

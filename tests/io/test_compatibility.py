@@ -43,7 +43,8 @@ def test_a_model_gives_its_outputs_and_gradients(name):
 
 def test_unpickled_layers_are_whole():
     model, want = MODELS["pickled layers"](), EXPECTED["models"]
-    assert repr(model) == repr(every_layer())
+    (loaded := every_layer()).load_state_dict(model.state_dict())
+    assert repr(model) == repr(loaded)
     model.load_state_dict(model.state_dict())
     assert_all_close([kg.freeze(pickle.loads(pickle.dumps(model)))(want["x"])], [want["y"]], 2e-5)
     assert kg.refine(model, want["x"], 6).change < 0.05
@@ -59,7 +60,8 @@ def test_a_distributed_checkpoint_resumes():
 
 def test_pickles_from_before_the_kernel_argument_have_the_fitted_kernel():
     frozen = MODELS["pickled frozen model"]()
-    assert repr(frozen) == repr(kg.freeze(every_layer()))
+    (loaded := kg.freeze(every_layer())).load_state_dict(frozen.state_dict())
+    assert repr(frozen) == repr(loaded)
     frozen.load_state_dict(frozen.state_dict())
     modules = [*frozen.modules(), *MODELS["pickled layers"]().modules()]
     assert {module.kernel for module in modules if hasattr(module, "kernel")} == {"fitted"}
@@ -67,9 +69,10 @@ def test_pickles_from_before_the_kernel_argument_have_the_fitted_kernel():
     regressor = pickle.loads((FOLDER / "analyses.pickle").read_bytes())["regressor"]
     assert "kernel" not in vars(regressor)
     assert "kernel" not in repr(regressor)
-    assert clone(regressor).get_params()["kernel"] == "fitted"
+    assert clone(regressor).get_params()["kernel"] == "auto"
+    assert regressor.network_.kernel == "fitted"
     rows = EXPECTED["analyses"]["rows"].numpy()
-    assert regressor.set_params(epochs=1).fit(rows, rows[:, 0]).network_.kernel == "fitted"
+    assert regressor.set_params(epochs=1).fit(rows, rows[:, 0]).network_.kernel == "cauchy"
 
 
 def test_estimators_explainers_and_their_results():

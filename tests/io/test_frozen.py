@@ -10,16 +10,16 @@ from torch import nn
 import kstgp_fast as kg
 from kstgp_fast.backends import backend_for
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.layers import assert_all_close, formula, roughened, steps_of
 
 LAYERS = {
-    "linear": (lambda: kg.GPLinear(3, 4, learn_kernel=True), (5, 2, 3)),
-    "tied": (lambda: kg.GPLinear(3, 4, tied=True), (3,)),
-    "activation": (lambda: kg.GPActivation(4, dim=1, groups=2, init="gelu"), (5, 4, 3, 2)),
-    "shared-activation": (lambda: kg.GPActivation(1, init="silu"), (5, 3)),
-    "conv": (lambda: kg.GPConv2d(2, 4, 2, padding=1, groups=2), (5, 2, 3, 3)),
-    "tied-conv": (lambda: kg.GPConv1d(2, 4, 2, 2, tied=True), (2, 7)),
+    "linear": (lambda: own_points.GPLinear(3, 4, learn_kernel=True), (5, 2, 3)),
+    "tied": (lambda: own_points.GPLinear(3, 4, tied=True), (3,)),
+    "activation": (lambda: own_points.GPActivation(4, dim=1, groups=2, init="gelu"), (5, 4, 3, 2)),
+    "shared-activation": (lambda: own_points.GPActivation(1, init="silu"), (5, 3)),
+    "conv": (lambda: own_points.GPConv2d(2, 4, 2, padding=1, groups=2), (5, 2, 3, 3)),
+    "tied-conv": (lambda: own_points.GPConv1d(2, 4, 2, 2, tied=True), (2, 7)),
     "network": (lambda: kg.KSTNetwork(3, 2), (5, 3)),
 }
 
@@ -45,7 +45,7 @@ def test_a_frozen_copy_only_evaluates(name):
 @pytest.mark.parametrize(("channels", "dim"), [(4, 1), (1, 1), (5, -1)])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_an_activation_keeps_channels_last(frozen, channels, dim):
-    layer = roughened(kg.GPActivation(channels, dim=dim))
+    layer = roughened(own_points.GPActivation(channels, dim=dim))
     x = torch.randn(2, 4, 3, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
     y, want = (kg.freeze(layer) if frozen else layer)(x), formula(layer, x.double())
     got = [y, *torch.autograd.grad(y.sin().sum(), x)]
@@ -54,7 +54,7 @@ def test_an_activation_keeps_channels_last(frozen, channels, dim):
 
 
 def test_shared_layers_stay_shared_and_others_are_copied():
-    layer = kg.GPLinear(3, 3)
+    layer = own_points.GPLinear(3, 3)
     model = nn.Sequential(layer, nn.Linear(3, 3), layer)
     frozen = kg.freeze(model)
     assert frozen[0] is frozen[2]
@@ -64,14 +64,14 @@ def test_shared_layers_stay_shared_and_others_are_copied():
 
 def test_what_cannot_be_frozen_or_run_is_refused():
     with pytest.raises(ValueError, match="meta device"):
-        kg.freeze(kg.GPLinear(2, 2, device="meta"))
-    layer = kg.GPLinear(2, 2)
+        kg.freeze(own_points.GPLinear(2, 2, device="meta"))
+    layer = own_points.GPLinear(2, 2)
     with pytest.raises(ValueError, match="must have 2 features"):
         kg.freeze(layer)(torch.ones(2, 3))
     with pytest.raises(TypeError, match=r"x is torch\.float64"):
         kg.freeze(layer)(torch.ones(2, 2).double())
     with pytest.raises(ValueError, match="must have 2 channels"):
-        kg.freeze(kg.GPActivation(2))(torch.ones(2, 3))
+        kg.freeze(own_points.GPActivation(2))(torch.ones(2, 3))
     layer.register_forward_hook(lambda module, x, y: 2 * y)
     with pytest.raises(TypeError, match="hooks would be lost"):
         kg.freeze(layer)
@@ -98,7 +98,7 @@ def run_onnx(model, example, path):
 
 def test_a_trained_network_agrees_with_onnx_and_a_plain_formula(tmp_path):
     model, x = kg.KSTNetwork(3, 2, repetitions=3), 2 * torch.rand(200, 3) - 1
-    model.outer = kg.GPLinear(4, 2, tied=True)
+    model.outer = own_points.GPLinear(4, 2, tied=True)
     # Here log(1 + z) would lose five digits.
     model.inner.alpha[0] = 1e4
     optimizer = torch.optim.Adam(kg.parameter_groups(model, 0.05))
@@ -121,11 +121,11 @@ def test_a_trained_network_agrees_with_onnx_and_a_plain_formula(tmp_path):
 @pytest.mark.slow
 def test_convolutions_and_activations_go_to_onnx(tmp_path):
     model = nn.Sequential(
-        kg.GPConv2d(2, 4, 2, stride=2, padding=1, groups=2),
-        kg.GPActivation(4, dim=1, groups=2, init="gelu"),
+        own_points.GPConv2d(2, 4, 2, stride=2, padding=1, groups=2),
+        own_points.GPActivation(4, dim=1, groups=2, init="gelu"),
         nn.Flatten(2),
-        kg.GPConv1d(4, 3, 2, padding=1, padding_mode="reflect", tied=True),
-        kg.GPActivation(1, init="silu"),
+        own_points.GPConv1d(4, 3, 2, padding=1, padding_mode="reflect", tied=True),
+        own_points.GPActivation(1, init="silu"),
     )
     run = run_onnx(roughened(model), torch.randn(2, 2, 4, 4), tmp_path / "model.onnx")
     for rows in (1, 5):
@@ -141,7 +141,7 @@ def largest_temporary(program):
 @pytest.mark.parametrize("mean", ["linear", "zero"])
 @pytest.mark.parametrize("domain", [(-1, 1), (100, 103)])
 def test_a_cauchy_layer_is_exported_as_features_and_a_product(mean, domain):
-    layer = roughened(kg.GPLinear(5, 40, kernel="cauchy", mean=mean, domain=domain))
+    layer = roughened(own_points.GPLinear(5, 40, kernel="cauchy", mean=mean, domain=domain))
     with torch.no_grad():
         layer.control_y[0] *= 1e-6  # A small output is as accurate as the others.
         layer.bias[0] = 0
@@ -156,14 +156,14 @@ def test_a_cauchy_layer_is_exported_as_features_and_a_product(mean, domain):
 
 
 def test_a_cauchy_layer_that_is_too_sharp_for_the_series_says_so():
-    layer, x = kg.GPLinear(2, 2, kernel="cauchy"), torch.randn(9, 2)
+    layer, x = own_points.GPLinear(2, 2, kernel="cauchy"), torch.randn(9, 2)
     layer.lengthscale[0, 0] = 1e-3
     with pytest.warns(RuntimeWarning, match="0 is exported curve by curve"):
         torch.testing.assert_close(kg.exportable(nn.Sequential(layer))(x), layer(x))
 
 
 def test_a_fitted_layer_is_exported_in_pieces():
-    layer, x = roughened(kg.GPLinear(21, 64)), torch.randn(50, 21)
+    layer, x = roughened(own_points.GPLinear(21, 64)), torch.randn(50, 21)
     program = torch.export.export(kg.freeze(layer), (x,))
     assert largest_temporary(program) == 50 * 3 * 64 * 6
     assert oracle.error(program.module()(x), formula(layer, x.double())) < 1e-5
@@ -173,10 +173,10 @@ def test_a_fitted_layer_is_exported_in_pieces():
 def test_large_values_go_to_a_data_file(tmp_path, monkeypatch):
     monkeypatch.setattr("kstgp_fast.io.onnx.SINGLE_FILE_BYTES", 1000)
     model = nn.Sequential(
-        kg.GPConv3d(2, 4, 2, groups=2, kernel="cauchy"),
-        kg.GPActivation(4, dim=1, base="gelu_tanh", kernel="cauchy"),
-        kg.GPLinear(2, 30, kernel="cauchy"),
-        kg.GPLinear(30, 3, kernel="cauchy", tied=True),
+        own_points.GPConv3d(2, 4, 2, groups=2, kernel="cauchy"),
+        own_points.GPActivation(4, dim=1, base="gelu_tanh", kernel="cauchy"),
+        own_points.GPLinear(2, 30, kernel="cauchy"),
+        own_points.GPLinear(30, 3, kernel="cauchy", tied=True),
     )
     x = torch.randn(3, 2, 3, 3, 3)
     run = run_onnx(roughened(model), x[:2], tmp_path / "model.onnx")
@@ -188,7 +188,7 @@ def test_large_values_go_to_a_data_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("inputs", "outputs", "points"), [(19, 35, 6), (3, 1, 1), (9, 2, 8)])
 def test_a_single_row_on_every_backend(route, kernel, inputs, outputs, points):
     for dtype, limit in ((torch.float32, 2e-5), (torch.float64, 1e-9)):
-        layer = roughened(kg.GPLinear(inputs, outputs, points, kernel=kernel, dtype=dtype))
+        layer = roughened(own_points.GPLinear(inputs, outputs, points, kernel=kernel, dtype=dtype))
         if kernel == "fitted":
             layer.alpha[:, 0] = 1e4
         frozen, x = kg.freeze(layer.to(route.device)), torch.randn(1, inputs, dtype=dtype)
@@ -201,10 +201,18 @@ def test_a_single_row_on_every_backend(route, kernel, inputs, outputs, points):
 
 
 def test_a_series_checks_its_input_and_keeps_32_bits():
-    layer = roughened(kg.GPLinear(3, 2, 16, kernel="cauchy"))
+    layer = roughened(own_points.GPLinear(3, 2, 16, kernel="cauchy"))
     series, x = kg.exportable(layer), torch.randn(50, 3).bfloat16()
     with pytest.raises(ValueError, match="x must have 3 features"):
         series(torch.randn(4, 1))
     with pytest.raises(TypeError, match=r"got torch\.int64"):
         series(torch.ones(4, 3, dtype=torch.int64))
     torch.testing.assert_close(series.bfloat16()(x), layer(x))
+
+
+def test_a_wide_default_layer_is_exported_without_its_redundant_feature():
+    layer, x = roughened(kg.GPLinear(3, 512)), torch.randn(50, 3)
+    program = torch.export.export(kg.freeze(layer), (x,))
+    products = [node for node in program.graph.nodes if "matmul" in str(node.target)]
+    assert products[-1].args[0].meta["val"].shape == (50, 3 * 5)
+    assert oracle.error(program.module()(x), formula(layer, x.double())) < 1e-5

@@ -87,7 +87,8 @@ def test_a_hugging_face_folder(name, options):
     import transformers
 
     with accelerate.init_empty_weights():
-        empty = programs.small_gpt(**options)
+        # This loader fills tensors in place, so it needs the earlier defaults named.
+        empty = programs.small_gpt(**{"kernel": "fitted", "tied": False, **options})
     empty.tie_weights()
     resumed = programs.small_gpt(**options)
     resumed.load_state_dict(load_file(FOLDER / name / "model.safetensors"), strict=False)

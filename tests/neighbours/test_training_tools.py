@@ -92,10 +92,10 @@ def flops(layer, x, backward=False):
 @pytest.mark.parametrize(
     ("build", "shape", "want"),
     [
-        (lambda: kg.GPLinear(3, 2), (5, 3), 5 * 3 * 2 * 46),
+        (lambda: kg.GPLinear(3, 2, tied=False), (5, 3), 5 * 3 * 2 * 46),
         (lambda: kg.GPLinear(3, 2, tied=True), (5, 3), 5 * 3 * 6 * 21 + 2 * 5 * 18 * 2),
         (lambda: kg.GPActivation(3, 4), (2, 5, 3), 30 * 32),
-        (lambda: kg.GPConv3d(4, 2, 2, groups=2), (1, 4, 3, 3, 3), 8 * 16 * 2 * 46),
+        (lambda: kg.GPConv3d(4, 2, 2, groups=2, tied=False), (1, 4, 3, 3, 3), 8 * 16 * 2 * 46),
     ],
 )
 def test_the_flop_counter_sees_the_work(build, shape, want):

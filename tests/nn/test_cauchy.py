@@ -17,16 +17,16 @@ import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast.nn.form import is_form_key
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.layers import ByFormula, assert_all_close, formula, kernels_seen, roughened, step
 
 LAYERS = {
-    "linear": (lambda **o: kg.GPLinear(3, 2, **o), (9, 3)),
-    "tied": (lambda **o: kg.GPLinear(3, 2, tied=True, **o), (9, 3)),
-    "activation": (lambda **o: kg.GPActivation(4, dim=1, **o), (5, 4, 2)),
-    "grouped gelu": (lambda **o: kg.GPActivation(4, groups=2, init="gelu", **o), (5, 4)),
-    "conv1d": (lambda **o: kg.GPConv1d(2, 3, 2, tied=True, **o), (5, 2, 4)),
-    "conv2d": (lambda **o: kg.GPConv2d(2, 4, 2, padding=1, **o), (5, 2, 3, 2)),
+    "linear": (lambda **o: own_points.GPLinear(3, 2, **o), (9, 3)),
+    "tied": (lambda **o: own_points.GPLinear(3, 2, tied=True, **o), (9, 3)),
+    "activation": (lambda **o: own_points.GPActivation(4, dim=1, **o), (5, 4, 2)),
+    "grouped gelu": (lambda **o: own_points.GPActivation(4, groups=2, init="gelu", **o), (5, 4)),
+    "conv1d": (lambda **o: own_points.GPConv1d(2, 3, 2, tied=True, **o), (5, 2, 4)),
+    "conv2d": (lambda **o: own_points.GPConv2d(2, 4, 2, padding=1, **o), (5, 2, 3, 2)),
     "network": (lambda **o: kg.KSTNetwork(3, 2, repetitions=2, **o), (9, 3)),
     "paper in blocks": (
         lambda **o: kg.KSTNetwork.paper(3, repetitions=4, block_size=2, **o),
@@ -126,7 +126,7 @@ def test_fit_kernel_moves_the_lengthscale_and_noise_to_likelier_values(learn_ker
 @learned_or_not
 def test_no_other_alpha_can_be_set(learn_kernel):
     layer, x = problem("linear", learn_kernel=learn_kernel)
-    before, other = layer(x), layer.alpha
+    before, other = layer(x), layer.alpha.clone()
     other[1, 2] = 2
     with pytest.raises(ValueError, match=r"alpha must be 1 in a layer with kernel='cauchy'.* to 2"):
         layer.set_kernel(2 * layer.lengthscale, other, layer.noise)
@@ -150,7 +150,7 @@ def test_no_other_alpha_can_be_set(learn_kernel):
 @pytest.mark.parametrize("strict", [True, False], ids=["strict", "lenient"])
 def test_only_a_state_whose_alpha_is_one_loads(learn_kernel, frozen, strict):
     layer, x = problem("linear", learn_kernel=learn_kernel)
-    fitted = kg.GPLinear(3, 2, learn_kernel=learn_kernel, dtype=torch.float64)
+    fitted = own_points.GPLinear(3, 2, learn_kernel=learn_kernel, dtype=torch.float64)
 
     def wrapped(module):
         return nn.Sequential(kg.freeze(module) if frozen else module)
@@ -255,7 +255,7 @@ def test_only_a_cauchy_file_needs_the_second_format(tmp_path):
         with zipfile.ZipFile(tmp_path / "network.npz") as archive:
             return json.loads(archive.read("header.json"))
 
-    fitted = header(kg.KSTNetwork(3))
+    fitted = header(kg.KSTNetwork(3, kernel="fitted"))
     assert fitted["format"] == 1
     assert "kernel" not in {*fitted["config"]["inner"], *fitted["config"]["outer"]}
     network, x = problem("network")
@@ -268,7 +268,8 @@ def test_only_a_cauchy_file_needs_the_second_format(tmp_path):
 @pytest.mark.parametrize("name", ["linear", "network"])
 def test_a_checkpoint_changes_only_a_kernel_that_was_not_named(name, tmp_path):
     (model, x), (resumed, _) = problem(name), problem(name)
-    fitted = LAYERS[name][0](dtype=torch.float64)
+    fitted = (kg.GPLinear(3, 2) if name == "linear" else LAYERS[name][0]()).double()
+    next(m for m in fitted.modules() if isinstance(m, kg.GPLinear)).alpha = torch.tensor(2.0)
     kg.distributed.save_checkpoint(tmp_path / "cauchy", 1, model)
     kg.distributed.save_checkpoint(tmp_path / "fitted", 1, fitted)
     kg.distributed.load_checkpoint(tmp_path / "cauchy", resumed)
@@ -293,7 +294,7 @@ def test_an_estimator_and_its_explanations():
         model.fit(X, y)
         explainer = kg.explain.Explainer(model, X)
         assert explainer.feature_importance().order[0] == 1
-        assert explainer.curves().inner.band.min() > 0
+        assert explainer.curves().inner.band[:, 1].min() > 0
         closed = explainer.formula()
     assert seen == {"cauchy"}
     assert model.score(X, y) > 0.95

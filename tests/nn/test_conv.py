@@ -6,20 +6,26 @@ import kstgp_fast as kg
 from kstgp_fast._core import convolution
 from kstgp_fast.backends import backend_for
 
+from ..support import own_points
 from ..support.layers import ByFormula, assert_all_close, roughened, step, steps_of
 
 CASES = {
-    "plain": (kg.GPConv2d, (3, 5, 3), {}, (2, 3, 6, 5)),
-    "pointwise": (kg.GPConv2d, (3, 2, 1), {}, (2, 3, 4, 4)),
-    "uneven": (kg.GPConv2d, (2, 3, (3, 2), (2, 3), (2, 1), (2, 1)), {}, (3, 2, 9, 7)),
-    "groups": (kg.GPConv2d, (4, 6, 2), {"groups": 2, "bias": False}, (2, 4, 4, 4)),
-    "depthwise": (kg.GPConv2d, (3, 3, 3), {"groups": 3, "padding": 1}, (2, 3, 4, 4)),
-    "tied-groups": (kg.GPConv2d, (4, 2, 2), {"groups": 2, "tied": True}, (2, 4, 4, 3)),
-    "same": (kg.GPConv2d, (2, 2, 3), {"padding": "same", "dilation": 2}, (2, 5, 4)),
-    "reflect": (kg.GPConv1d, (2, 3, 4), {"padding": 2, "padding_mode": "reflect"}, (2, 2, 9)),
-    "strided-1d": (kg.GPConv1d, (2, 4, 2, 3), {"groups": 2, "mean": "zero"}, (2, 40)),
-    "volume": (kg.GPConv3d, (4, 2, 2, (2, 1, 1), 1, (2, 1, 1), 2), {}, (2, 4, 5, 2, 3)),
-    "tied-volume": (kg.GPConv3d, (2, 3, (3, 2, 1)), {"tied": True}, (2, 4, 3, 2)),
+    "plain": (own_points.GPConv2d, (3, 5, 3), {}, (2, 3, 6, 5)),
+    "pointwise": (own_points.GPConv2d, (3, 2, 1), {}, (2, 3, 4, 4)),
+    "uneven": (own_points.GPConv2d, (2, 3, (3, 2), (2, 3), (2, 1), (2, 1)), {}, (3, 2, 9, 7)),
+    "groups": (own_points.GPConv2d, (4, 6, 2), {"groups": 2, "bias": False}, (2, 4, 4, 4)),
+    "depthwise": (own_points.GPConv2d, (3, 3, 3), {"groups": 3, "padding": 1}, (2, 3, 4, 4)),
+    "tied-groups": (own_points.GPConv2d, (4, 2, 2), {"groups": 2, "tied": True}, (2, 4, 4, 3)),
+    "same": (own_points.GPConv2d, (2, 2, 3), {"padding": "same", "dilation": 2}, (2, 5, 4)),
+    "reflect": (
+        own_points.GPConv1d,
+        (2, 3, 4),
+        {"padding": 2, "padding_mode": "reflect"},
+        (2, 2, 9),
+    ),
+    "strided-1d": (own_points.GPConv1d, (2, 4, 2, 3), {"groups": 2, "mean": "zero"}, (2, 40)),
+    "volume": (own_points.GPConv3d, (4, 2, 2, (2, 1, 1), 1, (2, 1, 1), 2), {}, (2, 4, 5, 2, 3)),
+    "tied-volume": (own_points.GPConv3d, (2, 3, (3, 2, 1)), {"tied": True}, (2, 4, 3, 2)),
 }
 
 
@@ -40,7 +46,7 @@ def test_matches_the_formulas(case, block, monkeypatch):
 
 @pytest.mark.parametrize("method", ["exact", "table"])
 def test_float32_on_channels_last_images(method):
-    layer = roughened(kg.GPConv2d(3, 16, 3, padding=1, method=method))
+    layer = roughened(own_points.GPConv2d(3, 16, 3, padding=1, method=method))
     x = torch.randn(2, 3, 12, 12).contiguous(memory_format=torch.channels_last)
     got = step(layer, x)
     want = step(ByFormula(layer.double()), x.double())
@@ -74,7 +80,7 @@ def test_a_swapped_volume_convolution_can_be_frozen_and_refined(mode):
 
 
 def test_an_empty_batch_and_a_nan_that_stays_in_its_patches():
-    layer = kg.GPConv1d(2, 3, 2)
+    layer = own_points.GPConv1d(2, 3, 2)
     y, grad_x, *grads = step(layer, torch.empty(0, 2, 5))
     assert (y.shape, grad_x.shape) == ((0, 3, 4), (0, 2, 5))
     assert not any(grad.any() for grad in grads)
@@ -86,15 +92,18 @@ def test_an_empty_batch_and_a_nan_that_stays_in_its_patches():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: kg.GPConv2d(3, 4, 3, groups=2), "groups must divide"),
-        (lambda: kg.GPConv2d(2, 2, (3, 3, 3)), "kernel_size must be an integer or 2"),
-        (lambda: kg.GPConv1d(2, 2, 3, stride=0), "stride must be at least 1"),
-        (lambda: kg.GPConv1d(2, 2, 3, padding=-1), "padding must be at least 0"),
-        (lambda: kg.GPConv1d(2, 2, 3, 2, "same"), "needs a stride of 1"),
-        (lambda: kg.GPConv1d(2, 2, 3, padding_mode="wrap"), "padding_mode must be one of"),
-        (lambda: kg.GPConv1d(2, 2, 3)(torch.ones(1, 3, 5)), r"2, length\); got \(1, 3, 5\)"),
-        (lambda: kg.GPConv2d(2, 2, 3)(torch.ones(1, 2, 5, 2)), "the kernel spans 3"),
-        (lambda: kg.GPConv1d(2, 2, 3)(torch.ones(2, 5).double()), "but x is torch.float64"),
+        (lambda: own_points.GPConv2d(3, 4, 3, groups=2), "groups must divide"),
+        (lambda: own_points.GPConv2d(2, 2, (3, 3, 3)), "kernel_size must be an integer or 2"),
+        (lambda: own_points.GPConv1d(2, 2, 3, stride=0), "stride must be at least 1"),
+        (lambda: own_points.GPConv1d(2, 2, 3, padding=-1), "padding must be at least 0"),
+        (lambda: own_points.GPConv1d(2, 2, 3, 2, "same"), "needs a stride of 1"),
+        (lambda: own_points.GPConv1d(2, 2, 3, padding_mode="wrap"), "padding_mode must be one of"),
+        (
+            lambda: own_points.GPConv1d(2, 2, 3)(torch.ones(1, 3, 5)),
+            r"2, length\); got \(1, 3, 5\)",
+        ),
+        (lambda: own_points.GPConv2d(2, 2, 3)(torch.ones(1, 2, 5, 2)), "the kernel spans 3"),
+        (lambda: own_points.GPConv1d(2, 2, 3)(torch.ones(2, 5).double()), "but x is torch.float64"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -163,9 +163,10 @@ def test_a_learned_kernel_in_16_bits_is_only_stored_in_them(build):
 @pytest.mark.parametrize(
     "options", [{"method": "exact"}, {"method": "table"}, {"tied": True}], ids=str
 )
-def test_default_layers_hold_the_tolerances_though_their_noise_is_lower(options, trained):
-    layer = kg.GPLinear(8, 8, **options)
-    assert layer.tied or layer.noise.min() < 1e-2
+@pytest.mark.parametrize("kernel", ["fitted", "cauchy"])
+def test_new_layers_hold_the_tolerances_though_their_noise_is_lower(kernel, options, trained):
+    layer = kg.GPLinear(8, 8, kernel=kernel, **options)
+    assert layer.tied or kernel == "cauchy" or layer.noise.min() < 1e-2
     optimizer = torch.optim.Adam(kg.parameter_groups(layer, lr=0.03))
     for _ in range(300 * trained):
         x = 2 * torch.rand(64, 8) - 1

@@ -146,7 +146,7 @@ def test_a_state_of_another_size_or_a_later_form_changes_nothing():
 def test_a_default_cauchy_layer_becomes_fitted_with_another_alpha(learn_kernel):
     layer, x = kg.GPNetwork([4, 3], learn_kernel=learn_kernel).layers[0], rows()
     layer.load_state_dict(
-        kg.GPLinear(4, 3, kernel="cauchy", learn_kernel=learn_kernel).state_dict()
+        kg.GPLinear(4, 3, kernel="cauchy", tied=False, learn_kernel=learn_kernel).state_dict()
     )
     by_assignment = copy.deepcopy(layer)
     layer.set_kernel(layer.lengthscale, 1, layer.noise)

@@ -8,14 +8,14 @@ import torch
 import kstgp_fast as kg
 from kstgp_fast import functional as F
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.layers import formula
 
 LAYERS = {
-    "linear": lambda: kg.GPLinear(4, 3),
-    "tied": lambda: kg.GPLinear(4, 3, tied=True),
-    "learned kernel": lambda: kg.GPLinear(4, 3, learn_kernel=True),
-    "activation": lambda: kg.GPActivation(4),
+    "linear": lambda: own_points.GPLinear(4, 3),
+    "tied": lambda: own_points.GPLinear(4, 3, tied=True),
+    "learned kernel": lambda: own_points.GPLinear(4, 3, learn_kernel=True),
+    "activation": lambda: own_points.GPActivation(4),
     "network": lambda: kg.KSTNetwork(4, 2, repetitions=2),
 }
 each_layer = pytest.mark.parametrize("build", LAYERS.values(), ids=LAYERS)
@@ -46,7 +46,7 @@ def assert_at_a_maximum(layer):
 @pytest.mark.parametrize("shape", [(20, 20), (50, 60)], ids=["own draws", "pooled"])
 @pytest.mark.parametrize("tied", [False, True], ids=["own", "tied"])
 def test_each_new_kernel_is_fitted_to_its_own_curve(shape, mean, tied):
-    layer = kg.GPLinear(*shape, mean=mean, tied=tied)
+    layer = own_points.GPLinear(*shape, mean=mean, tied=tied)
     assert_at_a_maximum(layer)
     for setting, low, high in [(layer.lengthscale, 0.2, 1.6), (layer.noise, 1e-3, 0.1)]:
         assert low * 0.999 <= setting.min() <= setting.max() <= high * 1.001
@@ -54,7 +54,7 @@ def test_each_new_kernel_is_fitted_to_its_own_curve(shape, mean, tied):
 
 @pytest.mark.parametrize("learn_kernel", [False, True])
 def test_refit_follows_new_control_points(learn_kernel):
-    layer = kg.GPLinear(5, 4, learn_kernel=learn_kernel)
+    layer = own_points.GPLinear(5, 4, learn_kernel=learn_kernel)
     before = layer.lengthscale.detach().clone()
     with torch.no_grad():
         layer.control_y.copy_(layer.control_x**2)
@@ -64,15 +64,15 @@ def test_refit_follows_new_control_points(learn_kernel):
 
 
 def test_control_points_start_on_the_domain():
-    grid = kg.GPLinear(3, 2, 5, domain=(2, 10)).control_x
+    grid = own_points.GPLinear(3, 2, 5, domain=(2, 10)).control_x
     assert torch.equal(grid, torch.tensor([2.0, 4, 6, 8, 10]).expand(2, 3, 5))
-    drawn = kg.GPLinear(30, 2, domain=(2, 10), init=kg.CurveInit(points="random")).control_x
+    drawn = own_points.GPLinear(30, 2, domain=(2, 10), init=kg.CurveInit(points="random")).control_x
     assert 2 <= drawn.min() < 2.5 < 9.5 < drawn.max() <= 10
     assert drawn.std(dim=(0, 1)).min() > 0.3
 
 
 def test_learned_kernel_trains_inside_its_bounds():
-    layer = kg.GPLinear(4, 3, learn_kernel=True)
+    layer = own_points.GPLinear(4, 3, learn_kernel=True)
     before = layer.alpha.detach().clone()
     layer(torch.rand(20, 4)).square().sum().backward()
     torch.optim.Adam(layer.parameters(), lr=1000).step()
@@ -82,7 +82,7 @@ def test_learned_kernel_trains_inside_its_bounds():
 
 
 def test_parameter_groups_slow_the_positions():
-    model = torch.nn.Sequential(kg.GPLinear(3, 4), torch.nn.Linear(4, 1))
+    model = torch.nn.Sequential(own_points.GPLinear(3, 4), torch.nn.Linear(4, 1))
     fast, slow = kg.parameter_groups(model, 0.1, weight_decay=0.01)
     assert [id(p) for p in slow["params"]] == [id(model[0].control_x)]
     assert (slow["lr"], slow["weight_decay"]) == (pytest.approx(0.01), 0)
@@ -151,7 +151,7 @@ def test_every_call_sees_the_present_parameters(build):
     ],
 )
 def test_the_narrowest_and_widest_domains_are_right(dtype, domain):
-    layer = kg.GPLinear(2, 3, domain=domain, dtype=dtype)
+    layer = own_points.GPLinear(2, 3, domain=domain, dtype=dtype)
     x = torch.empty(40, 2, dtype=dtype).uniform_(*domain)
     precise = copy.deepcopy(layer).double()
     got, want = layer(x), formula(precise, x.double())

@@ -8,16 +8,16 @@ import kstgp_fast as kg
 from kstgp_fast._ops import dispatch
 from kstgp_fast._ops.dispatch import Route
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.contract import assert_linear, inputs, neurons
 
 each_tying = pytest.mark.parametrize("tied", [False, True], ids=["own", "tied"])
 LAYERS = {
-    "summed": lambda: kg.GPLinear(4, 3),
-    "tied": lambda: kg.GPLinear(4, 3, tied=True),
-    "activation": lambda: kg.GPActivation(4),
-    "convolution": lambda: kg.GPConv1d(2, 3, 2),
-    "frozen": lambda: kg.freeze(kg.GPLinear(4, 3)),
+    "summed": lambda: own_points.GPLinear(4, 3),
+    "tied": lambda: own_points.GPLinear(4, 3, tied=True),
+    "activation": lambda: own_points.GPActivation(4),
+    "convolution": lambda: own_points.GPConv1d(2, 3, 2),
+    "frozen": lambda: kg.freeze(own_points.GPLinear(4, 3)),
 }
 WAYS = {
     Route.DIRECT: lambda layer: layer,
@@ -38,16 +38,18 @@ def test_every_layer_has_its_route_chosen_once(name, route, monkeypatch):
     WAYS[route](layer)(inputs(5, 2, 4))
     # Below a transform, ordinary autograd records the call too.
     is_taken_off = route in (Route.BATCHED, Route.TRANSFORMED)
-    assert chosen == ([route, Route.DIRECT] if is_taken_off else [route])
+    expected = [route, Route.DIRECT] if is_taken_off else [route]
+    # A registered operator looks again, since a stored graph calls it from any transform.
+    assert chosen == (2 * expected if route is Route.TRACED else expected)
 
 
 @pytest.mark.parametrize(
     ("build", "shape", "message"),
     [
-        (lambda: kg.GPLinear(4, 3), (4,), "x must have 4 features"),
-        (lambda: kg.GPActivation(4), (4,), "got a scalar"),
-        (lambda: kg.GPActivation(4, dim=-2), (4, 4), "dim must be from -1 to 0"),
-        (lambda: kg.freeze(kg.GPLinear(4, 3)), (4, 3), "x must have 4 features"),
+        (lambda: own_points.GPLinear(4, 3), (4,), "x must have 4 features"),
+        (lambda: own_points.GPActivation(4), (4,), "got a scalar"),
+        (lambda: own_points.GPActivation(4, dim=-2), (4, 4), "dim must be from -1 to 0"),
+        (lambda: kg.freeze(own_points.GPLinear(4, 3)), (4, 3), "x must have 4 features"),
     ],
 )
 def test_the_batch_of_a_vmap_cannot_stand_in_for_the_features(build, shape, message):
@@ -67,7 +69,7 @@ def test_a_fixed_kernel_holds_the_contract(cpu_route, wanted, shape, mean, tied)
 
 @each_tying
 def test_the_bias_alone(tied):
-    layer, grad = kg.GPLinear(3, 4, tied=tied).requires_grad_(False), torch.randn(50, 4)
+    layer, grad = own_points.GPLinear(3, 4, tied=tied).requires_grad_(False), torch.randn(50, 4)
     layer.bias.requires_grad_()
     layer(inputs(50, 3)).backward(grad)
     assert oracle.error(layer.bias.grad, grad.sum(0)) < 2e-5
@@ -75,7 +77,7 @@ def test_the_bias_alone(tied):
 
 @each_tying
 def test_saved_tensors_may_come_back_in_another_layout(tied):
-    layer, x = kg.GPLinear(3, 4, tied=tied), inputs(50, 3).requires_grad_()
+    layer, x = own_points.GPLinear(3, 4, tied=tied), inputs(50, 3).requires_grad_()
     leaves = [x, *layer.parameters()]
     want = torch.autograd.grad(layer(x).square().sum(), leaves)
     with torch.autograd.graph.saved_tensors_hooks(

@@ -7,12 +7,11 @@ import pytest
 import torch
 from torch import func
 
-import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import MAX_ORDER
 from kstgp_fast.backends import backend_for
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.contract import inputs, neurons, with_kernel
 from ..support.layers import ByFormula, only_on_kernels, roughened
 from ..support.orders import assert_orders_hold, derivatives
@@ -87,7 +86,7 @@ def laplacian_gradients(model, x):
 
 @pytest.mark.parametrize("how", ["autocast", "bfloat16"])
 def test_sixteen_bits_only_round(how):
-    layer, x = roughened(kg.GPLinear(3, 4)).bfloat16(), inputs(40, 3).bfloat16()
+    layer, x = roughened(own_points.GPLinear(3, 4)).bfloat16(), inputs(40, 3).bfloat16()
     want = laplacian_gradients(ByFormula(layer.float()), x.float())
     if how == "bfloat16":
         layer = layer.bfloat16()
@@ -98,14 +97,14 @@ def test_sixteen_bits_only_round(how):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_no_rows(tied):
-    found = laplacian_gradients(kg.GPLinear(3, 4, tied=tied), torch.empty(0, 3))
+    found = laplacian_gradients(own_points.GPLinear(3, 4, tied=tied), torch.empty(0, 3))
     assert found[1].shape == (0, 3)
     assert not any(grad.any() for grad in found[2:])
-    assert func.vmap(kg.GPLinear(3, 4, tied=tied))(torch.empty(0, 3)).shape == (0, 4)
+    assert func.vmap(own_points.GPLinear(3, 4, tied=tied))(torch.empty(0, 3)).shape == (0, 4)
 
 
 def test_the_inner_passes_of_a_laplacian_skip_the_parameters(monkeypatch):
-    layer, x = kg.GPLinear(3, 4), inputs(40, 3).requires_grad_()
+    layer, x = own_points.GPLinear(3, 4), inputs(40, 3).requires_grad_()
     backend, asked = backend_for(x.device), []
     step = backend.evaluate_backward
     monkeypatch.setattr(backend, "evaluate_backward", lambda *a: asked.append(a[4]) or step(*a))
@@ -115,7 +114,7 @@ def test_the_inner_passes_of_a_laplacian_skip_the_parameters(monkeypatch):
 
 
 def test_nothing_of_rows_times_neurons_is_saved():
-    layer, x, sizes = kg.GPLinear(40, 40), inputs(2000, 40), []
+    layer, x, sizes = own_points.GPLinear(40, 40), inputs(2000, 40), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: sizes.append(t.nbytes) or t, lambda t: t
     ):
@@ -125,7 +124,7 @@ def test_nothing_of_rows_times_neurons_is_saved():
 
 def test_an_order_beyond_the_limit_is_named():
     x = inputs(2, 1).double().requires_grad_()
-    value = kg.GPActivation(1, dtype=x.dtype).requires_grad_(False)(x)
+    value = own_points.GPActivation(1, dtype=x.dtype).requires_grad_(False)(x)
     for _ in range(MAX_ORDER):
         (value,) = torch.autograd.grad(value.sum(), x, create_graph=True)
     with pytest.raises(ValueError, match="the order of a derivative"):

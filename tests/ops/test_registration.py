@@ -9,32 +9,50 @@ from kstgp_fast._ops.layer import LAYER
 from kstgp_fast._ops.solve import SOLVE
 from kstgp_fast._ops.solved_layer import SOLVED_LAYER
 
-from ..support import oracle
+from ..support import oracle, own_points
 from ..support.layers import formula
 
 
 def summed():
-    layer, x = kg.GPLinear(2, 3), torch.randn(5, 2, requires_grad=True)
+    layer, x = own_points.GPLinear(2, 3), torch.randn(5, 2, requires_grad=True)
     return LAYER.traced, x, *layer.curve_parameters(), layer.bias, "linear", "auto", 0.5
 
 
 def channels_last():
     x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last).requires_grad_()
-    return LAYER.traced, x, *kg.GPActivation(3).curve_parameters(), None, "linear", "exact", 1.0, 1
+    return (
+        LAYER.traced,
+        x,
+        *own_points.GPActivation(3).curve_parameters(),
+        None,
+        "linear",
+        "exact",
+        1.0,
+        1,
+    )
 
 
 def solve():
-    return SOLVE.traced, *kg.GPLinear(2, 3, tied=True).curve_parameters(), "tied", "zero", 0.5
+    return (
+        SOLVE.traced,
+        *own_points.GPLinear(2, 3, tied=True).curve_parameters(),
+        "tied",
+        "zero",
+        0.5,
+    )
 
 
 def solved_convolution():
-    layer, images = kg.GPLinear(2, 3, tied=True), torch.randn(2, 1, 3, 2, requires_grad=True)
+    layer, images = (
+        own_points.GPLinear(2, 3, tied=True),
+        torch.randn(2, 1, 3, 2, requires_grad=True),
+    )
     basis, patches = kg.freeze(layer).curves.requires_grad_(), [2, 1, 1, 1, 1, 1, 1]
     return SOLVED_LAYER.traced, images, basis, layer.control_y, layer.bias, "auto", None, patches
 
 
 def of_family(operator, *shapes):
-    curves = kg.freeze(kg.GPLinear(2, 3)).curves.requires_grad_()
+    curves = kg.freeze(own_points.GPLinear(2, 3)).curves.requires_grad_()
     x, *others = (torch.randn(shape, requires_grad=True) for shape in [(5, 2), *shapes])
     return operator.traced, x, curves, *others, "summed", "auto", "fitted", 2
 
@@ -107,7 +125,7 @@ def test_a_compiled_backward_gets_what_the_forward_wrote(
     monkeypatch, rows, written, backward_backend
 ):
     torch.compiler.reset()
-    layer, x = kg.GPLinear(16, 16), torch.randn(rows, 16, requires_grad=True)
+    layer, x = own_points.GPLinear(16, 16), torch.randn(rows, 16, requires_grad=True)
     variables = [x, *layer.parameters()]
     want = torch.autograd.grad(formula(layer, x).square().sum(), variables)
     y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)

@@ -15,6 +15,7 @@ import kstgp_fast as kg
 from kstgp_fast._core import chunking, convolution
 from kstgp_fast.backends import backend_for
 
+from ..support import own_points
 from ..support.layers import (
     ByFormula,
     assert_all_close,
@@ -27,13 +28,23 @@ from ..support.layers import (
 
 OPTIONS = {"num_points": 4, "dtype": torch.float64}
 LAYERS = {
-    "linear": (functools.partial(kg.GPLinear, 3, 2), (5, 3)),
-    "cauchy": (functools.partial(kg.GPLinear, 3, 2, kernel="cauchy"), (5, 3)),
-    "tied": (functools.partial(kg.GPLinear, 3, 2, tied=True, mean="zero"), (5, 2, 3)),
-    "activation": (functools.partial(kg.GPActivation, 4, dim=1, groups=2, base="gelu"), (5, 4, 2)),
-    "conv2d": (functools.partial(kg.GPConv2d, 2, 4, 2, 2, 1, groups=2), (5, 2, 3, 2)),
-    "tied-conv1d": (functools.partial(kg.GPConv1d, 2, 3, 2, dilation=2, tied=True), (5, 2, 4)),
-    "frozen": (lambda **options: kg.GPLinear(3, 2, **options).requires_grad_(False), (5, 3)),
+    "linear": (functools.partial(own_points.GPLinear, 3, 2), (5, 3)),
+    "default": (functools.partial(kg.GPLinear, 3, 2), (5, 3)),
+    "cauchy": (functools.partial(own_points.GPLinear, 3, 2, kernel="cauchy"), (5, 3)),
+    "tied": (functools.partial(own_points.GPLinear, 3, 2, tied=True, mean="zero"), (5, 2, 3)),
+    "activation": (
+        functools.partial(own_points.GPActivation, 4, dim=1, groups=2, base="gelu"),
+        (5, 4, 2),
+    ),
+    "conv2d": (functools.partial(own_points.GPConv2d, 2, 4, 2, 2, 1, groups=2), (5, 2, 3, 2)),
+    "tied-conv1d": (
+        functools.partial(own_points.GPConv1d, 2, 3, 2, dilation=2, tied=True),
+        (5, 2, 4),
+    ),
+    "frozen": (
+        lambda **options: own_points.GPLinear(3, 2, **options).requires_grad_(False),
+        (5, 3),
+    ),
 }
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 

@@ -92,7 +92,7 @@ def kernels_seen(device="cpu"):
 
     def spy(step):
         def call(*args):
-            seen.update(argument.kernel for argument in args if isinstance(argument, Spec))
+            seen.update(argument.kernel.name for argument in args if isinstance(argument, Spec))
             return step(*args)
 
         return call
@@ -117,7 +117,9 @@ def steps_of(backend):
 
     with contextlib.ExitStack() as stack:
         for name in dir(backend):
-            if re.fullmatch("(for|back)ward|(evaluate|tied)(_backward)?", name):
+            if re.fullmatch(
+                "(for|back)ward|(evaluate|tied|tied_derivative|features)(_backward)?", name
+            ):
                 spied = spy(name, getattr(backend, name))
                 stack.enter_context(mock.patch.object(backend, name, spied))
         yield ran

@@ -187,7 +187,7 @@ def refusals(layout):
     huge = kg.KSTNetwork(10**6, repetitions="kolmogorov", device="meta")
     for call, message in [
         (lambda: layout.wrap(model), "sharded already"),
-        (lambda: layout.wrap(huge), "share of 1,000,001 units needs 60 TB"),
+        (lambda: layout.wrap(huge), "share of 1,000,001 units needs 56 TB"),
         (lambda: layout.wrap(model.inner), "must be a KSTNetwork"),
         (lambda: kd.shard_units(network(), None), "must be a DeviceMesh"),
         (lambda: kd.shard_units(network(), mesh, mp_policy=None), "is for fully_shard"),

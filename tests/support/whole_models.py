@@ -4,17 +4,19 @@ import copy
 
 import torch
 
-import kstgp_fast as kg
-
+from . import own_points
 from .layers import ByFormula, assert_all_close, roughened, step
 
 MODELS = {
-    "linear": (lambda: kg.GPLinear(3, 2, method="exact"), (20, 3)),
-    "tied": (lambda: kg.GPLinear(3, 2, tied=True), (20, 3)),
-    "activation": (lambda: kg.GPActivation(3, dim=1), (2, 3, 5)),
-    "convolution": (lambda: kg.GPConv2d(2, 4, 2, padding=1, groups=2), (2, 2, 3, 4)),
-    "tied convolution": (lambda: kg.GPConv1d(2, 3, 3, stride=2, tied=True), (2, 2, 11)),
-    "table convolution": (lambda: kg.GPConv1d(1, 2, 3, padding=1, method="table"), (2, 1, 12)),
+    "linear": (lambda: own_points.GPLinear(3, 2, method="exact"), (20, 3)),
+    "tied": (lambda: own_points.GPLinear(3, 2, tied=True), (20, 3)),
+    "activation": (lambda: own_points.GPActivation(3, dim=1), (2, 3, 5)),
+    "convolution": (lambda: own_points.GPConv2d(2, 4, 2, padding=1, groups=2), (2, 2, 3, 4)),
+    "tied convolution": (lambda: own_points.GPConv1d(2, 3, 3, stride=2, tied=True), (2, 2, 11)),
+    "table convolution": (
+        lambda: own_points.GPConv1d(1, 2, 3, padding=1, method="table"),
+        (2, 1, 12),
+    ),
 }
 
 

@@ -126,7 +126,7 @@ def _in_numpy(operation: Any, count: int) -> Any:
 
 
 def closed_form(model: ExplainedModel) -> Formula:
-    symbols = [column_symbol(name, real=True) for name in model.feature_names]
+    symbols = [column_symbol(name, has_cases=True, real=True) for name in model.feature_names]
     scaling, inputs, scaled, conditions = model.scaling, symbols, {}, {}
     if np.isfinite(scaling.limit).all():
         # Dummies, since a column may be called z_1 too.

@@ -12,14 +12,20 @@ from .text import latex_text, printable
 # The constants and functions of our formulas, as SymPy prints them and as lambdify's code has them.
 _TAKEN = frozenset(
     """
-    pi nan inf exp log sqrt sin cos tan sinh cosh tanh sech asin acos atan asinh arcsin arccos
-    arctan arcsinh Abs abs sign Max Min Piecewise Eq isnan maximum minimum amax amin reduce
-    functools numpy select equal less less_equal greater greater_equal logical_and logical_or
-    logical_not array asarray Symbol
+    pi exp log sqrt sin cos tan sinh cosh tanh sech asin acos atan asinh arcsin arccos arctan
+    arcsinh Abs abs Symbol
     """.split()  # noqa: SIM905
 )
+# A formula with clipped or categorical columns has these too.
+_TAKEN_BY_CASES = frozenset(
+    """
+    nan inf sign Max Min Piecewise Eq isnan maximum minimum amax amin max min reduce functools
+    numpy select equal less less_equal greater greater_equal logical_and logical_or logical_not
+    array asarray
+    """.split()  # noqa: SIM905
+) | set(keyword.kwlist)
 # Our formulas have none of these constants, but text with such a name would be read as one.
-_MISREAD = frozenset({"E", "I", "oo", "zoo", "true", "false"})
+_MISREAD = frozenset({"E", "I", "nan", "oo", "zoo", "true", "false"})
 
 
 class QuotedSymbol(sympy.Symbol):
@@ -38,9 +44,9 @@ class QuotedSymbol(sympy.Symbol):
         return printer._print(sympy.Symbol(repr(self.name)))
 
 
-def column_symbol(name: str, **assumptions: bool) -> Any:
+def column_symbol(name: str, *, has_cases: bool = False, **assumptions: bool) -> Any:
     """Returns a symbol that equals a plain ``Symbol(name)``, unless the name is taken."""
-    is_taken = name in _TAKEN or keyword.iskeyword(name)
+    is_taken = name in _TAKEN or (has_cases and name in _TAKEN_BY_CASES)
     return (QuotedSymbol if is_taken else sympy.Symbol)(name, **assumptions)
 
 

@@ -7,11 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast.backends.extension import native
 
-from ...support import oracle
+from ...support import oracle, own_points
 from ...support.contract import assert_activation, assert_linear, inputs, neurons, results
 from ...support.layers import assert_all_close, formula
 
@@ -77,9 +76,19 @@ def test_long_sums_keep_the_tolerance(cpu_route, kind):
 
 
 REPEATED_VALUES = {
-    "zeros and ones": (lambda **options: kg.GPLinear(4, 16, **options), (100, 4), 0.5, 1000),
-    "one column": (lambda **options: kg.GPLinear(1, 2, **options), (100, 1), 0.5, 3000),
-    "black images": (lambda **options: kg.GPConv2d(1, 8, 3, **options), (4, 1, 28, 28), 0.1, 64),
+    "zeros and ones": (
+        lambda **options: own_points.GPLinear(4, 16, **options),
+        (100, 4),
+        0.5,
+        1000,
+    ),
+    "one column": (lambda **options: own_points.GPLinear(1, 2, **options), (100, 1), 0.5, 3000),
+    "black images": (
+        lambda **options: own_points.GPConv2d(1, 8, 3, **options),
+        (4, 1, 28, 28),
+        0.1,
+        64,
+    ),
 }
 
 
@@ -98,7 +107,7 @@ def test_many_rows_of_one_value_keep_the_tolerance(case, options):
 @pytest.mark.parametrize(("outputs", "apart"), [(16, 64), (1, 1024)], ids=["across", "column"])
 def test_long_sums_are_compensated(cpu_route, outputs, apart):
     """Each one is alone in its block of rows, and a plain float32 sum would lose both."""
-    layer, grad = kg.GPLinear(1, outputs, method="exact"), torch.zeros(3 * apart, outputs)
+    layer, grad = own_points.GPLinear(1, outputs, method="exact"), torch.zeros(3 * apart, outputs)
     grad[::apart], grad[0] = 1, 2.0**24
     layer(torch.zeros(len(grad), 1)).backward(grad)
     assert layer.bias.grad.tolist() == [2.0**24 + 2] * outputs

@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch import func
 
-import kstgp_fast as kg
 from kstgp_fast._core.tolerances import TOLERANCES
 from kstgp_fast.backends import backend_for
 
-from ...support import oracle
+from ...support import oracle, own_points
 from ...support.contract import inputs
 from ...support.layers import ByFormula, roughened
 
@@ -52,7 +51,10 @@ def fused(route, layer, x):
 )
 def test_it_holds_the_contract(cpu_route, shape, threads, options, kernel):
     torch.set_num_threads(threads)
-    layer, x = roughened(kg.GPLinear(shape[-1], 3, kernel=kernel, **options)), inputs(*shape)
+    layer, x = (
+        roughened(own_points.GPLinear(shape[-1], 3, kernel=kernel, **options)),
+        inputs(*shape),
+    )
     want = per_sample(ByFormula(copy.deepcopy(layer).double()), x.double())
     limits = TOLERANCES[torch.float32]
     for name, got in fused(cpu_route, layer, x).items():
@@ -63,7 +65,7 @@ def test_it_holds_the_contract(cpu_route, shape, threads, options, kernel):
 
 
 def test_a_nan_spoils_its_own_sample_alone(cpu_route):
-    layer, x = roughened(kg.GPLinear(20, 3)), inputs(12, 20)
+    layer, x = roughened(own_points.GPLinear(20, 3)), inputs(12, 20)
     want, others = per_sample(ByFormula(copy.deepcopy(layer).double()), x.double()), [0, 3, 5, 11]
     x[4, 7] = torch.nan
     for name, got in fused(cpu_route, layer, x).items():

@@ -9,10 +9,9 @@ import torch.utils.checkpoint
 from hypothesis import given
 from hypothesis import strategies as st
 
-import kstgp_fast as kg
 from kstgp_fast import functional as F
 
-from ...support import oracle
+from ...support import oracle, own_points
 from ...support.contract import assert_linear, inputs, neurons
 from ...support.harsh import INPUTS, TRAINED, assert_table_holds, problems
 from ...support.layers import ByFormula, assert_all_close, formula, step
@@ -35,7 +34,7 @@ def test_table_holds_the_tolerances_wherever_float32_can(cpu_route, kernel, prob
 @pytest.mark.parametrize("kind", ["normal", "wide", "pixels"])
 def test_cells_widen_away_from_the_points(cpu_route, kind, kernel):
     """Even cells would take about 200 nodes for the wide rows, and over 2,000 for the pixels."""
-    layer = kg.GPLinear(3, 40, kernel=kernel, method="table")
+    layer = own_points.GPLinear(3, 40, kernel=kernel, method="table")
     x = INPUTS[kind](inputs(4000, 3))
     found = layer.choose_method(x)
     assert found.grid_nodes < (100 if kernel == "cauchy" else 130)
@@ -51,7 +50,7 @@ def test_the_backward_takes_the_forwards_plan_where_it_still_fits(cpu_route, thr
     """Overwriting x unnoticed shows whether the backward looked at it again."""
     if cpu_route.name == "cpu-neon":
         pytest.skip("the emulator runs a pass as separate steps")
-    layer = kg.GPLinear(70, 20, method="table", learn_kernel=change == "learned kernel")
+    layer = own_points.GPLinear(70, 20, method="table", learn_kernel=change == "learned kernel")
     x, grad = inputs(300, 70) * 0.8, torch.randn(300, 20)
     precise = copy.deepcopy(layer).double()
     wants = [
@@ -78,7 +77,7 @@ def test_the_backward_takes_the_forwards_plan_where_it_still_fits(cpu_route, thr
 
 def test_what_is_kept_does_not_depend_on_the_threads(cpu_route):
     """A checkpoint refuses a recomputation that keeps tensors of other sizes."""
-    layer, x = kg.GPLinear(16, 64, method="table"), inputs(4096, 16)
+    layer, x = own_points.GPLinear(16, 64, method="table"), inputs(4096, 16)
     torch.set_num_threads(1)
     y = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
     torch.set_num_threads(4)
@@ -170,14 +169,14 @@ def test_several_blocks_panels_and_chunks(cpu_route, shape):
 
 
 def test_auto_explains_its_choice():
-    layer = kg.GPLinear(8, 64)
+    layer = own_points.GPLinear(8, 64)
     many, few = layer.choose_method(inputs(2000, 8)), layer.choose_method(inputs(8, 8))
     assert (many.method, many.table_share) == ("table", 1)
     assert "100.0%" in str(many)
     assert (few.method, few.table_share) == ("exact", 0)
     assert "8 rows" in few.reason
     assert "float64" in layer.double().choose_method(inputs(2000, 8).double()).reason
-    assert kg.GPLinear(8, 64, tied=True).choose_method(inputs(8, 8)).method == "tied"
+    assert own_points.GPLinear(8, 64, tied=True).choose_method(inputs(8, 8)).method == "tied"
 
 
 @pytest.mark.parametrize("rows", [8, 2000])

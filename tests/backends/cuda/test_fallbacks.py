@@ -10,6 +10,7 @@ import kstgp_fast as kg
 from kstgp_fast import backends
 from kstgp_fast.backends import cpu, cuda, extension
 
+from ...support import own_points
 from ...support.cuda import host
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -45,7 +46,11 @@ def test_cpu_tensors_go_to_the_cpu_kernels_beside_a_gpu(gpu_backends):
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("error")
-        for layer in (kg.GPLinear(3, 2), kg.GPLinear(3, 2, tied=True), kg.GPActivation(3)):
+        for layer in (
+            own_points.GPLinear(3, 2),
+            own_points.GPLinear(3, 2, tied=True),
+            own_points.GPActivation(3),
+        ):
             layer(torch.rand(2, 4, 3, requires_grad=True)).sum().backward()
     assert forward.call_count == backward.call_count == 3
 
@@ -73,7 +78,7 @@ def test_a_gpu_with_neither_backend_gets_the_reference_and_one_warning(gpu_backe
 
 def test_the_cuda_backend_by_name_refuses_cpu_tensors(gpu_backends):
     gpu_backends(cuda=None)
-    layer = kg.GPLinear(3, 2)
+    layer = own_points.GPLinear(3, 2)
     with kg.use_backend("cuda"), pytest.raises(RuntimeError, match="cannot serve tensors on cpu"):
         layer(torch.rand(4, 3))
 

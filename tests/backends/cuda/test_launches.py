@@ -12,12 +12,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import Neurons, Spec, WantedGradients
 from kstgp_fast.backends import cuda
 
-from ...support import oracle
+from ...support import oracle, own_points
 from ...support.contract import inputs, neurons, results
 from ...support.cuda import host
 from ...support.layers import ByFormula, roughened, step
@@ -70,7 +69,7 @@ def test_every_launch_is_checked(controls, layout):
 )
 def test_a_cauchy_step_takes_few_launches(controls, rows, width, outputs, launches):
     """Few rows need no solve kernel. Each split sum adds a launch, and the bias a copy by torch."""
-    layer, x = roughened(kg.GPLinear(width, outputs, kernel="cauchy")), inputs(rows, width)
+    layer, x = roughened(own_points.GPLinear(width, outputs, kernel="cauchy")), inputs(rows, width)
     torch.nn.init.normal_(layer.bias)
     want = step(ByFormula(copy.deepcopy(layer).double()), x.double())
     with host.activate(H100_MULTIPROCESSORS):

@@ -12,6 +12,7 @@ import torch
 from bench import gpu_speed
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import Spec, field_count
+from kstgp_fast._core.kernels import KERNELS
 
 from ...support import oracle
 from ...support.contract import assert_linear, inputs, neurons, results
@@ -43,7 +44,10 @@ def method_on(capability, processors, shape, kernel="fitted", points=6):
     """What "auto" chooses on a GPU that is not there."""
     from kstgp_fast.backends.triton import choice, launch
 
-    (rows, width, outputs), spec = shape, Spec("summed", "zero", "auto", 1.0, kernel=kernel)
+    (rows, width, outputs), spec = (
+        shape,
+        Spec("summed", "zero", "auto", 1.0, kernel=KERNELS[kernel]),
+    )
     machine = launch.Machine(processors, False, capability == 90, capability)
     with torch.device("meta"), mock.patch.object(choice, "machine_of", return_value=machine):
         x, curves = torch.empty(rows, width), torch.empty(width, field_count(points), outputs)

@@ -70,7 +70,9 @@ def test_the_estimate_counts_what_a_step_allocates(variant):
     assert estimate.parameters == sum(p.numel() for p in net.parameters())
     assert estimate.parameter_bytes == sum(p.nbytes for p in net.parameters())
     assert estimate.gradient_bytes == sum(p.grad.nbytes for p in net.parameters())
-    assert estimate.buffer_bytes == sum(b.nbytes for b in net.buffers())
+    assert estimate.buffer_bytes == sum(
+        b.nbytes for name, b in net.named_buffers() if not is_form_key(name)
+    )
     assert estimate.optimizer_bytes == sum(t.nbytes for t in moments)
     solves = 5 + 7 if variant == "tied" else 49
     assert (estimate.neurons, estimate.solves, estimate.kernel_values) == (49, solves, 40 * solves)
@@ -81,7 +83,7 @@ def test_the_estimate_counts_what_a_step_allocates(variant):
 def test_a_network_that_cannot_fit_is_refused_with_the_figure():
     planned = kg.KSTNetwork(10**6, repetitions="kolmogorov", device="meta")
     assert "parameter 96 TB" in str(planned.estimate())
-    with pytest.raises(ValueError, match="training this network needs 408 TB"):
+    with pytest.raises(ValueError, match="training this network needs 400 TB"):
         planned.estimate().require()
     figure = r"2,000,003,000,001 neurons \(96 TB of parameters\) needs \d+ TB .* is available"
     with pytest.raises(ValueError, match=figure):
@@ -120,8 +122,8 @@ def test_a_layer_needs_room_for_its_tensors_and_their_first_draw(monkeypatch):
     """Its tensors take 18 MB, and drawing them twice as much again."""
     monkeypatch.setattr(memory, "available_bytes", lambda device: 50 * 10**6)
     with pytest.raises(ValueError, match=r"GPLinear of 300,000 neurons needs 52\.8 MB"):
-        kg.GPLinear(600, 500)
-    assert kg.GPLinear(500, 500).control_y.isfinite().all()
+        kg.GPLinear(600, 500, tied=False, kernel="fitted")
+    assert kg.GPLinear(500, 500, tied=False, kernel="fitted").control_y.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_it_is_edited_saved_and_frozen(network, tmp_path):
 
 def test_only_a_gpnetworks_file_asks_older_releases_for_an_upgrade(tmp_path):
     formats = []
-    for network in (kg.KSTNetwork(2), kg.GPNetwork([2, 1], kernel="fitted")):
+    for network in (kg.KSTNetwork(2, kernel="fitted"), kg.GPNetwork([2, 1], kernel="fitted")):
         kg.save(network, tmp_path / "network.npz")
         with zipfile.ZipFile(tmp_path / "network.npz") as archive:
             formats.append(json.loads(archive.read("header.json"))["format"])

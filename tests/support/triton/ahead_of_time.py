@@ -28,6 +28,7 @@ from triton.backends.compiler import GPUTarget
 
 from kstgp_fast._core.bases import BASES
 from kstgp_fast._core.curves import Neurons, Spec, WantedGradients
+from kstgp_fast._core.kernels import KERNELS
 from kstgp_fast.backends.triton import launch, load
 
 from .. import sass
@@ -68,7 +69,9 @@ class Case(NamedTuple):
         neurons = Neurons(*(torch.empty(shape, dtype=dtype) for shape in shapes))
         bias = None if self.layout == "channels" else torch.empty(outputs, dtype=dtype)
         summed = self.layout in ("exact", "table")
-        spec = Spec("summed", "linear", self.layout, 0.5, None, self.kernel, full_shapes=True)
+        spec = Spec(
+            "summed", "linear", self.layout, 0.5, None, KERNELS[self.kernel], full_shapes=True
+        )
         spec = spec._replace(autocast=self.autocast, order=self.order, base=self.base)
         spec = spec if summed else spec._replace(layout=self.layout, method="exact")
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
