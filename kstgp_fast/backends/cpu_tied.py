@@ -28,7 +28,7 @@ from .tied_product import TiedProduct
 
 # From this many points on, it can pay to mix the coefficients instead of each row's terms.
 FEWEST_POINTS_FOR_TERMS = 16
-_FEWEST_ROWS_TO_LEAVE_OUT = 16
+_FEWEST_ROWS_TO_LEAVE_OUT = 32
 # torch's 16-bit products need the features in memory, which pays only for so many rows and outputs.
 _FEWEST_16_BIT_ROWS, _FEWEST_16_BIT_OUTPUTS = 64, 256
 _CHUNK_FEATURES = 1 << 21
@@ -66,7 +66,7 @@ def _call(spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype
     sizes = (images, outputs, points, channels)
     features = native.FeatureSet.all if cardinal else native.FeatureSet.terms
     # Leaving a feature out costs a pass over the coefficients, which is quickest for six points.
-    pays = points > 1 and rows >= _FEWEST_ROWS_TO_LEAVE_OUT * (1 if points == 6 else points)
+    pays = points > 1 and rows >= _FEWEST_ROWS_TO_LEAVE_OUT * (1 if points == 6 else points / 2)
     if cardinal and spec.mean == "linear" and pays:
         features = native.FeatureSet.all_but_one
     tied = native.TiedShape(
