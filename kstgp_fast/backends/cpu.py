@@ -22,10 +22,10 @@ from .._core.curves import (
     curves_shape,
     plan_bytes,
 )
-from . import extension
+from . import cpu_autocast, extension
 from .base import MethodChoice
 from .compiled import address, dense
-from .cpu_tied import TiedCpuBackend, takes_16_bit_products
+from .cpu_tied import TiedCpuBackend
 from .extension import native
 
 INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
@@ -232,7 +232,7 @@ class CpuBackend(TiedCpuBackend):
             # The tied kernels know neither groups nor the lines that the coefficients leave out.
             is_plain = patches.groups == 1 and solved.slopes is None and x.numel() > 0
             rows = len(x) * math.prod(patches.positions(*x.shape[2:]))
-            is_plain = is_plain and not takes_16_bit_products(rows, solved.coefficients, spec)
+            is_plain = is_plain and not cpu_autocast.serves(rows, solved.coefficients, spec)
             return convolution.Method.IMAGES if is_plain else convolution.Method.PATCHES
         may_table = spec.method != "exact" and solved.curves.dtype == torch.float32
         if may_table and _pixels_are_cheaper(x.shape, solved.curves.shape[2], patches):

@@ -20,19 +20,15 @@ from .._core.curves import (
     curves_shape,
     linear_terms,
 )
+from . import cpu_autocast
 from .base import empty_gradients
 from .compiled import CompiledBackend, address, dense
 from .extension import native
 from .reference import REFERENCE
-from .tied_product import TiedProduct
 
 # From this many points on, it can pay to mix the coefficients instead of each row's terms.
 FEWEST_POINTS_FOR_TERMS = 16
 _FEWEST_ROWS_TO_LEAVE_OUT = 32
-# torch's 16-bit products need the features in memory, which pays only for so many rows and outputs.
-_FEWEST_16_BIT_ROWS, _FEWEST_16_BIT_OUTPUTS = 64, 256
-_CHUNK_FEATURES = 1 << 21
-_16_BIT_INSTRUCTIONS = {"bfloat16": ("amx_bf16", "avx512_bf16"), "float16": ("amx_fp16",)}
 
 _Source = tuple[int, int, int, int, bool, float]  # the fields of BasisSource
 _GIVEN_BASIS: _Source = (0, 0, 0, 0, False, 1.0)
@@ -73,23 +69,6 @@ def _call(spec: Spec, x_shape: torch.Size, shape: torch.Size, dtype: torch.dtype
         native_dtype, spec.kernel.is_rational, features, *sizes, axes[0], axes[1], spec.order
     )
     return _Call(tied, (images, outputs, *positions), curves_shape(shape, "tied"), cardinal)
-
-
-@functools.cache
-def has_16_bit_products(autocast: str) -> bool:
-    """Whether the processor multiplies in this dtype. Elsewhere torch emulates that, slowly."""
-    # Older torch does not tell.
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(capabilities.get(name) for name in _16_BIT_INSTRUCTIONS.get(autocast, ()))
-
-
-def takes_16_bit_products(rows: int, control_y: Tensor, spec: Spec) -> bool:
-    is_large = rows >= _FEWEST_16_BIT_ROWS and control_y.shape[0] >= _FEWEST_16_BIT_OUTPUTS
-    return is_large and control_y.numel() > 0 and has_16_bit_products(spec.autocast)
-
-
-def _chunk_rows(control_y: Tensor) -> int:
-    return max(_CHUNK_FEATURES // control_y[0].numel(), 4 * _FEWEST_16_BIT_ROWS)
 
 
 def _mix(basis: Tensor) -> Tensor:
@@ -149,13 +128,8 @@ class TiedCpuBackend(CompiledBackend):
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
     ) -> Tensor:
-        if spec.patches is None and takes_16_bit_products(x.shape[0], control_y, spec):
-            product = TiedProduct.for_rows(x.shape[0], basis, control_y, spec)
-            dtype, chunks = getattr(torch, spec.autocast), x.split(_chunk_rows(control_y))
-            product = product._replace(coefficients=product.coefficients.to(dtype))
-            return torch.cat(
-                [product.output(self.features, rows, bias, spec, dtype) for rows in chunks]
-            )
+        if spec.patches is None and cpu_autocast.serves(x.shape[0], control_y, spec):
+            return cpu_autocast.tied(self, x, basis, control_y, bias, spec)
         call = _call(spec, x.shape, control_y.shape, basis.dtype)
         if call is None:
             return REFERENCE.tied(x, basis, control_y, bias, spec)
@@ -180,8 +154,8 @@ class TiedCpuBackend(CompiledBackend):
         spec: Spec,
         wanted: WantedGradients,
     ) -> Grads:
-        if spec.patches is None and takes_16_bit_products(x.shape[0], control_y, spec):
-            return self._backward_in_16_bits(grad, x, basis, control_y, spec, wanted)
+        if spec.patches is None and cpu_autocast.serves(x.shape[0], control_y, spec):
+            return cpu_autocast.tied_backward(self, grad, x, basis, control_y, spec, wanted)
         return self.tied_derivative_backward(grad, x, basis, control_y, spec, wanted)
 
     def tied_derivative_backward(
@@ -217,32 +191,6 @@ class TiedCpuBackend(CompiledBackend):
         if wanted.control_y:
             grad_y = dense(torch.einsum("oim,imj->oij", grad_terms, _mix(basis)), basis.dtype)
         return [grad_x, grad_basis, grad_y]
-
-    def _backward_in_16_bits(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        basis: Tensor,
-        control_y: Tensor,
-        spec: Spec,
-        wanted: WantedGradients,
-    ) -> Grads:
-        product, dtype = (
-            TiedProduct.for_rows(x.shape[0], basis, control_y, spec),
-            getattr(torch, spec.autocast),
-        )
-        product = product._replace(coefficients=product.coefficients.to(dtype))
-        size, of_x = _chunk_rows(control_y), []
-        sums: Grads = [None, None]
-        for own_grad, rows in zip(grad.split(size), x.split(size), strict=True):
-            grad_x, *parts = product.gradients(
-                self.features, self.features_backward, own_grad, rows, spec, wanted, dtype
-            )
-            of_x += [] if grad_x is None else [grad_x]
-            sums = [
-                b if a is None or b is None else a.add_(b) for a, b in zip(sums, parts, strict=True)
-            ]
-        return [torch.cat(of_x) if of_x else None, *sums]
 
     def forward(
         self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
@@ -317,7 +265,7 @@ class TiedCpuBackend(CompiledBackend):
         """The native call that makes a trainable layer's whole pass, if one does."""
         if spec.layout != "tied" or not spec.full_shapes or spec.patches is not None:
             return None
-        if spec.autocast != "off" and takes_16_bit_products(x.shape[0], control_y, spec):
+        if spec.autocast != "off" and cpu_autocast.serves(x.shape[0], control_y, spec):
             return None
         call = _call(spec, x.shape, control_y.shape, control_y.dtype)
         return call if call is not None and call.cardinal else None

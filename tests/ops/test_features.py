@@ -9,7 +9,7 @@ from torch import func, nn
 import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast._ops import family, tied_steps
-from kstgp_fast.backends import backend_for, cpu_tied, tied_product
+from kstgp_fast.backends import backend_for, cpu_autocast, cpu_tied, tied_product
 
 from ..backends.test_features import by_oracle, check, problem
 from ..support.layers import ByFormula, assert_all_close, only_on_kernels, roughened, step
@@ -176,8 +176,8 @@ def test_16_bit_products_under_autocast(monkeypatch, kind):
     layer, x = roughened(kg.GPLinear(9, 256)), torch.randn(600, 9)
     if kind == "conv":
         layer, x = roughened(kg.GPConv2d(2, 256, 2)), torch.randn(3, 2, 12, 12)
-    monkeypatch.setattr(cpu_tied, "has_16_bit_products", lambda autocast: autocast != "off")
-    monkeypatch.setattr(cpu_tied, "_CHUNK_FEATURES", 0)
+    monkeypatch.setattr(cpu_autocast, "has_products", lambda autocast: autocast != "off")
+    monkeypatch.setattr(cpu_autocast, "_CHUNK_FEATURES", 0)
     monkeypatch.setattr(tied_product, "_LEAST_WORK", 0)
     grad = torch.randn_like(layer(x))
 

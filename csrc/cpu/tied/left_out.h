@@ -9,10 +9,10 @@
 namespace kstgp::KSTGP_TARGET {
 
 // Writes one output's coefficients for so many inputs, and returns their part of its level. The
-// target has room for three more.
+// target has room for three more. `is_last` says that the source ends with these inputs.
 template <class T>
 KSTGP_INLINE T leave_out(const T* __restrict source, const T* totals, Index inputs, int points,
-                         T* __restrict target) {
+                         [[maybe_unused]] bool is_last, T* __restrict target) {
   const int middle = cpu::left_out_curve(points);
   T level = 0;
   Index i = 0;
@@ -26,11 +26,13 @@ KSTGP_INLINE T leave_out(const T* __restrict source, const T* totals, Index inpu
       _mm256_storeu_ps(target + 5 * input, _mm256_permutevar8x32_ps(six, others) - own);
       return own[0] * totals[input];
     };
-    // A load takes two numbers of the next input, so the last one is left to the loop below.
-    for (; points == 6 && i + 3 < inputs; i += 3) {
-      const T first = move(i), second = move(i + 1), third = move(i + 2);
-      level += first + second + third;
+    // A load takes two numbers of the next input, so the array's last is left to the loop below.
+    const Index most = points == 6 ? inputs - is_last : 0;
+    for (; i + 4 <= most; i += 4) {
+      const T first = move(i), second = move(i + 1), third = move(i + 2), fourth = move(i + 3);
+      level += first + second + third + fourth;
     }
+    for (; i < most; ++i) level += move(i);
   }
 #endif
   const auto rest = [&](int count, int left_out) __attribute__((always_inline)) {

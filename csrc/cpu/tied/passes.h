@@ -9,8 +9,8 @@
 
 namespace kstgp::KSTGP_TARGET {
 
-// With at most this many outputs at a time, a pass fits in the smallest scratch block.
-constexpr Index kMostPassOutputs = 512;
+// More outputs at a time would outgrow the level-2 cache, which costs more than their features.
+constexpr Index kMostPassOutputs = 256;
 // The backward pass takes half as many, since it has more panels to keep in the cache.
 constexpr Index kChunkFeatures = 192;
 // Few rows are bound by memory, and the hardware follows runs of coefficients that are this long.
@@ -36,7 +36,7 @@ class TiedPass {
                                              : kChunkFeatures) /
                                   shape.coefficients(),
                               tile.inputs.size())),
-        panel_rows_(smaller(kMostPanelRows / (outputs_ > 128 ? 2 : 1), tile.rows.size())),
+        panel_rows_(smaller(kMostPanelRows, tile.rows.size())),
         y_grid_{shape.outputs, {1, 1, 1, 1}, {shape.x.positions(), 1, 1, 1}},
         maker_({tensors.basis, shape.points, shape.points, shape.cauchy, shape.set, shape.order},
                panel_rows_, backward, scratch),
@@ -67,7 +67,8 @@ class TiedPass {
     for (Index i = 0; i < chunk.size(); ++i) totals[i] = maker_.total(chunk.begin + i);
     for (Index o = 0; o < outputs_; ++o) {
       T* target = coefficients_[o]->lanes();
-      add_level(o, leave_out(first + o * stride, totals, chunk.size(), shape_.points, target));
+      add_level(o, leave_out(first + o * stride, totals, chunk.size(), shape_.points,
+                             chunk.end == shape_.inputs(), target));
     }
   }
 
