@@ -68,7 +68,7 @@ def _pretrained(
 
     def swapped(what: str, which: Any, **own: Any) -> nn.Module:
         model = copy.deepcopy(original)
-        count = len(kg.swap(model, which, kernel="cauchy", **own))
+        count = len(kg.swap(model, which, **own))
         with torch.no_grad():
             move = model(**batch).logits - want
         print(
@@ -83,7 +83,7 @@ def _pretrained(
     peaks = [f"{_peak_tensor_bytes(call) / 1e6:.0f} MB" for call in calls.values()]
     print(f"  a step's memory: {peaks[0]} for the original, and {peaks[1]} with curves")
     _tune_and_reload(model, kind, batch)
-    _tune_and_reload(swapped("linear layers", linears, tied=True), kind, batch)
+    _tune_and_reload(swapped("linear layers", linears), kind, batch)
 
 
 def _images() -> dict[str, Tensor]:

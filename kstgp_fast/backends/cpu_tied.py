@@ -247,7 +247,7 @@ class TiedCpuBackend(CompiledBackend):
 
         positions = for_each_row(parameters[0])
         kernel: list[Any] = [t if t is None else for_each_row(t) for t in parameters[2:]]
-        curves = (positions, values.view(positions.shape), *kernel)
+        curves: Any = (positions, values.view(positions.shape), *kernel)
         own, ones = spec._replace(layout="summed", method="exact"), x.new_ones(1, 1)
         found = self.backward(ones, x.reshape(1, -1), curves, Kept(), own, (*wanted[:6], False))
         grads = [t if t is None else t.view(samples, rows, inputs, *t.shape[2:]) for t in found]

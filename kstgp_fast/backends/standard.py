@@ -71,7 +71,8 @@ class StandardOperators(ReferenceBackend):
             product = TiedProduct.shortened(basis, control_y)
             rows = self.features(x.to(basis.dtype), product.basis, spec).flatten(0, 1).T
             # Runtimes pack a constant factor ahead of time only where it stands on the right.
-            return (rows @ product.coefficients.flatten(1).T + product.level(bias)).to(x.dtype)
+            weight = product.coefficients.flatten(1)
+            return torch.nn.functional.linear(rows, weight, product.level(bias)).to(x.dtype)
         # The kernel values themselves serve as features here, which saves mixing them.
         terms = linear_terms(basis) @ control_y.permute(1, 2, 0)
         # The inputs come last, since runtimes broadcast slowly along a short dimension.

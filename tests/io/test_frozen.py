@@ -213,6 +213,6 @@ def test_a_series_checks_its_input_and_keeps_32_bits():
 def test_a_wide_default_layer_is_exported_without_its_redundant_feature():
     layer, x = roughened(kg.GPLinear(3, 512)), torch.randn(50, 3)
     program = torch.export.export(kg.freeze(layer), (x,))
-    products = [node for node in program.graph.nodes if "matmul" in str(node.target)]
+    products = [node for node in program.graph.nodes if "linear" in str(node.target)]
     assert products[-1].args[0].meta["val"].shape == (50, 3 * 5)
     assert oracle.error(program.module()(x), formula(layer, x.double())) < 1e-5

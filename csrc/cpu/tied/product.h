@@ -52,13 +52,12 @@ KSTGP_INLINE void multiply_block(Factors<T> a, Panel<T> b, Panel<T> c, Index ste
   KSTGP_UNROLL for (int m = 0; m < Lines; ++m) sums[m] = P(0);
   const T* factors = a.data;
   const Vec<T>* line = b.data;
-  const auto step = [&]() __attribute__((always_inline)) {
+  // Unrolled, this loop spills its sums on AVX2.
+  do {
     const P values = P::load(line);
     KSTGP_UNROLL for (int m = 0; m < Lines; ++m) sums[m] += P(factors[m * a.line_stride]) * values;
     factors += a.step_stride, line += b.stride;
-  };
-  for (; Lines > 3 && steps >= 4; steps -= 4) step(), step(), step(), step();
-  for (; steps; --steps) step();
+  } while (--steps);
   if (add) {
     KSTGP_UNROLL for (int m = 0; m < Lines; ++m) sums[m] += P::load(c[m]);
   }
