@@ -49,7 +49,7 @@ def suites(threads: int) -> dict[str, list[Case]]:
             Case(1024, 64, 64, ("default", *("cauchy",) * (points < 64), "gaussian"), points)
             for points in (6, 12, 32, 64)
         ],
-        "slow-peers": [Case(*SHAPES[index], (*lean, "auto", *SLOW_PEERS)) for index in (0, 2)],
+        "slow-peers": [Case(*SHAPES[index], (*lean, *SLOW_PEERS)) for index in (0, 2)],
         "more-threads": [
             replace(case, threads=count)
             for count in (4, 8, 16, 32, 64)

@@ -13,7 +13,7 @@ case $name in
   sanitize)
     export LDFLAGS="-fsanitize=address,undefined,float-cast-overflow"
     export CXXFLAGS="$LDFLAGS -fno-sanitize-recover=all -O1 -g1 -fno-schedule-insns"
-    routes="cpu- or cuda-on-host or operators_refuse"
+    routes="cpu- or cuda-on-host or operators_refuse or never_untie or per_sample"
     # Python is not instrumented, so the runtime must load first. It never frees at exit.
     preload="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
     run=(env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0)
@@ -29,5 +29,6 @@ cd "build/$name"
 "$python" setup.py --quiet build_ext --inplace
 export PYTHONPATH=$PWD
 "${run[@]}" "$python" -m pytest -q --slow --capture=sys -k "$routes" "$@" \
-  tests/backends/test_{bases,contract,hard_inputs}.py tests/backends/cpu tests/ops/test_robustness.py \
+  tests/backends/test_{bases,contract,features,hard_inputs}.py tests/backends/cpu \
+  tests/ops/test_{features,robustness}.py \
   tests/io/test_frozen.py

@@ -88,7 +88,7 @@ def _conv(case: Case) -> nn.Module:
 
 
 def _formulas(case: Case) -> nn.Module:
-    return peers.PlainFormulas(_gp_linear(case))
+    return peers.PlainFormulas(_gp_linear(case, tied=False))
 
 
 def _sized(build: Callable[[int, int, int], nn.Module]) -> Callable[[Case], nn.Module]:
@@ -149,7 +149,7 @@ CONTENDERS = {
     "gpytorch": Contender(
         "GPyTorch",
         "peer",
-        lambda case: peers.GPyTorchLayer(_gp_linear(case)),
+        lambda case: peers.GPyTorchLayer(_gp_linear(case, tied=False)),
         package="gpytorch",
         stores_every_term=True,
     ),
