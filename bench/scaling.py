@@ -6,6 +6,7 @@ A step is a forward pass, a backward pass and an Adam update, in float32 with si
 """
 
 import argparse
+import functools
 import os
 import tempfile
 from collections.abc import Callable
@@ -17,6 +18,8 @@ import torch.distributed as dist
 import kstgp_fast as kg
 from kstgp_fast.benchmark import timing
 
+# The paper's kernel takes the most time and memory.
+_Network = functools.partial(kg.KSTNetwork, kernel="fitted")
 SIZES = [(256, 512), (512, 1024), (1024, 2048), (2048, 64), (2048, 409), (2048, 4096), (205, 4096)]
 LARGEST = (2048, 4096)
 
@@ -48,10 +51,10 @@ def peak_memory(
 ) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    trainer(kg.KSTNetwork(2), 1)()  # Loads the code that any step needs.
+    trainer(_Network(2), 1)()  # Loads the code that any step needs.
     idle = timing.resident_bytes("VmRSS")
     options = {"block_size": "auto" if blocks else None, "device": "meta" if store else "cpu"}
-    network = kg.KSTNetwork(size[0], repetitions=size[1], **options)
+    network = _Network(size[0], repetitions=size[1], **options)
     estimate = network.estimate(rows, ranks=ranks)
     if store:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -89,7 +92,7 @@ def ranks(rows: int) -> None:
 
 
 def step_time(rows: int) -> None:
-    networks = [kg.KSTNetwork(inputs, repetitions=count) for inputs, count in SIZES]
+    networks = [_Network(inputs, repetitions=count) for inputs, count in SIZES]
     times = median_seconds([trainer(network, rows) for network in networks], 3)
     seconds = dict(zip(SIZES, times, strict=True))
     for network, (size, taken) in zip(networks, seconds.items(), strict=True):
@@ -103,7 +106,7 @@ def step_time(rows: int) -> None:
 
 def blocks(rows: int) -> None:
     settings = (None, 64, 128, 256)
-    networks = [kg.KSTNetwork(2048, repetitions=511, block_size=size) for size in settings]
+    networks = [_Network(2048, repetitions=511, block_size=size) for size in settings]
     times = median_seconds([trainer(network, rows) for network in networks], 3)
     for size, taken in zip(settings, times, strict=True):
         print(f"D=2048 R=511 block={size}: {taken:.3f} s a step, {taken / times[0]:.2f} x")

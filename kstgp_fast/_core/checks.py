@@ -11,6 +11,7 @@ from torch import Tensor
 from . import torch_private
 from .curves import MAX_POINTS, Neurons, field_count, point_count
 from .kernels import SETTINGS
+from .unstored import Unstored
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -70,8 +71,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def alpha_tensor(alpha: object) -> Tensor | None:
     """A function's alpha as operators take it. The number 1 is the Cauchy kernel, and so None."""
-    if isinstance(alpha, Tensor):
-        return alpha
+    if isinstance(alpha, Tensor):  # A subclass would keep the call from the quickest route.
+        return alpha.clone() if isinstance(alpha, Unstored) else alpha
     is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
     if is_number and alpha == 1:
         return None

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from .._core import checks, memory, torch_private
 from .._core.curves import MAX_POINTS, MEANS, METHODS, Neurons, Parameters
 from .._core.kernels import CAUCHY, FITTED, KERNELS, SETTINGS, Kernel
+from .._core.unstored import Unstored
 from .._ops.layer import LayerOptions
 from . import kernel_fit, privacy, uninitialised
 from .form import Default, Form, FormedModule, is_form_key, named_among, value_of
 from .initial import CurveInit, Initializer, initializer_bytes
 from .states import check_format, drop_alpha
-from .unstored import Unstored
 
 _check_format = check_format  # Released pickles name their hook here.
 

@@ -11,7 +11,7 @@ from torch import nn
 import kstgp_fast as kg
 from kstgp_fast.nn.form import is_form_key
 
-from ..support.layers import ByFormula, assert_all_close, roughened
+from ..support.layers import ByFormula, assert_all_close, only_on_kernels, roughened
 
 
 def swapped(module, **options):
@@ -88,7 +88,8 @@ def test_reading_alpha_changes_nothing():
     assert {type(each.mul_(2)) for each in copies} == {torch.Tensor}
     assert repr(layer.alpha) == "tensor([[1., 1., 1.]])"
     parameters = layer.control_x, layer.control_y, layer.lengthscale, layer.alpha, layer.noise
-    assert type(kg.functional.gp_linear(torch.randn(4, 3), *parameters)) is torch.Tensor
+    with only_on_kernels():
+        torch.func.jacrev(kg.functional.gp_linear)(torch.randn(4, 3), *parameters)
     assert layer.kernel == "cauchy"
 
 

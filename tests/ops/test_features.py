@@ -44,6 +44,12 @@ def test_arguments():
             F.gp_features(*arguments, **options)
 
 
+@pytest.mark.parametrize(("rows", "inputs"), [(40001, 1), (3000, 21)])
+def test_threads(rows, inputs):
+    torch.set_num_threads(3)
+    check(problem(rows, inputs), "cpu", mean="linear", order=1)
+
+
 def test_the_kernels_gradients_at_a_higher_order():
     check(problem(kernel="fitted"), "cpu", trained=5, mean="linear", order=2)
 
