@@ -75,7 +75,7 @@ def name_curves(
         values = curve_values(layer, own, x).numpy().ravel()
         if values.std() < _FLAT * sums[depth][:, output].std():
             values = np.full_like(values, values.mean())
-        symbol = column_symbol("u" if depth else symbol_name(names[0][index]))
+        symbol = column_symbol("u" if depth else symbol_name(names[0][index]), has_cases=True)
         described = describe_curve(
             x.numpy().ravel() if depth else rows[kept, index], values, symbol
         )

@@ -74,7 +74,7 @@ def test_without_the_extension_it_warns_once_and_says_why():
         import torch, kstgp_fast as kg
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            layer = own_points.GPLinear(3, 2)
+            layer = kg.GPLinear(3, 2)
             for _ in range(3):
                 layer(torch.rand(4, 3)).sum().backward()
         print([str(warning.message) for warning in caught], kg.available_backends())
@@ -93,7 +93,7 @@ def test_a_fresh_process_obeys_the_environment_forks_and_stays_light():
         """
         import os, sys, torch, kstgp_fast as kg
         from kstgp_fast.backends import backend_for
-        layer, x = own_points.GPLinear(16, 32), torch.rand(512, 16)
+        layer, x = kg.GPLinear(16, 32, tied=False), torch.rand(512, 16)
         torch.set_num_threads(2)
         y = layer(x)
         y.sum().backward()
