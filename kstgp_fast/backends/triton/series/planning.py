@@ -294,11 +294,6 @@ def order_kernel(
     v_high = tl.sum(tl.where(chosen, v_high, 0), 1, keep_dims=True)
     middle = tl.where(served, (v_low + v_high) / 2, 0)
     half = tl.where(served, (v_high - v_low) / 2, 0.5)
-    for first_node in range(0, orders, 16):
-        node = first_node + trial
-        v = middle + half * chebyshev(1, node, orders)
-        at = centre + width * v * tl.rsqrt((1 - v) * (1 + v))
-        tl.store(nodes + i * capacity + node, at, exists & (node < orders))
 
     tl.debug_barrier()  # Other threads may not have read these records yet.
     interval, count = intervals + i * COLUMNS, counts + i * COLUMNS
@@ -313,6 +308,13 @@ def order_kernel(
         tl.atomic_max(counts + ANY_LEFTOVERS, 1, sem="relaxed")
     tl.store(count + ORDERS, orders, exists)
     tl.store(count + SPLIT_ORDERS, tl.minimum(split, orders), exists)
+
+    # The nodes come last, when the records no longer take up registers.
+    for first_node in range(0, orders, 16):
+        node = first_node + trial
+        v = middle + half * chebyshev(1, node, orders)
+        at = centre + width * v * tl.rsqrt((1 - v) * (1 + v))
+        tl.store(nodes + i * capacity + node, at, exists & (node < orders))
 
 
 def order_capacity(curves: Tensor) -> int:
