@@ -24,7 +24,7 @@ class _Tile(NamedTuple):
 _TILES = {
     "forward": {True: _Tile(128, 32, 128, 8, 4), False: _Tile(128, 16, 64, 8, 2)},
     "input": {True: _Tile(128, 64, 64, 8, 3), False: _Tile(128, 32, 64, 8, 2)},
-    "coefficient": {True: _Tile(32, 16, 256, 4, 3), False: _Tile(32, 16, 64, 4, 2)},
+    "coefficient": {True: _Tile(32, 16, 128, 4, 3), False: _Tile(32, 16, 64, 4, 2)},
 }
 # These serve where the others would leave over half of the processors without a program, and on
 # GPUs with tensor memory, which the others exceed.
