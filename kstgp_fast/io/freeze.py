@@ -28,11 +28,12 @@ from .._ops import calls
 from .._ops.solved_layer import SolvedOperands, SolvedOptions
 from ..backends import backend_for
 from ..nn.activation import GPActivation, on_channels
-from ..nn.base import CurveModule, SummedModule, check_model, check_whole
+from ..nn.base import CurveModule, check_model, check_whole
 from ..nn.conv import GPConv
 from ..nn.form import Form, FormedModule, is_form_key
 from ..nn.linear import GPLinear
 from ..nn.network import KSTNetwork
+from ..nn.summed import SummedModule
 from ..nn.tracing import as_leaf
 
 # Rounded to float32, solved weights change a curve by up to about 1e-7 / noise of its size.

@@ -11,9 +11,10 @@ from torch.fx import Proxy
 
 from .._core import checks
 from .._ops import calls
-from .base import Device, SummedModule
+from .base import Device
 from .form import Default
 from .initial import CurveInit
+from .summed import SummedModule
 from .tracing import as_leaf
 
 Sizes = int | Sequence[int]

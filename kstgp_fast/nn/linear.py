@@ -7,9 +7,10 @@ from torch.fx import Proxy
 from .._core import checks
 from .._ops import calls
 from ..backends.base import MethodChoice
-from .base import Device, SummedModule
+from .base import Device
 from .form import Default
 from .initial import CurveInit
+from .summed import SummedModule
 from .tracing import as_leaf
 
 
