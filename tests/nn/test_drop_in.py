@@ -27,13 +27,16 @@ DTYPES = [torch.float32, torch.bfloat16]
 @pytest.mark.parametrize(
     ("build", "shape"),
     [
-        (lambda: kg.GPLinear(197, 197), (8, 8, 197, 197)),
-        (lambda: kg.GPConv2d(64, 8, 5, padding=2), (48, 64, 32, 32)),
+        (lambda: kg.GPLinear(197, 197, tied=False), (8, 8, 197, 197)),
+        (lambda: kg.GPConv2d(64, 8, 5, padding=2, tied=False), (48, 64, 32, 32)),
+        # A tied layer needs so little that only tensors too large for malloc's own heap show.
+        (lambda: kg.GPLinear(197, 197), (28, 8, 197, 197)),
+        (lambda: kg.GPConv2d(64, 8, 5, padding=2), (130, 64, 32, 32)),
     ],
-    ids=["linear", "conv"],
+    ids=["linear", "conv", "tied linear", "tied conv"],
 )
 def test_memory_is_of_the_order_of_the_input(build, shape):
-    """A value per row and neuron would take 1.9 GB, and the convolution's patches 315 MB."""
+    """A value per row and neuron would take 1.9 GB or more, and a convolution's patches 315 MB."""
     layer, x = build(), torch.randn(shape, requires_grad=True)
     peak = peak_bytes(lambda: layer(x).sum().backward(), x.device)
     if peak is None:
