@@ -33,7 +33,8 @@ INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
 # These are in units of a table's work for one row and neuron: for cutting out one element of a
 # patch and finding its cell, and for shifting one tap's share of an output.
 _CELL_COST, _SHIFT_COST = 36, 6
-_MOST_TIED_SAMPLE_ROWS = 8  # With more, one solve for each sample is quicker than one for each row.
+# The fused pass solves once for each row, and the steps for each sample.
+_MOST_TIED_SAMPLE_ROWS = 8
 _FEWEST_PIXEL_ROWS = 256  # Fewer rows seldom pay for a table.
 
 

@@ -108,10 +108,10 @@ class TiedCpuBackend(CompiledBackend):
         return grads
 
     def features(
-        self, x: Tensor, basis: Tensor, spec: Spec, coefficients: Tensor | None = None
+        self, x: Tensor, basis: Tensor, spec: Spec, factors: Tensor | None = None
     ) -> Tensor:
         shape, own = (basis.shape[0], basis.shape[2], x.shape[0]), spec._replace(layout="features")
-        return self._forward(own, x.contiguous(), basis, shape, coefficients)
+        return self._forward(own, x.contiguous(), basis, shape, factors)
 
     def features_backward(
         self,
@@ -120,10 +120,10 @@ class TiedCpuBackend(CompiledBackend):
         basis: Tensor,
         spec: Spec,
         wanted: WantedGradients,
-        coefficients: Tensor | None = None,
+        factors: Tensor | None = None,
     ) -> Grads:
         own = spec._replace(layout="features")
-        return self.evaluate_backward(grad, x, basis, own, wanted, coefficients)
+        return self.evaluate_backward(grad, x, basis, own, wanted, factors)
 
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
