@@ -8,7 +8,7 @@ import torch
 
 import kstgp_fast as kg
 from kstgp_fast._core.curves import Kept
-from kstgp_fast.backends import cpu
+from kstgp_fast.backends import cpu_layer
 from kstgp_fast.benchmark.cases import Case
 from kstgp_fast.benchmark.contenders import CONTENDERS, CONVOLUTIONS
 from kstgp_fast.benchmark.measure import checked
@@ -45,8 +45,10 @@ def test_construction(benchmark):
 
 
 def test_a_wrong_result_gets_no_time(monkeypatch):
-    forward = cpu.CpuBackend.forward
-    monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * 1.0001, Kept()))
+    forward = cpu_layer.LayerCall.forward
+    monkeypatch.setattr(
+        cpu_layer.LayerCall, "forward", lambda *a: (forward(*a)[0] * 1.0001, Kept())
+    )
     with pytest.raises(AssertionError, match="the result is wrong"):
         checked("exact", Case(50, 3, 4, dtype="float64"), CPU)
 

@@ -106,7 +106,7 @@ class TiedShape:
 def cpu_tied(
     shape: TiedShape,
     tensors: Sequence[int],
-    source: tuple[int, int, int, int, bool, float],
+    source: Sequence[float],
     y: int,
     instruction_set: int,
     threads: int,
@@ -115,7 +115,7 @@ def cpu_tied(
 def cpu_tied_backward(
     shape: TiedShape,
     tensors: Sequence[int],
-    source: tuple[int, int, int, int, bool, float],
+    source: Sequence[float],
     grad_y: int,
     grads: Sequence[int],
     kernel_grads: bool,

@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kstgp_fast._ops import dispatch
 from kstgp_fast.backends import backend_for
 
+from .support.layers import without_remembered_passes
 from .support.routes import USABLE_ROUTES
 
 settings.register_profile(
@@ -25,6 +27,13 @@ def _isolated_torch():
     """A seed and one thread for each test."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    dispatch._calls.clear()  # An earlier test's choices would outlast this one's patches.
+
+
+@pytest.fixture
+def _visible_passes():
+    with without_remembered_passes():
+        yield
 
 
 @pytest.fixture
@@ -47,8 +56,9 @@ def _activated(request, monkeypatch):
     route, ran = request.param, []
 
     def spy_on(kind):
-        forward = kind.forward
-        monkeypatch.setattr(kind, "forward", lambda self, *a: ran.append(self) or forward(self, *a))
+        for name in ("whole_pass", "forward"):
+            own = getattr(kind, name)
+            monkeypatch.setattr(kind, name, lambda *a, own=own: ran.append(a[0]) or own(*a))
 
     with route.activate():
         backend = backend_for(torch.device(route.device))

@@ -7,7 +7,7 @@ four below, then the centres, then the weights (csrc/args.h has the same table):
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ class Neurons(NamedTuple):
     noise: Tensor  # (outputs, inputs)
 
     @staticmethod
-    def of(parameters: Parameters) -> "Neurons":
+    def of(parameters: Sequence[Any]) -> "Neurons":
         """Spells out the Cauchy kernel's alpha."""
         control_x, control_y, lengthscale, alpha, noise = parameters
         if alpha is None:

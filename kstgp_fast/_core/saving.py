@@ -14,18 +14,19 @@ Signature = tuple[object, ...]
 
 def signature(tensors: Sequence[Tensor | None]) -> Signature:
     """Everything about the tensors that a check may read. It can be a dictionary's key."""
-    return tuple([t if t is None else (t.shape, t.dtype, t.device, t.layout) for t in tensors])
+    found: list[object] = []
+    for t in tensors:
+        found += (None,) if t is None else (t.shape, t.dtype, t.device)
+    return tuple(found)
 
 
-def save(ctx: Any, tensors: Sequence[Tensor | None], known: Signature = ()) -> None:
-    """Saves the tensors. `known` is the signature of the first ones, where the caller has it."""
-    ctx.signature = known + signature(tensors[len(known) :])
+def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
+    ctx.signature = signature(tensors)
     ctx.save_for_backward(*tensors)
 
 
-def saved(ctx: Any) -> tuple[Any, ...]:
-    """The saved tensors. Autograd overlooks ``.data = ...``, which native code must not."""
-    tensors: tuple[Any, ...] = ctx.saved_tensors
+def checked(ctx: Any, tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Takes `ctx.saved_tensors`. Autograd overlooks ``.data = ...``, which native code must not."""
     if signature(tensors) != ctx.signature:
         raise RuntimeError(
             "an input, parameter or saved tensor changed its shape, dtype or device between a "
@@ -59,5 +60,5 @@ class Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = [*map(torch_private.without_ended_transforms, saved(ctx))]
+        tensors = [*map(torch_private.without_ended_transforms, checked(ctx, ctx.saved_tensors))]
         return None, None, *ctx.gradients(tensors, grads, ctx.needs_input_grad[2:])

@@ -26,6 +26,7 @@ if not MISSING:
     _Key = torch._C.DispatchKey
     _functorch = torch._C._functorch
     _Kind = _functorch.TransformType
+    _are_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def never_compiled(function: Function) -> Function:
@@ -232,27 +233,39 @@ def is_untraced(*tensors: Tensor | None) -> bool:
     )
 
 
-@if_torch_changed(False)
 def is_readable(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether they are untraced, and their memory holds their values.
+    """Whether they are untraced, and their memory holds their values."""
+    return readable_signature(tensors, True) is not None
 
-    That of a lazily negated view, such as the imaginary part of a conjugate, has the wrong sign.
-    Some gradients of zero have no memory, and neither has the wrapper that a tensor keeps after it
-    outlives a torch.func transform.
+
+@if_torch_changed(None)
+def readable_signature(
+    tensors: Sequence[Tensor | None], in_transforms: bool = False
+) -> tuple[object, ...] | None:
+    """The tensors' shapes, dtypes and devices, or None unless native code may simply read them.
+
+    It may not while a tracer or a transform is at work. The memory of a lazily negated view has the
+    wrong sign. Some gradients of zero have no memory, and neither has the wrapper that a tensor
+    keeps after it outlives a transform. All is asked in one loop, since a small layer feels that.
     """
     if _is_tracing():
-        return False
-    is_wrapped = _functorch.is_functorch_wrapped_tensor
-    for t in tensors:
-        if t is not None and (
-            type(t) not in _ORDINARY_TYPES
-            or t.is_meta
-            or t.is_neg()
-            or t._is_zerotensor()
-            or is_wrapped(t)
-        ):
-            return False
-    return True
+        return None
+    if (_are_transforms_active() or forward_ad._current_level >= 0) and not in_transforms:
+        return None
+    found: list[object] = []
+    try:
+        for t in tensors:
+            if t is None:
+                found.append(None)
+            elif type(t) not in _ORDINARY_TYPES or t.is_neg():
+                return None
+            elif t.data_ptr() or not (t.is_meta or t.numel()):
+                found += t.shape, t.dtype, t.device
+            else:
+                return None
+    except RuntimeError:  # A wrapper or a sparse tensor has no address, and a nested one no shape.
+        return None
+    return tuple(found)
 
 
 def materialised(tensor: Tensor | None) -> Tensor | None:

@@ -56,12 +56,11 @@ def layer(
     known: Tensor | None = None,
 ) -> Tensor:
     """A trainable layer's output. Under autocast an activation keeps x's dtype, as torch's do."""
-    autocast = autocast_dtype(x)
-    if known is not None and autocast is not None:
-        known = known.to(x.dtype)
-    options = _options(options, autocast)
+    if (autocast := autocast_dtype(x)) is None:
+        return dispatch.call(LAYER, LayerOperands._make((x, *parameters, bias)), options, known)
+    known, options = None if known is None else known.to(x.dtype), _options(options, autocast)
     y = dispatch.call(LAYER, _operands(x, (*parameters, bias), autocast), options, known)
-    return y if autocast is None or options.dim is not None else y.to(autocast)
+    return y if options.dim is not None else y.to(autocast)
 
 
 def solved_layer(operands: SolvedOperands, options: SolvedOptions) -> Tensor:

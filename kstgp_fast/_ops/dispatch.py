@@ -23,8 +23,8 @@ from .gradients import BackwardPass
 from .operator import Batch, Call, Operator, Plan, Tensors
 from .transforms import Results, Transformable, through_vmap
 
-_MOST_PLANS = 4096
-_plans: dict[object, Plan] = {}
+_MOST_CALLS = 4096
+_calls: dict[object, Call] = {}
 
 
 class Route(enum.Enum):
@@ -60,20 +60,24 @@ def call(
     A caller that has the result already passes it as `known`, and only gains its gradient. A rule
     that calls another operator passes its own backend on.
     """
+    if (signature := torch_private.readable_signature(operands)) is not None:
+        keeps = False
+        if torch.is_grad_enabled():
+            for tensor in operands:
+                keeps = keeps or (tensor is not None and tensor.requires_grad)
+        own = remembered_call(operator, operands, options, backend, keeps, signature)
+        if keeps:
+            return _apply_direct(*operands, (own, operands, signature, known))
+        if own.whole is not None:
+            return own.whole.forward(operands)[0]
+        assert own.backend is not None
+        return operator.forward(own.backend, operands, own.plan)[0]
     route = choose_route(operands)
-    if route is Route.DIRECT:
-        keeps = torch.is_grad_enabled() and _any_requires_grad(operands)
-        plan, signature = remembered_plan(operator, operands, options, keeps)
-        backend = backend or backend_for(operands[0].device)
-        if not keeps:
-            return operator.forward(backend, operands, plan)[0]
-        details = Call(operator, options, plan, backend), operands, signature, known
-        return _apply_direct(*operands, details)
     if route is Route.BATCHED:
         return through_vmap(UncheckedCall(operator, options, backend), operands)[0]
     if route is Route.TRANSFORMED:
-        plan = remembered_plan(operator, operands, options)[0]
-        own = Call(operator, options, plan, backend or backend_for(operands[0].device))
+        own = remembered_call(operator, operands, options, backend)
+        plan = own.plan
         lacks_rule = not operator.has_tangent_rule and torch_private.any_tangent(operands)
         if lacks_rule or own.backend is REFERENCE:
             return operator.forward(own.steps(operands), operands, plan)[0]
@@ -95,13 +99,6 @@ def call(
     return result
 
 
-def _any_requires_grad(operands: Tensors) -> bool:
-    for tensor in operands:  # noqa: SIM110 - A generator would cost a small layer a microsecond.
-        if tensor is not None and tensor.requires_grad:
-            return True
-    return False
-
-
 def _inform_flop_counters(operator: Operator) -> None:
     """Registering the formulas for good would import Triton, so each counter at work gets them."""
     if not torch.compiler.is_compiling():
@@ -110,22 +107,31 @@ def _inform_flop_counters(operator: Operator) -> None:
                 formulas.setdefault(key, formula)
 
 
-def remembered_plan(
-    operator: Operator, operands: Any, options: Any, keeps: bool = False
-) -> tuple[Plan, saving.Signature]:
+def remembered_call(
+    operator: Operator,
+    operands: Any,
+    options: Any,
+    backend: Backend | None,
+    keeps: bool = False,
+    signature: saving.Signature | None = None,
+) -> Call:
     """In a small layer the checks would cost more than the arithmetic, and a model repeats them."""
     try:
-        signature = saving.signature(operands)
-        plan = _plans.get(key := (operator, signature, options, keeps))
-    except (RuntimeError, TypeError):  # A nested tensor has no shape, and a list has no hash.
+        backend = backend or backend_for(operands[0].device)
+        if signature is None:
+            signature = saving.signature(operands), *[t is None or t.layout for t in operands]
+        own = _calls.get(key := (operator, signature, options, backend, keeps))
+    except (AttributeError, RuntimeError, TypeError):  # The check names what is wrong.
         operator.check(operands, options)
         raise
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
+    if own is None:
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
         plan = operator.check(operands, options)
-        plan = _plans[key] = plan._replace(spec=plan.spec._replace(keeps=keeps))
-    return plan, signature
+        plan = plan._replace(spec=plan.spec._replace(keeps=keeps))
+        whole = operator.whole_pass(backend, operands, plan)
+        own = _calls[key] = Call(operator, options, plan, backend, whole)
+    return own
 
 
 def run_forward(
@@ -141,18 +147,30 @@ class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         own, operands, signature, known = arguments[-1]
-        if known is None:
-            result, kept = run_forward(own.operator, own.backend, operands, own.plan)
-        else:
+        if known is not None:
             result, kept = known.detach(), Kept()
-        ctx.call = own
-        saving.save(ctx, operands + kept, signature)
-        return result
+        elif own.whole is not None:
+            result, kept = own.whole.forward(operands)
+        else:
+            result, kept = own.operator.forward(own.backend, operands, own.plan)
+        ctx.call, ctx.signature = own, signature + saving.signature(kept)
+        ctx.save_for_backward(*operands, *kept)
+        # Autograd would forbid changing a view in place, even one of a temporary.
+        return result if result._base is None else result.detach()
 
     @staticmethod
     @torch_private.never_compiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients(ctx.call, ctx, grad), None
+        own, saved = ctx.call, ctx.saved_tensors
+        signature = torch_private.readable_signature((*saved, grad))
+        if torch.is_grad_enabled() or signature is None or signature[:-3] != ctx.signature:
+            return *gradients(own, ctx, saved, grad), None
+        (operator, _, plan, backend, whole), wanted = own, ctx.needs_input_grad[:-1]
+        operands, kept = saved[: len(wanted)], saved[len(wanted) :]
+        if whole is None or (grads := whole.backward(grad, operands, kept, wanted)) is None:
+            operands, kept = operator.Operands(*operands), Kept(*kept)
+            grads = operator.backward(backend, grad, operands, kept, plan, wanted)
+        return *grads, None
 
 
 _apply_direct = torch_private.bare_apply(_Direct)
@@ -186,25 +204,25 @@ class _Forward(Transformable):
         self.own = own
 
     def forward(self, tensors: Tensors) -> Results:
-        operator, _, plan, backend = self.own
+        operator, _, plan, backend, _ = self.own
         assert backend is not None
         return operator.forward(backend, operator.Operands(*tensors), plan)[:1]
 
     def backward(self, ctx: Any, grads: Sequence[Any]) -> Grads:
-        return gradients(self.own, ctx, grads[0])
+        return gradients(self.own, ctx, ctx.saved_tensors, grads[0])
 
     def jvp(self, tensors: Tensors, tangents: Tensors) -> Results:
         operator, operands = self.own.operator, self.own.operator.Operands(*tensors)
         return [operator.tangent(self.own.steps(operands), operands, tangents, self.own.plan)]
 
     def below(self, tensors: Tensors) -> Results:
-        operator, options, _, backend = self.own
+        operator, options, _, backend, _ = self.own
         return [call(operator, operator.Operands(*tensors), options, backend=backend)]
 
 
-def gradients(own: Call, ctx: Any, grad: Tensor) -> Grads:
+def gradients(own: Call, ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Grads:
     """The backward pass of every route's autograd node."""
-    saved, count = saving.saved(ctx), len(own.operator.Operands._fields)
+    saved, count = saving.checked(ctx, saved), len(own.operator.Operands._fields)
     operands, wanted = own.operator.Operands(*saved[:count]), ctx.needs_input_grad[:count]
     route = choose_route(saved, grad)
     if route is Route.TRANSFORMED:

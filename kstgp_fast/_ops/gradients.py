@@ -50,7 +50,8 @@ class BackwardPass(Transformable):
         return given(operator.backward(steps, tensors[0], operands, Kept(), plan, self.wanted))
 
     def backward(self, ctx: Any, grads: Tensors) -> Grads:
-        tensors = [*map(torch_private.without_ended_transforms, saving.saved(ctx))]
+        saved = saving.checked(ctx, ctx.saved_tensors)
+        tensors = [*map(torch_private.without_ended_transforms, saved)]
         used = [grad is not None for grad in saving.with_gaps(grads, self.wanted)]
         needed = ctx.needs_input_grad[: len(tensors)]
         chosen = [index for index, need in enumerate(needed) if need]

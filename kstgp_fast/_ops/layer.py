@@ -22,7 +22,7 @@ from .._core.curves import (
 )
 from .._core.kernels import kernel_of
 from ..backends import backend_for
-from ..backends.base import Backend, MethodChoice
+from ..backends.base import Backend, MethodChoice, WholePass
 from . import batching, flops, per_sample, shapes
 from .composed import ComposedSteps
 from .dispatch import UncheckedCall
@@ -161,6 +161,11 @@ class Layer(Operator):
                 if found is not None and operand is not None:
                     grads[index] = found.reshape(operand.shape).to(operand.dtype)
         return grads
+
+    def whole_pass(self, backend: Backend, operands: LayerOperands, plan: Plan) -> WholePass | None:
+        if plan.is_arranged and (operands.x.dim() == 2 or plan.spec.patches is not None):
+            return backend.whole_pass(operands.x, operands.control_y, plan.spec)
+        return None
 
     def kept_types(
         self, operands: LayerOperands, plan: Plan

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core import torch_private
 from .._core.curves import Grads, Kept, Spec
-from ..backends.base import Backend
+from ..backends.base import Backend, WholePass
 from ..backends.reference import REFERENCE
 
 Tensors = Sequence[Tensor | None]
@@ -90,6 +90,10 @@ class Operator(ABC):
     ) -> Grads:
         """One entry for each operand: its gradient if that is wanted, and otherwise None."""
 
+    def whole_pass(self, backend: Backend, operands: Any, plan: Plan) -> WholePass | None:
+        """Passes of the backend's that take these operands as they are, for the direct route."""
+        return None
+
     def kept_types(self, operands: Any, plan: Plan) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype that any backend would give each field of Kept."""
         return []
@@ -124,6 +128,7 @@ class Call(NamedTuple):
     options: Any
     plan: Plan
     backend: Backend | None
+    whole: WholePass | None = None
 
     def steps(self, operands: Any, wanted: Sequence[bool] = ()) -> Backend:
         """The operator's `steps`, or the formulas where a kernel setting is differentiated."""

@@ -149,7 +149,7 @@ class _Registration:
 
     @torch_private.never_compiled
     def gradients(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = dispatch.gradients(ctx.call, ctx, grad)
+        grads = dispatch.gradients(ctx.call, ctx, ctx.saved_tensors, grad)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
     @torch_private.never_compiled
@@ -166,8 +166,9 @@ class _Registration:
     def plan_and_backend(
         self, operands: Any, options: Any, keeps: bool = False
     ) -> tuple[Plan, Backend]:
-        plan = dispatch.remembered_plan(self.operator, operands, options, keeps)[0]
-        return plan, backend_for(operands[0].device)
+        own = dispatch.remembered_call(self.operator, operands, options, None, keeps)
+        assert own.backend is not None
+        return own.plan, own.backend
 
 
 def _check_backward(grad: Tensor, wanted: Sequence[bool], operands: Any, plan: Plan) -> None:

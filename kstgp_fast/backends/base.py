@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -48,11 +49,25 @@ class MethodChoice:
         return f"{self.method}: {self.reason}"
 
 
+class WholePass(Protocol):
+    """A trainable layer's two passes for one shape, with the solve fused in.
+
+    The operands are x, the five parameters and the bias, which the backward does not read.
+    """
+
+    def forward(self, operands: Sequence[Any]) -> tuple[Tensor, Kept]: ...
+
+    def backward(
+        self, grad: Tensor, operands: Sequence[Any], kept: Sequence[Any], wanted: Sequence[bool]
+    ) -> Grads | None:
+        """As `Backend.backward`. With None, it leaves these gradients to the separate steps."""
+
+
 class Backend(ABC):
     """Computes layers on checked operands, with no autograd.
 
     A backend provides the six abstract steps. One that fuses the solve into the evaluation also
-    overrides `forward` and `backward`, and need keep no curves between them.
+    has a `whole_pass`, and need keep no curves between the two passes.
 
     x, y and their gradients have x's dtype, and the parameters and curves are float32 or float64.
     Arguments may have any strides and are never written to. Results are contiguous.
@@ -269,10 +284,19 @@ class Backend(ABC):
             *others,
         ]  # Autocast skips an in-place call.
 
+    def whole_pass(self, x: Tensor, control_y: Tensor, spec: Spec) -> WholePass | None:
+        """The fused passes for tensors of these shapes, dtypes and device, if there are any.
+
+        A caller may keep them, so that a small layer's step spends no time on choices.
+        """
+        return None
+
     def forward(
         self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
     ) -> tuple[Tensor, Kept]:
         """A layer's output, and what is worth keeping for `backward`."""
+        if whole := self.whole_pass(x, parameters[1], spec):
+            return whole.forward((x, *parameters, bias))
         solved = self.solve_layer(Neurons.of(parameters), bias, spec)
         return self.apply(x, solved, spec), Kept(solved.curves)
 
@@ -286,6 +310,9 @@ class Backend(ABC):
         wanted: Sequence[bool],
     ) -> Grads:
         """The wanted ones among the gradients of x, the five parameters and the bias."""
+        whole = self.whole_pass(x, parameters[1], spec)
+        if whole and (grads := whole.backward(grad, (x, *parameters, None), kept, wanted)):
+            return grads
         neurons = Neurons.of(parameters)
         if kept.curves is None:
             kept = kept._replace(curves=self.solve(neurons, spec))

@@ -5,28 +5,17 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import checks, convolution
-from .._core.curves import (
-    Grads,
-    Kept,
-    Neurons,
-    Parameters,
-    Patches,
-    Solved,
-    Spec,
-    curves_shape,
-    plan_bytes,
-)
-from . import cpu_autocast, extension
-from .base import MethodChoice
-from .compiled import address, dense
-from .cpu_tied import TiedCpuBackend
+from .._core.curves import Grads, Neurons, Parameters, Patches, Solved, Spec, WantedGradients
+from . import cpu_autocast, cpu_layer, cpu_tied, extension
+from .base import MethodChoice, WholePass, empty_gradients
+from .compiled import CompiledBackend, address
 from .extension import native
+from .reference import REFERENCE
 
 INSTRUCTION_SET_VARIABLE = "KSTGP_FAST_INSTRUCTION_SET"
 
@@ -41,54 +30,6 @@ _FEWEST_PIXEL_ROWS = 256  # Fewer rows seldom pay for a table.
 def instruction_sets() -> list[str]:
     """Those that were built and that this CPU runs, best first."""
     return [] if extension.failure else native.cpu_instruction_sets()
-
-
-class _LayerCall(NamedTuple):
-    """What a whole pass in one native call needs besides addresses."""
-
-    shape: "native.LayerShape"
-    y_shape: tuple[int, ...]
-    curves_shape: tuple[int, ...] | None  # A fused pass stores no curves.
-    plan_bytes: int
-
-
-@functools.lru_cache(4096)
-def _layer_call(
-    spec: Spec,
-    x_shape: torch.Size,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    target: int,
-) -> _LayerCall:
-    outputs, inputs, points = shape
-    inner = x_shape[2] if spec.layout == "channels" else 1
-    layer = native.LayerShape(
-        native.Dtype.float32 if dtype == torch.float32 else native.Dtype.float64,
-        native.Layout.__members__[spec.layout],
-        native.Method.__members__[spec.method],
-        spec.kernel.is_rational,
-        *(x_shape[0] * inner, inputs, outputs, inner, points),
-        spec.mean == "linear",
-        spec.gain,
-        native.Base.__members__[spec.base],
-    )
-    y_shape = x_shape if spec.layout == "channels" else (x_shape[0], outputs)
-    stored = None if native.cpu_fuses(layer, target) else curves_shape(shape, spec.layout)
-    keeps_plans = stored and spec.keeps and native.cpu_may_table(layer, target)
-    room = plan_bytes(x_shape[0], inputs, points) if keeps_plans else 0
-    return _LayerCall(layer, tuple(y_shape), stored, room)
-
-
-def _dense_operands(
-    x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
-) -> list[Tensor | None]:
-    """The operands as LayerTensors in csrc/args.h describes them."""
-    dtype = parameters[1].dtype
-    if not spec.full_shapes:
-        full = Neurons.of(parameters).expanded()
-        parameters = (*full[:3], None if parameters[3] is None else full.alpha, full.noise)
-    tensors = (x if x.dtype is dtype else x.to(dtype), *parameters, bias)
-    return [t if t is None else t.contiguous() for t in tensors]
 
 
 def _pixels_are_cheaper(x_shape: torch.Size, all_outputs: int, patches: Patches) -> bool:
@@ -110,10 +51,11 @@ def _pixels_are_cheaper(x_shape: torch.Size, all_outputs: int, patches: Patches)
     return size[0] * size[1] * per_pixel < down * across * per_patch
 
 
-class CpuBackend(TiedCpuBackend):
+class CpuBackend(CompiledBackend):
     """It makes one native call for each pass, since in a small layer Python is the main cost."""
 
     name = "cpu"
+    fuses_tied_derivatives = True
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__()
@@ -135,96 +77,110 @@ class CpuBackend(TiedCpuBackend):
         kernel = native.cpu_evaluate_backward if backward else native.cpu_evaluate
         kernel(args, self._target, torch.get_num_threads())
 
-    def forward(
-        self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec
-    ) -> tuple[Tensor, Kept]:
-        if spec.layout == "tied" or spec.patches is not None:
-            return super().forward(x, parameters, bias, spec)
-        like, operands = parameters[1], _dense_operands(x, parameters, bias, spec)
-        team = self._target, torch.get_num_threads()
-        call = _layer_call(spec, x.shape, like.shape, like.dtype, self._target)
-        y = like.new_empty(*call.y_shape)  # torch reads separate sizes faster than a tuple.
-        curves = None if call.curves_shape is None else like.new_empty(*call.curves_shape)
-        plans = like.new_empty(call.plan_bytes, dtype=torch.uint8) if call.plan_bytes else None
-        addresses = [0 if t is None else t.data_ptr() for t in operands]
-        kept = address(curves), address(plans), call.plan_bytes
-        if not native.cpu_layer(call.shape, addresses, y.data_ptr(), kept, *team):
-            checks.kernel_values(*Neurons.of(parameters)[2:])
-        return y if x.dtype is like.dtype else y.to(x.dtype), Kept(curves, plans)
+    def solve_backward(
+        self, grad_curves: Tensor, neurons: Neurons, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        if spec.layout != "tied":
+            return super().solve_backward(grad_curves, neurons, spec, wanted)
+        # The kernel adds up the gradients of an input's cardinal curves.
+        grads, grad_curves = empty_gradients(grad_curves[..., :1], wanted), grad_curves.contiguous()
+        args = self._solve_args(neurons, spec, grad_curves, 0, [*map(address, grads)])
+        self.launch_solve(args, neurons, True)
+        return grads
 
-    def backward(
+    def features(
+        self, x: Tensor, basis: Tensor, spec: Spec, factors: Tensor | None = None
+    ) -> Tensor:
+        shape, own = (basis.shape[0], basis.shape[2], x.shape[0]), spec._replace(layout="features")
+        return self._forward(own, x.contiguous(), basis, shape, factors)
+
+    def features_backward(
         self,
         grad: Tensor,
         x: Tensor,
-        parameters: Parameters,
-        kept: Kept,
+        basis: Tensor,
         spec: Spec,
-        wanted: Sequence[bool],
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
     ) -> Grads:
-        if spec.layout == "tied" or spec.patches is not None:
-            return super().backward(grad, x, parameters, kept, spec, wanted)
-        like, operands = parameters[1], _dense_operands(x, parameters, None, spec)
-        grads = [
-            torch.empty_like(t) if want and t is not None else None
-            for t, want in zip(operands, wanted)  # noqa: B905 - A keyword makes zip slow.
-        ]
-        if wanted[6]:
-            grads[6] = like.new_empty(like.shape[0])
-        grad, team = dense(grad, like.dtype), (self._target, torch.get_num_threads())
-        curves, plans = kept
-        curves = curves if curves is None else curves.contiguous()
-        plans = plans if plans is None else plans.contiguous()
-        native.cpu_layer_backward(
-            _layer_call(spec, x.shape, like.shape, like.dtype, self._target).shape,
-            [0 if t is None else t.data_ptr() for t in operands],
-            grad.data_ptr(),
-            (address(curves), address(plans), 0 if plans is None else plans.numel()),
-            [0 if t is None else t.data_ptr() for t in grads],
-            *team,
-        )
-        if spec.full_shapes and x.dtype is like.dtype:
-            return grads
-        return [
-            found if found is None or own is None else found.sum_to_size(own.shape).to(own.dtype)
-            for found, own in zip(grads, (x, *parameters, None), strict=True)
-        ]
+        own = spec._replace(layout="features")
+        return self.evaluate_backward(grad, x, basis, own, wanted, factors)
+
+    def _tied_call(self, x: Tensor, control_y: Tensor, spec: Spec) -> cpu_tied.TiedCall | None:
+        return cpu_tied.tied_call(spec, x.shape, control_y.shape, control_y.dtype, self._target)
+
+    def tied(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
+    ) -> Tensor:
+        if spec.patches is None and cpu_autocast.serves(x.shape[0], control_y, spec):
+            return cpu_autocast.tied(self, x, basis, control_y, bias, spec)
+        if (call := self._tied_call(x, control_y, spec)) is None:
+            return REFERENCE.tied(x, basis, control_y, bias, spec)
+        return call.output(x, basis, control_y, bias, None)
+
+    def tied_derivative(
+        self, x: Tensor, basis: Tensor, control_y: Tensor, spec: Spec, factors: Tensor
+    ) -> Tensor:
+        if (call := self._tied_call(x, control_y, spec)) is None:
+            return x.new_zeros(x.shape[0], control_y.shape[0])
+        return call.output(x, basis, control_y, None, factors)
+
+    def tied_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+    ) -> Grads:
+        if spec.patches is None and cpu_autocast.serves(x.shape[0], control_y, spec):
+            return cpu_autocast.tied_backward(self, grad, x, basis, control_y, spec, wanted)
+        return self.tied_derivative_backward(grad, x, basis, control_y, spec, wanted)
+
+    def tied_derivative_backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        basis: Tensor,
+        control_y: Tensor,
+        spec: Spec,
+        wanted: WantedGradients,
+        factors: Tensor | None = None,
+    ) -> Grads:
+        if (call := self._tied_call(x, control_y, spec)) is None:
+            pairs = zip((x, basis, control_y), (*wanted[:2], wanted.control_y), strict=True)
+            return [tensor.new_zeros(tensor.shape) if want else None for tensor, want in pairs]
+        return call.gradients(grad, x, basis, control_y, wanted, factors)
+
+    def whole_pass(self, x: Tensor, control_y: Tensor, spec: Spec) -> WholePass | None:
+        if spec.patches is not None:
+            return None
+        if spec.layout != "tied":
+            return cpu_layer.layer_call(
+                spec, x.shape, control_y.shape, control_y.dtype, self._target
+            )
+        if x.dtype is not control_y.dtype or cpu_autocast.serves(len(x), control_y, spec):
+            return None
+        call = self._tied_call(x, control_y, spec)
+        return call if call and call.cardinal and spec.full_shapes else None
 
     def fuses_samples(self, rows: int, shape: torch.Size, dtype: torch.dtype, spec: Spec) -> bool:
-        if spec.layout != "summed":
-            return (
-                spec.layout == "tied" and 0 < rows <= _MOST_TIED_SAMPLE_ROWS and shape.numel() > 0
-            )
+        if spec.layout == "tied":
+            return 0 < rows <= _MOST_TIED_SAMPLE_ROWS and shape.numel() > 0
+        if spec.layout != "summed" or not shape[0]:
+            return False
         x_shape = torch.Size((rows, shape[1]))
-        return (
-            bool(shape[0])
-            and _layer_call(spec, x_shape, shape, dtype, self._target).curves_shape is None
-        )
+        return cpu_layer.layer_call(spec, x_shape, shape, dtype, self._target).is_fused
 
     def sample_backward(
         self, grad: Tensor, x: Tensor, parameters: Parameters, spec: Spec, wanted: Sequence[bool]
     ) -> Grads:
         if spec.layout == "tied":
-            return self.tied_sample_backward(grad, x, parameters, spec, wanted)
-        like, operands = parameters[1], _dense_operands(x, parameters, None, spec)
-        shapes = [x.shape[1:], *[like.shape] * 2, *[like.shape[:2]] * 3, like.shape[:1]]
-        # malloc gives two blocks of this size back to the system after each step, and keeps one.
-        # Fresh pages would cost more than the arithmetic.
-        points = iter(like.new_empty(wanted[1] + wanted[2], len(x), *like.shape))
-        grads = [
-            (next(points) if index in (1, 2) else like.new_empty(len(x), *shape)) if want else None
-            for index, (shape, want) in enumerate(zip(shapes, wanted, strict=True))
-        ]
-        grad = grad.contiguous()
-        native.cpu_layer_sample_backward(
-            _layer_call(spec, x.shape[1:], like.shape, like.dtype, self._target).shape,
-            len(x),
-            [*map(address, operands)],
-            grad.data_ptr(),
-            [*map(address, grads)],
-            self._target,
-            torch.get_num_threads(),
-        )
-        return grads
+            return cpu_tied.sample_backward(self, grad, x, parameters, spec, wanted)
+        like = parameters[1]
+        call = cpu_layer.layer_call(spec, x.shape[1:], like.shape, like.dtype, self._target)
+        return call.sample_backward(grad, x, parameters, wanted)
 
     def convolution_method(self, x: Tensor, solved: Solved, spec: Spec) -> convolution.Method:
         patches = spec.patches
@@ -251,7 +207,7 @@ class CpuBackend(TiedCpuBackend):
         if curves.dtype != torch.float32:
             return MethodChoice("exact", "a table cannot hold the tolerances of float64")
         x, shape = self.readable(x, curves.dtype), neurons.control_y.shape
-        if _layer_call(spec, x.shape, shape, x.dtype, self._target).curves_shape is None:
+        if cpu_layer.layer_call(spec, x.shape, shape, x.dtype, self._target).is_fused:
             cause = f"for these {len(x)} rows it is cheapest with the solve fused in"
             return MethodChoice("exact", cause)
         args = self._evaluate_args(spec, x, curves, None)

@@ -51,6 +51,7 @@ def test_use_backend_belongs_to_one_thread():
     assert seen == ["cpu"]
 
 
+@pytest.mark.usefixtures("_visible_passes")
 def test_backward_follows_its_forward(monkeypatch):
     layer = own_points.GPLinear(3, 2)
     with kg.use_backend("reference"):
@@ -120,7 +121,7 @@ def test_the_meta_device_loses_no_fast_path():
 
 
 @pytest.fixture
-def served_by(monkeypatch):
+def served_by(monkeypatch, _visible_passes):
     """The name of the backend of each forward pass, in order."""
     names = []
 

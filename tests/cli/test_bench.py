@@ -112,6 +112,7 @@ def test_a_wide_trained_layer_repeats_trained_curves(monkeypatch):
     assert torch.equal(layer.control_y[2, 2:4], layer.control_y[0, :2])
 
 
+@pytest.mark.usefixtures("_visible_passes")
 def test_a_wrong_result_is_an_error(monkeypatch, capsys):
     forward = cpu.CpuBackend.forward
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * 1.001, Kept()))

@@ -22,6 +22,7 @@ def test_info_checks_each_backend(capsys):
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
+@pytest.mark.usefixtures("_visible_passes")
 def test_info_fails_for_a_wrong_kernel(capsys, monkeypatch, factor):
     forward = cpu.CpuBackend.forward
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: (forward(*a)[0] * factor, Kept()))
@@ -29,6 +30,7 @@ def test_info_fails_for_a_wrong_kernel(capsys, monkeypatch, factor):
     assert "self-check FAILED" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("_visible_passes")
 def test_info_makes_a_layers_usual_call_too(capsys, monkeypatch):
     forward = cpu.CpuBackend.forward  # Only a layer's call has a bias, which this drops.
     monkeypatch.setattr(cpu.CpuBackend, "forward", lambda *a: forward(*a[:3], None, a[4]))

@@ -36,9 +36,7 @@ def test_every_layer_has_its_route_chosen_once(name, route, monkeypatch):
         dispatch, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1]
     )
     WAYS[route](layer)(inputs(5, 2, 4))
-    # Below a transform, ordinary autograd records the call too.
-    is_taken_off = route in (Route.BATCHED, Route.TRANSFORMED)
-    expected = [route, Route.DIRECT] if is_taken_off else [route]
+    expected = [] if route is Route.DIRECT else [route]  # An ordinary call needs no choice.
     # A registered operator looks again, since a stored graph calls it from any transform.
     assert chosen == (2 * expected if route is Route.TRACED else expected)
 

@@ -165,10 +165,10 @@ def test_only_the_linear_mean_leaves_a_feature_out(
     layer, x = kg.GPLinear(70, 19, **options), 3 * torch.randn(300, 70)
     if kind == "conv":
         layer, x = kg.GPConv2d(5, 7, 3, **options), torch.randn(3, 5, 9, 11)
-    roughened(layer)(x)
+    roughened(layer)
     sets, native = set(), cpu_tied.native
     shape = native.TiedShape
-    monkeypatch.setattr(cpu_tied, "_call", getattr(cpu_tied._call, "__wrapped__", cpu_tied._call))
+    monkeypatch.setattr(cpu_tied, "tied_call", cpu_tied.TiedCall)
     monkeypatch.setattr(native, "TiedShape", lambda *a: sets.add(a[2].name) or shape(*a))
     got = step(kg.freeze(layer) if frozen else layer, x)
     assert sets == {"all_but_one" if mean == "linear" else "all"}

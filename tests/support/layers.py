@@ -10,6 +10,8 @@ from torch import nn
 import kstgp_fast as kg
 from kstgp_fast._core import formulas
 from kstgp_fast._core.curves import Spec
+from kstgp_fast._ops import dispatch
+from kstgp_fast._ops.layer import LAYER
 from kstgp_fast.backends import backend_for
 
 from . import oracle
@@ -86,6 +88,16 @@ def assert_all_close(got, want, limit):
 
 
 @contextlib.contextmanager
+def without_remembered_passes():
+    """Every call inside asks the backend's `forward` and `backward`, where a spy can see it."""
+    with (
+        mock.patch.object(dispatch, "_calls", {}),
+        mock.patch.object(LAYER, "whole_pass", return_value=None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def kernels_seen(device="cpu"):
     """The set of `Spec.kernel` over every step that the device's current backend is asked for."""
     backend, seen = backend_for(torch.device(device)), set()
@@ -98,6 +110,7 @@ def kernels_seen(device="cpu"):
         return call
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(without_remembered_passes())
         for name in ("forward", "backward", "apply", "apply_backward"):
             stack.enter_context(mock.patch.object(backend, name, spy(getattr(backend, name))))
         yield seen
@@ -116,6 +129,7 @@ def steps_of(backend):
         return call
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(without_remembered_passes())
         for name in dir(backend):
             if re.fullmatch(
                 "(for|back)ward|(evaluate|tied|tied_derivative|features)(_backward)?", name

@@ -27,16 +27,17 @@ def products(monkeypatch):
     ran = []
 
     def spy_on(name):
-        real = getattr(cpu_tied.TiedCpuBackend, name)
+        real = getattr(cpu_tied.TiedCall, name)
 
-        def spy(self, call, *arguments):
-            ran.append(call.cardinal)
-            return real(self, call, *arguments)
+        def spy(call, *arguments):
+            if (results := real(call, *arguments)) is not None:
+                ran.append(call.cardinal)
+            return results
 
-        monkeypatch.setattr(cpu_tied.TiedCpuBackend, name, spy)
+        monkeypatch.setattr(cpu_tied.TiedCall, name, spy)
 
-    spy_on("_multiply")
-    spy_on("_multiply_backward")
+    for name in ("forward", "backward", "output", "gradients"):
+        spy_on(name)
     return ran
 
 

@@ -36,6 +36,7 @@ def gpu_backends(monkeypatch):
     forget()
 
 
+@pytest.mark.usefixtures("_visible_passes")
 def test_cpu_tensors_go_to_the_cpu_kernels_beside_a_gpu(gpu_backends):
     gpu_backends(cuda=None, triton=None)
     assert kg.available_backends(GPU) == ["triton", "cuda", "reference"]

@@ -11,7 +11,7 @@ from ...support.oracle import error
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def calls(monkeypatch, _visible_passes):
     """The backend and control_y's (outputs, inputs) of each forward call."""
     seen = []
 

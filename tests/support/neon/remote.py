@@ -162,10 +162,10 @@ def activate():
         mock.patch.object(compiled, "native", remote_kernels()),
         mock.patch.object(cpu_tied, "native", remote_kernels()),
         # The cached calls hold the extension's own shapes.
-        mock.patch.object(cpu_tied, "_call", cpu_tied._call.__wrapped__),
+        mock.patch.object(cpu_tied, "tied_call", cpu_tied.tied_call.__wrapped__),
         mock.patch.object(cpu, "load", return_value=backend),
         # The runner knows the separate steps alone.
-        mock.patch.multiple(cpu.CpuBackend, forward=Backend.forward, backward=Backend.backward),
+        mock.patch.object(cpu.CpuBackend, "whole_pass", Backend.whole_pass),
         mock.patch.object(cpu.CpuBackend, "fuses_samples", Backend.fuses_samples),
         backends.use_backend("cpu"),
     ):
