@@ -19,12 +19,14 @@ test: build
 # Other releases of torch and Triton lie in folders of their own, which shadow those in .venv.
 NEWEST_TORCH := $(VENV)/torch-2.14.1
 OLDEST_TRITON := $(VENV)/triton-3.6.0
-HAZARD_SCAN := tests/backends/triton/test_compiled.py::test_no_product_on_hopper_has_its_operand_overwritten
+COMPILER_TESTS := $(addprefix tests/backends/triton/test_compiled.py::, \
+	test_what_depends_on_the_compilers_version \
+	test_a_remembered_kernel_gets_the_launch_that_triton_would_make)
 
 test-versions: build $(NEWEST_TORCH) $(OLDEST_TRITON)
-	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(BIN)/python -m pytest --slow $(HAZARD_SCAN)
+	PYTHONPATH=$(abspath $(OLDEST_TRITON)) $(BIN)/python -m pytest -n auto --slow $(COMPILER_TESTS) $(ARGS)
 	PYTHONPATH=$(abspath $(NEWEST_TORCH)) $(BIN)/python -m pytest -n auto --dist worksteal --slow \
-		$(HAZARD_SCAN) tests/ops tests/nn tests/neighbours tests/cli/test_info.py $(ARGS)
+		$(COMPILER_TESTS) tests/ops tests/nn tests/neighbours tests/cli/test_info.py $(ARGS)
 
 bench: build $(VENV)/requirements-bench.stamp
 	$(BIN)/python -m bench $(ARGS)

@@ -1,10 +1,12 @@
 """Builds, tests, sanitizes and times both GPU backends, with no network and within 9 minutes.
 
-A part that fails or runs out of time does not stop the others. The folder gets summary.json and
-one log for each kind of part. The exit status is 1 unless every part passed.
+The default layer is timed first, so that even a run that is cut short gives that figure. A part
+that fails or runs out of time does not stop the others. The folder gets summary.json and one log
+for each kind of part. The exit status is 1 unless every part passed.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -45,13 +47,15 @@ COMPILED_AHEAD = (
     "262144 x 32 x 32",
     "1048576 x 16 x 16",
 )
+HEADLINE = ("default", "default under autocast", "default wide", "default narrow")
 MODELS = ("gelu", "GPActivation", "GPLinear")  # These name the feed-forward parts of gpu_model.
 # These tests reach every kernel, with ragged tiles, in few enough launches for a sanitizer.
 SANITIZED = (
     "(test_linear or test_tied or test_activation) and linear-f32"
     " or (test_other_methods and table) or test_half_types or (test_point_counts and 13)"
-    " or (test_cauchy_kernel and f32)"
+    " or (test_cauchy_kernel and f32) or (test_chunks_add_up and 16000)"
 )
+_SANITIZED_FILES = ("tests/backends/test_contract.py", "tests/backends/test_gpu_product.py")
 # Each has a case of gpu_speed, our contenders in it, and the rival of the best of them.
 _CAUCHY_RIVALS = [
     ("cauchy", ("cauchy-exact", "cauchy-table"), "gaussian"),
@@ -96,7 +100,7 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
     tests += [_sanitizer(tool, "cuda", routes["cuda"]) for tool in ("racecheck", "synccheck")]
 
     def speed(name: str) -> list[str]:
-        route = routes.get(name, routes["cuda"])
+        route = routes.get(name, routes["triton" if name == "headline" else "cuda"])
         stand_in = ["tests.support.run_on_route", route] if rehearse else []
         return [sys.executable, "-m", *stand_in, "bench.gpu_speed", name, route, str(folder)]
 
@@ -112,13 +116,20 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         Part(f"model: {name}", "build", [*model, "--compile-only", name], ONE_THREAD)
         for name in ([] if rehearse else MODELS)
     ]
+    # Triton's kernels need no build, so nothing has to come before the headline.
+    for_headline = [
+        Part(case, "build", [*speed("headline"), "--compile-only", case], ONE_THREAD)
+        for case in ([] if rehearse else HEADLINE)
+    ]
     planned = [
-        Stage(100, [Part("build", "build", build)]),
-        Stage(245, [*tests, *compiling]),
-        Stage(25, [Part("cuda speed", "speed", speed("cuda"))]),
-        Stage(90, [Part("triton speed", "speed", speed("triton"))]),
-        Stage(50, [Part("model speed", "speed", model)]),
-        Stage(25, [Part("compile speed", "speed", speed("compile"))]),
+        Stage(45, for_headline),
+        Stage(30, [Part("headline", "speed", speed("headline"))]),
+        Stage(90, [Part("build", "build", build)]),
+        Stage(200, [*tests, *compiling]),
+        Stage(35, [Part("cuda speed", "speed", speed("cuda"))]),
+        Stage(70, [Part("triton speed", "speed", speed("triton"))]),
+        Stage(45, [Part("model speed", "speed", model)]),
+        Stage(20, [Part("compile speed", "speed", speed("compile"))]),
     ]
     # The limits suit a GPU's host, with 16 cores or so.
     return [Stage(stage.seconds * (5 if rehearse else 1), stage.parts) for stage in planned]
@@ -129,7 +140,7 @@ def _sanitizer(tool: str, backend: str, route: str) -> Part:
     command = [program, "--tool", tool, "--error-exitcode", "9"]
     if tool != "memcheck":
         command += ["--kernel-name", "kns=kstgp"]
-    command += [*PYTEST, "tests/backends/test_contract.py", "-k", f"{route} and ({SANITIZED})"]
+    command += [*PYTEST, *_SANITIZED_FILES, "-k", f"{route} and ({SANITIZED})"]
     # Inside one of torch's cached blocks, an overrun would not show.
     return Part(f"{backend} {tool}", "sanitizer", command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
@@ -174,6 +185,8 @@ def run_stages(planned: list[Stage], out: Path, summary: dict[str, Any]) -> None
                 print(f"{part.name:28}{outcome['status']:16}{outcome['seconds']:4} s", end="  ")
                 print(outcome["last_line"], flush=True)
                 _save(summary, out)
+                if part.name == "headline":
+                    print(text, flush=True)
 
 
 def _save(summary: dict[str, Any], out: Path) -> None:
@@ -193,7 +206,12 @@ def ratios(speed: dict[str, Any]) -> dict[str, dict[str, float]]:
 
     found = {}
     for name in GPU_ROUTES:
-        pairs = {
+        part, pairs = "headline" if name == "triton" else name, {}
+        for case, peer in itertools.product(HEADLINE, ("gaussian", "gaussian-compiled")):
+            for key, label in (("step_ms", "speed"), ("peak_mb", "saving of memory")):
+                both = measured(part, case, peer, key), measured(part, case, "default", key)
+                pairs[f"{case}: {label} over {peer}"] = both
+        pairs |= {
             "exact forward over the special-function peak": (
                 measured(name, "layer", "exact", "special_functions_per_second"),
                 speed.get("cuda", {}).get("special_functions_per_second"),
@@ -244,11 +262,13 @@ def main() -> int:
         action="store_true",
         help="no GPU: a few tests and tiny shapes on the host shim and Triton's interpreter",
     )
+    parser.add_argument("--headline", action="store_true", help="stop after the default layer")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     summary: dict[str, Any] = {"rehearsal": args.rehearse, "parts": {}}
     with tempfile.TemporaryDirectory() as folder:
-        run_stages(stages(Path(folder), args.rehearse), args.out, summary)
+        planned = stages(Path(folder), args.rehearse)
+        run_stages(planned[:2] if args.headline else planned, args.out, summary)
         speed = {file.stem: json.loads(file.read_text()) for file in Path(folder).glob("*.json")}
     summary.update(ratios=ratios(speed), speed=speed)
     _save(summary, args.out)

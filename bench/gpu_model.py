@@ -44,11 +44,11 @@ def _around(activation: nn.Module, width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, 4 * width), activation, nn.Linear(4 * width, width))
 
 
-# GPLinear has 12 parameters for each pair of channels, and the other two have 8.
+# GPLinear has 6 parameters for each pair of channels, and the other two have 8.
 FEED_FORWARDS: dict[str, Callable[[int], nn.Module]] = {
     "gelu": lambda width: _around(nn.GELU(), width),
-    "GPActivation": lambda width: _around(kg.GPActivation(4 * width, kernel="cauchy"), width),
-    "GPLinear": lambda width: kg.GPLinear(width, width, tied=False),
+    "GPActivation": lambda width: _around(kg.GPActivation(4 * width), width),
+    "GPLinear": lambda width: kg.GPLinear(width, width),
 }
 
 

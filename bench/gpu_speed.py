@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import kstgp_fast as kg
+from kstgp_fast._core import torch_private
 from kstgp_fast.backends import backend_for
 from kstgp_fast.benchmark import table, timing
 from kstgp_fast.benchmark.cases import Case
@@ -20,6 +21,7 @@ from kstgp_fast.benchmark.measure import Runner, measure
 # A route starts with its backend's name. Those that do not end in "-gpu" take CPU tensors, and
 # bench.gpu_check --rehearse sets up the stand-ins that they need.
 ROUTES = ("cuda-gpu", "triton-gpu", "cuda-on-host", "triton-interpreter", "reference")
+PEERS = ("gaussian", "gaussian-compiled")
 # These shapes lie on either side of where "auto" turns to the table.
 _SWEEP = [
     (256, 1024, 1024),
@@ -33,17 +35,32 @@ _SWEEP = [
 ]
 
 
+def headline(on_gpu: bool) -> dict[str, Case]:
+    """The default layer on N(0, 1) inputs, beside the Gaussian basis."""
+    rows, width = (8192, 512) if on_gpu else (64, 4)
+    case = functools.partial(Case, contenders=("default", *PEERS[: 1 + on_gpu]))
+    return {
+        "default": case(rows, width, width),
+        "default under autocast": case(rows, width, width, autocast="bfloat16"),
+        "default wide": case(rows // 32, 2 * width, 2 * width),
+        "default narrow": case(rows, 5, 2),
+    }
+
+
 def cases(part: str, on_gpu: bool) -> dict[str, Case]:
     uniform = functools.partial(Case, distribution="uniform")
     rows, width, tokens, channels = (8192, 512, 25216, 3072) if on_gpu else (64, 4, 16, 8)
     # The compiled formulas store every kernel value, so they meet ours on a 16th of the rows.
     fewer_rows = rows // 16, width, width
+    if part == "headline":
+        return headline(on_gpu)
     if part == "compile":
         return {"fewer rows": uniform(*fewer_rows, ("compile",))}
     methods = ("exact", "table") if part == "triton" else ("exact",)
     cauchy = [f"cauchy-{method}" for method in methods]
     everyone = (*methods, "tied", "gaussian", "nn.Linear")
     found = {
+        **(headline(on_gpu) if part == "cuda" else {}),
         "layer": uniform(rows, width, width, everyone),
         "activation": Case(
             tokens, channels, channels, ("fitted-activation", "gelu"), dtype="bfloat16"
@@ -95,8 +112,10 @@ def measured(case: Case, device: torch.device) -> dict[str, dict[str, Any]]:
 def compile_only(case: Case, device: torch.device) -> None:
     for name in case.contenders:
         runner = Runner(name, case, device)
-        runner.step()
-        runner.forward()
+        with torch_private.compiling_each_shape():
+            runner.step()
+        if not runner.contender.step_only:
+            runner.forward()
 
 
 def save(found: dict[str, Any], path: Path) -> None:
@@ -108,7 +127,7 @@ def save(found: dict[str, Any], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["cuda", "triton", "compile"])
+    parser.add_argument("part", choices=["headline", "cuda", "triton", "compile"])
     parser.add_argument("route", choices=ROUTES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--compile-only", metavar="CASE", help="fills the compilers' caches")

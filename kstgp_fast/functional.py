@@ -80,7 +80,7 @@ def gp_features(
         order: which derivative in x to take, from 0 to 16.
 
     Returns:
-        ``(..., I, n)``, in x's dtype.
+        ``(..., I, n)``, in x's dtype or in autocast's.
 
     Example:
         >>> control_x, kernel = torch.linspace(-1, 1, 6), torch.tensor([0.5, 1.0, 0.01])

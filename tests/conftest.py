@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from kstgp_fast._ops import dispatch
 from kstgp_fast.backends import backend_for
+from kstgp_fast.backends.gpu import backend as gpu
 
 from .support.layers import without_remembered_passes
 from .support.routes import USABLE_ROUTES
@@ -27,7 +28,10 @@ def _isolated_torch():
     """A seed and one thread for each test."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    dispatch._calls.clear()  # An earlier test's choices would outlast this one's patches.
+    # An earlier test's choices would outlast this one's patches.
+    dispatch._calls.clear()
+    for cached in (gpu._features, gpu._product):
+        cached.cache_clear()
 
 
 @pytest.fixture
@@ -56,7 +60,7 @@ def _activated(request, monkeypatch):
     route, ran = request.param, []
 
     def spy_on(kind):
-        for name in ("whole_pass", "forward"):
+        for name in ("whole_pass", "forward", "apply"):
             own = getattr(kind, name)
             monkeypatch.setattr(kind, name, lambda *a, own=own: ran.append(a[0]) or own(*a))
 

@@ -29,13 +29,7 @@ KSTGP_KERNEL(8) special_function_kernel(LoopJob job) {
 
 void evaluate(const EvaluateArgs& args, Storage storage, bool backward, const Context& context) {
   if (args.layout == Layout::kChannels) return channels(args, storage, backward, context);
-  if (args.layout == Layout::kSummed) {
-    return (backward ? summed_backward : summed_forward)(args, nullptr, storage, context);
-  }
-  if (storage != Storage::kCompute || args.outputs != args.points) {
-    throw std::invalid_argument("features need x in its compute type and one curve for each point");
-  }
-  features(args, backward, context);
+  (backward ? summed_backward : summed_forward)(args, nullptr, storage, context);
 }
 
 void summed_layer(const SolveArgs& neurons, const EvaluateArgs& args, Storage storage,

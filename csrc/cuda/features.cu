@@ -1,274 +1,351 @@
-// These kernels compute the tied layer's features, which are the values of its cardinal curves. The
-// n curves of one input share their centres and kernel, which are read from the first. A feature is
-// thus a weighted sum of n + 2 terms: the kernel values, 1 and x - centre[0]. The arrays are:
-//   x and grad_x [rows, inputs], curves [inputs, fields, n], y [inputs, n, rows]
-#include "layouts.h"
+// These kernels compute the features of rows, and their gradients:
+//   feature[r, f, i] = level[f, i] + slope[f, i] (x[r, i] - centre[0, i])
+//                      + sum over j of weight[f, j, i] k(x[r, i] - centre[j, i])
+// A thread holds a block of one input's basis in registers, and runs down its rows a few at a time.
+// Neighbouring threads take neighbouring inputs.
+#include "features.h"
 #include "piece.cuh"
-#include "point_counts.cuh"
 
 namespace kstgp::gpu {
 namespace {
 
-constexpr int kTileInputs = 8;  // They fill one 32-byte sector of a row of x.
-constexpr int kFewestBatches = 4;
+struct FeatureJob {
+  FeatureShape shape;
+  FeatureArgs args;
+};
 
-// Reads the fields of one input's curves.
-template <class Count>
-struct Basis {
-  using T = typename Count::T;
-  int runtime_points;
-  const T* fields;  // [fields, n]
+// A thread's input, and the rows that it takes: every `lanes`-th of its block's, Depth at a time.
+template <int Depth>
+struct Place {
+  const FeatureShape& shape;
+  int lanes;
+  Index row_block, first_input, input, input_offset;
+  Range rows;
 
-  KSTGP_INLINE Basis(const EvaluateArgs& args, Index input)
-      : runtime_points(args.points),
-        fields(reinterpret_cast<const T*>(args.curves) + input * field_count(points()) * points()) {
+  KSTGP_INLINE explicit Place(const FeatureJob& job)
+      : shape(job.shape), lanes(kThreads / shape.columns) {
+    IndexDecoder block{blockIdx.x};
+    first_input = Index(block.take(ceil_div(shape.inputs, shape.columns))) * shape.columns;
+    input = input_offset = first_input + threadIdx.x % shape.columns;
+    row_block = block.rest;
+    rows = Range{0, job.args.rows}.part(row_block, job.args.block_rows);
+    if (const PatchSteps& steps = shape.patches; steps.positions) {
+      const unsigned tap = input % steps.taps, across = steps.taps_across;
+      input_offset = input / steps.taps * steps.by_channel + tap / across * steps.by_tap_down +
+                     tap % across * steps.by_tap_across;
+    }
   }
 
-  KSTGP_INLINE int points() const { return Count::points(runtime_points); }
-  KSTGP_INLINE T operator()(int field, int curve = 0) const {
-    return fields[field * points() + curve];
+  KSTGP_INLINE Index first_row() const {
+    return input < shape.inputs ? rows.begin + threadIdx.x / shape.columns : rows.end;
   }
-  KSTGP_INLINE Kernel<T> kernel() const {
-    return Kernel<T>::from((*this)(kLengthscale), (*this)(kAlpha));
+
+  // Calls visit(k, row) for the rows that exist.
+  template <class Visit>
+  KSTGP_INLINE void each_row(Index first, Visit visit) const {
+    KSTGP_GPU_UNROLL for (int k = 0; k < Depth; ++k) {
+      if (first + k * lanes < rows.end) visit(k, first + k * lanes);
+    }
+  }
+
+  // These are walks for StoredArray. A chunk of patches has fewer than 2^31 rows.
+  KSTGP_INLINE auto in_x(Index first) const {
+    return [=](auto visit) {
+      const PatchSteps& steps = shape.patches;
+      if (!steps.positions) return in_rows(first)(visit);
+      const unsigned positions = steps.positions, across = steps.positions_across;
+      each_row(first, [&](int k, unsigned row) {
+        const unsigned position = row % positions;
+        visit(k, row / positions * steps.by_image + position / across * steps.by_down +
+                     position % across * steps.by_across + input_offset);
+      });
+    };
+  }
+
+  KSTGP_INLINE auto in_rows(Index first) const {
+    return [=](auto visit) {
+      each_row(first, [&](int k, Index row) { visit(k, row * shape.inputs + input); });
+    };
+  }
+
+  template <int P>
+  KSTGP_INLINE auto in_matrix(Index first, int first_curve) const {
+    return [=](auto visit) {
+      each_row(first, [&](int k, Index row) {
+        Index offset = row * shape.width + first_curve * shape.inputs + input;
+        KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f, offset += shape.inputs) {
+          if (first_curve + f < shape.curves) visit(k * P + f, offset);
+        }
+      });
+    };
+  }
+
+  // Writes the constant feature and the zeros after it, which are at most 16 columns.
+  template <class T>
+  KSTGP_INLINE void store_padding(const StoredArray<T>& matrix) const {
+    const Index used = shape.curves * shape.inputs, column = used + threadIdx.x % 16;
+    if (first_input > 0 || column >= shape.width) return;
+    KSTGP_GPU_ROLLED for (Index row = rows.begin + threadIdx.x / 16; row < rows.end;
+                          row += kThreads / 16) {
+      matrix.store(row * shape.width + column, T(column == used && shape.order == 0));
+    }
   }
 };
 
-// Computes y[i, j, r] = basis[i, j](x[r, i]). Each block stages a tile of x in shared memory. Each
-// thread then takes one row, and computes an input's kernel values once for all n curves.
-template <class Count>
-KSTGP_KERNEL(8)
-features_forward_kernel(EvaluateArgs args) {
-  using T = typename Count::T;
-  auto& tile = hardware::shared<T[kThreads][kTileInputs + 1]>();
-  const int points = Count::points(args.points);
-  IndexDecoder block{blockIdx.x};
-  const int input_tile = block.take(ceil_div(args.inputs, kTileInputs));
-  const Range inputs = Range{0, args.inputs}.part(input_tile, kTileInputs);
-  const Range rows = Range{0, args.rows}.part(block.rest, kThreads);
+// Up to P curves over P points. A curve's fields are its level, its slope and its weights, and the
+// line belongs to the first points. Spare curves repeat the last, and spare points have no weight.
+template <class Type>
+struct Block {
+  using T = typename Type::T;
+  static constexpr int P = Type::kPoints, kTerms = P + 2;
+  // More rows at once keep more loads in flight, for as long as the registers last.
+  static constexpr int kDepth = (P <= 6 ? 2 : 1) * (Type::kForm == Form::kCauchy ? 2 : 1);
+  T origin, lengthscale;
+  Kernel<T> kernel;
+  T centre[P], field[P][kTerms];
 
-  const T* x = reinterpret_cast<const T*>(args.x) + rows.begin * args.inputs + inputs.begin;
-  const int column = threadIdx.x % kTileInputs;
-  for (int row = threadIdx.x / kTileInputs; row < rows.size(); row += kThreads / kTileInputs) {
-    if (column < inputs.size()) tile[row][column] = x[row * args.inputs + column];
+  KSTGP_INLINE Block(const FeatureJob& job, Index input, int first_curve, int first_point) {
+    const FeatureShape& shape = job.shape;
+    const T* fields = reinterpret_cast<const T*>(job.args.basis) + smaller(input, shape.inputs - 1);
+    const auto load = [&](int curve, int index) {
+      return fields[(curve * field_count(shape.points) + index) * shape.inputs];
+    };
+    const auto point = [&](int j) { return int(smaller(first_point + j, shape.points - 1)); };
+    origin = load(0, kCentres), lengthscale = load(0, kLengthscale);
+    kernel = Kernel<T>::from(lengthscale, load(0, kAlpha));
+    KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) centre[j] = load(0, kCentres + point(j));
+    KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f) {
+      const int curve = smaller(first_curve + f, shape.curves - 1);
+      field[f][0] = first_point ? T(0) : load(curve, kLevel);
+      field[f][1] = first_point ? T(0) : load(curve, kSlope);
+      KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) {
+        const T weight = load(curve, kCentres + shape.points + point(j));
+        field[f][2 + j] = first_point + j < shape.points ? weight : T(0);
+      }
+    }
   }
-  __syncthreads();
-  if (threadIdx.x >= rows.size()) return;
 
-  KSTGP_GPU_ROLLED for (Index input = inputs.begin; input < inputs.end; ++input) {
-    const Basis<Count> basis(args, input);
-    const Kernel<T> kernel = basis.kernel();
-    const T at = tile[threadIdx.x][input - inputs.begin], offset = at - basis(kCentres);
-    T values[Count::kCapacity];
-    if (args.cauchy) {
-      for (int j = 0; j < points; ++j) values[j] = cauchy_value(kernel, at - basis(kCentres + j));
-    } else {
-      for (int j = 0; j < points; ++j) values[j] = precise_value(kernel, at - basis(kCentres + j));
+  KSTGP_INLINE void line_terms(T x, int order, T (&terms)[kTerms]) const {
+    constexpr bool kIsDerivative = Type::kForm == Form::kDerivative;
+    terms[0] = kIsDerivative ? T(0) : T(1);
+    terms[1] = kIsDerivative ? T(order == 1) : x - origin;
+  }
+
+  KSTGP_INLINE T value(T d, int order) const {
+    if constexpr (Type::kForm == Form::kDerivative) return derivatives_at(kernel, d, order).upper;
+    if constexpr (Type::kForm == Form::kCauchy) return cauchy_value(kernel, d);
+    return precise_value(kernel, d);
+  }
+
+  KSTGP_INLINE T mixed(int f, const T (&terms)[kTerms]) const {
+    T sum = field[f][0] * terms[0];
+    KSTGP_GPU_UNROLL for (int t = 1; t < kTerms; ++t) sum += field[f][t] * terms[t];
+    return sum;
+  }
+
+  KSTGP_INLINE void add_values(const T (&x)[kDepth], int order, T (&values)[kDepth * P]) const {
+    KSTGP_GPU_UNROLL for (int k = 0; k < kDepth; ++k) {
+      T terms[kTerms];
+      line_terms(x[k], order, terms);
+      KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) terms[2 + j] = value(x[k] - centre[j], order);
+      KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f) values[k * P + f] += mixed(f, terms);
     }
-    T* y = reinterpret_cast<T*>(args.y) + input * points * args.rows + rows.begin + threadIdx.x;
-    for (int curve = 0; curve < points; ++curve) {
-      T sum = basis(kLevel, curve) + basis(kSlope, curve) * offset;
-      for (int j = 0; j < points; ++j) sum += basis(kCentres + points + j, curve) * values[j];
-      y[curve * args.rows] = sum;
-    }
+  }
+};
+
+// Only derivatives have factors.
+template <class Type, class Walk, class T, int Depth>
+KSTGP_INLINE void load_factors(const FeatureArgs& args, Walk walk, T (&factors)[Depth]) {
+  KSTGP_GPU_UNROLL for (T& factor : factors) factor = 1;
+  if (Type::kForm == Form::kDerivative && args.factors) {
+    walk([&](int k, Index offset) { factors[k] = reinterpret_cast<T*>(args.factors)[offset]; });
   }
 }
 
-template <class T>
-struct FeaturesBackwardJob {
-  EvaluateArgs args;
-  int lanes;  // Each term has so many threads.
-  Split row_split;
-  PartialSums<T> grad_curves;  // [row splits, inputs, fields, n]
-};
+// Each block fills the matrix for one block of rows and a few inputs. OnePass promises that one
+// Block holds the whole basis.
+template <class Type, bool OnePass>
+KSTGP_KERNEL(OnePass&& Type::kPoints <= 6 ? 3 : 2)
+features_forward_kernel(FeatureJob job) {
+  using T = typename Type::T;
+  constexpr int P = Type::kPoints, kDepth = Block<Type>::kDepth;
+  const FeatureShape& shape = job.shape;
+  const Place<kDepth> place(job);
+  const StoredArray<T> all_x{job.args.x, shape.x_storage};
+  const StoredArray<T> matrix{job.args.matrix, shape.matrix_storage};
+  KSTGP_GPU_ROLLED for (int curve = 0; curve < (OnePass ? 1 : shape.curves); curve += P) {
+    const Block<Type> block(job, place.input, curve, 0);
+    KSTGP_GPU_ROLLED for (Index first = place.first_row(); first < place.rows.end;
+                          first += kDepth * place.lanes) {
+      T bits[kDepth], x[kDepth], factors[kDepth], values[kDepth * P] = {};
+      all_x.fetch(place.in_x(first), bits);
+      load_factors<Type>(job.args, place.in_rows(first), factors);
+      all_x.widen_fetched(bits, x);
+      if constexpr (OnePass) block.add_values(x, shape.order, values);
+      KSTGP_GPU_ROLLED for (int point = 0; !OnePass && point < shape.points; point += P) {
+        Block<Type>(job, place.input, curve, point).add_values(x, shape.order, values);
+      }
+      KSTGP_GPU_UNROLL for (int k = 0; k < kDepth * P; ++k) values[k] *= factors[k / P];
+      matrix.scatter(place.template in_matrix<P>(first, curve), values);
+    }
+  }
+  place.store_padding(matrix);
+}
 
-// Gathers the gradients that pass through one term of one input's features.
-template <class Count>
-class TermGradient {
- public:
-  using T = typename Count::T;
-  static constexpr int kRows = kBatch<T>;
+// A thread's sums over its rows, for one Block.
+template <class Type>
+struct BlockSums {
+  using T = typename Type::T;
+  static constexpr int P = Type::kPoints, kTerms = P + 2, kFields = kCentres + 2 * P;
+  T by_lengthscale, by_alpha;
+  T by_field[P][kTerms] = {}, by_centre[P] = {};
 
-  // Terms n and n + 1 are the level's and the slope's.
-  KSTGP_INLINE TermGradient(const Basis<Count>& basis, int term)
-      : basis_(basis),
-        term_(term),
-        is_point_(term < basis.points()),
-        field_(is_point_                ? kCentres + basis.points() + term
-               : term == basis.points() ? kLevel
-                                        : kSlope),
-        kernel_(basis.kernel()),
-        centre_(basis(kCentres + (is_point_ ? term : 0))),
-        inverse_square_(T(1) / (basis(kLengthscale) * basis(kLengthscale))) {
-    for (int curve = 0; curve < basis.points(); ++curve) by_coefficient_[curve] = 0;
+  // Returns the block's part of x's gradient, and puts the features in place of their gradients.
+  KSTGP_INLINE T add_row(const FeatureJob& job, const Block<Type>& block, T x, T factor, T* g) {
+    const Kernel<T>& kernel = block.kernel;
+    T terms[kTerms], pulled = 0;
+    block.line_terms(x, job.shape.order, terms);
+    KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) {
+      const T d = x - block.centre[j];
+      T weight = 0, k, k_pull;
+      KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f) weight += block.field[f][2 + j] * g[f];
+      if constexpr (Type::kForm == Form::kDerivative) {
+        const auto pair = derivatives_at(kernel, d, job.shape.order + 1);
+        k = pair.lower, k_pull = -block.lengthscale * block.lengthscale * pair.upper;
+      } else if constexpr (Type::kForm == Form::kCauchy) {
+        k = cauchy_value(kernel, d), k_pull = k * (d * k);
+      } else {
+        const T log = kernel.log_base(d), pull = kernel.pull(d);
+        k = kernel.from_log(log), k_pull = k * pull;
+        if (job.args.kernel_grads) by_alpha -= weight * k * kernel.gap(d, pull, log);
+      }
+      const T push = weight * k_pull;
+      terms[2 + j] = k, pulled += push, by_centre[j] += push * factor;
+      if constexpr (Type::kForm != Form::kDerivative) by_lengthscale += push * d;
+    }
+    T grad_x = -pulled * inverse_square(block);
+    KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f) {
+      if constexpr (Type::kForm != Form::kDerivative) grad_x += block.field[f][1] * g[f];
+      KSTGP_GPU_UNROLL for (int t = 0; t < kTerms; ++t) by_field[f][t] += g[f] * factor * terms[t];
+      g[f] = block.mixed(f, terms) * factor;
+    }
+    return grad_x;
   }
 
-  // `g` points at the first curve's incoming gradient of the first row.
-  KSTGP_INLINE void add(const EvaluateArgs& args, const T (&x)[kRows], const T* g, int stride,
-                        int count, T (&grad_x)[kRows]) {
-    T log[kRows] = {}, value[kRows], pull[kRows], by_value[kRows] = {};
-    if (args.cauchy) {
-      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-        value[k] = cauchy_value(kernel_, x[k] - centre_);
-        pull[k] = (x[k] - centre_) * value[k];
-      }
-    } else {
-      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-        log[k] = kernel_.log_base(x[k] - centre_);
-        value[k] = kernel_.from_log(log[k]);
-        pull[k] = kernel_.pull(x[k] - centre_);
-      }
-    }
-    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-      if (!is_point_) value[k] = field_ == kLevel ? T(1) : x[k] - centre_;
-    }
-    KSTGP_GPU_UNROLL for (int curve = 0; curve < basis_.points(); ++curve, g += args.rows) {
-      const T coefficient = basis_(field_, curve);
-      T sum = 0;
-      KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-        const T incoming = k < count ? g[k * stride] : T(0);
-        by_value[k] += coefficient * incoming;
-        sum += incoming * value[k];
-      }
-      by_coefficient_[curve] += sum;
-    }
-    T by_centre = 0, by_lengthscale = 0, by_alpha = 0;
-    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) {
-      const T d = x[k] - centre_, scaled = by_value[k] * value[k];
-      const T push = scaled * pull[k] * inverse_square_;
-      grad_x[k] = is_point_ ? -push : field_ == kSlope ? by_value[k] : T(0);
-      by_centre -= grad_x[k];
-      if (args.kernel_grads) {
-        by_lengthscale += push * d;
-        if (!args.cauchy) by_alpha -= scaled * kernel_.gap(d, pull[k], log[k]);
-      }
-    }
-    by_centre_ += by_centre;
-    by_lengthscale_ += by_lengthscale;
-    by_alpha_ += by_alpha;
-  }
-
-  // Every thread of the block calls this. Point j's part of the kernel's gradient goes to curve
-  // j, and so does its centre's; the line's origin goes to the first centre.
-  KSTGP_INLINE void finish(double (&sums)[kThreads], int lanes, bool leads, const Region<T>& target,
-                           Index offset) const {
-    const int points = basis_.points();
-    const auto publish = [&](double own) {
+  // Every thread of the block calls this. The first curve takes the shared fields' gradients.
+  template <int Depth>
+  KSTGP_INLINE void store(const FeatureJob& job, const Place<Depth>& place,
+                          const Block<Type>& block, int first_curve, int first_point,
+                          T (&shared)[kFields][kThreads]) const {
+    T by_origin = 0;  // The first centre is also the line's origin.
+    KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f) by_origin -= block.field[f][1] * by_field[f][0];
+    KSTGP_GPU_UNROLL for (int f = 0; f < P; ++f) {
+      if (first_curve + f >= job.shape.curves) return;
+      const auto publish = [&](int field, T value) { shared[field][threadIdx.x] = value; };
+      const T scale = inverse_square(block);
+      const bool has_kernel = f == 0 && job.args.kernel_grads;
       __syncthreads();
-      sums[threadIdx.x] = own;
+      publish(kLevel, by_field[f][0]), publish(kSlope, by_field[f][1]);
+      publish(kLengthscale, has_kernel ? quotient(by_lengthscale * scale, block.lengthscale) : 0);
+      publish(kAlpha, has_kernel ? by_alpha : 0);
+      KSTGP_GPU_UNROLL for (int j = 0; j < P; ++j) {
+        publish(kCentres + j, f ? T(0) : by_centre[j] * scale + (j ? T(0) : by_origin));
+        publish(kCentres + P + j, by_field[f][2 + j]);
+      }
       __syncthreads();
-    };
-    const auto total = [&](int term) {
-      double sum = 0;
-      KSTGP_GPU_ROLLED for (int lane = 0; lane < lanes; ++lane) sum += sums[term * lanes + lane];
-      return sum;
-    };
-    const auto write = [&](int field, int curve, double sum) {
-      target.write(offset + field * points + curve, sum);
-    };
-    KSTGP_GPU_UNROLL for (int curve = 0; curve < points; ++curve) {
-      publish(by_coefficient_[curve]);
-      if (leads) write(field_, curve, total(term_));
-    }
-    const bool writes = leads && is_point_;
-    publish(by_lengthscale_);
-    if (writes) write(kLengthscale, term_, total(term_) / basis_(kLengthscale));
-    publish(by_alpha_);
-    if (writes) write(kAlpha, term_, total(term_));
-    publish(by_centre_);
-    if (!writes) return;
-    const double by_centre = total(term_) + (term_ == 0 ? total(points + 1) : 0);
-    KSTGP_GPU_ROLLED for (int curve = 0; curve < points; ++curve) {
-      write(kCentres + term_, curve, curve == term_ ? by_centre : 0);
+      store_curve(job, place, first_curve + f, first_point, shared);
     }
   }
 
  private:
-  const Basis<Count> basis_;
-  const int term_;
-  const bool is_point_;
-  const int field_;  // This field holds the term's coefficients.
-  const Kernel<T> kernel_;
-  const T centre_, inverse_square_;
-  double by_centre_ = 0, by_lengthscale_ = 0, by_alpha_ = 0;
-  double by_coefficient_[Count::kCapacity];
-};
+  static KSTGP_INLINE T inverse_square(const Block<Type>& block) {
+    return T(-2) * block.kernel.minus_alpha * block.kernel.scale;
+  }
 
-template <class T>
-struct BackwardMemory {
-  double sums[kThreads];
-  T grad_x[2][kBatch<T>][kThreads];  // Batches alternate, so each needs only one barrier.
-};
-
-// Computes the gradients of features_forward_kernel, where args.y holds the incoming gradient g:
-//   grad_x[r, i] = sum over j of g[i, j, r] basis[i, j]'(x[r, i])
-//   grad_curves[i, f, j] = sum over r of g[i, j, r] d basis[i, j](x[r, i]) / d field f
-// Each block handles one input and one range of rows, and each thread one term for some of those
-// rows. Blocks that read the same sectors of x are neighbours in the grid.
-template <class Count>
-KSTGP_KERNEL(3)
-features_backward_kernel(FeaturesBackwardJob<typename Count::T> job) {
-  using T = typename Count::T;
-  constexpr int kRows = kBatch<T>;
-  auto& shared = hardware::shared<BackwardMemory<T>>();
-  const EvaluateArgs& args = job.args;
-  const int points = Count::points(args.points), lanes = job.lanes;
-  IndexDecoder block{blockIdx.x};
-  const Index input = block.take(args.inputs);
-  const Range rows = Range{0, args.rows}.part(block.rest, job.row_split.length);
-  const int lane = threadIdx.x % lanes, term = threadIdx.x / lanes;
-  const bool live = term < points + 2;
-
-  TermGradient<Count> gradient(Basis<Count>(args, input), term);
-  const StoredArray<T> all_x{args.x, Storage::kCompute};
-  const T* g = reinterpret_cast<const T*>(args.y) + input * points * args.rows;
-  int side = 0;
-  for (Index first = rows.begin; first < rows.end; first += lanes * kRows, side ^= 1) {
-    const int size = batch_count(rows.end - first, lanes * kRows);
-    const int count = live ? (size - lane + lanes - 1) / lanes : 0;
-    T x[kRows], own[kRows] = {};
-    if (count) {
-      all_x.load(StridedOffsets{(first + lane) * args.inputs + input, lanes * args.inputs}, count,
-                 x);
-      gradient.add(args, x, g + first + lane, lanes, count, own);
-    }
-    if (!args.grad_x) continue;
-    KSTGP_GPU_UNROLL for (int k = 0; k < kRows; ++k) shared.grad_x[side][k][threadIdx.x] = own[k];
-    __syncthreads();
-    KSTGP_GPU_ROLLED for (int row = threadIdx.x; row < size; row += kThreads) {
-      const T* terms = shared.grad_x[side][row / lanes] + row % lanes;
-      T sum = 0;
-      for (int other = 0; other < points + 2; ++other) sum += terms[other * lanes];
-      reinterpret_cast<T*>(args.grad_x)[(first + row) * args.inputs + input] = sum;
+  template <int Depth>
+  static KSTGP_INLINE void store_curve(const FeatureJob& job, const Place<Depth>& place, int curve,
+                                       int first_point, const T (&shared)[kFields][kThreads]) {
+    const FeatureShape& shape = job.shape;
+    const int column = threadIdx.x % shape.columns;
+    if (place.input >= shape.inputs) return;
+    T* target = reinterpret_cast<T*>(job.args.partials) + place.input +
+                (place.row_block * shape.curves + curve) * field_count(shape.points) * shape.inputs;
+    KSTGP_GPU_ROLLED for (int own = threadIdx.x / shape.columns; own < kFields;
+                          own += place.lanes) {
+      const int point = first_point + (own - kCentres) % P;
+      if (own < kCentres ? own < kLengthscale && first_point > 0 : point >= shape.points) continue;
+      const int field =
+          own < kCentres ? own : kCentres + (own - kCentres) / P * shape.points + point;
+      double sum = 0;
+      KSTGP_GPU_ROLLED for (int k = column; k < kThreads; k += shape.columns) sum += shared[own][k];
+      target[field * shape.inputs] = T(sum);
     }
   }
-  if (!job.grad_curves.wanted()) return;
-  const Region<T> target = job.grad_curves[block.rest];
-  gradient.finish(shared.sums, lanes, live && lane == 0, target, input * target.pitch);
-}
+};
 
-template <class Count>
-void run_backward(const EvaluateArgs& args, const Context& context) {
-  using T = typename Count::T;
-  const int lanes = kThreads / (args.points + 2);
-  const Region<T> grad_curves = curves_region<T>(args, {0, args.inputs});
-  const Split rows =
-      split_axis(args.rows, lanes * kBatch<T> * kFewestBatches, args.inputs,
-                 partials_within<T>(context.workspace_limit, grad_curves.size()), context);
-  const FeaturesBackwardJob<T> job{args, lanes, rows, {grad_curves, rows.count, context}};
-  launch(features_backward_kernel<Count>, "features_backward", args.inputs * rows.count, job,
-         context);
-  job.grad_curves.sum(context);
+// Computes, with g the features' gradient in the matrix,
+//   grad_x[r, i] = sum over f of g[r, f, i] basis[f, i]'(x[r, i])
+//   partials[f, field, i] = sum over r of g[r, f, i] d basis[f, i](x[r, i]) / d field
+// Each block handles one block of rows and a few inputs, once for each Block of the basis.
+template <class Type>
+KSTGP_KERNEL(2)
+features_backward_kernel(FeatureJob job) {
+  using T = typename Type::T;
+  constexpr int P = Type::kPoints, kDepth = P <= 6 ? Block<Type>::kDepth : 1;
+  auto& shared = hardware::shared<T[BlockSums<Type>::kFields][kThreads]>();
+  const FeatureShape& shape = job.shape;
+  const FeatureArgs& args = job.args;
+  const Place<kDepth> place(job);
+  const StoredArray<T> all_x{args.x, shape.x_storage}, matrix{args.matrix, shape.matrix_storage};
+  KSTGP_GPU_ROLLED for (int curve = 0; curve < shape.curves; curve += P) {
+    T by_lengthscale = 0, by_alpha = 0;
+    KSTGP_GPU_ROLLED for (int point = 0; point < shape.points; point += P) {
+      const Block<Type> block(job, place.input, curve, point);
+      BlockSums<Type> sums{by_lengthscale, by_alpha};
+      KSTGP_GPU_ROLLED for (Index first = place.first_row(); first < place.rows.end;
+                            first += kDepth * place.lanes) {
+        T x[kDepth], factors[kDepth], g[kDepth * P], grad_x[kDepth];
+        all_x.fetch(place.in_x(first), x);
+        matrix.fetch(place.template in_matrix<P>(first, curve), g);
+        load_factors<Type>(args, place.in_rows(first), factors);
+        all_x.widen_fetched(x, x);
+        matrix.widen_fetched(g, g);
+        KSTGP_GPU_UNROLL for (int k = 0; k < kDepth; ++k) {
+          grad_x[k] = sums.add_row(job, block, x[k], factors[k], g + k * P);
+        }
+        if (args.remakes) matrix.scatter(place.template in_matrix<P>(first, curve), g);
+        if (!args.grad_x) continue;
+        if (curve + point > 0) {
+          const T* earlier = reinterpret_cast<const T*>(args.grad_x);
+          place.in_rows(first)([&](int k, Index offset) { grad_x[k] += earlier[offset]; });
+        }
+        StoredArray<T>{args.grad_x, args.grad_x_storage}.scatter(place.in_rows(first), grad_x);
+      }
+      by_lengthscale = sums.by_lengthscale, by_alpha = sums.by_alpha;
+      if (args.partials) sums.store(job, place, block, curve, point, shared);
+    }
+  }
+  if (args.remakes) place.store_padding(matrix);
 }
 
 }  // namespace
 
-void features(const EvaluateArgs& args, bool backward, const Context& context) {
-  if (args.inputs == 0) return;
-  for_point_count(args.dtype, args.points, [&](auto count) {
-    using Count = decltype(count);
-    if (backward) return run_backward<Count>(args, context);
-    const Index blocks = ceil_div(args.inputs, kTileInputs) * ceil_div(args.rows, kThreads);
-    launch(features_forward_kernel<Count>, "features_forward", blocks, args, context);
+bool is_one_pass(const FeatureShape& shape) {
+  int most = 0;
+  for_piece_type(shape, [&](auto type) { most = decltype(type)::kPoints; });
+  return shape.points <= most && shape.curves <= most;
+}
+
+void features(const FeatureShape& shape, const FeatureArgs& args, bool backward,
+              const Context& context) {
+  const Index blocks = ceil_div(shape.inputs, shape.columns) * ceil_div(args.rows, args.block_rows);
+  for_piece_type(shape, [&](auto type) {
+    using Type = decltype(type);
+    const auto forward = is_one_pass(shape) ? features_forward_kernel<Type, true>
+                                            : features_forward_kernel<Type, false>;
+    launch(backward ? features_backward_kernel<Type> : forward,
+           backward ? "features_backward" : "features_forward", blocks, FeatureJob{shape, args},
+           context);
   });
 }
 

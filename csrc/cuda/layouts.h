@@ -11,6 +11,5 @@ void summed_forward(const EvaluateArgs& args, const SolveArgs* neurons, Storage 
 void summed_backward(const EvaluateArgs& args, const SolveArgs* neurons, Storage storage,
                      const Context& context);
 void channels(const EvaluateArgs& args, Storage storage, bool backward, const Context& context);
-void features(const EvaluateArgs& args, bool backward, const Context& context);
 
 }  // namespace kstgp::gpu

@@ -47,8 +47,8 @@ struct PieceType {
 
 // Calls visit(PieceType) with the size that pads the least. The rarer forms have fewer sizes, which
 // keeps the build short, and in float64 the fitted form serves the Cauchy kernel.
-template <class Visit>
-void for_piece_type(const EvaluateArgs& args, Visit visit) {
+template <class Args, class Visit>
+void for_piece_type(const Args& args, Visit visit) {
   if (args.dtype == Dtype::kFloat64) {
     if (args.order > 0) return visit(PieceType<double, 2, Form::kDerivative>());
     return visit(PieceType<double, 2, Form::kFitted>());

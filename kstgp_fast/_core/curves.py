@@ -107,6 +107,8 @@ class Kept(NamedTuple):
 
     curves: Tensor | None = None
     plans: Tensor | None = None  # the bytes of the CPU table's grids and sorted rows
+    basis: Tensor | None = None  # These two are a tied layer's on a GPU, in its kernels' layout.
+    weights: Tensor | None = None
 
 
 class WantedGradients(NamedTuple):
@@ -156,3 +158,4 @@ class Spec(NamedTuple):
     # Autocast will round the result to this dtype, so a backend need not compute more digits.
     autocast: str = "off"
     base: str = "none"  # In the "channels" layout, this function of x is added to the curves.
+    for_product: bool = False  # Features have their inputs last, and may leave a redundant one out.

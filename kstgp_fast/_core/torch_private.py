@@ -331,9 +331,9 @@ def in_checkpointed_function() -> bool:
     return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
 
 
-@if_torch_changed(True)
-def any_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled()
+any_autocast: Callable[[], bool] = (
+    if_torch_changed(True)(bool) if MISSING else torch._C._is_any_autocast_enabled
+)
 
 
 @if_torch_changed(torch.enable_grad)

@@ -55,18 +55,14 @@ def over_neurons(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor
     return result[0].unflatten(1, (batch.size, inputs, outputs)).movedim(0, 2)
 
 
-def split_feature_rows(features: Tensor, x: Tensor) -> Tensor:
-    """Gives each member of a batched x the features of its own rows."""
-    return features.unflatten(2, x.shape[:2]).movedim(2, 0)
-
-
 def over_feature_rows(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor:
     """`over_rows` for the "features" layout, whose features have their rows last."""
     x, _, other = batch.expanded(operands)
     if other is not None:
         other = other.flatten(0, 1) if other.dim() == 3 else other.movedim(0, 2).flatten(2)
     result = call.on((x.flatten(0, 1), operands[1], other))
-    return result.unflatten(0, x.shape[:2]) if result.dim() == 2 else split_feature_rows(result, x)
+    dim = 0 if result.dim() == 2 else 2
+    return result.unflatten(dim, x.shape[:2]).movedim(dim, 0)
 
 
 def over_inputs(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor:

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .._core import checks, torch_private
 from ..backends.base import MethodChoice
-from . import dispatch
+from . import dispatch, visible_product
 from .features import FEATURES, FeatureOperands, FeatureOptions
 from .layer import LAYER, LayerOperands, LayerOptions
 from .solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
 
 Options = TypeVar("Options", LayerOptions, SolvedOptions)
-_AUTOCASTS = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_AUTOCASTS: dict[object, str] = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -56,7 +56,11 @@ def layer(
     known: Tensor | None = None,
 ) -> Tensor:
     """A trainable layer's output. Under autocast an activation keeps x's dtype, as torch's do."""
-    if (autocast := autocast_dtype(x)) is None:
+    autocast = autocast_dtype(x)
+    if torch.compiler.is_compiling() and visible_product.serves(x, parameters, options):
+        operands = _operands(x, (*parameters, bias), autocast)
+        return visible_product.layer(operands, _options(options, autocast))
+    if autocast is None:
         return dispatch.call(LAYER, LayerOperands._make((x, *parameters, bias)), options, known)
     known, options = None if known is None else known.to(x.dtype), _options(options, autocast)
     y = dispatch.call(LAYER, _operands(x, (*parameters, bias), autocast), options, known)
@@ -71,7 +75,7 @@ def solved_layer(operands: SolvedOperands, options: SolvedOptions) -> Tensor:
 
 
 def features(x: Tensor, parameters: Sequence[Any], options: FeatureOptions) -> Tensor:
-    """`gp_features`, in x's dtype. The parameters are control_x and the kernel's settings."""
+    """`gp_features`. The parameters are control_x and the kernel's settings."""
     named = dict(zip(FeatureOperands._fields, (x, *parameters), strict=True))
     given = {
         name: tensor for name, tensor in named.items() if tensor is not None or name != "alpha"
@@ -85,9 +89,10 @@ def features(x: Tensor, parameters: Sequence[Any], options: FeatureOptions) -> T
         shape = (1, inputs, points) if name == "control_x" else (1, inputs)
         checks.broadcasts(name, tensor, shape)
         named[name] = tensor.to(dtype).expand(shape)
+    autocast = autocast_dtype(x)
+    options = options._replace(autocast=_AUTOCASTS.get(autocast, "off"))
     found = dispatch.call(FEATURES, FeatureOperands(**named), options)
-    # torch transposes a matrix far more quickly than it permutes three dimensions.
-    return found.flatten(0, 1).T.contiguous().to(x.dtype).view(*x.shape, points)
+    return found.to(autocast or x.dtype).view(*x.shape, points)
 
 
 def choose_method(

@@ -137,7 +137,9 @@ def remembered_call(
 def run_forward(
     operator: Operator, backend: Backend, operands: Any, plan: Plan
 ) -> tuple[Tensor, Kept]:
+    """The forward pass with the plan's dtype, where a backend may have given autocast's."""
     result, kept = operator.forward(backend, operands, plan)
+    result = result.to(plan.result_dtype or operands[0].dtype)
     # Autograd would forbid changing a view in place, even one of a temporary.
     return result if result._base is None else result.detach(), kept
 
@@ -206,7 +208,7 @@ class _Forward(Transformable):
     def forward(self, tensors: Tensors) -> Results:
         operator, _, plan, backend, _ = self.own
         assert backend is not None
-        return operator.forward(backend, operator.Operands(*tensors), plan)[:1]
+        return run_forward(operator, backend, operator.Operands(*tensors), plan)[:1]
 
     def backward(self, ctx: Any, grads: Sequence[Any]) -> Grads:
         return gradients(self.own, ctx, ctx.saved_tensors, grads[0])
@@ -224,7 +226,7 @@ def gradients(own: Call, ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Grad
     """The backward pass of every route's autograd node."""
     saved, count = saving.checked(ctx, saved), len(own.operator.Operands._fields)
     operands, wanted = own.operator.Operands(*saved[:count]), ctx.needs_input_grad[:count]
-    route = choose_route(saved, grad)
+    grad, route = grad.to(own.plan.result_dtype or saved[0].dtype), choose_route(saved, grad)
     if route is Route.TRANSFORMED:
         # A physics-informed loss asks for x's gradient alone, several times in each step.
         wanted = torch_private.gradients_in_use(ctx, operands, wanted)

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._core import checks, formulas
-from .._core.curves import MAX_ORDER, MEANS, Grads, Kept, Neurons, Spec, WantedGradients
+from .._core.curves import AUTOCASTS, MAX_ORDER, MEANS, Grads, Kept, Neurons, Spec, WantedGradients
 from .._core.kernels import kernel_of
-from ..backends.base import Backend
+from ..backends import tied_product
+from ..backends.base import Backend, WholePass
 from ..backends.reference import REFERENCE
-from . import batching
 from .composed import ComposedSteps
 from .dispatch import UncheckedCall
 from .gradients import BackwardPass
@@ -36,10 +37,30 @@ class FeatureOperands(NamedTuple):
 class FeatureOptions(NamedTuple):
     mean: str
     order: int
+    autocast: str = "off"  # The result has this dtype.
+    for_product: bool = False
+
+
+def _curve_count(points: int, spec: Spec) -> int:
+    return tied_product.feature_count(points, spec.mean) if spec.for_product else points
+
+
+def _used(basis: Tensor, spec: Spec) -> Tensor:
+    is_whole = _curve_count(basis.shape[2], spec) == basis.shape[2]
+    return basis if is_whole else tied_product.without_middle(basis)
+
+
+def _fused(backend: Backend, operands: FeatureOperands, spec: Spec) -> WholePass | None:
+    points = operands.control_x.shape[2]
+    return backend.feature_pass(operands.x, points, _curve_count(points, spec), spec)
 
 
 class Features(Operator):
-    """``result[i, j, r]`` is the curve of input i whose control values are 1 at j, at x[r, i]."""
+    """``result[r, i, j]`` is the curve of input i whose control values are 1 at j, at x[r, i].
+
+    With `for_product` it is ``result[r, j, i]``, as a GPU's kernels write it, and with the linear
+    mean it leaves the middle curve out.
+    """
 
     name = "curve_features"
     Operands, Options = FeatureOperands, FeatureOptions
@@ -48,6 +69,7 @@ class Features(Operator):
 
     def check(self, operands: FeatureOperands, options: FeatureOptions) -> Plan:
         checks.option("mean", options.mean, MEANS)
+        checks.option("autocast", options.autocast, AUTOCASTS)
         checks.integer("order", options.order, 0, MAX_ORDER)
         x, control_x = operands[:2]
         checks.matching(FeatureOperands._fields, (x, control_x))
@@ -61,13 +83,23 @@ class Features(Operator):
                 checks.exact_tensor(name, tensor, shape, x.dtype, x.device)
         kernel = kernel_of(operands.alpha)
         spec = Spec("tied", options.mean, "exact", 1.0, kernel=kernel, order=options.order)
-        return Plan(spec, (inputs, points, rows))
+        spec = spec._replace(autocast=options.autocast, for_product=options.for_product)
+        shape = (_curve_count(points, spec), inputs) if spec.for_product else (inputs, points)
+        dtype = None if spec.autocast == "off" else getattr(torch, spec.autocast)
+        return Plan(spec, (rows, *shape), result_dtype=dtype)
 
     def forward(
         self, backend: Backend, operands: FeatureOperands, plan: Plan
     ) -> tuple[Tensor, Kept]:
-        basis = backend.solve(operands.neurons(), plan.spec)
-        return backend.features(operands.x, basis, plan.spec), Kept(basis)
+        spec, dtype = plan.spec, plan.result_dtype or operands.x.dtype
+        if whole := _fused(backend, operands, spec):
+            found, kept = whole.forward(operands)
+        else:
+            kept = Kept(basis := backend.solve(operands.neurons(), spec))
+            found = backend.features(operands.x, _used(basis, spec), spec).permute(2, 1, 0)
+        ordered = found if spec.for_product else found.mT
+        # torch transposes a matrix far more quickly than it permutes three dimensions.
+        return ordered.flatten(1).contiguous().to(dtype).view(ordered.shape), kept
 
     def backward(
         self,
@@ -79,14 +111,21 @@ class Features(Operator):
         wanted: Sequence[bool],
     ) -> Grads:
         x, neurons, spec, basis = operands.x, operands.neurons(), plan.spec, kept.curves
-        of_kernel = wanted[2] or wanted[3]
+        grad, whole = grad if spec.for_product else grad.mT, _fused(backend, operands, spec)
+        if whole and (grads := whole.backward(grad, operands, kept, wanted)):
+            return grads
+        grad, of_kernel = grad.permute(2, 1, 0).to(x.dtype), wanted[2] or wanted[3]
         # The kernels have these gradients at order 0 only. Autograd's terms for them cancel.
         if of_kernel and (spec.order or backend is REFERENCE):
             wide, backend, basis = formulas.solve_dtype(x), REFERENCE, None
             grad, x, neurons = grad.to(wide), x.to(wide), Neurons(*[t.to(wide) for t in neurons])
         basis = backend.solve(neurons, spec) if basis is None else basis
         asked = WantedGradients(wanted[0], any(wanted[1:]), of_kernel, False)
-        grad_x, grad_basis = backend.features_backward(grad, x, basis, spec, asked)
+        grad_x, grad_basis = backend.features_backward(
+            grad, x, used := _used(basis, spec), spec, asked
+        )
+        if grad_basis is not None and used is not basis:
+            grad_basis = tied_product.with_middle(grad_basis, torch.zeros_like(basis[..., :1]))
         of_neurons = (wanted[1], False, *wanted[2:])
         of_points, _, *others = backend.solve_layer_backward(grad_basis, neurons, spec, of_neurons)
         return [t if t is None else t.to(operands.x.dtype) for t in (grad_x, of_points, *others)]
@@ -98,7 +137,7 @@ class Features(Operator):
         x, *parameters = operands
         if x is None or any(batch.flags[1:]):
             return None
-        return batching.split_feature_rows(call.on((x.flatten(0, 1), *parameters)), x)
+        return call.on((x.flatten(0, 1), *parameters)).unflatten(0, x.shape[:2])
 
     def vmap_backward(
         self, backward: BackwardPass, tensors: Tensors, batch: Batch

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     result_shape: tuple[int, ...]
     channel_dim: int | None = None  # where x has its channels, in the "channels" layout
     is_arranged: bool = True  # The operands already have the ranks and dtypes that backends take.
+    result_dtype: torch.dtype | None = None  # where it is not the first operand's
 
 
 class Batch(NamedTuple):
@@ -47,7 +48,7 @@ class Operator(ABC):
 
     `Operands` and `Options` are named tuples, and their annotations make the schema of
     ``torch.ops.kstgp_fast.<name>``. Exported programs store those names, so a later release may
-    only append options that have defaults. The result has the first operand's dtype and device.
+    only append options that have defaults. The result is on the first operand's device.
     """
 
     name: ClassVar[str]

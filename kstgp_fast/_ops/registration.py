@@ -23,6 +23,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     str: "str",
+    bool: "bool",
     int: "int",
     float: "float",
     int | None: "int?",
@@ -63,7 +64,8 @@ class _Registration:
     def fake_forward(self, *arguments: Any) -> Tensor:
         operands, options = self.split(arguments)
         plan = self.operator.check(operands, options)
-        return shapes.empty_like_restored(operands[0], plan.result_shape, plan)
+        empty = shapes.empty_like_restored(operands[0], plan.result_shape, plan)
+        return empty.to(plan.result_dtype or empty.dtype)
 
     def keeping_forward(self, *arguments: Any) -> list[Tensor]:
         operands, options = self.split(arguments)
@@ -172,7 +174,8 @@ class _Registration:
 
 
 def _check_backward(grad: Tensor, wanted: Sequence[bool], operands: Any, plan: Plan) -> None:
-    checks.exact_tensor("grad", grad, plan.result_shape, operands[0].dtype, operands[0].device)
+    dtype = plan.result_dtype or operands[0].dtype
+    checks.exact_tensor("grad", grad, plan.result_shape, dtype, operands[0].device)
     absent = any(want and t is None for want, t in zip(wanted, operands, strict=False))
     if len(wanted) != len(operands) or absent:
         raise ValueError(f"wanted must have a flag for each tensor that is given; got {wanted}")

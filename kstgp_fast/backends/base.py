@@ -70,6 +70,7 @@ class Backend(ABC):
     has a `whole_pass`, and need keep no curves between the two passes.
 
     x, y and their gradients have x's dtype, and the parameters and curves are float32 or float64.
+    A tied layer's y may have the dtype of `spec.autocast` instead, and so may its gradient.
     Arguments may have any strides and are never written to. Results are contiguous.
     """
 
@@ -288,6 +289,13 @@ class Backend(ABC):
         """The fused passes for tensors of these shapes, dtypes and device, if there are any.
 
         A caller may keep them, so that a small layer's step spends no time on choices.
+        """
+        return None
+
+    def feature_pass(self, x: Tensor, points: int, curves: int, spec: Spec) -> WholePass | None:
+        """As `whole_pass`, for the features alone, as (rows, curves, inputs) in autocast's dtype.
+
+        With one curve fewer than points, the middle one is left out.
         """
         return None
 

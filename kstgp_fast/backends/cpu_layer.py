@@ -65,7 +65,7 @@ class LayerCall:
         ]
         if wanted[6]:
             grads[6] = like.new_empty(like.shape[0])
-        grad, (curves, plans) = dense(grad, self._dtype), kept
+        grad, (curves, plans) = dense(grad, self._dtype), kept[:2]
         curves = curves if curves is None else curves.contiguous()
         plans = plans if plans is None else plans.contiguous()
         native.cpu_layer_backward(

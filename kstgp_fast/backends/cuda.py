@@ -17,13 +17,15 @@ from .._core.curves import (
     Neurons,
     Parameters,
     Spec,
-    WantedGradients,
     curves_shape,
 )
 from . import extension
 from .base import empty_gradients, is_plain_cauchy, with_unread_alpha
-from .compiled import CompiledBackend, address, dense
+from .compiled import CompiledBackend, address
+from .cuda_features import STORAGE, CudaLaunches
 from .extension import native
+from .gpu.backend import GpuBackend
+from .gpu.launches import FeatureShape, Launches
 
 failure: str | None = None
 
@@ -32,30 +34,12 @@ if TYPE_CHECKING:
 else:
     kernels, failure = extension.load("_cuda", "the CUDA extension", "nvcc")
 
-# These are the values of Storage in csrc/cuda/driver.h.
-_STORAGE = {torch.float32: 0, torch.float64: 0, torch.float16: 1, torch.bfloat16: 2}
-_FEATURES = Spec("features", "zero", "exact", 1.0)
 
-
-def _row_chunks(size: int, first: Tensor, *others: Tensor | None) -> list[tuple[Any, ...]]:
-    """The tensors in pieces of at most `size` rows."""
-    if first.shape[0] <= size:
-        return [(first, *others)]
-    return [
-        tuple(t if t is None else t[start : start + size] for t in (first, *others))
-        for start in range(0, first.shape[0], size)
-    ]
-
-
-class CudaBackend(CompiledBackend):
+class CudaBackend(GpuBackend, CompiledBackend):
     name = "cuda"
 
     # One call may take so many bytes for partial sums, or for matrices too large for registers.
     workspace_limit = 128 << 20
-    # Two chunks of a tied layer's features can be alive at once, which is 128 MB in float64.
-    feature_chunk = 1 << 23
-    # A chunk's fewest and most rows. They make one float32 sum, whose error grows with equal terms.
-    feature_chunk_rows = (32, 4096)
 
     def __init__(self, module: ModuleType) -> None:
         super().__init__()
@@ -98,7 +82,7 @@ class CudaBackend(CompiledBackend):
         y = x.new_empty((x.shape[0], curves.shape[2]))
         solve = self._solve_args(neurons, spec, curves, address(bias), (0,) * 5)
         args = self._evaluate_args(spec, x, curves, y)
-        self.run(x.device, self._kernels.summed_layer, solve, args, _STORAGE[x.dtype], False)
+        self.run(x.device, self._kernels.summed_layer, solve, args, STORAGE[x.dtype], False)
         return y, Kept(curves)
 
     def backward(
@@ -119,73 +103,23 @@ class CudaBackend(CompiledBackend):
         grads = empty_gradients(curves, wanted[1:6])
         solve = self._solve_args(neurons, spec, grad_curves, 0, [*map(address, grads)])
         args = self._evaluate_args(spec, x, curves, grad, grad_x, grad_curves, wanted[3])
-        self.run(x.device, self._kernels.summed_layer, solve, args, _STORAGE[x.dtype], True)
+        self.run(x.device, self._kernels.summed_layer, solve, args, STORAGE[x.dtype], True)
         return [grad_x, *grads, grad_curves[0, LEVEL].clone() if wanted[6] else None]
 
-    # The products below use out= or work in place, which also keeps autocast away from them.
-    def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
-    ) -> Tensor:
-        dense_x, matrix = dense(x, basis.dtype), control_y.flatten(1).T
-        y = dense_x.new_empty((x.shape[0], control_y.shape[0]))
-        size = self._chunk_rows(matrix.shape[0])
-        for own_x, own_y in _row_chunks(size, dense_x, y):
-            features = self._features(own_x, basis)
-            if bias is None:
-                torch.mm(features.T, matrix, out=own_y)
-            else:
-                torch.addmm(bias, features.T, matrix, out=own_y)
-        return dense(y, x.dtype)
+    def feature_launches(self, shape: FeatureShape, device: torch.device) -> Launches:
+        with torch.cuda.device(device):
+            index = torch.cuda.current_device()
+        return CudaLaunches(shape, self._kernels, functools.partial(_enqueue, index))
 
-    def tied_backward(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        basis: Tensor,
-        control_y: Tensor,
-        spec: Spec,
-        wanted: WantedGradients,
-    ) -> Grads:
-        grad, dense_x = dense(grad, basis.dtype), dense(x, basis.dtype)
-        matrix = control_y.flatten(1).T
-        grad_x = torch.empty_like(dense_x) if wanted.x else None
-        grad_y = control_y.new_empty(control_y.shape) if wanted.control_y else None
-        grad_basis = None
-        chunks = _row_chunks(self._chunk_rows(matrix.shape[0]), dense_x, grad, grad_x)
-        for index, (own_x, own_grad, own_grad_x) in enumerate(chunks):
-            buffer = None
-            if grad_y is not None:
-                buffer = self._features(own_x, basis)
-                grad_y.flatten(1).addmm_(own_grad.T, buffer.T, beta=min(index, 1))
-            if not (wanted.x or wanted.curves):
-                continue
-            if buffer is None:
-                buffer = own_x.new_empty((matrix.shape[0], own_x.shape[0]))
-            torch.mm(matrix, own_grad.T, out=buffer)
-            found = self._backward(_FEATURES, buffer, own_x, basis, own_grad_x, wanted)
-            if found is not None:
-                grad_basis = found if grad_basis is None else grad_basis.double() + found
-        return [
-            None if grad_x is None else dense(grad_x, x.dtype),
-            None if grad_basis is None else dense(grad_basis, basis.dtype),
-            grad_y,
-        ]
-
-    def _chunk_rows(self, features: int) -> int:
-        fewest, most = self.feature_chunk_rows
-        size = min(max(self.feature_chunk // max(features, 1), fewest), most)
-        # 16 rows more than a power of two keep the features' rows apart in the cache.
-        return size // 32 * 32 + 16
-
-    def _features(self, x: Tensor, basis: Tensor) -> Tensor:
-        shape = (basis.shape[0] * basis.shape[2], x.shape[0])
-        return self._forward(_FEATURES, x, basis, shape)
+    def processors(self, device: torch.device) -> int:
+        with torch.cuda.device(device):
+            return _multiprocessors(torch.cuda.current_device())
 
     def launch_solve(self, args: "native.SolveArgs", neurons: Neurons, backward: bool) -> None:
         self.run(neurons.control_y.device, self._kernels.solve, args, backward)
 
     def launch_evaluate(self, args: "native.EvaluateArgs", x: Tensor, backward: bool) -> None:
-        self.run(x.device, self._kernels.evaluate, args, _STORAGE[x.dtype], backward)
+        self.run(x.device, self._kernels.evaluate, args, STORAGE[x.dtype], backward)
 
     def special_function_loop(self, steps: int, device: torch.device) -> float:
         """Enqueues nothing but log2 and exp2 instructions, and returns their number."""
@@ -204,6 +138,15 @@ class CudaBackend(CompiledBackend):
             index, stream = torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream
             context = (index, stream, _multiprocessors(index), self.workspace_limit, allocate)
             return entry(*args, context)
+
+
+def _enqueue(index: int, entry: Callable[..., None], *args: object) -> None:
+    """Calls an entry point that needs no workspace. A small layer would feel a device guard."""
+    queue = index, torch.cuda.current_stream(index).cuda_stream
+    if torch.cuda.current_device() == index:
+        return entry(*args, queue)
+    with torch.cuda.device(index):
+        return entry(*args, queue)
 
 
 @functools.cache

@@ -22,12 +22,19 @@ def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
 
-def _without(tensor: Tensor, index: int) -> Tensor:
+def feature_count(points: int, mean: str) -> int:
+    """With the linear mean an input's features add up to a constant, so one can be left out."""
+    return points - 1 if mean == "linear" and points > 1 else points
+
+
+def without_middle(tensor: Tensor) -> Tensor:
+    index = tensor.shape[-1] // 2
     return torch.cat([tensor[..., :index], tensor[..., index + 1 :]], -1)
 
 
-def _with(tensor: Tensor, part: Tensor, index: int) -> Tensor:
-    return torch.cat([tensor[..., :index], part, tensor[..., index:]], -1)
+def with_middle(tensor: Tensor, middle: Tensor) -> Tensor:
+    index = (tensor.shape[-1] + 1) // 2
+    return torch.cat([tensor[..., :index], middle, tensor[..., index:]], -1)
 
 
 class TiedProduct(NamedTuple):
@@ -46,9 +53,8 @@ class TiedProduct(NamedTuple):
     def shortened(basis: Tensor, control_y: Tensor) -> "TiedProduct":
         index = control_y.shape[2] // 2
         middle, totals = control_y[..., index : index + 1], basis[:, LEVEL].sum(1).detach()
-        return TiedProduct(
-            _without(basis, index), _without(control_y, index) - middle, middle, totals
-        )
+        coefficients = without_middle(control_y) - middle
+        return TiedProduct(without_middle(basis), coefficients, middle, totals)
 
     @staticmethod
     def for_rows(rows: int, basis: Tensor, control_y: Tensor, spec: Spec) -> "TiedProduct":
@@ -112,10 +118,9 @@ class TiedProduct(NamedTuple):
             if wanted.control_y:
                 features = features_of(rows, basis, spec, factors).flatten(0, 1).to(dtype)
                 grad_y = (narrow.T @ features.T).to(basis.dtype).view(outputs, inputs, count)
-        index = (count + 1) // 2
         if self.totals is not None and grad_basis is not None:
-            grad_basis = _with(grad_basis, torch.zeros_like(grad_basis[..., :1]), index)
+            grad_basis = with_middle(grad_basis, torch.zeros_like(grad_basis[..., :1]))
         if self.totals is not None and grad_y is not None:
             of_levels = 0 if spec.order else grad.sum(0, dtype=basis.dtype)[:, None] * self.totals
-            grad_y = _with(grad_y, (of_levels - grad_y.sum(2))[..., None], index)
+            grad_y = with_middle(grad_y, (of_levels - grad_y.sum(2))[..., None])
         return [None if grad_x is None else grad_x.to(x.dtype), grad_basis, grad_y]

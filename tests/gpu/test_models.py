@@ -13,6 +13,8 @@ from ..support import oracle, own_points
 from ..support.layers import ByFormula, assert_all_close, roughened, step, steps_of
 
 MODELS = {
+    "default": (lambda: kg.GPLinear(70, 40), (3, 100, 70)),
+    "default convolution": (lambda: kg.GPConv2d(4, 24, 3, padding=1), (5, 4, 9, 9)),
     "convolution": (lambda: own_points.GPConv2d(4, 24, 3, padding=1), (5, 4, 9, 9)),
     "tied convolution": (lambda: own_points.GPConv1d(4, 24, 3, stride=2, tied=True), (5, 4, 40)),
     "network": (lambda: kg.KSTNetwork(24, 2, repetitions=39), (300, 24)),
@@ -41,8 +43,9 @@ def test_a_step_and_the_frozen_model(gpu, kind):
     assert_all_close(got[1:], want[1:], 2e-4)
 
 
-def test_torch_compile(gpu):
-    model, x = problem("network")
+@pytest.mark.parametrize("kind", ["default", "default convolution", "network"])
+def test_torch_compile(gpu, kind):
+    model, x = problem(kind)
     want = by_formula(model, x)
     model = model.to(gpu.device)
     torch.compiler.reset()
@@ -51,8 +54,9 @@ def test_torch_compile(gpu):
     )
 
 
-def test_autocast(gpu):
-    layer, x = roughened(own_points.GPLinear(24, 40)), torch.rand(300, 24).bfloat16()
+@pytest.mark.parametrize("build", [kg.GPLinear, own_points.GPLinear])
+def test_autocast(gpu, build):
+    layer, x = roughened(build(24, 40)), torch.rand(300, 24).bfloat16()
     want = by_formula(layer, x)
     with torch.autocast(gpu.device, torch.bfloat16):
         got = step(layer.to(gpu.device), x.to(gpu.device))
@@ -60,13 +64,14 @@ def test_autocast(gpu):
     assert_all_close(got, want, 2e-2)
 
 
-def test_second_derivatives(gpu):
+@pytest.mark.parametrize("kind", ["default", "network"])
+def test_second_derivatives(gpu, kind):
     def gradients(model, x):
         x = x.clone().requires_grad_()
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), [x, next(model.parameters())])
 
-    model, x = problem("network")
+    model, x = problem(kind)
     want = gradients(ByFormula(copy.deepcopy(model).double()), x.double())
     assert_all_close(gradients(model.to(gpu.device), x.to(gpu.device)), want, 2e-4)
 

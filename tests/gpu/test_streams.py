@@ -12,6 +12,7 @@ from ..support import oracle, own_points
 
 WIDTH = 24
 LAYERS = {
+    "default": lambda **where: kg.GPLinear(WIDTH, 40, **where),
     "exact": lambda **where: own_points.GPLinear(
         WIDTH, 40, method="exact", learn_kernel=True, **where
     ),

@@ -13,6 +13,7 @@ from kstgp_fast._core.curves import Spec
 from kstgp_fast._ops import dispatch
 from kstgp_fast._ops.layer import LAYER
 from kstgp_fast.backends import backend_for
+from kstgp_fast.backends.gpu.features import Features
 
 from . import oracle
 
@@ -130,6 +131,9 @@ def steps_of(backend):
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(without_remembered_passes())
+        for name in ("forward", "backward"):  # A GPU's fused features are no method of a backend.
+            own = spy(name, getattr(Features, name))
+            stack.enter_context(mock.patch.object(Features, name, own))
         for name in dir(backend):
             if re.fullmatch(
                 "(for|back)ward|(evaluate|tied|tied_derivative|features)(_backward)?", name

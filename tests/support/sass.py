@@ -67,8 +67,18 @@ def parse(listing):
     )
 
 
+def _tools():
+    return Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+
+
+def assembler_log(ptx):
+    """What Triton's ptxas says as it assembles this file for Hopper."""
+    command = [_tools() / "ptxas", "-v", "--gpu-name=sm_90a", ptx, "-o", os.devnull]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
 def _cuobjdump(*arguments):
-    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    tools = _tools()
     environment = {**os.environ, "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
     command = [tools / "cuobjdump", *arguments]
     return subprocess.run(

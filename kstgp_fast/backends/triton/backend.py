@@ -6,20 +6,23 @@ Users select a series as method="table", so the reasons that they read call it a
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 
 from ..._core.curves import Grads, Kept, Neurons, Parameters, Spec, WantedGradients
-from ..base import Backend, MethodChoice, empty_gradients, is_plain_cauchy, with_unread_alpha
+from ..base import MethodChoice, empty_gradients, is_plain_cauchy, with_unread_alpha
+from ..gpu.backend import GpuBackend
+from ..gpu.launches import FeatureShape, Launches
 from . import choice
 from .choice import why_exact
 from .exact import channels, few_rows
 from .exact import layer as exact
-from .launch import INTERPRETED
+from .features.layer import TritonLaunches
+from .launch import INTERPRETED, machine_of
 from .rational import layer as rational
 from .series import layer as series
 from .solve import layer as solve
-from .tied import layer as tied
 
 
 def _table(spec: Spec) -> Any:
@@ -35,7 +38,7 @@ def _zeros(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Grads:
     return [t.new_zeros(t.shape) if want else None for t, want in zip(tensors, wanted, strict=True)]
 
 
-class TritonBackend(Backend):
+class TritonBackend(GpuBackend):
     name = "triton"
 
     def describe(self) -> str:
@@ -77,25 +80,11 @@ class TritonBackend(Backend):
             return exact.backward(*operands, _dense(factors))
         return _table(spec).backward(*operands)
 
-    def tied(
-        self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
-    ) -> Tensor:
-        return tied.forward(x.contiguous(), basis.contiguous(), control_y, _dense(bias), spec)
+    def feature_launches(self, shape: FeatureShape, device: torch.device) -> Launches:
+        return TritonLaunches(shape, machine_of(device))
 
-    def tied_backward(
-        self,
-        grad: Tensor,
-        x: Tensor,
-        basis: Tensor,
-        control_y: Tensor,
-        spec: Spec,
-        wanted: WantedGradients,
-    ) -> Grads:
-        if not (x.numel() and grad.numel()):
-            return _zeros((x, basis, control_y), (wanted.x, wanted.curves, wanted.control_y))
-        operands = grad.contiguous(), x.contiguous(), basis.contiguous(), control_y, spec
-        grads = tied.feature_gradients(*operands, wanted) if any(wanted[:2]) else [None, None]
-        return [*grads, tied.coefficient_gradient(*operands) if wanted.control_y else None]
+    def processors(self, device: torch.device) -> int:
+        return machine_of(device).processors
 
     def forward(
         self, x: Tensor, parameters: Parameters, bias: Tensor | None, spec: Spec

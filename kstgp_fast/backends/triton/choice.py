@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..._core.curves import Spec, point_count
 from ..base import MethodChoice
-from . import cost, plan
+from . import cost, load, plan, trust
 from .launch import Machine, machine_of, once_per_shape, precision_of
 from .rational import layer as rational
 from .rational.plan import PAIRS
@@ -18,7 +18,7 @@ _FEWEST_TABLE_ROWS = 16
 def why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     """Returns why a call takes the exact kernel, or None if it takes a table.
 
-    It judges by the shapes alone, so that nothing waits for the GPU.
+    It judges by the shapes alone, so that nothing but a series' first check waits for the GPU.
     """
     if spec.method == "exact":
         return "it was asked for"
@@ -33,7 +33,10 @@ def why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     if spec.method == "table":
         return None
     sizes = *x.shape, curves.shape[2], point_count(curves)
-    return _why_table_loses(machine_of(x.device), sizes, spec.kernel.name, precision_of(spec))
+    if cause := _why_table_loses(machine_of(x.device), sizes, spec.kernel.name, precision_of(spec)):
+        return cause
+    cause = trust.why_untrusted(load(), x.device, spec)
+    return cause and f"a table would be faster, but {cause}"
 
 
 @once_per_shape

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,8 +53,46 @@ def launch(function: Any, grid: tuple[int, ...], /, *args: Any, **options: Any) 
     if 0 in grid:
         return
     options.setdefault("num_warps", WARPS)
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(args[0]):
+    with _running_on(args[0]):
         function[grid](*args, **options)
+
+
+def _running_on(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    return np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(tensor)
+
+
+class Launcher:
+    """Starts a kernel that compiles for no alignment, with these compile-time arguments.
+
+    Triton looks for the compiled variant in every call, which takes longer than a small kernel
+    runs. Here it depends on nothing but the tensors' dtypes and the flags, so it is remembered. The
+    tensors must always lie on one device, and other arguments that Triton specialises on must not
+    change.
+    """
+
+    def __init__(self, function: Any, **constants: Any) -> None:
+        self._function = function
+        names = inspect.signature(function.fn).parameters
+        self._constants = tuple(constants[name] for name in [*names][-len(constants) :])
+        self._starts: dict[object, tuple[Any, int]] = {}
+
+    def __call__(
+        self, programs: int, tensors: Sequence[Any], numbers: Sequence[Any], *flags: bool
+    ) -> None:
+        """The kernel takes the tensors, the numbers, the flags and the constants, in that order."""
+        if not programs:
+            return
+        key = *[None if t is None else t.dtype for t in tensors], flags, programs
+        start, index = self._starts.get(key, (None, -1))
+        if start is not None and index == torch.cuda.current_device():
+            start(*tensors, *numbers, *flags, *self._constants)
+            return
+        first = next(t for t in tensors if t is not None)
+        with _running_on(first):
+            arguments = *tensors, *numbers, *flags, *self._constants
+            compiled = self._function[programs,](*arguments, num_warps=WARPS)
+            if compiled is not None and not INTERPRETED:
+                self._starts[key] = compiled[programs, 1, 1], first.get_device()
 
 
 class Geometry(NamedTuple):

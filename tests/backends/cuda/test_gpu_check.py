@@ -54,6 +54,17 @@ def test_ratios_use_the_best_method_and_leave_out_what_was_not_measured():
     assert list(found["triton"].values()) == [0.75, 1.5, 4, 2]
 
 
+def test_the_default_layer_is_timed_first(tmp_path):
+    compiling, first, *_ = gpu_check.stages(tmp_path, rehearse=False)
+    cases = gpu_speed.cases("headline", on_gpu=True)
+    assert [part.name for part in compiling.parts] == [*cases] == [*gpu_check.HEADLINE]
+    assert first.parts[0].command[3:5] == ["headline", "triton-gpu"]
+    assert {case.contenders for case in cases.values()} == {("default", *gpu_speed.PEERS)}
+    times = {"default": {"step_ms": 2}, "gaussian-compiled": {"step_ms": 3}}
+    found = gpu_check.ratios({"headline": {"default wide": times}})["triton"]
+    assert found == {"default wide: speed over gaussian-compiled": 1.5}
+
+
 def test_every_case_that_it_names_exists():
     cases = gpu_speed.cases("triton", on_gpu=True)
     assert set(gpu_check.COMPILED_AHEAD) <= set(cases)

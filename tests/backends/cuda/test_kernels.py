@@ -85,11 +85,6 @@ def test_a_small_workspace_only_makes_chunks(route, monkeypatch, limit, outputs,
     assert_linear(route, [inputs(300, 11), *easy_neurons((outputs, 11), points)])
 
 
-def test_tied_chunks_add_up(route, monkeypatch):
-    monkeypatch.setattr(backend_of(route), "feature_chunk", 1)
-    assert_layout(route, "tied", 170, 5, 6)
-
-
 @each_layout
 def test_long_sums_keep_their_tolerance(route, layout):
     """A constant gradient is the worst case: a float32 running sum would drift."""

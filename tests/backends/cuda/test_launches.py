@@ -134,7 +134,6 @@ def test_the_workspace_stays_within_its_limit_at_any_size(controls, points, dtyp
             for layout, shape in [
                 (native.Layout.summed, (rows, width, outputs, 1)),
                 (native.Layout.channels, (rows * width, 1, outputs, width)),
-                (native.Layout.features, (rows, width, points, 1)),
             ]:
                 head = (code, layout, native.Method.exact, *shape, points)
                 for grad in (0, anywhere):

@@ -10,6 +10,7 @@ from ...support.whole_models import MODELS, assert_step, compiled, problem
 KINDS = [kind for kind in MODELS if "table" not in kind]
 EVALUATE = {"evaluate forward", "evaluate backward"}
 SOLVE = {"solve forward", "solve backward"}
+FEATURES = {f"{a} {b}" for a in ("features", "feature_ends") for b in ("forward", "backward")}
 
 
 @pytest.fixture
@@ -29,8 +30,8 @@ def launched(monkeypatch, _poisoned_buffers):
 
         monkeypatch.setattr(host.kernels(), name, spy)
 
-    spy_on("solve")
-    spy_on("evaluate")
+    for name in ("solve", "evaluate", "features", "feature_ends"):
+        spy_on(name)
     return found
 
 
@@ -39,7 +40,7 @@ def test_convolution(launched, kind):
     model, x, want = problem(kind)
     with host.activate():
         assert_step(model, x, want)
-    assert launched == SOLVE | EVALUATE
+    assert launched == (FEATURES if "tied" in kind else SOLVE | EVALUATE)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -50,7 +51,7 @@ def test_frozen(launched, kind):
         assert launched == {"solve forward"}
         launched.clear()
         assert_step(frozen, x, want[:2])
-    assert launched == EVALUATE
+    assert launched == (FEATURES - {"feature_ends backward"} if "tied" in kind else EVALUATE)
 
 
 @pytest.mark.parametrize("kind", ["tied", "activation", "convolution"])
@@ -58,4 +59,4 @@ def test_compiled(launched, kind):
     model, x, want = problem(kind)
     with host.activate():
         assert_step(model, x, want, compiled(model))
-    assert launched == SOLVE | EVALUATE
+    assert launched == (FEATURES if "tied" in kind else SOLVE | EVALUATE)

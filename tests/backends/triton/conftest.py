@@ -12,6 +12,7 @@ def triton_route(request, _poisoned_buffers):
 @pytest.fixture
 def launches(triton_route, monkeypatch):
     """The grids that each kernel was launched with, by the kernel's name."""
+    from triton.compiler import CompiledKernel
     from triton.runtime.jit import KernelInterface
 
     grids, with_grid = {}, KernelInterface.__getitem__
@@ -20,7 +21,16 @@ def launches(triton_route, monkeypatch):
         grids.setdefault(kernel.fn.__name__.removesuffix("_kernel"), []).append(grid)
         return with_grid(kernel, grid)
 
+    def spy_on_compiled(kernel, grid):
+        def start(*arguments):
+            grids.setdefault(kernel.name.removesuffix("_kernel"), []).append(grid[:1])
+            compiled_with_grid(kernel, grid)(*arguments)
+
+        return start
+
+    compiled_with_grid = CompiledKernel.__getitem__
     monkeypatch.setattr(KernelInterface, "__getitem__", spy)
+    monkeypatch.setattr(CompiledKernel, "__getitem__", spy_on_compiled)
     return grids
 
 

@@ -14,18 +14,17 @@ TRAINED = oracle.NAMES[:3]
 
 
 @pytest.mark.parametrize(
-    ("kernel", "tied", "dtype", "wanted"),
+    ("kernel", "dtype", "wanted"),
     [
-        ("cauchy", False, torch.bfloat16, TRAINED),
-        ("cauchy", False, torch.bfloat16, oracle.NAMES),
-        ("cauchy", False, torch.float16, TRAINED),
-        ("cauchy", True, torch.bfloat16, oracle.NAMES),
-        ("fitted", False, torch.bfloat16, TRAINED),
-        ("fitted", False, torch.float16, TRAINED),
+        ("cauchy", torch.bfloat16, TRAINED),
+        ("cauchy", torch.bfloat16, oracle.NAMES),
+        ("cauchy", torch.float16, TRAINED),
+        ("fitted", torch.bfloat16, TRAINED),
+        ("fitted", torch.float16, TRAINED),
     ],
 )
-def test_the_error_is_at_most_twice_that_of_rounding(triton_route, kernel, tied, dtype, wanted):
-    tensors = [2 * inputs(100, 3), *neurons((20, 3), tied=tied, lengthscale=(1, 2))]
+def test_the_error_is_at_most_twice_that_of_rounding(triton_route, kernel, dtype, wanted):
+    tensors = [2 * inputs(100, 3), *neurons((20, 3), lengthscale=(1, 2))]
     function = functools.partial(F.gp_linear, mean="linear", method="table")
     formula = functools.partial(oracle.gp_linear, mean="linear")
     function, tensors, options = with_kernel(kernel, function, tensors, {"wanted": wanted})

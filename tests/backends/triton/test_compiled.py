@@ -13,6 +13,7 @@ import pytest
 from ...support import sass
 from ...support.triton.hazards import overwritten_operands
 from ...support.triton.launch_limits import (
+    FEATURES,
     LIMITS,
     ON_TENSOR_CORES,
     ONLY_PRODUCTS_ON,
@@ -33,9 +34,9 @@ CAUCHY_KERNELS = {name for name in KERNELS if name.startswith(("rational", "few_
 EXACT_FORWARDS = {f"{name}_forward_kernel" for name in ("summed", "few_rows", "channels")}
 
 
-def ahead_of_time(*arguments):
+def ahead_of_time(*arguments, module="ahead_of_time"):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    command = [sys.executable, "-m", "tests.support.triton.ahead_of_time", *arguments]
+    command = [sys.executable, "-m", f"tests.support.triton.{module}", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads(done.stdout)
@@ -93,8 +94,8 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
     """
     records = ahead_of_time("compile", tmp_path, target)
     expected = KERNELS if target == "sm_90" else KERNELS - CAUCHY_KERNELS
-    expected = PRODUCTS | TRANSFORMS if target in ONLY_PRODUCTS_ON else expected
-    expected = ON_TENSOR_CORES if target == "sm_100" else expected
+    expected = PRODUCTS | TRANSFORMS | FEATURES if target in ONLY_PRODUCTS_ON else expected
+    expected = ON_TENSOR_CORES | FEATURES if target == "sm_100" else expected
     assert {record["kernel"] for record in records} == expected > PRODUCTS
     for record in records:
         name = record["kernel"]
@@ -122,18 +123,34 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
 
 
 @pytest.mark.slow
-def test_no_product_on_hopper_has_its_operand_overwritten(tmp_path):
-    """The fault depends on the compiler, so CI runs this under each supported Triton."""
-    records = ahead_of_time("compile-products", tmp_path, "sm_90")
-    assert {record["kernel"] for record in records} == ON_TENSOR_CORES
-    codes = [sass.read(record["binary"])[record["kernel"]].code for record in records]
-    assert sum(code.count("HGMMA") for code in codes) > len(codes)
-    faults = [
-        (record["kernel"], record["case"], found[0])
-        for record, code in zip(records, codes, strict=True)
-        if (found := overwritten_operands(code))
-    ]
+@pytest.mark.parametrize(
+    "target",
+    ["sm_90", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_80", "sm_100"))],
+)
+def test_what_depends_on_the_compilers_version(target, tmp_path):
+    """CI runs this under each supported Triton.
+
+    The default layer's kernels must not spill, nor the loops of the rational coefficients.
+    On Hopper, no product may have its operand overwritten, and ptxas must not serialise any,
+    which it reports as C7515 or its neighbours.
+    """
+    records = ahead_of_time("compile-products", tmp_path, target)
+    expected = FEATURES | ON_TENSOR_CORES if target == "sm_90" else FEATURES
+    assert {record["kernel"] for record in records} == expected
+    faults, products = [], 0
+    for record in records:
+        name, kernel = record["kernel"], sass.read(record["binary"])[record["kernel"]]
+        products += kernel.code.count("HGMMA")
+        found = overwritten_operands(kernel.code)[:1]
+        if kernel.code.count("HGMMA"):
+            log = sass.assembler_log(Path(record["binary"]).with_suffix(".ptx"))
+            found += re.findall(r"\(C75\d\d\).{,160}", log)[:1]
+        in_loops = any(loop.count("LDL", "STL") for loop in kernel.code.loops())
+        if kernel.stack_bytes if name in FEATURES else in_loops and "rational_coef" in name:
+            found.append(f"spills {kernel.stack_bytes} bytes")
+        faults += [(name, record["case"], fault) for fault in found]
     assert faults == []
+    assert (products > len(records)) == (target == "sm_90")
 
 
 @pytest.mark.parametrize(
@@ -164,22 +181,39 @@ def test_one_more_than_a_limit_is_an_excess(resource):
 
 
 @pytest.mark.slow
+def test_a_remembered_kernel_gets_the_launch_that_triton_would_make():
+    first, second = ahead_of_time("arguments", module="stubbed_launches")
+    assert len(first["launches"]) == first["searches"] == 4
+    assert second == first
+
+
+@pytest.mark.slow
 def test_compilations_grids_and_workspace():
     """The tensors have no memory, so this also fails if a launcher waits for a value."""
     for kind, runs in ahead_of_time("dry-run").items():
         layout, covariance = kind.split()
-        if covariance == "cauchy":
+        if covariance == "cauchy" or layout == "tied":
             for name in ("wide", "wider", "16-bit"):
-                assert 5 <= len(runs[name]["launches"]) <= 8, (layout, name)
+                # Without autocast, a 16-bit tied layer casts its output and the gradient of that.
+                most = 9 if (layout, name) == ("tied", "16-bit") else 8
+                assert 5 <= len(runs[name]["launches"]) <= most, (layout, name)
 
         # Two tiles for few and many rows, each with or without a split sum.
         assert max(runs["row counts"]["compilations"].values()) <= 4, layout
 
         for kernel, grid in runs["few neurons"]["grids"].items():
-            if kernel in PRODUCTS or (layout != "table" and kernel != "solve_kernel"):
+            is_solve = kernel in (
+                "solve_kernel",
+                "features_prepare_kernel",
+                "features_finish_kernel",
+            )
+            if kernel in PRODUCTS or (layout != "table" and not is_solve):
                 assert math.prod(grid) >= 132, (layout, kernel)
         for kernel, grid in runs["few rows"]["grids"].items():
-            assert math.prod(grid) >= (32 if layout == "channels" else 132), (layout, kernel)
+            assert math.prod(grid) >= (32 if layout in ("channels", "tied") else 132), (
+                layout,
+                kernel,
+            )
         for run in runs.values():
             most = LIMITS["sm_90"]
             for kernel, (first, *others) in run["grids"].items():

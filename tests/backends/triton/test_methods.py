@@ -8,11 +8,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+import kstgp_fast as kg
 from bench import gpu_speed
 from kstgp_fast import functional as F
 from kstgp_fast._core.curves import Spec, field_count
 from kstgp_fast._core.kernels import KERNELS
+from kstgp_fast.backends import self_check
 
 from ...support import oracle
 from ...support.contract import assert_linear, inputs, neurons, results
@@ -49,7 +52,11 @@ def method_on(capability, processors, shape, kernel="fitted", points=6):
         Spec("summed", "zero", "auto", 1.0, kernel=KERNELS[kernel]),
     )
     machine = launch.Machine(processors, False, capability == 90, capability)
-    with torch.device("meta"), mock.patch.object(choice, "machine_of", return_value=machine):
+    with (
+        torch.device("meta"),
+        mock.patch.object(choice, "machine_of", return_value=machine),
+        mock.patch.object(choice.trust, "why_untrusted", return_value=None),
+    ):
         x, curves = torch.empty(rows, width), torch.empty(width, field_count(points), outputs)
         return "exact" if choice.why_exact(x, curves, spec) else "table"
 
@@ -81,11 +88,69 @@ def test_auto_covers_every_nvidia_gpu(triton_route, capability, processors, kern
     assert method_on(0, processors, (8192, 512, 512), kernel) == "exact"
 
 
-@pytest.mark.parametrize("layout", ["table", "tied"])
-def test_tf32_is_used_only_when_torch_allows_it(triton_route, request, layout):
+@pytest.fixture
+def series_pays(triton_route, monkeypatch):
+    """The cost model prefers a series, and none has been checked yet. It lists the checks."""
+    from kstgp_fast.backends.triton import choice, trust
+
+    checks, share = [], self_check.share_of_tolerance
+    monkeypatch.setattr(choice, "_why_table_loses", lambda *_: None)
+    monkeypatch.setattr(trust, "_causes", {})
+    monkeypatch.setattr(trust, "_warned", set())
+    monkeypatch.setattr(self_check, "share_of_tolerance", lambda *a: checks.append(a) or share(*a))
+    return checks
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_takes_a_series_after_one_check(triton_route, series_pays, launches):
+    """The check runs inside a checkpoint here, whose count of saved tensors it must not disturb."""
+    layer = kg.GPLinear(2, 3, tied=False, device=triton_route.device)
+    x = inputs(20, 2).to(triton_route.device)
+    for _ in range(2):
+        launches.clear()
+        checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert len(series_pays) == 1
+    assert "rational_forward" in launches
+    assert layer.choose_method(x).method == "table"
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_series_that_fails_its_check_is_not_taken(
+    triton_route, series_pays, launches, monkeypatch, fault
+):
+    from kstgp_fast.backends.triton.rational import layer
+
+    if fault == "wrong":
+        monkeypatch.setitem(layer.ACCURACIES, "full", layer.ACCURACIES["bfloat16"])
+    else:
+        monkeypatch.setattr(layer, "forward", mock.Mock(side_effect=ValueError("no compiler")))
+    tensors = [inputs(20, 2), *neurons((3, 2), 3)]
+    with pytest.warns(RuntimeWarning, match="self-check") as caught:
+        assert_linear(triton_route, tensors, method="auto", kernel="cauchy")
+    assert len(caught) == len(series_pays) == 1
+    launches.clear()
+    assert_linear(triton_route, tensors, method="auto", kernel="cauchy")
+    assert set(launches) == {"few_rows_forward", "few_rows_backward"}
+    tensors[4] = 1
+    found = F.choose_method(
+        *(t.to(triton_route.device) if torch.is_tensor(t) else t for t in tensors)
+    )
+    assert (found.method, "self-check" in found.reason) == ("exact", True)
+
+
+def test_no_check_runs_during_a_capture(series_pays, monkeypatch):
+    from kstgp_fast.backends.triton import trust
+
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.warns(RuntimeWarning, match="run one step before"):
+        assert trust.why_untrusted(None, torch.device("cuda"), Spec("summed", "zero", "auto", 1.0))
+    assert (series_pays, trust._causes) == ([], {})
+
+
+def test_tf32_is_used_only_when_torch_allows_it(triton_route, request):
     if torch.version.hip:
         pytest.skip("AMD's matrix cores take float32 as it is")
-    tensors = [inputs(64, 2), *neurons((16, 2), 3, tied=layout == "tied")]
+    tensors = [inputs(64, 2), *neurons((16, 2), 3)]
     strict = assert_linear(triton_route, tensors, method="table", mean="zero")
     switch = functools.partial(setattr, torch.backends.cuda.matmul, "fp32_precision")
     request.addfinalizer(functools.partial(switch, torch.backends.cuda.matmul.fp32_precision))

@@ -7,7 +7,7 @@ import kstgp_fast as kg
 from ...support.whole_models import MODELS, assert_step, compiled, problem
 
 # The kernels of the output and of x's gradient.
-EXACT, TIED = {"summed_forward", "summed_backward"}, {"tied_forward", "tied_feature"}
+EXACT, TIED = {"summed_forward", "summed_backward"}, {"features_forward", "features_backward"}
 KERNELS = {
     "linear": EXACT,
     "tied": TIED,
@@ -27,7 +27,7 @@ def problem_on(route, launches, kind):
 @pytest.mark.parametrize("kind", [kind for kind in MODELS if "convolution" in kind])
 def test_convolution(triton_route, launches, kind):
     assert_step(*problem_on(triton_route, launches, kind))
-    assert set(launches) >= KERNELS[kind] | {"solve"}
+    assert set(launches) >= KERNELS[kind] | {"features_finish" if "tied" in kind else "solve"}
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -44,4 +44,4 @@ def test_frozen(triton_route, launches, kind):
 def test_compiled(triton_route, launches, kind):
     model, x, want = problem_on(triton_route, launches, kind)
     assert_step(model, x, want, compiled(model))
-    assert set(launches) >= KERNELS[kind] | {"solve"}
+    assert set(launches) >= KERNELS[kind] | {"features_finish" if "tied" in kind else "solve"}

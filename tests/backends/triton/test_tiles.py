@@ -45,47 +45,21 @@ def test_activation(triton_route, gpu_tiles, launches, shape, splits):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel"),
+    ("shape", "points", "dtype", "programs"),
     [
-        ((3, 66, 2), "tied_forward"),
-        ((260, 2, 2), "tied_coefficient"),
-        ((3, 2, 520), "tied_feature"),
+        ((70, 35, 9), 6, torch.float32, 6),
+        ((300, 3, 40), 3, torch.float32, 2),
+        ((5, 130, 2), 2, torch.float32, 5),
+        ((9, 2, 3), 9, torch.float32, 1),
+        ((9, 2, 3), 6, torch.float64, 1),
     ],
 )
-def test_tied_splits(triton_route, gpu_tiles, launches, shape, kernel):
+def test_tied_tiles(triton_route, gpu_tiles, launches, shape, points, dtype, programs):
     gpu_tiles(132)
     rows, width, outputs = shape
-    assert_linear(triton_route, [inputs(rows, width), *neurons((outputs, width), 3, tied=True)])
-    assert launches[kernel][0][1] == 2
-
-
-def test_tied_rows_in_batches(triton_route, gpu_tiles, launches, monkeypatch):
-    gpu_tiles(0)
-    monkeypatch.setattr("kstgp_fast.backends.triton.tied.layer.BATCH_BYTES", 1)
-    assert_linear(triton_route, [inputs(130, 3), *neurons((2, 3), 3, tied=True)])
-    assert len(launches["tied_feature"]) == 3
-
-
-def test_tied_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):
-    """The last launch has rows for only one of its two splits."""
-    gpu_tiles(132)
-    monkeypatch.setattr("kstgp_fast.backends.triton.tied.layer.LONGEST_SUM", 64)
-    tensors = [inputs(260, 2), *neurons((2, 2), 3, tied=True)]
-    assert_linear(triton_route, tensors, wanted=("control_y",))
-    assert [grid[1] for grid in launches["tied_coefficient"]] == [2, 2, 2]
-
-
-def test_a_cut_tied_sum_keeps_small_terms(triton_route, gpu_tiles, monkeypatch):
-    """The only feature is 1. In one long float32 sum, each of the ones would be lost."""
-    gpu_tiles(0)
-    monkeypatch.setattr("kstgp_fast.backends.triton.tied.layer.LONGEST_SUM", 64)
-    grad = torch.zeros(192, 2)
-    grad[0], grad[64::32] = 2.0**24, 1
-    tensors = [inputs(192, 1), *neurons((2, 1), 1, tied=True)]
-    function = functools.partial(F.gp_linear, mean="linear")
-    options = {"wanted": ("control_y",), "grad": grad}
-    got = results(function, tensors, torch.float32, triton_route.device, **options)
-    assert got["control_y"].flatten().tolist() == [2.0**24 + 4] * 2
+    tensors = [inputs(rows, width), *neurons((outputs, width), points, tied=True)]
+    assert_linear(triton_route, tensors, dtype, mean="zero", wanted=oracle.NAMES[:3])
+    assert launches["features_backward"] == [(programs,)]
 
 
 def test_series_splits_the_rows_and_cuts_long_sums(triton_route, gpu_tiles, launches, monkeypatch):

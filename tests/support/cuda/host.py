@@ -66,7 +66,8 @@ class FakeCuda:
 
     @contextlib.contextmanager
     def device(self, device):
-        before, self.current = self.current, self.home if device.index is None else device.index
+        index = device if isinstance(device, int) else device.index
+        before, self.current = self.current, self.home if index is None else index
         try:
             yield
         finally:
@@ -75,8 +76,8 @@ class FakeCuda:
     def current_device(self):
         return self.current
 
-    def current_stream(self):
-        return SimpleNamespace(cuda_stream=self.streams[self.current])
+    def current_stream(self, index=None):
+        return SimpleNamespace(cuda_stream=self.streams[self.current if index is None else index])
 
     def is_available(self):
         return True

@@ -27,12 +27,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from kstgp_fast._core.bases import BASES
-from kstgp_fast._core.curves import Neurons, Spec, WantedGradients
+from kstgp_fast._core.curves import Neurons, Patches, Spec, WantedGradients
 from kstgp_fast._core.kernels import KERNELS
+from kstgp_fast.backends.gpu import backend as gpu_backend
 from kstgp_fast.backends.triton import launch, load
 
 from .. import sass
-from .launch_limits import ON_TENSOR_CORES, ONLY_PRODUCTS_ON, Resources, excesses
+from .launch_limits import FEATURES, ON_TENSOR_CORES, ONLY_PRODUCTS_ON, Resources, excesses
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -64,17 +65,25 @@ class Case(NamedTuple):
         dtype = torch.promote_types(storage, torch.float32)
         x = torch.empty(self.shape[: 3 if self.layout == "channels" else 2], dtype=storage)
         batch = (inputs, 1) if self.layout == "channels" else (outputs, inputs)
+        patches = Patches(1, 1, 2, 2, 1, 1, 1) if self.layout == "convolution" else None
+        if patches:
+            self, x = self._replace(layout="tied"), x.new_empty(*x.shape, 9, 7)
         own = (1, inputs) if self.layout == "tied" else batch
         shapes = (*own, self.points), (*batch, self.points), own, own, own
         neurons = Neurons(*(torch.empty(shape, dtype=dtype) for shape in shapes))
         bias = None if self.layout == "channels" else torch.empty(outputs, dtype=dtype)
         summed = self.layout in ("exact", "table")
         spec = Spec(
-            "summed", "linear", self.layout, 0.5, None, KERNELS[self.kernel], full_shapes=True
+            "summed", "linear", self.layout, 0.5, patches, KERNELS[self.kernel], full_shapes=True
         )
         spec = spec._replace(autocast=self.autocast, order=self.order, base=self.base)
         spec = spec if summed else spec._replace(layout=self.layout, method="exact")
         torch.backends.cuda.matmul.fp32_precision = "tf32" if self.tf32 else "ieee"
+        if self.order and self.layout == "tied":
+            basis, asked = load().solve(neurons, spec), WantedGradients(True, True, False, True)
+            y = load().tied_derivative(x, basis, neurons.control_y, spec, x)
+            load().tied_derivative_backward(y, x, basis, neurons.control_y, spec, asked, x)
+            return
         if self.order:
             curves, factors = load().solve(neurons, spec), x if summed else None
             y = load().evaluate(x, curves, spec, factors)
@@ -89,28 +98,27 @@ class Case(NamedTuple):
 
 
 # Every kernel, as a wide layer with the default options runs it.
-FITTED = [*map(Case, LAYOUTS[:3]), Case("channels", (25216, 3072, 1))]
+DEFAULT = [Case("tied", kernel="cauchy", autocast=name) for name in ("bfloat16", "off")]
+FITTED = [*map(Case, LAYOUTS[:2]), Case("channels", (25216, 3072, 1))]
 CAUCHY = [
     Case("table", kernel="cauchy"),
     Case("exact", (64, 512, 512), dtype="bfloat16", kernel="cauchy"),
     Case("channels", (25216, 3072, 1), dtype="bfloat16", kernel="cauchy"),
 ]
-USUAL = FITTED + CAUCHY
+USUAL = DEFAULT + FITTED + CAUCHY
 # The other branches of the kernels' source.
 UNUSUAL = [
     Case("exact", (3, 197, 5), 13, "bfloat16", kernel_grads=True),
-    Case("tied", (100, 5, 3), 2, "float64", kernel_grads=True),
+    Case("tied", (100, 5, 3), 5, "float64", kernel_grads=True),
+    Case("convolution", (4, 3, 5), 2, "bfloat16", kernel="cauchy"),
     Case("channels", (300, 3, 1), 2, "bfloat16", kernel="cauchy", base="gelu"),
 ]
 # Each of these has crashed Triton's compiler, in the one kernel that is named.
-FRAGILE = {
-    "summed_forward_kernel": Case("exact", (300, 2, 1)),
-    "tied_coefficient_kernel": Case("tied", (300, 17, 130), 9, tf32=True),
-}
+FRAGILE = {"summed_forward_kernel": Case("exact", (300, 2, 1))}
 # Each precision gives the products another loop, and so does a tile for few rows or outputs.
 PRECISIONS = [
     wide._replace(**change)
-    for wide in (Case("tied", kernel="cauchy"), Case("table"), Case("table", kernel="cauchy"))
+    for wide in (Case("table"), Case("table", kernel="cauchy"))
     for change in (
         {},
         {"tf32": True},
@@ -135,6 +143,7 @@ def every_case():
         yield from (cauchy, cauchy._replace(shape=few), cauchy._replace(shape=odd, points=32))
         yield cauchy._replace(dtype="bfloat16", autocast="bfloat16")
         yield cauchy._replace(shape=narrow, autocast="float16", kernel_grads=True)
+    yield from (Case("tied", order=2), Case("convolution", (32, 32, 32), kernel="cauchy"))
     yield from (Case("exact", order=2), Case("channels", (2, 5, 5000), order=1))
     yield Case("channels", (2, 5, 5000))
     for base in BASES[1:]:
@@ -168,7 +177,8 @@ def absent_gpu(name, on_launch=lambda kernel, grid, compiled, constants: None):
     # ROCm's torch reports gfx942 as 9.4.
     major, minor = divmod(94 if target.backend == "hip" else target.arch, 10)
     gpu = SimpleNamespace(multi_processor_count=132, major=major, minor=minor)
-    launch._gpu.cache_clear()
+    for cached in (launch._gpu, gpu_backend._features, gpu_backend._product):
+        cached.cache_clear()
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch.cuda, "get_device_properties", return_value=gpu),
@@ -197,7 +207,8 @@ def compile_case(target, case, folder):
             return
         binary = Path(folder) / f"{kernel}-{compiled.hash[:16]}"
         binary.write_bytes(compiled.kernel)
-        binary.with_suffix(".ttir").write_text(compiled.asm["ttir"])
+        for stage in {"ttir", "ptx"} & set(compiled.asm):
+            binary.with_suffix(f".{stage}").write_text(compiled.asm[stage])
         records[binary] = {
             "target": target,
             "case": case._asdict(),
@@ -216,15 +227,15 @@ def compile_case(target, case, folder):
 
 
 def compile_each_kernel(target, folder):
-    """One variant of each kernel that a fitted layer runs. All usual ones would take far longer.
+    """One variant of each kernel of a default or a fitted layer. All would take far longer.
 
     The rational series' products join them where they could exceed the tensor memory.
     """
     seen = set()
-    cases = [*FITTED, CAUCHY[0]] if target == "sm_100" else FITTED
+    cases = [DEFAULT[0], *FITTED, *[CAUCHY[0]] * (target == "sm_100")]
 
     def skip_repeats(fn, compile, **_):
-        if target in ONLY_PRODUCTS_ON and fn.name not in ON_TENSOR_CORES:
+        if target in ONLY_PRODUCTS_ON and fn.name not in ON_TENSOR_CORES | FEATURES:
             return True
         backward = fn.name == "solve_kernel" and compile["signature"]["grad_control_x"][0] == "*"
         repeat = (fn.name, backward) in seen
@@ -237,9 +248,11 @@ def compile_each_kernel(target, folder):
 
 
 def compile_products(target, folder):
+    """The series' products in every precision, and the default layer's kernels."""
+    chosen, cases = ON_TENSOR_CORES | FEATURES, PRECISIONS * (target == "sm_90") + DEFAULT
     with triton.knobs.runtime.scope():
-        triton.knobs.runtime.jit_cache_hook = lambda fn, **_: fn.name not in ON_TENSOR_CORES
-        return [record for case in PRECISIONS for record in compile_case(target, case, folder)]
+        triton.knobs.runtime.jit_cache_hook = lambda fn, **_: fn.name not in chosen
+        return [record for case in cases for record in compile_case(target, case, folder)]
 
 
 def compile_fragile(target, folder):
@@ -313,7 +326,7 @@ def dry_runs(layout, kernel):
 
 def main(command, folder=None, *targets):
     if command == "dry-run":
-        kinds = [*itertools.product(LAYOUTS, ["fitted"]), ("exact", "cauchy"), ("table", "cauchy")]
+        kinds = [*itertools.product(LAYOUTS, ["fitted"]), *[(k, "cauchy") for k in LAYOUTS[:3]]]
         return {" ".join(kind): dry_runs(*kind) for kind in kinds}
     records = []
     for target in targets or TARGETS:

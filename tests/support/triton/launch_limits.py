@@ -21,15 +21,13 @@ LIMITS = {
     "gfx942": Resources(64 * 1024, registers=131072),
 }
 
-PRODUCTS = {
-    *(f"tied_{name}_kernel" for name in ("forward", "coefficient", "feature")),
-    *(f"series_{name}_kernel" for name in ("forward", "input", "coefficient")),
-}
+PRODUCTS = {f"series_{name}_kernel" for name in ("forward", "input", "coefficient")}
 RATIONAL_PRODUCTS = {f"rational_{name}_kernel" for name in ("forward", "input", "coefficient")}
 TRANSFORMS = {"series_transform_kernel", "series_adjoint_kernel"}
 ON_TENSOR_CORES = PRODUCTS | RATIONAL_PRODUCTS | TRANSFORMS
-# Only those kernels use the tensor cores, and so tensor memory and much shared memory. To save time
-# the suite compiles no others for these targets; `compile-all` does.
+FEATURES = {f"features_{name}_kernel" for name in ("prepare", "forward", "backward", "finish")}
+# Only the kernels on the tensor cores use tensor memory and much shared memory. To save time, the
+# suite compiles those and the features alone for these targets; `compile-all` compiles all.
 ONLY_PRODUCTS_ON = ("sm_100", "sm_120")
 
 

@@ -18,7 +18,7 @@ from ..device_math import (
     split_range,
     store_rounded,
 )
-from ..high_low import add_slope_term, in_registers, pitch_of
+from ..high_low import add_grad_term, add_slope_term, in_registers, pitch_of
 from ..launch import kernel
 from .basis import envelope, turn_angle, turned, variable
 from .plan import HAS_LEFTOVERS, PAIRS, SPLIT_PAIRS, tile_count
@@ -209,16 +209,20 @@ def _sum_over_rows(
     variables, cycles, partials, grad_halves = sources
     is_line, cycle_count, partial_count, phase = terms
     ROWS: tl.constexpr = variables.shape[2]
-    sums = tl.zeros((is_line.shape[0], grad_halves.shape[1]), tl.float32)
-    for block in range(blocks[0], blocks[1]):
-        t = _as_terms(tl.load(variables + block * ROWS))
-        angle = cycle_count * _as_terms(tl.load(cycles + block * ROWS))
-        angle += partial_count * _as_terms(tl.load(partials + block * ROWS)) - phase
-        features = tl.where(is_line, t, envelope(t) * rough_cos(angle))
-        source = grad_halves + block * (ROWS * GRAD_HALVES * step)
-        sums = high_low.add_grad_term(features, source, step, inside, sums, SPLIT, GRAD_HALVES == 2)
-        sums = finished(sums)
-    return sums
+    start, stop, longest_sum = blocks
+    totals = tl.zeros((is_line.shape[0], grad_halves.shape[1]), tl.float32)
+    for first in range(start, stop, longest_sum):
+        sums = tl.zeros_like(totals)
+        for block in range(first, tl.minimum(first + longest_sum, stop)):
+            t = _as_terms(tl.load(variables + block * ROWS))
+            angle = cycle_count * _as_terms(tl.load(cycles + block * ROWS))
+            angle += partial_count * _as_terms(tl.load(partials + block * ROWS)) - phase
+            features = tl.where(is_line, t, envelope(t) * rough_cos(angle))
+            source = grad_halves + block * (ROWS * GRAD_HALVES * step)
+            sums = add_grad_term(features, source, step, inside, sums, SPLIT, GRAD_HALVES == 2)
+            sums = finished(sums)
+        totals += sums
+    return totals
 
 
 @kernel("angles", "grad_halves", "grad_series", "rows")
@@ -270,15 +274,12 @@ def rational_coefficient_kernel(
     grad_rows = grad_halves + lanes(ROWS)[:, None] * (GRAD_HALVES * step) + o
     sources = own + VARIABLE * plane, own + CYCLE * plane, partials, grad_rows
 
+    start, stop = split_range(rows // ROWS, 1, 1)
+    blocks = start, stop, longest_sum
+    if HALVES == 2 and first_pair <= split_pairs:
+        totals = _sum_over_rows(sources, terms, o < step, blocks, step, True, GRAD_HALVES)
+    else:
+        totals = _sum_over_rows(sources, terms, o < step, blocks, step, False, GRAD_HALVES)
     i = first_input + term % INPUTS
     slot = ((program(1) * batch + i) * tl.num_programs(2) + program(2)) * 4 + term // INPUTS
-    target, exists = grad_series + slot * step + o, (i < batch) & (o < step)
-    start, stop = split_range(rows // ROWS, 1, 1)
-    for first in range(start, stop, longest_sum):
-        blocks = first, tl.minimum(first + longest_sum, stop)
-        if HALVES == 2 and first_pair <= split_pairs:
-            sums = _sum_over_rows(sources, terms, o < step, blocks, step, True, GRAD_HALVES)
-        else:
-            sums = _sum_over_rows(sources, terms, o < step, blocks, step, False, GRAD_HALVES)
-        tl.debug_barrier()  # An element may be stored by another thread than loads it.
-        tl.store(target, sums + tl.load(target, exists & (first > start), other=0), exists)
+    tl.store(grad_series + slot * step + o, totals, (i < batch) & (o < step))

@@ -80,7 +80,6 @@ def solve_kernel(
         (alpha_by_output, alpha_by_input),
         (noise_by_output, noise_by_input),
     )
-    parameters = (control_x, control_y, lengthscales, alphas, noises)
     grads = (grad_control_x, grad_control_y, grad_lengthscales, grad_alphas, grad_noises)
     if workspace is not None:
         workspace += program(0) * (PADDED * PADDED * NEURONS)
@@ -89,8 +88,16 @@ def solve_kernel(
         exists = neuron < inputs * outputs
         neuron = tl.minimum(neuron, inputs * outputs - 1)
         i = neuron // outputs
+        o = neuron - i * outputs
+        parameters = (
+            control_x,
+            o if control_y is None else control_y,
+            lengthscales,
+            alphas,
+            noises,
+        )
         solve_neurons(
-            curves, parameters, strides, grads, bias, workspace, i, neuron - i * outputs, exists,
+            curves, parameters, strides, grads, bias, workspace, i, o, exists,
             inputs, outputs, gain, BACKWARD, LINEAR, FORM, POINTS, PADDED,
         )  # fmt: skip
 

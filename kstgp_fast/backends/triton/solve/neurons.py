@@ -90,7 +90,7 @@ def _through_covariance(
 @triton.jit
 def solve_neurons(
     curves: tl.tensor,
-    parameters: tl.tuple,  # control_x, control_y, lengthscales, alphas and noises
+    parameters: tl.tuple,  # control_x, control_y or rows of the identity, and the kernel's three
     strides: tl.tuple,  # for each parameter: by output, by input and by point
     grads: tl.tuple,  # for each parameter, or None
     bias: tl.tensor,
@@ -115,8 +115,8 @@ def solve_neurons(
 
     x_offsets = o * strides[0][0] + i * strides[0][1] + point * strides[0][2]
     centre = tl.load(parameters[0] + threads_last(x_offsets, NEURONS))
-    if parameters[1] is None:
-        value = (point == o).to(centre.dtype)
+    if not parameters[1].dtype.is_ptr():
+        value = (point == parameters[1]).to(centre.dtype)
     else:
         y_offsets = o * strides[1][0] + i * strides[1][1] + point * strides[1][2]
         value = tl.load(parameters[1] + threads_last(y_offsets, NEURONS))
