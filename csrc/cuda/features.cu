@@ -339,13 +339,17 @@ bool is_one_pass(const FeatureShape& shape) {
 void features(const FeatureShape& shape, const FeatureArgs& args, bool backward,
               const Context& context) {
   const Index blocks = ceil_div(shape.inputs, shape.columns) * ceil_div(args.rows, args.block_rows);
-  for_piece_type(shape, [&](auto type) {
+  const bool one_pass = is_one_pass(shape);
+  FeatureShape held = shape;  // Several passes take blocks of six, since larger ones would spill.
+  if (!one_pass) held.points = 6;
+  for_piece_type(held, [&](auto type) {
     using Type = decltype(type);
-    const auto forward = is_one_pass(shape) ? features_forward_kernel<Type, true>
-                                            : features_forward_kernel<Type, false>;
-    launch(backward ? features_backward_kernel<Type> : forward,
-           backward ? "features_backward" : "features_forward", blocks, FeatureJob{shape, args},
-           context);
+    auto kernel = backward ? features_backward_kernel<Type> : features_forward_kernel<Type, true>;
+    if constexpr (Type::kPoints == 6 || std::is_same_v<typename Type::T, double>) {
+      if (!backward && !one_pass) kernel = features_forward_kernel<Type, false>;
+    }
+    launch(kernel, backward ? "features_backward" : "features_forward", blocks,
+           FeatureJob{shape, args}, context);
   });
 }
 

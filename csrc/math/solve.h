@@ -201,8 +201,9 @@ struct Neuron {
   // Returns the smallest pivot.
   KSTGP_INLINE V factor(V diagonal) {
     V smallest = diagonal;
-    KSTGP_EACH_POINT(i) {
-      KSTGP_UNROLL for (int j = 0; j < i; ++j) {  // Row i holds L D until the next loop.
+    KSTGP_GPU_UNROLL KSTGP_EACH_POINT(i) {
+      KSTGP_UNROLL KSTGP_GPU_UNROLL for (int j = 0; j < i;
+                                         ++j) {  // Row i holds L D until the next loop.
         V sum = at(j, i);
         KSTGP_UNROLL for (int k = 0; k < j; ++k) sum -= at(i, k) * at(j, k);
         at(i, j) = sum;

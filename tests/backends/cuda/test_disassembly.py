@@ -61,7 +61,7 @@ def test_machine_code(arch):
     six_points = {name: found for name, found in kernels(arch).items() if "IfLi6E" in name}
     assert len(six_points) == 31
     features = [found for name, found in kernels(arch).items() if "feature" in name]
-    assert (len(features), max(found.stack_bytes for found in features)) == (34, 0)
+    assert (len(features), max(found.stack_bytes for found in features)) == (31, 0)
     assert [name for name, found in six_points.items() if found.spills or found.stack_bytes] == []
     for name in FORWARD:
         assert special_functions(arch, name) == [2 * values, values, values, 0], name
