@@ -90,7 +90,9 @@ class Launcher:
         first = next(t for t in tensors if t is not None)
         with _running_on(first):
             arguments = *tensors, *numbers, *flags, *self._constants
-            compiled = self._function[programs,](*arguments, num_warps=WARPS)
+            # Left to guess, ptxas spills so that more programs fit on a processor.
+            options = {} if torch.version.hip else {"maxnreg": 255}
+            compiled = self._function[programs,](*arguments, num_warps=WARPS, **options)
             if compiled is not None and not INTERPRETED:
                 self._starts[key] = compiled[programs, 1, 1], first.get_device()
 
