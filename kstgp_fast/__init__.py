@@ -25,6 +25,7 @@ from .nn.initial import CurveInit
 from .nn.linear import GPLinear
 from .nn.network import GPNetwork, KSTNetwork
 from .nn.optim import parameter_groups
+from .nn.privacy import prepare_for_opacus
 
 __version__ = "0.2.0"
 
@@ -56,6 +57,7 @@ __all__ = [
     "load",
     "move_points",
     "parameter_groups",
+    "prepare_for_opacus",
     "prune",
     "record_layers",
     "refine",

@@ -79,8 +79,8 @@ def test_autocast_is_followed_on_mps():
 def test_every_private_name_is_looked_for():
     assert torch_support.MISSING == []
     source = Path(torch_private.__file__).read_text()
-    used = re.findall(r"(?:_C|_autograd|\b_functorch|_Key|forward_ad|compiler)\.(_?\w+)", source)
-    listed = set(re.findall(r"\w+", str(torch_support._NAMES)))
+    used = re.findall(r"(?:_C|_autograd|\b_functorch|Key|forward_ad|compiler)\.(_?\w+)", source)
+    listed = set(re.findall(r"\w+", str(torch_support._NAMES) + torch_support._ARGUMENTS))
     assert set(used) - listed == {"is_compiling", "is_exporting", "unpack_dual"}
 
 

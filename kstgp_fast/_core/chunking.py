@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import saving, torch_private
+from . import saving, torch_private, wrappers
 
 Tensors = tuple[Tensor, ...]
 
@@ -78,7 +78,8 @@ class Formula(NamedTuple):
         }
         elements = math.prod(list(sizes.values()))  # Dynamo cannot pass a view on.
         limit = _CPU_CHUNK if tensors[0].device.type == "cpu" else _GPU_CHUNK
-        if elements <= 1 or elements * self.width * torch_private.vmap_size() <= limit:
+        samples = max([wrappers.vmap_size(tensor) for tensor in tensors])
+        if elements <= 1 or elements * self.width * samples <= limit:
             return None
         return max(sizes, key=lambda letter: sizes[letter])
 
@@ -91,8 +92,9 @@ def _rules_out_a_function(tensors: Sequence[Tensor]) -> bool:
     return (
         not torch.is_grad_enabled()
         or not torch_private.is_untraced(*tensors)
-        or not torch_private.functions_are_sound()
-        or any(map(torch_private.is_batched_gradient, tensors))
+        or torch_private.in_forward_mode(tensors)
+        or not torch_private.functions_may_run()
+        or any(map(wrappers.is_opaque, tensors))
     )
 
 
@@ -108,7 +110,7 @@ def vjp(
     variables = [tensors[index] for index in chosen]
     # torch.func forbids requires_grad_(). Autograd sees no graph on a result that holds a batch of
     # `is_grads_batched`, as one does when such a gradient is an operand of the function.
-    has_batch = any(isinstance(t, Tensor) and torch_private.is_batched_gradient(t) for t in tensors)
+    has_batch = any(isinstance(t, Tensor) and wrappers.is_opaque(t) for t in tensors)
     if has_batch or torch_private.in_func_transform([*variables, *grads]):
         results: Tensors = torch.func.vjp(of_chosen, *variables)[1](grads)
         return results
@@ -118,7 +120,8 @@ def vjp(
     create_graph = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (*tensors, *grads)
     )
-    with torch_private.autograd_restored():
+    # The first turns autograd on inside an operator too, which torch runs without it.
+    with torch.inference_mode(False), torch.enable_grad():
         # Aliases give partial derivatives, even where one tensor was computed from another.
         variables = [
             t.view_as(t)

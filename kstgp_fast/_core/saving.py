@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import torch_private
+from . import wrappers
 from .curves import Grads
 
 Signature = tuple[object, ...]
@@ -60,5 +60,5 @@ class Recomputed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = [*map(torch_private.without_ended_transforms, checked(ctx, ctx.saved_tensors))]
+        tensors = [*map(wrappers.without_ended_transforms, checked(ctx, ctx.saved_tensors))]
         return None, None, *ctx.gradients(tensors, grads, ctx.needs_input_grad[2:])

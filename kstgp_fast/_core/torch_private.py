@@ -1,10 +1,9 @@
-"""Every private torch call of the project, so that an upgrade has one file to check.
+"""The private names of torch that calls rely on, so that an upgrade has one file to check.
 
 torch_support.py lists the names. Where one is missing, the stand-ins below send every call down the
 traced route or to the formulas, and the functions that have none are then never reached.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -16,17 +15,10 @@ from torch.autograd import forward_ad
 from .torch_support import MISSING, Function, if_torch_changed
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
-# torch.func applies a Function of this class to one transform, and leaves the others to it.
-SingleLevelFunction: Any = object if MISSING else torch.autograd.function._SingleLevelFunction
 
 if not MISSING:
-    from torch._functorch import pyfunctorch
-    from torch._functorch.utils import enable_single_level_autograd_function
-
-    _Key = torch._C.DispatchKey
-    _functorch = torch._C._functorch
-    _Kind = _functorch.TransformType
-    _are_transforms_active = torch._C._are_functorch_transforms_active
+    _transforms = torch._C._functorch.get_interpreter_stack
+    _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def never_compiled(function: Function) -> Function:
@@ -42,150 +34,30 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
-@if_torch_changed(lambda tensors: any(torch.func.debug_unwrap(t) is not t for t in tensors))
-def in_func_transform(tensors: Sequence[Tensor]) -> bool:
+def _any_is_wrapped(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return any(isinstance(t, Tensor) and torch.func.debug_unwrap(t) is not t for t in tensors)
+
+
+@if_torch_changed(_any_is_wrapped)
+def in_func_transform(tensors: Sequence[Tensor | None]) -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def _any_is_transformed(tensors: Sequence[Tensor | None]) -> bool:
+def _any_is_dual(tensors: Sequence[Tensor | None]) -> bool:
     given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
-    if not torch.compiler.is_compiling() and in_func_transform(given):
-        return True
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in given)
 
 
-@if_torch_changed(_any_is_transformed)
+@if_torch_changed(_any_is_dual)
+def in_forward_mode(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether forward-mode differentiation may be at work, by itself or for torch.func."""
+    return forward_ad._current_level >= 0
+
+
 def in_transform(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether torch.func or forward-mode differentiation may be at work on these tensors."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-@if_torch_changed(False)
-def functions_are_sound() -> bool:
-    """Whether a Function without a jvp keeps every term: only vmap and reverse mode are at work."""
-    levels = _functorch.get_interpreter_stack() or ()
-    kinds = (_Kind.Grad, _Kind.Vmap)
-    return forward_ad._current_level < 0 and all(level.key() in kinds for level in levels)
-
-
-@if_torch_changed(False)
-def can_unwrap(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether the transforms at work can be taken off these tensors, down to their memory."""
-    if _is_tracing():
-        return False
-    for t in tensors:
-        if t is not None and (
-            type(t) not in _ORDINARY_TYPES or t.is_meta or _functorch.is_legacy_batchedtensor(t)
-        ):
-            return False
-    for level in _functorch.get_interpreter_stack() or ():
-        kind = level.key()
-        if kind == _Kind.Functionalize or (kind == _Kind.Vmap and not _batch_size(level)):
-            return False
-    return True
-
-
-def _batch_size(level: Any) -> int:
-    return _functorch.CVmapInterpreterPtr(level).batchSize()
-
-
-@if_torch_changed(False)
-def vmap_is_innermost() -> bool:
-    """Whether the innermost transform is a vmap that can be taken off: untraced, and not empty."""
-    if _is_tracing() or (interpreter := _functorch.peek_interpreter_stack()) is None:
-        return False
-    return bool(interpreter.key() == _Kind.Vmap and _batch_size(interpreter))
-
-
-class WithoutVmap:
-    """Takes the innermost transform, which must be a vmap, off for the length of a block."""
-
-    def __enter__(self) -> "WithoutVmap":
-        self._level = _functorch.peek_interpreter_stack().level()
-        self._popped = _functorch.pop_dynamic_layer_stack()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _functorch.push_dynamic_layer_stack(self._popped)
-
-    def unwrap(self, tensors: Sequence[Any]) -> tuple[list[Any], list[bool]]:
-        """The tensors as the next transform sees them, and which have the batch, now in front."""
-        inner, flags = [*tensors], [False] * len(tensors)
-        for index, tensor in enumerate(tensors):
-            if isinstance(tensor, Tensor) and _functorch.is_functorch_wrapped_tensor(tensor):
-                own, dim = _functorch._unwrap_batched(without_ended_transforms(tensor), self._level)
-                inner[index], flags[index] = own.movedim(dim, 0) if dim else own, dim is not None
-        return inner, flags
-
-    def wrap(self, tensor: Tensor) -> Tensor:
-        """The inverse of `unwrap`, for use after the block."""
-        return _functorch._add_batch_dim(tensor, 0, self._level)
-
-
-class Derivative:
-    """The innermost transform of torch.func, where that is reverse or forward mode."""
-
-    def __init__(self, interpreter: Any) -> None:
-        self._interpreter, self._level = interpreter, interpreter.level()
-
-    @staticmethod
-    def innermost() -> "Derivative | None":
-        interpreter = _functorch.peek_interpreter_stack()
-        return None if interpreter is None else Derivative(interpreter)
-
-    def unwrap(self, tensors: Sequence[Any]) -> list[Any]:
-        """The tensors as the next transform sees them."""
-        return [t if t is None else _functorch._unwrap_for_grad(t, self._level) for t in tensors]
-
-    def wrap(self, tensor: Tensor) -> Tensor:
-        return _functorch._wrap_for_grad(tensor, self._level)
-
-    def set_aside(self) -> AbstractContextManager[Any]:
-        """Inside the block the next transform is the innermost, with its own grad mode."""
-        lowered: AbstractContextManager[Any] = pyfunctorch.coerce_cinterpreter(
-            self._interpreter
-        ).lower()
-        return lowered
-
-
-@never_compiled
-def has_tangent(tensor: Tensor | None) -> bool:
-    """Whether forward mode follows the tensor, in any transform of torch.func or below them all."""
-    if tensor is None or forward_ad._current_level < 0:
-        return False
-    tensor, interpreter = without_ended_transforms(tensor), _functorch.peek_interpreter_stack()
-    if interpreter is None:
-        return forward_ad.unpack_dual(tensor).tangent is not None
-    if (kind := interpreter.key()) == _Kind.Vmap:
-        with WithoutVmap() as vmap:
-            return has_tangent(vmap.unwrap([tensor])[0][0])
-    transform = Derivative(interpreter)
-    (inner,) = transform.unwrap([tensor])
-    is_dual = kind == _Kind.Jvp and inner is not tensor
-    if is_dual and forward_ad.unpack_dual(tensor).tangent is not None:
-        return True
-    with transform.set_aside():
-        return has_tangent(inner)
-
-
-def any_tangent(tensors: Sequence[Tensor | None]) -> bool:
-    return forward_ad._current_level >= 0 and any(map(has_tangent, tensors))
-
-
-def is_differentiated(tensor: Tensor | None) -> bool:
-    """Whether either mode follows the tensor, at any level."""
-    if tensor is None:
-        return False
-    inner = tensor
-    while not inner.requires_grad and _functorch.is_functorch_wrapped_tensor(inner):
-        inner = _functorch.get_unwrapped(inner)
-    return inner.requires_grad or has_tangent(tensor)
-
-
-def apply_in_transform(function: Any, *arguments: Any) -> Any:
-    """Applies a SingleLevelFunction for the innermost transform. Its forward sees to the others."""
-    with enable_single_level_autograd_function():
-        return function.apply(*arguments)
+    return in_func_transform(tensors) or in_forward_mode(tensors)
 
 
 def forward_mode_restored() -> AbstractContextManager[Any]:
@@ -193,15 +65,10 @@ def forward_mode_restored() -> AbstractContextManager[Any]:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
-@if_torch_changed(1)
-def vmap_size() -> int:
-    """How many samples the enclosing calls of vmap work on together."""
-    size = 1
-    if not torch.compiler.is_compiling():
-        for level in _functorch.get_interpreter_stack() or ():
-            if level.key() == _Kind.Vmap:
-                size *= _batch_size(level)
-    return size
+@if_torch_changed(False)
+def functions_may_run() -> bool:
+    """Whether every transform at work takes an autograd Function. `functionalize` does not."""
+    return all(level.key().name != "Functionalize" for level in _transforms() or ())
 
 
 @if_torch_changed(torch.compiler.is_exporting)
@@ -210,18 +77,12 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-@if_torch_changed(False)
-def is_batched_gradient(grad: Tensor) -> bool:
-    """Whether it comes from ``torch.autograd.grad(..., is_grads_batched=True)``."""
-    return not torch.compiler.is_compiling() and _functorch.is_legacy_batchedtensor(grad)
-
-
 def _is_tracing() -> bool:
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 
@@ -250,7 +111,9 @@ def readable_signature(
     """
     if _is_tracing():
         return None
-    if (_are_transforms_active() or forward_ad._current_level >= 0) and not in_transforms:
+    if not in_transforms and (
+        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    ):
         return None
     found: list[object] = []
     try:
@@ -268,23 +131,9 @@ def readable_signature(
     return tuple(found)
 
 
-def materialised(tensor: Tensor | None) -> Tensor | None:
-    """An untraced tensor whose memory holds its values."""
-    is_lazy = tensor is not None and (tensor.is_neg() or tensor._is_zerotensor())
-    return tensor.clone() if is_lazy and tensor is not None else tensor
-
-
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """A Function's `apply` for readable tensors, without its costly preparations for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-@if_torch_changed(lambda tensor: tensor)
-def without_ended_transforms(tensor: Any) -> Any:
-    """What torch.func.vjp saved keeps its wrapper, which a later transform takes for its own."""
-    while tensor is not None and (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
-        tensor = inner
-    return tensor
 
 
 def gradients_in_use(
@@ -294,7 +143,7 @@ def gradients_in_use(
 
     def in_use(node: Any, operand: Any) -> bool:
         # torch.func asks for all of its leaves, and each refusal below takes 50 microseconds.
-        if operand.is_leaf and _functorch.is_functorch_wrapped_tensor(operand):
+        if operand.is_leaf and torch.func.debug_unwrap(operand) is not operand:
             return True
         try:
             return torch._C._will_engine_execute_node(node)
@@ -306,46 +155,9 @@ def gradients_in_use(
     return [want and in_use(*pair) for want, *pair in zip(wanted, nodes, operands, strict=True)]
 
 
-@if_torch_changed(-1)
-def running_backward_pass() -> int:
-    """The number of the backward pass that this thread is working for, or -1."""
-    return torch._C._current_graph_task_id()
-
-
-def running_node_number() -> int | None:
-    """The sequence number of the autograd node that this thread is running."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
-
-
-@if_torch_changed(0)
-def next_node_number() -> int:
-    """The sequence number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()
-
-
-@if_torch_changed(False)
-def in_checkpointed_function() -> bool:
-    """Whether ``checkpoint(..., use_reentrant=False)`` is running its function."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[1], "__module__", "") == "torch.utils.checkpoint"
-
-
 any_autocast: Callable[[], bool] = (
     if_torch_changed(True)(bool) if MISSING else torch._C._is_any_autocast_enabled
 )
-
-
-@if_torch_changed(torch.enable_grad)
-@contextmanager
-def autograd_restored() -> Iterator[None]:
-    """Turns autograd on, also inside an operator, which torch runs with it switched off."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(_Key.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        yield
 
 
 @if_torch_changed(())
@@ -354,29 +166,6 @@ def active_flop_formulas() -> Sequence[dict[Any, Any]]:
     modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
     counters: list[Any] = [getattr(mode, "counter", None) for mode in modes]
     return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
-
-
-def pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    return module._forward_pre_hooks
-
-
-def set_pre_hooks(module: torch.nn.Module, hooks: dict[int, Any]) -> None:
-    module._forward_pre_hooks = OrderedDict(hooks)
-
-
-def share_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
-    """The hooks around a call become the target's too, and their handles still remove them."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_", "_is_full_backward_hook")
-    if has_hooks(source):
-        vars(target).update({name: v for name, v in vars(source).items() if name.startswith(kinds)})
 
 
 @contextmanager

@@ -11,24 +11,16 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NAMES = {
-    "torch._C": """_are_functorch_transforms_active _len_torch_dispatch_stack _is_tracing
-        _get_dispatch_stack_at _dispatch_tls_is_dispatch_key_included _will_engine_execute_node
-        _current_graph_task_id _current_autograd_node _autograd._get_sequence_nr
-        _autograd._top_saved_tensors_default_hooks _is_any_autocast_enabled
-        _SetExcludeDispatchKeyGuard DispatchKey.PreDispatch DispatchKey.AutogradFunctionality
-        DispatchKey.ADInplaceOrView _dynamo.eval_frame.set_code_exec_strategy
-        _dynamo.eval_frame._FrameExecStrategy _dynamo.eval_frame._FrameAction.SKIP""",
-    "torch._C._functorch": """TransformType get_interpreter_stack peek_interpreter_stack
-        CVmapInterpreterPtr is_legacy_batchedtensor is_functorch_wrapped_tensor get_unwrapped
-        unwrap_if_dead _unwrap_for_grad _unwrap_batched _wrap_for_grad _add_batch_dim
-        pop_dynamic_layer_stack push_dynamic_layer_stack""",
-    "torch._functorch.pyfunctorch": "coerce_cinterpreter",
-    "torch._functorch.utils": "enable_single_level_autograd_function",
-    "torch.autograd.function": "_SingleLevelFunction",
+    "torch._C": """_are_functorch_transforms_active _functorch.get_interpreter_stack _is_tracing
+        _len_torch_dispatch_stack _get_dispatch_stack_at _dispatch_tls_is_dispatch_key_included
+        _will_engine_execute_node _is_any_autocast_enabled
+        _dynamo.eval_frame.set_code_exec_strategy""",
     "torch.autograd.forward_ad": "_current_level _set_fwd_grad_enabled",
     "torch.compiler": "_is_exporting_flag",
-    "torch": "Tensor._is_zerotensor",
 }
+# These are the values that the calls above take.
+_ARGUMENTS = """DispatchKey.PreDispatch _dynamo.eval_frame._FrameExecStrategy
+    _dynamo.eval_frame._FrameAction.SKIP"""
 
 
 def _exists(module: str, name: str) -> bool:
@@ -41,7 +33,7 @@ def _exists(module: str, name: str) -> bool:
 
 MISSING = [
     f"{module}.{name}"
-    for module, names in _NAMES.items()
+    for module, names in (*_NAMES.items(), ("torch._C", _ARGUMENTS))
     for name in names.split()
     if not _exists(module, name)
 ]

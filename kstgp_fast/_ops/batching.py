@@ -3,15 +3,14 @@
 from torch import Tensor
 
 from . import shapes
-from .dispatch import UncheckedCall
+from .dispatch import ForwardPass
 from .operator import Batch, Tensors
 
 
-def over_x(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+def over_x(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
     """For a layer. A batch of x alone is more rows or images."""
     x, options = operands[0], call.options
-    # The members of a vector are scalars, which their own calls refuse.
-    if any(batch.flags[1:]) or x is None or x.dim() == 1:
+    if any(batch.flags[1:]) or x is None:
         return None
     if options.dim is not None:
         return call.on(operands, dim=shapes.checked_dim(x.dim() - 1, options.dim) + 1)
@@ -20,14 +19,14 @@ def over_x(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | Non
     return call.on((x.flatten(0, 1), *operands[1:])).unflatten(0, x.shape[:2])
 
 
-def over_rows(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor:
+def over_rows(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor:
     """For a member of the family that has a result for each row, and whose curves are shared."""
     x, _, *others = batch.expanded(operands)
     rows = [None if tensor is None else tensor.flatten(0, 1) for tensor in others]
     return call.on((x.flatten(0, 1), operands[1], *rows)).unflatten(0, x.shape[:2])
 
 
-def over_channels(call: UncheckedCall, operands: Tensors, batch: Batch, result_dim: int) -> Tensor:
+def over_channels(call: ForwardPass, operands: Tensors, batch: Batch, result_dim: int) -> Tensor:
     """For the "channels" layout. The result has its channels along `result_dim`."""
     x, curves, *others = batch.expanded(operands)
     wide_x, *wide = (None if t is None else t.movedim(0, 1).flatten(1, 2) for t in (x, *others))
@@ -35,7 +34,7 @@ def over_channels(call: UncheckedCall, operands: Tensors, batch: Batch, result_d
     return result.unflatten(result_dim, (batch.size, x.shape[2])).movedim(result_dim, 0)
 
 
-def over_neurons(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+def over_neurons(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
     """For the gradient of summed curves. Each neuron of each member becomes a channel.
 
     Every channel gets a copy of its rows, so this serves only while those are no larger than the
@@ -55,7 +54,7 @@ def over_neurons(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor
     return result[0].unflatten(1, (batch.size, inputs, outputs)).movedim(0, 2)
 
 
-def over_feature_rows(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor:
+def over_feature_rows(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor:
     """`over_rows` for the "features" layout, whose features have their rows last."""
     x, _, other = batch.expanded(operands)
     if other is not None:
@@ -65,7 +64,7 @@ def over_feature_rows(call: UncheckedCall, operands: Tensors, batch: Batch) -> T
     return result.unflatten(dim, x.shape[:2]).movedim(dim, 0)
 
 
-def over_inputs(call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor:
+def over_inputs(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor:
     """For the "features" layout. Matrices have their inputs last, and the other tensors first."""
 
     def joined(tensor: Tensor) -> Tensor:

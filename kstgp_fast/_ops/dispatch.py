@@ -8,12 +8,12 @@ torch.func's transforms.
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import saving, torch_private
+from .._core import saving, torch_private, wrappers
 from .._core.curves import Grads, Kept
 from ..backends import backend_for
 from ..backends.base import Backend
@@ -21,31 +21,38 @@ from ..backends.reference import REFERENCE
 from ..backends.standard import STANDARD_OPERATORS
 from .gradients import BackwardPass
 from .operator import Batch, Call, Operator, Plan, Tensors
-from .transforms import Results, Transformable, through_vmap
+from .transforms import Results, Transformable
 
 _MOST_CALLS = 4096
 _calls: dict[object, Call] = {}
 
 
 class Route(enum.Enum):
-    DIRECT = "Python calls the backend, inside one autograd Function."
+    DIRECT = "Python calls the backend, inside an autograd Function."
     TRACED = "torch's dispatcher calls the backend, so that tracers see one registered operator."
-    BATCHED = "The operator's vmap rule makes another call, which has one transform fewer."
-    TRANSFORMED = "The backend runs inside Functions that can be differentiated again."
     FORMULAS = "The formulas run as torch operations, which any transform can see through."
+
+
+def is_transformed(tensors: Tensors, grad: Tensor | None = None) -> bool:
+    """Whether a transform is at work on a forward pass, or with `grad` on a backward pass.
+
+    A backward pass that builds a graph counts too.
+    """
+    if grad is None:
+        return torch_private.in_transform(tensors)
+    if torch.is_grad_enabled() or wrappers.is_opaque(grad):
+        return True
+    return torch_private.in_transform((grad, *tensors))
 
 
 def choose_route(tensors: Tensors, grad: Tensor | None = None) -> Route:
     """The route of a forward pass, or with `grad` that of a backward pass."""
-    is_transformed = False
-    if grad is not None:
-        tensors = (grad, *tensors)
-        is_transformed = torch.is_grad_enabled() or torch_private.is_batched_gradient(grad)
-    if is_transformed or torch_private.in_transform(tensors):
-        if grad is None and torch_private.vmap_is_innermost():
-            return Route.BATCHED
-        return Route.TRANSFORMED if torch_private.can_unwrap(tensors) else Route.FORMULAS
-    return Route.DIRECT if torch_private.is_readable(tensors) else Route.TRACED
+    given = [tensor for tensor in (grad, *tensors) if tensor is not None]
+    if not is_transformed(tensors, grad):
+        return Route.DIRECT if torch_private.is_readable(given) else Route.TRACED
+    if not (torch_private.is_untraced(*given) and torch_private.functions_may_run()):
+        return Route.FORMULAS
+    return Route.DIRECT if all(map(wrappers.has_memory, given)) else Route.FORMULAS
 
 
 def call(
@@ -67,21 +74,19 @@ def call(
                 keeps = keeps or (tensor is not None and tensor.requires_grad)
         own = remembered_call(operator, operands, options, backend, keeps, signature)
         if keeps:
-            return _apply_direct(*operands, (own, operands, signature, known))
+            tracked: Tensor = _apply_direct(*operands, (own, operands, signature, known))
+            return tracked
         if own.whole is not None:
             return own.whole.forward(operands)[0]
         assert own.backend is not None
         return operator.forward(own.backend, operands, own.plan)[0]
     route = choose_route(operands)
-    if route is Route.BATCHED:
-        return through_vmap(UncheckedCall(operator, options, backend), operands)[0]
-    if route is Route.TRANSFORMED:
+    if route is Route.DIRECT:
         own = remembered_call(operator, operands, options, backend)
-        plan = own.plan
-        lacks_rule = not operator.has_tangent_rule and torch_private.any_tangent(operands)
-        if lacks_rule or own.backend is REFERENCE:
-            return operator.forward(own.steps(operands), operands, plan)[0]
-        return _Forward(own).differentiable(operands)[0]
+        by_steps = operator.has_steps_in_forward_mode and torch_private.in_forward_mode(operands)
+        if by_steps or own.backend is REFERENCE:
+            return operator.forward(own.steps(operands), operands, own.plan)[0]
+        return ForwardPass(own).apply(operands)[0]
     plan = operator.check(operands, options)
     if route is Route.FORMULAS:
         return operator.forward(REFERENCE, operands, plan)[0]
@@ -117,7 +122,7 @@ def remembered_call(
 ) -> Call:
     """In a small layer the checks would cost more than the arithmetic, and a model repeats them."""
     try:
-        backend = backend or backend_for(operands[0].device)
+        backend = backend or backend_for(operands[0].device, operands)
         if signature is None:
             signature = saving.signature(operands), *[t is None or t.layout for t in operands]
         own = _calls.get(key := (operator, signature, options, backend, keeps))
@@ -178,48 +183,33 @@ class _Direct(torch.autograd.Function):
 _apply_direct = torch_private.bare_apply(_Direct)
 
 
-class UncheckedCall(NamedTuple):
-    """A call on the batched route. The calls that it makes check the operands."""
+class ForwardPass(Transformable):
+    """A call under a transform."""
 
-    operator: Operator
-    options: Any
-    backend: Backend | None
+    def __init__(self, own: Call) -> None:
+        self.call, self.options = own, own.options
 
     def on(self, tensors: Tensors, **changes: Any) -> Tensor:
-        """Calls the operator on these tensors, perhaps with some options changed."""
-        operator, options, backend = self
+        """Calls the operator on other tensors, perhaps with some options changed."""
+        operator, options, _, backend, _ = self.call
         options = options._replace(**changes) if changes else options
         return call(operator, operator.Operands(*tensors), options, None, backend)
 
-    def below(self, tensors: Tensors) -> Results:
-        return [self.on(tensors)]
-
-    def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
-        result = self.operator.vmap(self, tensors, batch)
-        return None if result is None else [result]
-
-
-class _Forward(Transformable):
-    """A call on the transformed route."""
-
-    def __init__(self, own: Call) -> None:
-        self.own = own
-
     def forward(self, tensors: Tensors) -> Results:
-        operator, _, plan, backend, _ = self.own
+        operator, _, plan, backend, _ = self.call
         assert backend is not None
         return run_forward(operator, backend, operator.Operands(*tensors), plan)[:1]
 
     def backward(self, ctx: Any, grads: Sequence[Any]) -> Grads:
-        return gradients(self.own, ctx, ctx.saved_tensors, grads[0])
+        return gradients(self.call, ctx, ctx.saved_tensors, grads[0])
 
     def jvp(self, tensors: Tensors, tangents: Tensors) -> Results:
-        operator, operands = self.own.operator, self.own.operator.Operands(*tensors)
-        return [operator.tangent(self.own.steps(operands), operands, tangents, self.own.plan)]
+        operator, operands = self.call.operator, self.call.operator.Operands(*tensors)
+        return [operator.tangent(self.call.steps(operands), operands, tangents, self.call.plan)]
 
-    def below(self, tensors: Tensors) -> Results:
-        operator, options, _, backend, _ = self.own
-        return [call(operator, operator.Operands(*tensors), options, backend=backend)]
+    def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
+        result = self.call.operator.vmap(self, tensors, batch)
+        return None if result is None else [result]
 
 
 def gradients(own: Call, ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Grads:
@@ -227,7 +217,7 @@ def gradients(own: Call, ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Grad
     saved, count = saving.checked(ctx, saved), len(own.operator.Operands._fields)
     operands, wanted = own.operator.Operands(*saved[:count]), ctx.needs_input_grad[:count]
     grad, route = grad.to(own.plan.result_dtype or saved[0].dtype), choose_route(saved, grad)
-    if route is Route.TRANSFORMED:
+    if route is Route.DIRECT and torch.is_grad_enabled():
         # A physics-informed loss asks for x's gradient alone, several times in each step.
         wanted = torch_private.gradients_in_use(ctx, operands, wanted)
     return backward(own, grad, operands, wanted, route, saved[count:])
@@ -243,21 +233,22 @@ def backward(
 ) -> Grads:
     """A call's wanted gradients. `extras` is what its forward pass kept."""
     operator, backend, route = own.operator, own.backend, route or choose_route(operands, grad)
-    if route is Route.DIRECT and backend is not None:
+    is_plain = route is not Route.FORMULAS and not is_transformed(operands, grad)
+    if is_plain and route is Route.DIRECT and backend is not None:
         return operator.backward(backend, grad, operands, Kept(*extras), own.plan, wanted)
     if route is Route.FORMULAS:
         return operator.backward(REFERENCE, grad, operands, Kept(), own.plan, wanted)
-    if route is not Route.TRANSFORMED:
+    if is_plain:
         # Only a traced forward leaves its extras in the form that the operator takes.
         buffers = extras if backend is None else ()
         _inform_flop_counters(operator)
         found = operator.traced_backward(grad, wanted, buffers, *operands, *own.options)
         return saving.with_gaps(found, wanted)
-    tensors = [*map(torch_private.without_ended_transforms, (grad, *operands))]
+    tensors = [*map(wrappers.without_ended_transforms, (grad, *operands))]
     whole = BackwardPass(own, wanted)
     runs_whole = backend not in (None, REFERENCE) and any(
         wanted[k] for k in operator.parameter_operands
     )
-    if runs_whole and not torch_private.any_tangent(tensors):
+    if runs_whole and not torch_private.in_forward_mode(tensors):
         return saving.with_gaps(whole.apply(tensors), wanted)
     return saving.with_gaps(whole.in_steps(*tensors), wanted)

@@ -1,4 +1,4 @@
-"""Three operators whose derivatives of every order, in both modes, are each other.
+"""Three operators over solved curves. The gradient of each is a call of the other two.
 
 With f the curves and m the order, they are the gradients for g, v and the curves of
 
@@ -62,7 +62,7 @@ def _sum(terms: Sequence[Tensor]) -> Tensor:
 
 class _Member(Operator):
     Options = FamilyOptions
-    has_tangent_rule = True
+    has_steps_in_forward_mode = False
 
     def checked_spec(
         self, operands: Any, options: FamilyOptions, least_order: int = 0
@@ -104,7 +104,7 @@ class _Member(Operator):
     def steps(self, backend: Backend) -> Backend:
         return FamilySteps(backend)
 
-    def vmap(self, call: dispatch.UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+    def vmap(self, call: dispatch.ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         if call.options.layout == "features":
             rule = batching.over_inputs if batch.flags[1] else batching.over_feature_rows
             return rule(call, operands, batch)
@@ -253,7 +253,7 @@ class CurveGradient(_Member):
             terms.append(rules.curve_gradient(curves, order, grad_y, of_factors))
         return _sum(terms)
 
-    def vmap(self, call: dispatch.UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+    def vmap(self, call: dispatch.ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         if call.options.layout == "channels":
             return batching.over_channels(call, operands, batch, 2)
         if call.options.layout == "features":

@@ -13,7 +13,7 @@ from ..backends import tied_product
 from ..backends.base import Backend, WholePass
 from ..backends.reference import REFERENCE
 from .composed import ComposedSteps
-from .dispatch import UncheckedCall
+from .dispatch import ForwardPass
 from .gradients import BackwardPass
 from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
@@ -133,7 +133,7 @@ class Features(Operator):
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)
 
-    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+    def vmap(self, call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         x, *parameters = operands
         if x is None or any(batch.flags[1:]):
             return None

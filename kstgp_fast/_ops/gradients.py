@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import chunking, saving, torch_private
+from .._core import chunking, saving, wrappers
 from .._core.curves import Grads, Kept
 from .operator import Batch, Call, Tensors
-from .transforms import Results, Transformable, through_vmap
+from .transforms import Results, Transformable
 
 
 def given(grads: Tensors) -> tuple[Tensor, ...]:
@@ -27,14 +27,6 @@ class BackwardPass(Transformable):
 
     call: Call
     wanted: Sequence[bool]
-
-    def apply(self, tensors: Tensors) -> Results:
-        if torch_private.vmap_is_innermost():
-            return through_vmap(self, tensors)
-        return self.differentiable(tensors)
-
-    def below(self, tensors: Tensors) -> Results:
-        return self.apply(tensors)
 
     def forward(self, tensors: Sequence[Any]) -> Results:
         operator, backend, plan = self.call.operator, self.call.backend, self.call.plan
@@ -51,7 +43,7 @@ class BackwardPass(Transformable):
 
     def backward(self, ctx: Any, grads: Tensors) -> Grads:
         saved = saving.checked(ctx, ctx.saved_tensors)
-        tensors = [*map(torch_private.without_ended_transforms, saved)]
+        tensors = [*map(wrappers.without_ended_transforms, saved)]
         used = [grad is not None for grad in saving.with_gaps(grads, self.wanted)]
         needed = ctx.needs_input_grad[: len(tensors)]
         chosen = [index for index, need in enumerate(needed) if need]

@@ -25,9 +25,9 @@ from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice, WholePass
 from . import batching, flops, per_sample, shapes
 from .composed import ComposedSteps
-from .dispatch import UncheckedCall
+from .dispatch import ForwardPass
 from .gradients import BackwardPass
-from .operator import Batch, Call, Operator, Plan, Tensors
+from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
 _MOST_BATCHED_FLOPS = 1 << 22  # Beyond this, a member's fused pass is worth a call of its own.
@@ -182,16 +182,15 @@ class Layer(Operator):
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)
 
-    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+    def vmap(self, call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         if not any(batch.flags[1:]):
             return batching.over_x(call, operands, batch)
         # Small tied members are one call of the features and a batched product. Others run in turn.
-        first = LayerOperands(*next(batch.members(operands)))
-        plan, backend = self.check(first, call.options), call.backend or backend_for(first.x.device)
+        first, plan = LayerOperands(*next(batch.members(operands))), call.call.plan
         is_small = self.flops(first, plan) <= _MOST_BATCHED_FLOPS and plan.spec.patches is None
         if not (is_small and plan.spec.layout == "tied"):
             return None
-        steps = Call(self, call.options, plan, backend).steps(operands)
+        steps = call.call.steps(operands)
         if not isinstance(steps, ComposedSteps):
             return None
         dims = tuple(0 if flag else None for flag in batch.flags)

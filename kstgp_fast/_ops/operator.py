@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import torch_private
+from .._core import wrappers
 from .._core.curves import Grads, Kept, Spec
 from ..backends.base import Backend, WholePass
 from ..backends.reference import REFERENCE
@@ -58,8 +58,8 @@ class Operator(ABC):
     exports_standard_operators: ClassVar[bool] = False
     # Whether it has `kept_types`, with which a compiled graph keeps what the direct route does.
     keeps_when_compiled: ClassVar[bool] = False
-    # Forward mode takes an operator without `tangent` apart into its `steps`.
-    has_tangent_rule: ClassVar[bool] = False
+    # Whether forward mode takes it apart into its `steps`. Otherwise it has a `tangent`.
+    has_steps_in_forward_mode: ClassVar[bool] = True
     # The positions of the operands that hold the kernel's settings, which `steps` take as constant.
     kernel_operands: ClassVar[tuple[int, ...]] = ()
     # The positions of the operands whose gradients are seldom differentiated again.
@@ -108,11 +108,11 @@ class Operator(ABC):
         return REFERENCE
 
     def tangent(self, backend: Backend, operands: Any, tangents: Tensors, plan: Plan) -> Tensor:
-        """The result's derivative along the operands' tangents, if `has_tangent_rule`."""
+        """The result's derivative along the operands' tangents."""
         raise NotImplementedError
 
     def vmap(self, call: Any, operands: Any, batch: Batch) -> Tensor | None:
-        """The results of a batch from one dispatch.UncheckedCall, or None to call each member."""
+        """The results of a batch from one dispatch.ForwardPass, or None to call each member."""
         return None
 
     def vmap_backward(
@@ -135,7 +135,8 @@ class Call(NamedTuple):
         """The operator's `steps`, or the formulas where a kernel setting is differentiated."""
         if self.backend is None or self.backend is REFERENCE:
             return REFERENCE
-        for index in self.operator.kernel_operands:
-            if (wanted and wanted[index]) or torch_private.is_differentiated(operands[index]):
-                return REFERENCE
+        indices = self.operator.kernel_operands
+        is_wanted = wanted and any(wanted[index] for index in indices)
+        if is_wanted or wrappers.is_differentiated([operands[index] for index in indices]):
+            return REFERENCE
         return self.operator.steps(self.backend)

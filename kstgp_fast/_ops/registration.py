@@ -13,7 +13,6 @@ from .._core.curves import Kept
 from ..backends import backend_for
 from ..backends.base import Backend
 from . import dispatch, shapes
-from .dispatch import Route
 from .operator import Call, Operator, Plan
 
 AnOperator = TypeVar("AnOperator", bound=Operator)
@@ -32,7 +31,6 @@ _SCHEMA_TYPES: dict[object, str] = {
 # These are the dispatch keys at which torch.func and autograd first meet an operator.
 TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"
 _AUTOGRAD_KEYS = [f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "XLA", "PrivateUse1")]
-_PLAIN_ROUTES = (Route.DIRECT, Route.TRACED)
 
 
 class _Registration:
@@ -116,7 +114,7 @@ class _Registration:
 
     def transformed_forward(self, *arguments: Any) -> Tensor | None:
         """The result if forward mode or torch.func is at work, and otherwise None."""
-        if dispatch.choose_route(arguments[: len(self.operator.Operands._fields)]) in _PLAIN_ROUTES:
+        if not dispatch.is_transformed(arguments[: len(self.operator.Operands._fields)]):
             return None
         return dispatch.call(self.operator, *self.split(arguments))
 
@@ -125,12 +123,12 @@ class _Registration:
     ) -> list[Tensor] | None:
         """The gradients if they may be differentiated again, and otherwise None."""
         operands, options = self.split(arguments)
-        if (route := dispatch.choose_route(operands, grad)) in _PLAIN_ROUTES:
+        if not dispatch.is_transformed(operands, grad):
             return None
         plan = self.operator.check(operands, options)
         _check_backward(grad, wanted, operands, plan)
-        own = Call(self.operator, options, plan, backend_for(grad.device))
-        grads = dispatch.backward(own, grad, operands, wanted, route)
+        own = Call(self.operator, options, plan, backend_for(grad.device, operands))
+        grads = dispatch.backward(own, grad, operands, wanted)
         return [each for each in grads if each is not None]
 
     def setup_context(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from .._core import checks
 from .._core.curves import LAYOUTS, MEANS, Grads, Kept, Neurons, Spec, curves_shape
 from ..backends.base import Backend
-from .dispatch import UncheckedCall
-from .gradients import BackwardPass
+from ..backends.reference import REFERENCE
+from .dispatch import ForwardPass
+from .gradients import BackwardPass, given
 from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
@@ -33,6 +34,7 @@ class Solve(Operator):
 
     name = "solve_curves"
     Operands, Options = Neurons, SolveOptions
+    has_steps_in_forward_mode = False
     parameter_operands = (0, 1, 2, 3, 4)
 
     def check(self, operands: Neurons, options: SolveOptions) -> Plan:
@@ -67,11 +69,20 @@ class Solve(Operator):
             grads[1] = operands.control_y.new_zeros(operands.control_y.shape)
         return grads
 
-    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+    def tangent(self, backend: Backend, operands: Neurons, tangents: Tensors, plan: Plan) -> Tensor:
+        """The formulas' backward is linear in the curves' gradient, and this is its transpose."""
+        wanted = [tangent is not None for tangent in tangents]
+
+        def gradients(grad: Tensor) -> tuple[Tensor, ...]:
+            return given(self.backward(REFERENCE, grad, operands, Kept(), plan, wanted))
+
+        zeros = operands.control_y.new_zeros(plan.result_shape)
+        tangent: Tensor = torch.func.vjp(gradients, zeros)[1](given(tangents))[0]
+        return tangent
+
+    def vmap(self, call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         """Each member of the batch becomes more inputs of one layer."""
         neurons = batch.expanded(operands)
-        if [tensor.dim() for tensor in neurons] != [4, 4, 3, 3, 3]:
-            return None  # The members' own calls refuse these.
         inputs = neurons[1].shape[2]
         return call.on(_side_by_side(neurons, inputs)).unflatten(0, (batch.size, inputs))
 

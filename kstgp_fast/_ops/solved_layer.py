@@ -21,7 +21,7 @@ from .._core.kernels import KERNELS
 from ..backends.base import Backend, bias_gradient
 from . import batching, flops, shapes
 from .composed import ComposedSteps
-from .dispatch import UncheckedCall
+from .dispatch import ForwardPass
 from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
@@ -119,7 +119,7 @@ class SolvedLayer(Operator):
     def steps(self, backend: Backend) -> Backend:
         return ComposedSteps(backend)
 
-    def vmap(self, call: UncheckedCall, operands: Tensors, batch: Batch) -> Tensor | None:
+    def vmap(self, call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         return batching.over_x(call, operands, batch)
 
 

@@ -1,27 +1,22 @@
-"""Carries a function through nested transforms, one at a time, down to ordinary tensors.
-
-torch.func does the same for a Function that it accepts, but makes a class and walks trees of
-arguments at each level. That costs about a millisecond, which is more than most layers take.
-"""
+"""The one autograd Function that torch.func, forward mode and create_graph=True all go through."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._core import saving, torch_private
+from .._core import saving, torch_private, wrappers
 from .._core.curves import Grads
-from .._core.torch_private import Derivative
 from .operator import Batch, Tensors
 
 Results = Sequence[Tensor]
 
 
 class Transformable(ABC):
-    """A function of tensors, with its rules for both modes of differentiation."""
+    """A function of tensors, with its rules for both modes of differentiation and for vmap."""
 
     @abstractmethod
     def forward(self, tensors: Tensors) -> Results:
@@ -32,67 +27,39 @@ class Transformable(ABC):
         """The context has the tensors saved. A result that nobody used has no gradient."""
 
     def jvp(self, tensors: Tensors, tangents: Tensors) -> Results:
-        """A function without this rule must not be applied to a tensor that has a tangent."""
+        """A function without this rule must not be applied in forward mode."""
         raise NotImplementedError
 
     @abstractmethod
-    def below(self, tensors: Tensors) -> Results:
-        """The function once a transform has been taken off, where a quicker route may be open."""
-
-    @torch_private.never_compiled
-    def differentiable(self, tensors: Tensors) -> Results:
-        """Applies the function. The innermost transform, if there is one, must not be a vmap."""
-        tensors = [*map(torch_private.without_ended_transforms, tensors)]
-        details = self, Derivative.innermost(), torch.is_grad_enabled()
-        results: Results = torch_private.apply_in_transform(_Node, *tensors, details)
-        return results
-
-
-class Batchable(Protocol):
     def vmap(self, tensors: Tensors, batch: Batch) -> Results | None:
         """The results of a batch, along their first dimension. With None, each runs in turn."""
 
-    def below(self, tensors: Tensors) -> Results:
-        """The function once the vmap has been taken off."""
+    @torch_private.never_compiled
+    def apply(self, tensors: Tensors) -> Results:
+        results: Results
+        if not torch_private.in_func_transform(tensors):
+            results = _apply_without_transforms(*tensors, self)
+            return results
+        if not torch.is_grad_enabled():
+            # The outer transforms would record the Function all the same. A copy keeps tangents.
+            tensors = [t if t is None else t.clone() for t in tensors]
+        results = _Transformed.apply(*tensors, self)
+        return results
 
 
-@torch_private.never_compiled
-def through_vmap(function: Batchable, tensors: Tensors) -> Results:
-    """Applies a function whose innermost transform is a vmap."""
-    with torch_private.WithoutVmap() as vmap:
-        inner, flags = vmap.unwrap(tensors)
-        if True not in flags:
-            return function.below(inner)
-        batch = Batch(inner[flags.index(True)].shape[0], flags)
-        if (results := function.vmap(inner, batch)) is None:
-            members = map(function.below, batch.members(inner))
-            results = [*map(torch.stack, zip(*members, strict=True))]
-    return [*map(vmap.wrap, results)]
-
-
-class _Node(torch_private.SingleLevelFunction):
-    """One transform's autograd node, or that of ordinary autograd below them all."""
+class _Transformed(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        results = arguments[-1].forward([*map(wrappers.materialised, arguments[:-1])])
+        # Autograd would forbid changing a view in place, even one of a temporary.
+        return tuple([t if t._base is None else t.detach() for t in results])
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *tensors, (function, transform, grad_mode) = arguments
-        ctx.function = function
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        *tensors, ctx.function = inputs
         ctx.set_materialize_grads(False)  # A gradient or tangent of zeros would cost a term.
         saving.save(ctx, tensors)
         ctx.save_for_forward(*tensors)
-        if transform is None:
-            results = function.forward([*map(torch_private.materialised, tensors)])
-            # Autograd would forbid changing a view in place, even one of a temporary.
-            return tuple([t if t._base is None else t.detach() for t in results])
-        inner = transform.unwrap(tensors)
-        # A Function turns both modes off. The outer transforms must obey the caller's no_grad.
-        with (
-            torch.set_grad_enabled(grad_mode),
-            torch_private.forward_mode_restored(),
-            transform.set_aside(),
-        ):
-            results = function.below(inner)
-        return tuple(map(transform.wrap, results))
 
     @staticmethod
     @torch_private.never_compiled
@@ -108,3 +75,16 @@ class _Node(torch_private.SingleLevelFunction):
                 t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors
             ]
             return tuple(ctx.function.jvp(primals, tangents[:-1]))
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Any, int]:
+        *given, function = arguments
+        tensors = [t.movedim(dim, 0) if dim else t for t, dim in zip(given, dims, strict=False)]
+        batch = Batch(info.batch_size, [dim is not None for dim in dims[:-1]])
+        if (results := function.vmap(tensors, batch)) is None:
+            members = map(function.apply, batch.members(tensors))
+            results = map(torch.stack, zip(*members, strict=True))
+        return tuple(results), 0
+
+
+_apply_without_transforms = torch_private.bare_apply(_Transformed)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 
@@ -87,9 +88,9 @@ def _best(device: torch.device) -> Backend:
     return _load(name)
 
 
-def backend_for(device: torch.device) -> Backend:
-    """The backend that a call on `device` uses now."""
-    chosen = forced_backend()
+def backend_for(device: torch.device, operands: Sequence[torch.Tensor | None] = ()) -> Backend:
+    """The backend that a call on `device` uses now. A repeated call is known by its operands."""
+    chosen = forced_backend(operands)
     if chosen is None:
         return _best(device)
     if cause := why_missing(chosen.name, device):

@@ -1,86 +1,68 @@
-"""Remembers the backend that `use_backend` forces, for a block's calls and their backward pass.
+"""Remembers the backend that `use_backend` forces.
 
-A backward pass may run after the block has ended, or on one of autograd's own threads. Activation
-checkpointing and compiled graphs call the layers from there. Autograd numbers the nodes that each
-thread creates, so a block records its range of numbers, and a call inside a backward pass takes the
-backend of the block that created the running node.
+An ordinary backward pass has its forward's backend on its context. But checkpointing and compiled
+graphs call the layers anew from a backward pass, perhaps after the block has ended and on one of
+autograd's own threads. Such a call takes the backend of the forward call with the same operands.
 """
 
 import collections
-import math
-import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from typing import Any
 
-from .._core import torch_private
+from torch import Tensor
+from torch.func import debug_unwrap
+from torch.utils.module_tracker import ModuleTracker
+
 from .base import Backend
 
-
-@dataclass(eq=False)
-class _Block:
-    backend: Backend
-    thread: threading.Thread
-    backward_pass: int  # The pass during which the block was entered, or -1.
-    first_node: int
-    end_node: float = math.inf
-
-
-class _ThreadState(threading.local):
-    runs_forward_passes = False
-
-
-_innermost: ContextVar[_Block | None] = ContextVar("kstgp_fast_backend", default=None)
-_open: list[_Block] = []
-_ended: collections.deque[_Block] = collections.deque(maxlen=1024)
-_this_thread = _ThreadState()
+_tracker = ModuleTracker()  # It tells whether a backward pass is running.
+# The backend, and whether its block was entered during a backward pass.
+_innermost: ContextVar[tuple[Backend | None, bool]] = ContextVar("backend", default=(None, False))
+# The latest forward calls, each as its x, its curves and its forced backend. A tensor is held by a
+# weak reference, and a parameter by its identity, since torch cannot swap one that has any.
+_calls = collections.deque[tuple[Any, Any, Backend | None]]((), 1024)
+_was_ever_forced = False
 
 
 @contextmanager
 def using(backend: Backend) -> Iterator[None]:
     """Forces a backend inside the block."""
-    block = _Block(
-        backend,
-        threading.current_thread(),
-        torch_private.running_backward_pass(),
-        torch_private.next_node_number(),
-    )
-    # A checkpointed function enters its own blocks again when it is recomputed.
-    recorded = not torch_private.in_checkpointed_function()
-    token = _innermost.set(block)
-    if recorded:
-        _open.append(block)
+    global _was_ever_forced
+    _was_ever_forced = True
+    token = _innermost.set((backend, _tracker.is_bw))
     try:
         yield
     finally:
         _innermost.reset(token)
-        if recorded:
-            block.end_node = torch_private.next_node_number()
-            if block.end_node > block.first_node:
-                _ended.append(block)
-            _open.remove(block)
 
 
-def forced_backend() -> Backend | None:
+def forced_backend(operands: Sequence[Any]) -> Backend | None:
     """The backend that a call must use now, or None if it is free to take the best."""
-    block, backward_pass = _innermost.get(), torch_private.running_backward_pass()
-    if backward_pass == -1:
-        _this_thread.runs_forward_passes = True
-    elif block is None or block.backward_pass != backward_pass:
-        block = _block_of_running_node()
-    return None if block is None else block.backend
+    backend, is_from_backward = _innermost.get()
+    if is_from_backward or not operands:  # A repeated function enters its own blocks again.
+        return backend
+    x, curves = operands[0], operands[1]
+    if not _tracker.is_bw:
+        of_x = weakref.ref(x) if type(x) is Tensor else id(x)
+        _calls.append(
+            (of_x, weakref.ref(curves) if type(curves) is Tensor else id(curves), backend)
+        )
+        return backend
+    if not _was_ever_forced:
+        return None
+    # An operand that was itself computed again matches no call, and then the latest one counts.
+    calls = [*_calls]
+    calls = [call for call in calls if _is_held(call[1], curves)] or calls
+    calls = [call for call in calls if _is_held(call[0], x)] or calls
+    return calls[-1][2] if calls else None
 
 
-def _block_of_running_node() -> _Block | None:
-    node = torch_private.running_node_number()
-    if node is None:  # The pass is in its final callbacks.
-        return _innermost.get()
-    # Among blocks that start together, the innermost ends first and opens last.
-    blocks = [b for b in (*_ended, *_open[::-1]) if b.first_node <= node < b.end_node]
-    thread = threading.current_thread()
-    own = [block for block in blocks if block.thread is thread]
-    # A node does not name its thread. It is taken for this thread's wherever that is possible.
-    if own or (_this_thread.runs_forward_passes and node < torch_private.next_node_number()):
-        blocks = own
-    return max(blocks, key=lambda block: block.first_node, default=None)
+def _is_held(held: Any, tensor: Tensor) -> bool:
+    """Whether these are one tensor. Reentrant checkpointing passes a detached alias."""
+    if isinstance(held, int):
+        return held == id(tensor)
+    first = held()
+    return first is not None and debug_unwrap(first).data_ptr() == debug_unwrap(tensor).data_ptr()

@@ -8,7 +8,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .._core import checks, torch_private
+from .._core import checks
+from .._core.hooks import pre_hooks, set_pre_hooks, share_hooks
 from . import editing
 
 # An output may move by this share of its size through rounding alone, in a deep model.
@@ -19,7 +20,7 @@ _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 def weight_and_bias(name: str, module: nn.Module) -> tuple[Tensor, Tensor | None]:
     """Those that the module's next call would use. What a hook last left there may be stale."""
-    hooks = [h for h in torch_private.pre_hooks(module).values() if isinstance(h, _WEIGHT_HOOKS)]
+    hooks = [h for h in pre_hooks(module).values() if isinstance(h, _WEIGHT_HOOKS)]
     if "weight" in vars(module) and not hooks:
         raise TypeError(f"cannot swap {name}: its weight is no parameter, so it may be stale")
     with editing.evaluating(module), torch.enable_grad():  # The result tells whether it is trained.
@@ -30,11 +31,11 @@ def weight_and_bias(name: str, module: nn.Module) -> tuple[Tensor, Tensor | None
 
 def carry_hooks(old: nn.Module, new: nn.Module) -> None:
     """Gives the new module the old one's hooks, except those that served its weight."""
-    torch_private.share_hooks(old, new)
-    hooks = torch_private.pre_hooks(old)
+    share_hooks(old, new)
+    hooks = pre_hooks(old)
     if any(isinstance(hook, _WEIGHT_HOOKS) for hook in hooks.values()):
         others = {key: hook for key, hook in hooks.items() if not isinstance(hook, _WEIGHT_HOOKS)}
-        torch_private.set_pre_hooks(new, others)
+        set_pre_hooks(new, others)
 
 
 def called_module(model: nn.Module, name: str) -> nn.Module:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._core import checks, formulas, torch_private
+from .._core import checks, formulas, hooks
 from .._core.curves import (
     ALPHA,
     CENTRES,
@@ -273,7 +273,7 @@ def _frozen(name: str, module: nn.Module) -> nn.Module | None:
     kind = next((kind for kind in forms if isinstance(module, kind)), None)
     if kind is None:
         return None
-    if type(module).forward is not kind.forward or torch_private.has_forward_hooks(module):  # type: ignore[attr-defined]
+    if type(module).forward is not kind.forward or hooks.has_forward_hooks(module):  # type: ignore[attr-defined]
         if not isinstance(module, CurveModule):
             return None  # The network keeps its own forward, over frozen layers.
         raise TypeError(

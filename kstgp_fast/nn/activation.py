@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from .._core import checks, torch_private
+from .._core import checks, hooks
 from .._core.bases import FUNCTIONS, zero_at_infinity
 from .._core.curves import Parameters
 from .._core.formulas import Elementwise
@@ -257,7 +257,7 @@ class WithCurves(nn.Module):
                 "the layer takes the state's."
             )
         curves, inplace = self.curves, self.inplace
-        torch_private.share_hooks(self, curves)
+        hooks.share_hooks(self, curves)
         self.__class__, self.__dict__ = type(curves), vars(curves)  # type: ignore[assignment]
         self.inplace = inplace
 

@@ -1,8 +1,7 @@
 """What every layer of curves has: control points, a kernel per neuron, and their initialisation."""
 
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +11,7 @@ from .._core import checks, memory, torch_private
 from .._core.curves import MAX_POINTS, MEANS, Neurons, Parameters
 from .._core.kernels import CAUCHY, FITTED, KERNELS, SETTINGS, Kernel
 from .._core.unstored import Unstored
-from . import kernel_fit, privacy, uninitialised
+from . import kernel_fit, uninitialised
 from .form import Default, Form, FormedModule, is_form_key, named_among, value_of
 from .initial import CurveInit, Initializer, initializer_bytes
 from .states import check_format, drop_alpha
@@ -211,7 +210,8 @@ class CurveModule(FormedModule):
         name = SETTINGS[index]
         if self.learn_kernel:
             return kernel_fit.from_unbounded(self._parameter(f"raw_{name}"), index)
-        return self._buffers[name]  # type: ignore[return-value]
+        setting: Tensor = self._constants[name]
+        return setting
 
     def _parameter(self, name: str) -> Any:
         """Reads a parameter without nn.Module's attribute fallback, which a small layer feels.
@@ -228,12 +228,14 @@ class CurveModule(FormedModule):
 
     def call_parameters(self) -> Parameters:
         """`curve_parameters` as the operators take them: a Cauchy layer's alpha is None."""
-        buffers: dict[str, Any] = self._buffers
+        buffers: dict[str, Any] = self._buffers or self._parameters  # as in _constants
         if self._was_on_meta:
             self._require_values()
         elif not torch.compiler.is_compiling() and buffers["spacing"] is not self._placed[0]:
             self._notice_unrecorded_load()
-        control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
+        held: dict[str, Any] = self._parameters
+        control_x = held["control_x"] if "control_x" in held else self.control_x
+        control_y = held["control_y"] if "control_y" in held else self.control_y
         if not self.learn_kernel:
             return (
                 control_x,
@@ -283,12 +285,6 @@ class CurveModule(FormedModule):
         super()._apply(fn, recurse)
         self._was_on_meta |= uninitialised.mark(self)
         return self
-
-    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        if "opacus" in sys.modules and privacy.is_opacus_check(sys._getframe(1)):
-            privacy.register_with_opacus(type(self))
-            return iter(())
-        return super().buffers(recurse)
 
     def curve_inputs(self, x: Tensor) -> Tensor:
         """What the curves see of the layer's input x, as ``(samples, columns)``.
@@ -362,10 +358,10 @@ class CurveModule(FormedModule):
         values = {name: value.to(self.control_y.dtype) for name, value in settings}
         raw = {name: self._parameters.pop(f"raw_{name}", None) for name in SETTINGS}
         for name in SETTINGS:
-            self._buffers.pop(name, None)
+            self._constants.pop(name, None)
         for name in kernel.stored:
             if not learned:
-                self._buffers[name] = values[name]
+                self._set_constant(name, values[name])
             elif (parameter := raw[name]) is None:
                 start = kernel_fit.to_unbounded(values[name], SETTINGS.index(name))
                 self._parameters[f"raw_{name}"] = nn.Parameter(start, self.control_x.requires_grad)

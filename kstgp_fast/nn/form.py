@@ -100,30 +100,48 @@ class FormedModule(nn.Module):
     # The anchor and the record, as this module last saw them.
     _placed: tuple[Any, Any] = (None, None)
 
+    _has_buffers = True  # Otherwise the tensors that are never trained are frozen parameters.
+
+    @property
+    def _constants(self) -> dict[str, Any]:
+        return self._buffers if self._has_buffers else self._parameters
+
+    def _set_constant(self, name: str, tensor: Tensor) -> None:
+        self._constants[name] = tensor if self._has_buffers else nn.Parameter(tensor, False)
+
+    def freeze_buffers(self) -> None:
+        """Makes every buffer a parameter that requires no gradient. The state's keys stay."""
+        self._notice_unrecorded_load()
+        buffers, self._has_buffers = dict(self._buffers), False
+        self._buffers.clear()
+        for name, tensor in buffers.items():
+            self._parameters[name] = None if tensor is None else nn.Parameter(tensor, False)
+        self._note_placed()
+
     def form(self) -> Form:
         return {option: getattr(self, attribute) for option, attribute in self._FORM.items()}
 
     def record_form(self, record: Tensor | None = None) -> None:
         """Gives the two buffers the present form's name and shape."""
-        anchor: Any = self._buffers[self._ANCHOR]
+        anchor: Any = self._constants[self._ANCHOR]
         if record is None:
             record = torch.zeros(1, dtype=anchor.dtype, device=anchor.device)
-        for name in [*filter(is_form_key, self._buffers)]:
-            del self._buffers[name]
-        self._buffers[name := _record_name(self.form())] = record
-        self._buffers[_CHECKSUM] = record.new_empty(_checksum_shape(name))
+        for name in [*filter(is_form_key, self._constants)]:
+            del self._constants[name]
+        self._set_constant(name := _record_name(self.form()), record)
+        self._set_constant(_CHECKSUM, record.new_empty(_checksum_shape(name)))
         # The anchor comes last, so a shard of a state that has all other tensors has the record.
         # Only absent buffers follow it, since torch.export miscounts those that come after one.
-        absent = [name for name, tensor in self._buffers.items() if tensor is None]
+        absent = [name for name, tensor in self._constants.items() if tensor is None]
         for name in (self._ANCHOR, *absent):
-            self._buffers[name] = self._buffers.pop(name)
+            self._constants[name] = self._constants.pop(name)
         self._note_placed()
         for set_up in ON_NEW_FORM:
             set_up()
 
     @property
     def _record(self) -> Tensor | None:
-        return next((t for name, t in self._buffers.items() if name.startswith(_RECORD)), None)
+        return next((t for name, t in self._constants.items() if name.startswith(_RECORD)), None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -133,12 +151,12 @@ class FormedModule(nn.Module):
             self._note_placed()
 
     def _note_placed(self) -> None:
-        vars(self)["_placed"] = self._buffers[self._ANCHOR], self._record
+        vars(self)["_placed"] = self._constants[self._ANCHOR], self._record
 
     def _lacks_record(self) -> bool:
         """Whether a loader put the other tensors in place without a record, as accelerate does."""
         return (
-            self._buffers[self._ANCHOR] is not self._placed[0] and self._record is self._placed[1]
+            self._constants[self._ANCHOR] is not self._placed[0] and self._record is self._placed[1]
         )
 
     def _notice_unrecorded_load(self) -> None:

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._core import checks, formulas, torch_private
+from .._core import checks, formulas
 from .._core.kernels import BOUNDS, FITTED, Kernel
 
 PRIOR_LOG_SDS = (0.5, 1.0, 1.0)
@@ -26,7 +26,7 @@ def fit_kernel(
     """
     _, curves, points = control_y.shape
     size = max(1, _CHUNK_ELEMENTS // (points * (points + curves)))
-    with torch.inference_mode(False), torch_private.autograd_restored():
+    with torch.inference_mode(False), torch.enable_grad():
         tensors = (
             t.detach().to(formulas.solve_dtype(t), copy=True)
             for t in (control_x, control_y, spacing)

@@ -1,20 +1,19 @@
 """Lets Opacus train the layers with differential privacy.
 
 Opacus refuses any layer that has buffers, since batch norm's learn from the data with no noise, and
-it has no way to declare one constant. No forward or backward pass changes ours. So a layer shows
-that check no buffers, and gives Opacus its own rule for per-sample gradients: Opacus's general rule
-would leave the buffers on the meta device. All other callers see the buffers as usual.
+it has no way to declare one constant. No forward or backward pass changes ours, so they can be
+frozen parameters instead.
 """
 
 from collections.abc import Sequence
-from types import FrameType
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .base import CurveModule, check_model
 
-def is_opacus_check(caller: FrameType) -> bool:
-    return str(caller.f_globals.get("__name__")).startswith("opacus.grad_sample.")
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class _WithoutHooks(nn.Module):
@@ -46,7 +45,27 @@ def _per_sample_gradients(
     return {p: found[name] for name, p in trained.items()}
 
 
-def register_with_opacus(kind: type[nn.Module]) -> None:
+def prepare_for_opacus(model: Model) -> Model:
+    """Readies a model's layers of curves for Opacus's ``make_private``, in place.
+
+    Their buffers become parameters that require no gradient, under the same names. Opacus also gets
+    their rule for per-sample gradients, since its general one would differentiate the kernel too.
+
+    Args:
+        model: any module.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> list(kg.prepare_for_opacus(kg.GPLinear(3, 2)).buffers())  # doctest: +SKIP
+        []
+    """
     from opacus.grad_sample import register_grad_sampler
 
-    register_grad_sampler(kind)(_per_sample_gradients)
+    check_model(model)
+    for layer in model.modules():
+        if isinstance(layer, CurveModule):
+            layer.freeze_buffers()
+            register_grad_sampler(type(layer))(_per_sample_gradients)
+    return model

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.fx import Proxy
 
-from .._core import torch_private
+from .._core import hooks
 
 
 def as_leaf(layer: nn.Module, x: Proxy) -> Any:
@@ -16,7 +16,7 @@ def as_leaf(layer: nn.Module, x: Proxy) -> Any:
         # A graph can only call a part of its root. The copy shares the layer's tensors.
         vars(layer)["_leaf"] = copy.copy(layer)
         return tracer.create_proxy("call_module", "_leaf", (x,), {})
-    if torch_private.has_forward_hooks(layer):
+    if hooks.has_forward_hooks(layer):
         raise RuntimeError(
             f"torch.fx would run the hooks of {tracer.path_of_module(layer)} twice: register them "
             "after tracing"

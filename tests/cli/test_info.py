@@ -1,8 +1,8 @@
 import pytest
 
 from kstgp_fast import cli
-from kstgp_fast._core import torch_private
 from kstgp_fast._core.curves import Kept
+from kstgp_fast._ops import transforms
 from kstgp_fast.backends import cpu
 from kstgp_fast.cli import info
 
@@ -42,7 +42,7 @@ def test_info_fails_where_torch_breaks_the_transforms(capsys, monkeypatch):
     def refuse(*_):
         raise RuntimeError("must override the setup_context")
 
-    monkeypatch.setattr(torch_private, "apply_in_transform", refuse)
+    monkeypatch.setattr(transforms._Transformed, "apply", refuse)
     assert cli.main(["info"]) == 1
     output = capsys.readouterr().out
     assert "self-check FAILED for torch.func (" in output

@@ -63,6 +63,13 @@ def test_opacus_gets_the_gradients_of_a_loop_over_rows(options):
 
     model, x = roughened(model_of(**options)), torch.randn(6, 2, 4)
     rows = [torch.autograd.grad(model(row[None]).sin().sum(), model.parameters()) for row in x]
+    state, trained = copy.deepcopy(model.state_dict()), list(model.parameters())
+    with pytest.raises(NotImplementedError, match="buffers"):
+        opacus.GradSampleModule(model)
+    kg.prepare_for_opacus(model)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    model.load_state_dict(state)
+    assert list(model.buffers()) == []
     private, optimizer, _ = opacus.PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(kg.parameter_groups(model, 0.1)),
@@ -70,15 +77,16 @@ def test_opacus_gets_the_gradients_of_a_loop_over_rows(options):
         noise_multiplier=1.0,
         max_grad_norm=1.0,
     )
-    buffers = [buffer.clone() for layer in model for buffer in layer.buffers()]
     private(x).sin().sum(1).mean().backward()
     want = [torch.stack(each) for each in zip(*rows, strict=True)]
-    assert_all_close([parameter.grad_sample for parameter in model.parameters()], want, 2e-4)
+    assert_all_close([parameter.grad_sample for parameter in trained], want, 2e-4)
     optimizer.step()
-    torch.testing.assert_close(list(model.buffers()), buffers, rtol=0, atol=0)
+    constants = {name: p for name, p in model.named_parameters() if not p.requires_grad}
+    assert constants
+    assert all(torch.equal(tensor, state[name]) for name, tensor in constants.items())
     optimizer.zero_grad()
     private(x[:0]).sum().backward()
-    assert {len(parameter.grad_sample) for parameter in model.parameters()} == {0}
+    assert {len(parameter.grad_sample) for parameter in trained} == {0}
 
 
 def flops(layer, x, backward=False):

@@ -19,26 +19,26 @@ LAYERS = {
     "convolution": lambda: own_points.GPConv1d(2, 3, 2),
     "frozen": lambda: kg.freeze(own_points.GPLinear(4, 3)),
 }
+# Each way of calling, and the choices that it makes. An ordinary call needs none, and a registered
+# operator looks again only for a transform.
 WAYS = {
-    Route.DIRECT: lambda layer: layer,
-    Route.TRACED: make_fx,
-    Route.BATCHED: torch.vmap,
-    Route.TRANSFORMED: lambda layer: lambda x: torch.func.vjp(layer, x),
-    Route.FORMULAS: torch.func.functionalize,
+    "ordinary": (lambda layer: layer, []),
+    "make_fx": (make_fx, [Route.TRACED]),
+    "vmap": (torch.vmap, [Route.DIRECT]),
+    "vjp": (lambda layer: lambda x: torch.func.vjp(layer, x), [Route.DIRECT]),
+    "functionalize": (torch.func.functionalize, [Route.FORMULAS]),
 }
 
 
-@pytest.mark.parametrize("route", WAYS, ids=lambda route: route.name)
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", LAYERS)
-def test_every_layer_has_its_route_chosen_once(name, route, monkeypatch):
+def test_every_layer_has_its_route_chosen_once(name, way, monkeypatch):
     layer, chosen, choose = LAYERS[name](), [], dispatch.choose_route
     monkeypatch.setattr(
         dispatch, "choose_route", lambda *a: chosen.append(choose(*a)) or chosen[-1]
     )
-    WAYS[route](layer)(inputs(5, 2, 4))
-    expected = [] if route is Route.DIRECT else [route]  # An ordinary call needs no choice.
-    # A registered operator looks again, since a stored graph calls it from any transform.
-    assert chosen == (2 * expected if route is Route.TRACED else expected)
+    WAYS[way][0](layer)(inputs(5, 2, 4))
+    assert chosen == WAYS[way][1]
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_a_compiled_backward_gets_what_the_forward_wrote(
     seen, backward = [], LAYER.backward
 
     def spy(backend, grad, operands, kept, *others):
-        seen.append([tensor is not None for tensor in kept])
+        seen.append([tensor is not None for tensor in kept[:2]])
         return backward(backend, grad, operands, kept, *others)
 
     monkeypatch.setattr(LAYER, "backward", spy)

@@ -73,6 +73,7 @@ class Product:
         self._keeps = outputs * row_bytes <= max(x_shape.numel() * 4, _KEPT_WEIGHT_BYTES)
         is_final = steps is None and self._result_dtype is self._product_dtype
         self._is_one_product = is_final and chunks == 1
+        self._gradients = self._chunk_gradients if chunks == 1 else self._summed_gradients
         self.is_whole = self._launches.fuses_solve and spec.full_shapes
 
     # These two are a WholePass, if `is_whole`.
@@ -93,7 +94,7 @@ class Product:
         if weights is None:
             basis, weights = self._prepared(source, control_y, None)
         asked = WantedGradients(wanted[0], wanted[1], False, wanted[2] or wanted[6])
-        grad_x, partials, of_weights = self._gradients(grad, x, basis, weights, None, asked)
+        grad_x, partials, of_weights = self._gradients(grad, x, None, basis, weights, asked)
         of_points = torch.empty_like(control_x) if wanted[1] else None
         of_values = torch.empty_like(control_y) if wanted[2] else None
         of_bias = control_y.new_empty(self._outputs) if wanted[6] else None
@@ -125,7 +126,7 @@ class Product:
         """`Backend.tied_derivative_backward`."""
         x, control_y, factors = contiguous((x, control_y, factors))
         own, totals, weights = self._packed(basis, control_y, None)
-        grad_x, partials, of_weights = self._gradients(grad, x, own, weights, factors, wanted)
+        grad_x, partials, of_weights = self._gradients(grad, x, factors, own, weights, wanted)
         grad_basis = None if partials is None else partials.sum(0).permute(2, 1, 0)
         if grad_basis is not None and totals is not None:
             grad_basis = with_middle(grad_basis, torch.zeros_like(basis[..., :1]))
@@ -166,18 +167,15 @@ class Product:
             own_y.copy_(found.view(-1, *self._grid, self._outputs).movedim(-1, 1))
         return y
 
-    def _gradients(
+    def _summed_gradients(
         self,
         grad: Tensor,
         x: Tensor,
+        factors: Tensor | None,
         basis: Tensor,
         weights: Tensor,
-        factors: Tensor | None,
         wanted: WantedGradients,
     ) -> Grads:
-        """The gradient of x, the partial sums of the basis's, and that of the weights."""
-        if x.shape[0] == self._chunk:
-            return self._chunk_gradients(grad, x, factors, basis, weights, wanted)
         grad_x = torch.empty_like(x) if wanted.x else None
         of_basis = basis.new_zeros(1, *basis.shape, dtype=torch.float64) if wanted.curves else None
         of_weights = torch.zeros_like(weights, dtype=self._dtype) if wanted.control_y else None
@@ -202,6 +200,7 @@ class Product:
         weights: Tensor,
         wanted: WantedGradients,
     ) -> Grads:
+        """The gradient of x, the partial sums of the basis's, and that of the weights."""
         rows, features = x.shape[0] * self._sample_rows, self._features
         if self._patches is not None:
             grad = grad.movedim(1, -1).to(weights.dtype, memory_format=torch.contiguous_format)

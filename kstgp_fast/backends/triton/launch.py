@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -61,6 +62,9 @@ def _running_on(tensor: torch.Tensor) -> AbstractContextManager[Any]:
     return np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(tensor)
 
 
+_DTYPES, _NONES = itertools.repeat("dtype"), itertools.repeat(None)  # A loop would take longer.
+
+
 class Launcher:
     """Starts a kernel that compiles for no alignment, with these compile-time arguments.
 
@@ -82,7 +86,7 @@ class Launcher:
         """The kernel takes the tensors, the numbers, the flags and the constants, in that order."""
         if not programs:
             return
-        key = *[None if t is None else t.dtype for t in tensors], flags, programs
+        key = *map(getattr, tensors, _DTYPES, _NONES), flags, programs
         start, index = self._starts.get(key, (None, -1))
         if start is not None and index == torch.cuda.current_device():
             start(*tensors, *numbers, *flags, *self._constants)

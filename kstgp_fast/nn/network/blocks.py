@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..._core import checks, saving, torch_private
-from ..._ops.dispatch import Route, choose_route
+from ..._ops.dispatch import is_transformed
 from ...backends import backend_for, using
 from ...backends.base import Backend
 
@@ -35,11 +35,11 @@ class BlockedSum(NamedTuple):
             recomputed = functools.partial(checkpoint, self.function, use_reentrant=False)
             return self.loop(recomputed, tensors)
         differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        if not differentiated or choose_route(tensors) is not Route.DIRECT:
+        if not differentiated or torch_private.readable_signature(tensors) is None:
             return self.loop(self.function, tensors)
         with torch.no_grad():
             total, kept = self.forward(tensors)
-        gradients = functools.partial(self._pull_back, backend_for(total.device))
+        gradients = functools.partial(self._pull_back, backend_for(total.device, tensors))
         total = saving.Recomputed.apply(lambda _: total, gradients, *tensors, *kept)
         return total
 
@@ -53,7 +53,7 @@ class BlockedSum(NamedTuple):
         (grad,), wanted = grads, [k for k, need in enumerate(needed) if need]
         tensors, kept = saved[: len(self.dims)], saved[len(self.dims) :]
         with using(backend):
-            if choose_route((), grad) in (Route.TRANSFORMED, Route.FORMULAS):
+            if is_transformed((), grad):
                 found = self.differentiable_gradients(tensors, grad, wanted)
             else:
                 found = self.gradients(tensors, kept, grad, wanted)

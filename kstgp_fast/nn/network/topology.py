@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from ..._core import checks, torch_private
+from ..._core import checks, hooks, torch_private
 from .. import optim
 from ..base import Device, check_whole
 from ..form import Default
@@ -34,7 +34,7 @@ def _unit_count(repetitions: int | str, in_features: int) -> int:
 
 def _is_unmodified(layer: nn.Module) -> bool:
     """Returns whether calling the layer does nothing more than GPLinear.forward."""
-    return type(layer).forward is GPLinear.forward and not torch_private.has_hooks(layer)
+    return type(layer).forward is GPLinear.forward and not hooks.has_hooks(layer)
 
 
 class KSTNetwork(Network):

@@ -81,18 +81,27 @@ def arguments():
 
 
 def time():
-    """The tensors are tiny, so that torch's operators cost both layers only their calls."""
+    """The tensors are tiny, so that torch's operators cost both layers only their calls.
+
+    "ours" stubs the launch where we call Triton, and "with Triton's" where that calls the driver.
+    """
     torch.set_num_threads(1)
-    layer, peer = kg.GPLinear(5, 2), peers.GaussianBasis(5, 2, 6)
-    x, found = torch.randn(2, 5, requires_grad=True), {}
-    for name in ("float32", "autocast", "weights not kept"):
-        steps = {"ours": stepper(layer, x, name == "autocast")}
-        steps["gaussian"] = stepper(peer, x, name == "autocast")
-        if name == "weights not kept":
-            product._KEPT_WEIGHT_BYTES, layer.gain = 0, 0.5
-        with stubbed(lambda *_: None):
-            steps["ours"]()  # This compiles.
-            times = timing.interleaved(steps, x.device, 51)
+    peer, x, found = peers.GaussianBasis(5, 2, 6), torch.randn(2, 5, requires_grad=True), {}
+
+    def nothing(*_):
+        pass
+
+    for index, name in enumerate(("float32", "autocast", "weights not kept")):
+        product._KEPT_WEIGHT_BYTES *= name != "weights not kept"
+        # Each gain gets launchers of its own.
+        layers = {"ours": kg.GPLinear(5, 2, gain=1 + index), "gaussian": peer}
+        layers["with Triton's"] = kg.GPLinear(5, 2, gain=-1 - index)
+        steps = {key: stepper(layer, x, name == "autocast") for key, layer in layers.items()}
+        with stubbed(nothing):
+            with mock.patch.object(CompiledKernel, "__getitem__", return_value=nothing):
+                steps["ours"]()
+            steps["with Triton's"]()
+            times = timing.interleaved(steps, x.device, 101)
         found[name] = {key: round(1e6 * seconds) for key, seconds in times.items()}
     return found
 

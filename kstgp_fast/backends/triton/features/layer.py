@@ -41,7 +41,9 @@ class TritonLaunches:
         is_small = group * curve_group * shape.dtype.itemsize <= 36 * 4
         depth = 1 if machine.large_tiles else 4 if is_small else 2
         self._forward = Launcher(features_forward_kernel, **tile, DEPTH=depth)
-        self._backward = Launcher(features_backward_kernel, **tile, DEPTH=min(depth, 3))
+        # Blackwell multiplies in pairs of registers, which takes more of them.
+        depth = min(depth, 2 if machine.capability >= 100 else 3)
+        self._backward = Launcher(features_backward_kernel, **tile, DEPTH=depth)
         self._of_rows = shape.patches and tuple(shape.patches), inputs, shape.width, spec.order
         self._input_blocks = ceil_div(inputs, columns)
 
