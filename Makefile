@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-# On a CPU without AVX-512, development builds add the 512-bit lane layout in a form that it can test.
-export KSTGP_FAST_GENERIC512 ?= $(shell grep -qs avx512f /proc/cpuinfo && echo 0 || echo 1)
+# `make` builds only the instruction sets that this CPU runs, the best last. Without AVX-512 it adds
+# the 512-bit lane layout in a form that the tests can run.
+has = $(shell grep -qsw $(1) /proc/cpuinfo && echo $(2))
+RUNNABLE_SETS := baseline $(call has,avx2,avx2) $(call has,avx512vl,avx512)
+export KSTGP_FAST_BUILD_SETS ?= $(RUNNABLE_SETS) $(if $(filter avx512,$(RUNNABLE_SETS)),,generic512)
 
 .PHONY: demo test bench build lint format clean
 .PHONY: test-versions test-sanitize test-clang test-no-openmp test-neon test-install
 
-demo: build
+# The demo takes the whole build if there is one, and otherwise makes only what it needs.
+demo:
+	@$(MAKE) --no-print-directory -j2 $(VENV)/$(if $(wildcard $(VENV)/package.stamp),package,demo).stamp
 	$(BIN)/kstgp-fast demo $(ARGS)
 
 # ARGS=--slow adds the slow sweeps.
@@ -35,7 +40,7 @@ build: $(VENV)/package.stamp
 
 # Checks that are too slow for CI, or need more tools: see docs/architecture.md.
 test-sanitize test-clang test-no-openmp: $(VENV)/requirements-dev.stamp
-	PYTHON=$(abspath $(BIN)/python) tools/variant.sh $(@:test-%=%) $(ARGS)
+	PYTHON=$(abspath $(BIN)/python) RUNNABLE_SETS="$(RUNNABLE_SETS)" tools/variant.sh $(@:test-%=%) $(ARGS)
 
 test-neon: build
 	KSTGP_FAST_NEON=1 $(BIN)/python -m pytest --slow -k cpu-neon $(ARGS)
@@ -55,7 +60,7 @@ format: $(VENV)/requirements-dev.stamp
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 clean:
-	rm -rf build dist kstgp_fast/*.so $(VENV)/kernels.stamp $(VENV)/package.stamp
+	rm -rf build dist kstgp_fast/*.so $(addprefix $(VENV)/,$(addsuffix .stamp,kernels package demo-kernels demo))
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -65,7 +70,7 @@ $(VENV)/build-tools.stamp: | $(BIN)/python
 	touch $@
 
 $(VENV)/requirements-%.stamp: requirements-%.txt | $(VENV)/build-tools.stamp
-	$(BIN)/python -m pip install --quiet -r $<
+	$(BIN)/python -m pip install --quiet --no-compile -r $<
 	touch $@
 
 $(NEWEST_TORCH) $(OLDEST_TRITON): | $(VENV)/build-tools.stamp
@@ -73,11 +78,15 @@ $(NEWEST_TORCH) $(OLDEST_TRITON): | $(VENV)/build-tools.stamp
 	mv $@.part $@
 
 # The kernels need no torch, so under `make -j` they compile while it installs.
-$(VENV)/kernels.stamp: setup.py $(wildcard native_build/*.py) $(filter csrc/%,$(NATIVE_SOURCES)) \
-		| $(VENV)/build-tools.stamp
+$(VENV)/kernels.stamp $(VENV)/demo-kernels.stamp: setup.py $(wildcard native_build/*.py) \
+		$(filter csrc/%,$(NATIVE_SOURCES)) | $(VENV)/build-tools.stamp
 	$(BIN)/python setup.py --quiet build_ext
 	touch $@
 
-$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp $(VENV)/kernels.stamp pyproject.toml
+$(VENV)/package.stamp: $(VENV)/requirements-dev.stamp $(VENV)/kernels.stamp
+$(VENV)/demo.stamp: $(VENV)/requirements-demo.stamp $(VENV)/demo-kernels.stamp
+$(VENV)/demo.stamp: export KSTGP_FAST_BUILD_SETS = $(lastword $(RUNNABLE_SETS))
+$(VENV)/demo.stamp: export KSTGP_FAST_CUDA = 0
+$(VENV)/package.stamp $(VENV)/demo.stamp: pyproject.toml
 	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@

@@ -1,8 +1,8 @@
 """Builds kstgp_fast._native, and kstgp_fast._cuda wherever nvcc works. native_build/ has the rules.
 
 KSTGP_FAST_CUDA=0 leaves the CUDA kernels out, and =1 fails where they cannot be built.
-KSTGP_FAST_AVX512=0 and KSTGP_FAST_OPENMP=0 leave those out.
-KSTGP_FAST_GENERIC512=1 adds a slow build of the 512-bit lane layout that any CPU can test.
+KSTGP_FAST_OPENMP=0 leaves threads out.
+KSTGP_FAST_BUILD_SETS lists the CPU's instruction sets, by default "baseline avx2 avx512" on x86.
 CXX, CXXFLAGS, LDFLAGS, MAX_JOBS, CUDACXX, CUDA_HOME and TORCH_CUDA_ARCH_LIST are obeyed.
 """
 

@@ -31,8 +31,8 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import kstgp_fast as kg
-from kstgp_fast.explain.analysis.symbols import column_symbol
-from kstgp_fast.explain.recovery.expressions import evaluated, node_count
+from kstgp_fast.symbolic.expressions import evaluated, node_count
+from kstgp_fast.symbolic.symbols import column_symbol
 
 ROWS, MATCH, GOAL = 1000, 1e-6, 1e-7
 PEER_STARTS = 5  # Most of pykan's single starts end in a local minimum, with an error near 0.5.

@@ -7,13 +7,12 @@ import torch
 
 from . import functional
 from .backends import available_backends, use_backend
+from .edit.fitting.fit import fit
 from .edit.missing import initialize_missing
 from .edit.prune import prune
 from .edit.refine import coverage, move_points, refine
 from .edit.swap import swap
-from .fitting.fit import fit
 from .io import compatibility, records
-from .io.freeze import freeze
 from .io.onnx import export_onnx, exportable
 from .io.pretrained import from_pretrained
 from .io.records import record_layers
@@ -21,6 +20,7 @@ from .io.storage import load, save
 from .nn import form
 from .nn.activation import GPActivation
 from .nn.conv import GPConv1d, GPConv2d, GPConv3d
+from .nn.frozen import freeze
 from .nn.initial import CurveInit
 from .nn.linear import GPLinear
 from .nn.network import GPNetwork, KSTNetwork

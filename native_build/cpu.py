@@ -12,50 +12,39 @@ from .steps import (
     compiler,
     compiler_accepts,
     cxx_unit,
-    library_flags,
-    probe,
+    environment_words,
 )
 
 KERNEL = ["-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 GCC_SCHEDULING = ["-fschedule-insns", "-fsched-pressure"]
-_THREADED_PROGRAM = """
-#ifndef _OPENMP
-#error no OpenMP
-#endif
-void count(int* threads) {
-#pragma omp parallel
-#pragma omp atomic
-  ++*threads;
+INSTRUCTION_SETS = {
+    "baseline": [],
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+    # A slow build of the 512-bit lane layout, which any CPU can test.
+    "generic512": ["-DKSTGP_VECTOR_BYTES=64", "-O1", "-fno-schedule-insns"],
 }
-"""
 
 
 def instruction_sets() -> dict[str, list[str]]:
-    sets: dict[str, list[str]] = {"baseline": []}
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        sets["avx2"] = ["-mavx2", "-mfma"]
-        if os.environ.get("KSTGP_FAST_AVX512") != "0":
-            sets["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"]
-    if os.environ.get("KSTGP_FAST_GENERIC512") == "1":
-        sets["generic512"] = ["-DKSTGP_VECTOR_BYTES=64", "-O1", "-fno-schedule-insns"]
-    return sets
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    names = environment_words("KSTGP_FAST_BUILD_SETS", "baseline" + " avx2 avx512" * is_x86)
+    if not names or not set(names) <= INSTRUCTION_SETS.keys():
+        raise ValueError(f"KSTGP_FAST_BUILD_SETS takes some of {[*INSTRUCTION_SETS]}; got {names}")
+    return {name: INSTRUCTION_SETS[name] for name in names}
 
 
 def openmp_flags() -> tuple[list[str], list[str]]:
     """Returns the flags that compile and that link threaded code, or none where that fails."""
     if os.environ.get("KSTGP_FAST_OPENMP") == "0":
         return [], []
-    compiling, linking = ["-fopenmp"], ["-fopenmp"]
-    if sys.platform == "darwin":
-        # Apple's Clang takes the flag only this way. No runtime is linked, since a second one
-        # beside torch's aborts the process; the library finds torch's when it is loaded.
-        compiling, linking = ["-Xpreprocessor", "-fopenmp"], []
-    command = [*compiler(), "-fPIC", *compiling, *library_flags()]
-    if probe(command, "probe.cpp", _THREADED_PROGRAM) is None:
-        return compiling, linking
+    # On Linux, torch has already loaded a library of this name. On macOS a second runtime would
+    # abort the process, so none is linked, and the extension finds torch's when it is loaded.
+    linking = [] if sys.platform == "darwin" else ["-l:libgomp.so.1"]
+    if compiler_accepts(linking):
+        return ["-DKSTGP_HAS_OPENMP"], linking
     warnings.warn(
-        f"{compiler()[0]} has no working OpenMP, so the CPU kernels will use one thread",
-        stacklevel=2,
+        f"{compiler()[0]} finds no libgomp, so the CPU kernels will use one thread", stacklevel=2
     )
     return [], []
 

@@ -23,6 +23,12 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
 
 
+def test_read_curves(tmp_path):
+    matplotlib.use("Agg")
+    assert example("read_curves")(tmp_path / "curves.png") < 0.03
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_swap_digits():
     assert example("swap_digits")() >= 0.965
 

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 # Each part may import those before it. docs/architecture.md has the same order.
 PARTS = [
     *("_native", "_cuda", "_core", "data", "backends", "_ops", "functional", "nn", "edit"),
-    *("fitting", "io", "distributed", "explain", "tabular", "sklearn", "benchmark", "cli"),
+    *("io", "distributed", "symbolic", "explain", "sklearn", "benchmark", "cli"),
     "__main__",
 ]
 
@@ -22,8 +22,6 @@ def modules(package):
 def imported(path, known=()):
     """The absolute name of everything that a file imports, also inside its functions."""
     tree = ast.parse(path.read_text())
-    # Annotations alone make no dependency.
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING:")]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensorMode
 
 from kstgp_fast._core import torch_private, torch_support
 from kstgp_fast._ops import calls
+from kstgp_fast.backends import cpu as cpu_backend
 from native_build import cpu, steps
 
 from .support.processes import run_python
@@ -30,18 +31,35 @@ def compiler_script(folder, monkeypatch, lines):
     monkeypatch.delenv("KSTGP_FAST_OPENMP", raising=False)
 
 
-def test_apple_clang_gets_openmp_without_a_second_runtime(tmp_path, monkeypatch):
-    apple = """
-if "-fopenmp" in arguments and "-Xpreprocessor" not in arguments: sys.exit("unsupported option")
-arguments = [a for a in arguments if a not in ("-Xpreprocessor", "-undefined", "dynamic_lookup")]
-"""
-    compiler_script(tmp_path, monkeypatch, apple)
+def test_macos_gets_threads_without_a_second_runtime(monkeypatch):
+    monkeypatch.delenv("KSTGP_FAST_OPENMP", raising=False)
     monkeypatch.setattr(sys, "platform", "darwin")
-    assert cpu.openmp_flags() == (["-Xpreprocessor", "-fopenmp"], [])
+    assert cpu.openmp_flags() == (["-DKSTGP_HAS_OPENMP"], [])
 
 
-def test_a_compiler_that_ignores_openmp_gets_one_warning(tmp_path, monkeypatch):
-    compiler_script(tmp_path, monkeypatch, "arguments = [a for a in arguments if a != '-fopenmp']")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_process_holds_one_openmp_runtime():
+    code = """
+import re, pathlib, torch, kstgp_fast as kg
+torch.set_num_threads(2)
+kg.GPLinear(64, 64)(torch.rand(4096, 64))
+maps = pathlib.Path("/proc/self/maps").read_text()
+runtimes = set(re.findall(r"/\\S*/lib[gi]?omp[^/\\s]*", maps))
+assert len(runtimes) == 1, runtimes
+"""
+    run_python(code)
+
+
+def test_a_build_for_another_cpu_is_named(monkeypatch):
+    monkeypatch.setattr(cpu_backend, "instruction_sets", list)
+    assert "another CPU's instructions" in cpu_backend.why_missing(torch.device("cpu"))
+    monkeypatch.setenv("KSTGP_FAST_BUILD_SETS", "avx")
+    with pytest.raises(ValueError, match="KSTGP_FAST_BUILD_SETS takes some of"):
+        cpu.instruction_sets()
+
+
+def test_a_compiler_without_libgomp_gets_one_warning(tmp_path, monkeypatch):
+    compiler_script(tmp_path, monkeypatch, "if '-l:libgomp.so.1' in arguments: sys.exit(1)")
     with pytest.warns(UserWarning, match="will use one thread") as caught:
         assert cpu.module().link_flags == []
     assert len(caught) == 1

@@ -7,8 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 import kstgp_fast as kg
 from kstgp_fast.explain import Explainer
-from kstgp_fast.sklearn import KSTGPRegressor
-from kstgp_fast.tabular import members
+from kstgp_fast.sklearn import KSTGPRegressor, members
 
 
 class LikeMps(TorchFunctionMode):

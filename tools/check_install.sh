@@ -6,7 +6,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 repository=$PWD python=${PYTHON:-python3}
 work=$(mktemp -d) && trap 'rm -rf "$work"' EXIT
-unset PYTHONPATH KSTGP_FAST_GENERIC512
+unset PYTHONPATH KSTGP_FAST_BUILD_SETS
 git clone --quiet "$repository" "$work/source"
 cd "$work"
 

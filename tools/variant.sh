@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 name=$1 && shift
 python=${PYTHON:-$PWD/.venv/bin/python}
-export KSTGP_FAST_CUDA=0 KSTGP_FAST_GENERIC512=0
-grep -qs avx512f /proc/cpuinfo || export KSTGP_FAST_AVX512=0  # It could not be run.
+export KSTGP_FAST_CUDA=0
+export KSTGP_FAST_BUILD_SETS=${RUNNABLE_SETS:-}  # `make` names those that this CPU runs.
 routes="cpu-" run=()
 
 case $name in
@@ -18,7 +18,7 @@ case $name in
     preload="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
     run=(env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0)
     ;;
-  clang) export CXX=clang++ ;;
+  clang) export CXX=${CXX:-clang++} ;;
   no-openmp) export KSTGP_FAST_OPENMP=0 ;;
   *) echo "unknown variant: $name" >&2 && exit 2 ;;
 esac
@@ -31,4 +31,4 @@ export PYTHONPATH=$PWD
 "${run[@]}" "$python" -m pytest -q --slow --capture=sys -k "$routes" "$@" \
   tests/backends/test_{bases,contract,features,hard_inputs}.py tests/backends/cpu \
   tests/ops/test_{features,robustness}.py \
-  tests/io/test_frozen.py
+  tests/nn/test_frozen.py

@@ -32,7 +32,9 @@ const std::vector<const Kernels*>& usable_kernels() {
       found.push_back(&avx2::kKernels);
     }
 #endif
+#ifdef KSTGP_HAS_BASELINE
     found.push_back(&baseline::kKernels);
+#endif
 #ifdef KSTGP_HAS_GENERIC512
     found.push_back(&generic512::kKernels);
 #endif
@@ -98,7 +100,7 @@ std::vector<std::string> instruction_sets() {
 }
 
 bool has_openmp() {
-#ifdef _OPENMP
+#ifdef KSTGP_HAS_OPENMP
   return true;
 #else
   return false;

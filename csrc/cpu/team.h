@@ -14,7 +14,30 @@
 #include "interruption.h"
 #include "kernels.h"
 
+#ifdef KSTGP_HAS_OPENMP
+// GNU's entry points, which LLVM's and Intel's runtimes have too, so they reach whichever torch
+// loaded. Clang's pragmas would bring a second runtime, whose threads would fight with torch's.
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num();
+int omp_get_num_threads();
+}
+#endif
+
 namespace kstgp::cpu {
+
+// Calls body(thread, threads) on each thread of a team, which may be smaller than was wanted.
+template <class Body>
+void on_team([[maybe_unused]] int wanted, Body body) {
+#ifdef KSTGP_HAS_OPENMP
+  const auto enter = [](void* data) {
+    (*static_cast<Body*>(data))(omp_get_thread_num(), omp_get_num_threads());
+  };
+  GOMP_parallel(enter, &body, wanted, 0);
+#else
+  body(0, 1);
+#endif
+}
 
 struct Free {
   void operator()(void* memory) const { std::free(memory); }
@@ -102,16 +125,10 @@ void run_tasks(int tasks, Task task) {
   if (tasks == 1 || in_forked_child) {
     for (int index = 0; index < tasks; ++index) run(index);
   } else {
-#ifdef _OPENMP
-#pragma omp parallel num_threads(tasks)
-#endif
-    {
-#ifdef _OPENMP
-#pragma omp for schedule(static, 1) nowait
-#endif
-      for (int index = 0; index < tasks; ++index) run(index);
+    on_team(tasks, [&](int thread, int threads) {
+      for (int index = thread; index < tasks; index += threads) run(index);
       guarded([&] { call.listen_until(unfinished); });
-    }
+    });
   }
   call.rethrow();
 }

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from . import torch_private
-from .curves import MAX_POINTS, Neurons, field_count, point_count
+from .curves import MAX_POINTS, field_count, point_count
 from .kernels import SETTINGS
+from .neurons import Neurons
 from .unstored import Unstored
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)

@@ -1,4 +1,4 @@
-"""The types that every backend agrees on: a layer's parameters, its options and its solved curves.
+"""The types that every backend agrees on: a layer's options and its solved curves.
 
 A solved layer is one tensor of *curves*, ``(inputs, 4 + 2 points, outputs)``. Its fields are the
 four below, then the centres, then the weights (csrc/args.h has the same table)::
@@ -7,7 +7,7 @@ four below, then the centres, then the weights (csrc/args.h has the same table):
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +25,6 @@ AUTOCASTS = ("off", "bfloat16", "float16")
 # (outer, outputs, inner) to the same shape, and its parameters have one input.
 LAYOUTS = ("summed", "tied", "channels")
 
-# The fields of Neurons, where an alpha of None stands for the Cauchy kernel.
-Parameters = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]
 Grads = list[Tensor | None]  # A gradient that nobody asked for is None.
 
 
@@ -63,34 +61,6 @@ def plan_bytes(rows: int, inputs: int, points: int) -> int:
     room = 256 + inputs * each_input
     smaller = min if isinstance(room, int) else torch.sym_min  # The latter adds no guard.
     return smaller(room, 64 << 20)
-
-
-class Neurons(NamedTuple):
-    """Float32 or float64 parameters. All but control_y may have size 1 along any dimension."""
-
-    control_x: Tensor  # (outputs, inputs, points)
-    control_y: Tensor  # (outputs, inputs, points)
-    lengthscale: Tensor  # (outputs, inputs)
-    alpha: Tensor  # (outputs, inputs)
-    noise: Tensor  # (outputs, inputs)
-
-    @staticmethod
-    def of(parameters: Sequence[Any]) -> "Neurons":
-        """Spells out the Cauchy kernel's alpha."""
-        control_x, control_y, lengthscale, alpha, noise = parameters
-        if alpha is None:
-            alpha = lengthscale.new_ones([1] * lengthscale.dim())
-        return Neurons(control_x, control_y, lengthscale, alpha, noise)
-
-    def share_all_but_values(self) -> bool:
-        """Whether all outputs have one control_x and kernel. Leading dimensions may be missing."""
-        ranks = zip((self.control_x, *self[2:]), (3, 2, 2, 2), strict=True)
-        return all(tensor.dim() < rank or tensor.shape[0] == 1 for tensor, rank in ranks)
-
-    def expanded(self) -> "Neurons":
-        shape = self.control_y.shape
-        kernel = (tensor.expand(shape[:2]) for tensor in self[2:])
-        return Neurons(self.control_x.expand(shape), self.control_y, *kernel)
 
 
 class Solved(NamedTuple):

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._core.curves import Grads, Neurons, Spec
+from .._core.curves import Grads, Spec
+from .._core.neurons import Neurons
 from ..backends.reference import with_bias
 from . import dispatch
 from .operator import Call

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks, formulas
-from .._core.curves import AUTOCASTS, MAX_ORDER, MEANS, Grads, Kept, Neurons, Spec, WantedGradients
+from .._core.curves import AUTOCASTS, MAX_ORDER, MEANS, Grads, Kept, Spec, WantedGradients
 from .._core.kernels import kernel_of
+from .._core.neurons import Neurons
 from ..backends import tied_product
 from ..backends.base import Backend, WholePass
 from ..backends.reference import REFERENCE

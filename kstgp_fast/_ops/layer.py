@@ -8,19 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import (
-    AUTOCASTS,
-    MEANS,
-    METHODS,
-    Grads,
-    Kept,
-    Neurons,
-    Parameters,
-    Spec,
-    curves_shape,
-    plan_bytes,
-)
+from .._core.curves import AUTOCASTS, MEANS, METHODS, Grads, Kept, Spec, curves_shape, plan_bytes
 from .._core.kernels import kernel_of
+from .._core.neurons import Neurons, Parameters
 from ..backends import backend_for
 from ..backends.base import Backend, MethodChoice, WholePass
 from . import batching, flops, per_sample, shapes

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import LAYOUTS, MEANS, Grads, Kept, Neurons, Spec, curves_shape
+from .._core.curves import LAYOUTS, MEANS, Grads, Kept, Spec, curves_shape
+from .._core.neurons import Neurons
 from ..backends.base import Backend
 from ..backends.reference import REFERENCE
 from .dispatch import ForwardPass

@@ -15,13 +15,12 @@ from .._core.curves import (
     LEVEL,
     Grads,
     Kept,
-    Neurons,
-    Parameters,
     Solved,
     Spec,
     WantedGradients,
     point_count,
 )
+from .._core.neurons import Neurons, Parameters
 from .tied_product import TiedProduct
 
 

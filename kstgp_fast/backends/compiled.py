@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.curves import Grads, Neurons, Spec, WantedGradients, curves_shape, point_count
+from .._core.curves import Grads, Spec, WantedGradients, curves_shape, point_count
+from .._core.neurons import Neurons
 from .base import Backend, empty_gradients
 from .extension import native
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._core import checks, convolution
-from .._core.curves import Grads, Neurons, Parameters, Patches, Solved, Spec, WantedGradients
+from .._core.curves import Grads, Patches, Solved, Spec, WantedGradients
+from .._core.neurons import Neurons, Parameters
 from . import cpu_autocast, cpu_layer, cpu_tied, extension
 from .base import MethodChoice, WholePass, empty_gradients
 from .compiled import CompiledBackend, address
@@ -230,7 +231,11 @@ class CpuBackend(CompiledBackend):
 
 
 def why_missing(device: torch.device) -> str | None:
-    return extension.failure if device.type == "cpu" else "it runs on CPU tensors only"
+    if device.type != "cpu":
+        return "it runs on CPU tensors only"
+    if not extension.failure and not instruction_sets():
+        return "the extension was built for another CPU's instructions; reinstall the package"
+    return extension.failure
 
 
 @functools.cache
@@ -243,7 +248,7 @@ def load(instruction_set: str | None = None) -> CpuBackend:
     if not native.cpu_has_openmp() and torch.get_num_threads() > 1:
         warnings.warn(
             "kstgp_fast was built without OpenMP, so its CPU kernels use one thread. Reinstall it "
-            "with a compiler that has OpenMP.",
+            "where the compiler finds libgomp.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import Grads, Kept, Neurons, Parameters, Spec, curves_shape, plan_bytes
+from .._core.curves import Grads, Kept, Spec, curves_shape, plan_bytes
+from .._core.neurons import Neurons, Parameters
 from .compiled import address, dense
 from .extension import native
 

@@ -13,13 +13,12 @@ from .._core.curves import (
     LENGTHSCALE,
     Grads,
     Kept,
-    Neurons,
-    Parameters,
     Spec,
     WantedGradients,
     curves_shape,
     linear_terms,
 )
+from .._core.neurons import Neurons, Parameters
 from .base import Backend
 from .compiled import address, dense
 from .extension import native

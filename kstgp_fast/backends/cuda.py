@@ -10,15 +10,8 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import (
-    LEVEL,
-    Grads,
-    Kept,
-    Neurons,
-    Parameters,
-    Spec,
-    curves_shape,
-)
+from .._core.curves import LEVEL, Grads, Kept, Spec, curves_shape
+from .._core.neurons import Neurons, Parameters
 from . import extension
 from .base import empty_gradients, is_plain_cauchy, with_unread_alpha
 from .compiled import CompiledBackend, address

@@ -8,17 +8,8 @@ from torch.autograd import forward_ad
 
 from .._core import bases, checks, formulas
 from .._core.chunking import Formula, Tensors
-from .._core.curves import (
-    LEVEL,
-    Grads,
-    Kept,
-    Neurons,
-    Parameters,
-    Solved,
-    Spec,
-    WantedGradients,
-    point_count,
-)
+from .._core.curves import LEVEL, Grads, Kept, Solved, Spec, WantedGradients, point_count
+from .._core.neurons import Neurons, Parameters
 from .base import Backend, cardinal_neurons
 
 

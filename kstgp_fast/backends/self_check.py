@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.curves import Neurons, Spec
+from .._core.curves import Spec
 from .._core.kernels import CAUCHY, FITTED
+from .._core.neurons import Neurons
 from .._core.tolerances import TOLERANCES, relative_error
 from .base import Backend
 from .reference import REFERENCE

@@ -63,7 +63,7 @@ class GPyTorchLayer(nn.Module):
         self.layer = layer
         self.kernel = gpytorch.kernels.RQKernel(batch_shape=layer.alpha.shape)
         self.kernel.lengthscale = layer.lengthscale[..., None, None]
-        self.kernel.alpha = layer.curve_parameters()[3][..., None]
+        self.kernel.alpha = layer.curve_parameters().alpha[..., None]
         self.kernel.requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -6,11 +6,10 @@ It keeps tensors of rows x outputs x inputs x points for autograd, and solves in
 from torch import Tensor
 
 from .._core import formulas
-from .._core.curves import Neurons
 from ..nn.linear import GPLinear
 
 
 def plain_layer(layer: GPLinear, x: Tensor) -> Tensor:
-    neurons = Neurons(*layer.curve_parameters()).expanded()
+    neurons = layer.curve_parameters().expanded()
     y = formulas.evaluate("summed", x, formulas.solve(*neurons, mean=layer.mean, gain=layer.gain))
     return y if layer.bias is None else y + layer.bias

@@ -13,7 +13,7 @@ from .. import explain
 from .._core import checks
 from .._core.extras import require
 from ..backends import backend_for
-from ..explain.analysis.text import printable
+from ..data.text import printable
 from ..io import files
 from ..nn.linear import GPLinear
 from . import speed, tables

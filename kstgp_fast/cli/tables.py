@@ -4,8 +4,7 @@ import csv
 import http.client
 import math
 import re
-from collections import Counter
-from itertools import pairwise, takewhile
+import statistics
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,17 +15,13 @@ BANKNOTE_FEATURES = ["variance", "skewness", "kurtosis", "entropy"]
 _BANKNOTE_PAGE = "https://archive.ics.uci.edu/ml/datasets/banknote+authentication"
 _OPENML_ID = 1462
 _WINE_FEATURES = ["alcohol", "flavanoids", "color_intensity", "proline"]
-_CLASS_HEADERS = {"class", "label", "target"}
-_INDEX_HEADER = re.compile(
-    r"|#|unnamed: 0|index|no\.?|nr\.?|row[ _]?(n\w*|id)?|(.*[ _.-])?id", re.I
-)
-_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|#+[,;\t])")  # Not a spreadsheet's error cell.
-_OPEN_QUOTE = re.compile(r'(^|[,;|\s])"[^"]*$')
+_CLASS_HEADERS = ("class", "label", "target")
+_INDEX_HEADER = re.compile(r"|#|index|no\.?|row|(.*[ _.-])?id", re.I)
 _COLUMNS = 5
 _LEAST_PER_CLASS = 5
+_SNIFFED_LINES = 40
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
-Text = tuple[int, str]  # a line that is not yet cut into cells
 
 
 class Dataset(NamedTuple):
@@ -82,180 +77,108 @@ def read_banknotes(path: Path) -> Dataset:
 
 
 def _parse(title: str, text: str) -> Dataset:
-    separator, above, lines = _split(text)
-    names, lines = _take_header(separator, above, lines)
-    for number, cells in lines:
+    names, rows = _names_and_rows(_lines(text))
+    for number, cells in rows:
         if len(cells) != len(names):
             raise ValueError(
                 f"line {number} has {len(cells)} values, but {len(names)} are expected"
             )
-    kept = _table_columns(names, lines)
-    names = [names[index] for index in kept]
-    lines = [(number, [cells[index] for index in kept]) for number, cells in lines]
-    if len(names) != _COLUMNS:
-        raise ValueError(
-            f"expected {_COLUMNS} columns ({', '.join(BANKNOTE_FEATURES)}, class); got {len(names)}"
-        )
-    # Only the paper's own file has no header, so words above the table may mean other columns.
-    words = re.findall(r"\w+", " ".join(line for _, line in above))
-    if not any(names) and len(words) < len(BANKNOTE_FEATURES):
-        names = [*BANKNOTE_FEATURES, "class"]
-    names = [name or f"column {index + 1}" for index, name in enumerate(names)]
-    if len(set(names)) < len(names):
-        raise ValueError(f"the header repeats a name: {', '.join(names)}")
-    label = _class_column(names, lines)
-    columns = [index for index in range(_COLUMNS) if index != label]
-    comma = separator != "," and _has_decimal_commas(lines, columns)
+    *columns, label = _chosen_columns(names, [cells[0] for _, cells in rows])
+    comma = _has_decimal_commas(rows, columns)
     features = [
         [_feature(cells[i], comma, f"line {number}, column {names[i]!r}") for i in columns]
-        for number, cells in lines
+        for number, cells in rows
     ]
-    labels = _labels(lines, label, names[label])
+    labels = _labels(rows, label, names[label])
     return Dataset(title, [names[i] for i in columns], np.array(features), labels)
 
 
-def _table_columns(names: list[str], lines: list[Line]) -> list[int]:
-    """Returns the paper's columns if the header names them all, or else all but a row index."""
-    lowered = [name.lower().replace("curtosis", "kurtosis") for name in names]
-    wanted = [*BANKNOTE_FEATURES, "class"]
-    if all(lowered.count(name) == 1 for name in wanted):
-        return [lowered.index(name) for name in wanted]
-    indexed = _starts_with_index(names, lines)
-    if indexed and len(names) <= _COLUMNS:
-        raise ValueError(
-            f"the first column holds row numbers or ids, which leaves {len(names) - 1} columns; "
-            "expected 4 features and a class"
-        )
-    return list(range(indexed, len(names)))
-
-
-def _starts_with_index(names: list[str], lines: list[Line]) -> bool:
-    values = [cells[0] for _, cells in lines]
-    distinct = len(set(values)) == len(values)
-    if any(names) and _INDEX_HEADER.fullmatch(names[0]):
-        # A table with no column to spare may have a feature of such a name, or of none.
-        fractions = any(_number(value) % 1 > 0 for value in values)
-        return len(names) > _COLUMNS or (distinct and not fractions)
-    if not distinct or len(values) < 2 * _LEAST_PER_CLASS or not all(map(str.isdecimal, values)):
-        return False
-    consecutive = max(map(int, values)) - min(map(int, values)) == len(values) - 1
-    return consecutive or (not any(names) and _counts_up(values))
-
-
-def _counts_up(cells: list[str]) -> bool:
-    """Returns whether the cells are whole numbers, each above the one before."""
-    return all(map(str.isdecimal, cells)) and all(int(a) < int(b) for a, b in pairwise(cells))
-
-
-def _class_column(names: list[str], lines: list[Line]) -> int:
-    """Returns the column that is named as the class, or else the last."""
-    lowered, last = [name.lower() for name in names], len(names) - 1
-    if named := [index for index, name in enumerate(lowered) if name in _CLASS_HEADERS]:
-        return named[-1]
-    if "y" not in lowered:
-        return last
-    # "y" names a class, but also a coordinate.
-    y = lowered.index("y")
-    binary = {index for index in (y, last) if len({cells[index] for _, cells in lines}) == 2}
-    return last if last in binary and (y not in binary or "x" in lowered) else y
-
-
-def _split(text: str) -> tuple[str, list[Text], list[Line]]:
-    """Returns the separator, the comments and titles above the table, and the table's lines."""
-    filled = [pair for pair in enumerate(text.split("\n"), 1) if pair[1].strip(' \t,;|"\x1a')]
-    numbered = [(number, line) for number, line in filled if not _COMMENT.match(line)]
-    if not numbered:
+def _lines(text: str) -> list[Line]:
+    """Cuts the lines that hold anything into cells, in the dialect of the last ones."""
+    filled = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(' \t,;|"\x1a')]
+    if not filled:
         raise ValueError("the file is empty")
-    # The comma comes late because it is also a decimal mark, and the space pads any separator.
-    for separator in "\t;|, ":
-        lines = [(number, _cells(line, separator)) for number, line in numbered]
-        if 2 * sum(len(cells) > 1 for _, cells in lines) >= len(lines) and (
-            separator != "," or not _is_spaced([line for _, line in numbered])
-        ):
-            break
-    while lines and _is_title(lines[0][1]):
-        del lines[0]
-    if not lines:
-        raise ValueError("no line has several values, separated by , ; | tabs or spaces")
-    return separator, [(number, line) for number, line in filled if number < lines[0][0]], lines
-
-
-def _is_spaced(lines: list[str]) -> bool:
-    """Returns whether spaces alone separate the numbers of most lines."""
-    return 2 * sum(len(re.findall(r"\d +[-+]?\d", line)) >= 3 for line in lines) > len(lines)
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    line = line.strip() if separator == " " else line
-    cells = [
-        c.strip() for c in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    ]
-    while len(cells) > _COLUMNS and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def _is_title(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) <= 2 and math.isnan(_number(cells[0]))
-
-
-def _take_header(
-    separator: str, above: list[Text], lines: list[Line]
-) -> tuple[list[str], list[Line]]:
-    """Returns the columns' names, which are empty where the file gives none, and the rows."""
-    ((width, _),) = Counter(len(cells) for _, cells in reversed(lines)).most_common(1)
-    _refuse_wrapped_header(separator, above, lines, width)
-    first, rows = lines[0][1], lines[1:]
-    if _is_words(first) or _is_header_with_numbers(lines):
-        if not rows:
-            raise ValueError("the file has a header but no rows")
-        # R writes no name above its row numbers.
-        if len(first) == width - 1 == _COLUMNS and _counts_up([cells[0] for _, cells in rows]):
-            return ["", *first], rows
-        return first, rows
-    for _, line in reversed(above):  # numpy writes its header as a comment.
-        for cells in (_cells(line.lstrip("# "), separator), _cells(line, separator)):
-            # With spaces between the values, a sentence of the right length would pass too.
-            is_prose = separator == " " and _CLASS_HEADERS.isdisjoint(map(str.lower, cells))
-            if len(cells) == width and all(cells[1:]) and _is_words(cells) and not is_prose:
-                return cells, lines
-    return [""] * width, lines
-
-
-def _is_words(cells: list[str]) -> bool:
-    return all(math.isnan(_number(cell)) for cell in cells)
-
-
-def _refuse_wrapped_header(
-    separator: str, above: list[Text], lines: list[Line], width: int
-) -> None:
-    """Raises for a header that runs over several lines, whose pieces would pass for titles."""
-    wordy = list(takewhile(lambda line: _is_words(line[1]), lines))
-    pieces = [(number, _cells(line.lstrip("# "), separator)) for number, line in above] + wordy
-    counts = [sum(map(bool, cells)) for _, cells in pieces]
-    # A quoted name has a line break in it, or short lines add up to a name for each column.
-    broken = [number for number, line in above if line.count('"') % 2 and _OPEN_QUOTE.search(line)]
-    short = separator != " " and all(count < _COLUMNS for count in counts)
-    if broken or len(wordy) > 1 or (short and sum(counts) == width > len(counts) > 1):
-        start = broken[0] if broken else pieces[0][0]
-        raise ValueError(f"line {start}: the header runs over several lines; put it on one")
-
-
-def _is_header_with_numbers(lines: list[Line]) -> bool:
-    """Returns whether the first line names its columns with numbers, such as 0, 1, 2 or years."""
-    (number, first), rows = lines[0], [cells for _, cells in lines[1:]]
-    classes = {cells[-1] for cells in rows}
-    if len(first) < _COLUMNS or len(classes) < 2:
-        return [cell for cell in first if cell] == list("01234")
-    counts_up = _counts_up(first[-_COLUMNS:-1])
-    if first[-1] not in classes:
-        return counts_up or first[-1].lower() in _CLASS_HEADERS
-    if counts_up and not any(all(map(str.isdecimal, cells[-_COLUMNS:-1])) for cells in rows):
+    numeric = [line for _, line in filled if len(re.findall(r"\d+", line)) >= _COLUMNS - 2]
+    sample = re.sub(" +", " ", "\n".join(map(str.strip, numeric[-_SNIFFED_LINES:])))
+    sniffer = csv.Sniffer()
+    # A comma may be a decimal mark, and a space may only pad another separator.
+    sniffer.preferred = list("\t;| ," if re.search(r"\d [-+]?\d", sample) else "\t;|, ")
+    try:
+        separator = sniffer.sniff(sample.replace('"', ""), "".join(sniffer.preferred)).delimiter
+    except csv.Error:
         raise ValueError(
-            f"line {number} may be a header of numbers or a row; put a header of words in its "
-            "place or above it"
+            "found no rows of numbers with one separator throughout, such as a comma or a tab"
+        ) from None
+    lines = []
+    for number, line in filled:
+        (cells,) = csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)
+        while len(cells) > _COLUMNS and not cells[-1].strip():
+            cells.pop()
+        lines.append((number, [cell.strip() for cell in cells]))
+    return lines
+
+
+def _names_and_rows(lines: list[Line]) -> tuple[list[str], list[Line]]:
+    """Finds the first row. The line above it may be a header, and the others titles or comments."""
+
+    def numbers(cells: list[str]) -> int:
+        is_pandas_header = cells[-_COLUMNS:] == list("01234")
+        return 0 if is_pandas_header else sum(not math.isnan(_number(cell)) for cell in cells)
+
+    start = next((i for i, (_, cells) in enumerate(lines) if numbers(cells) > 2), None)
+    if start is None:
+        raise ValueError("no line holds the numbers of a row")
+    above, rows = lines[:start], lines[start:]
+    width = statistics.mode(len(cells) for _, cells in rows)
+    names = _header(above[-1][1], rows, width) if above and not numbers(above[-1][1]) else None
+    for number, cells in above[: -1 if names else None]:
+        # Pieces of a header must not pass for titles.
+        is_wide = sum(map(bool, cells)) >= (width if names else 2) and cells[0] != "#"
+        if is_wide or (names and names[0].endswith('"')):
+            raise ValueError(
+                f"line {number} is no title or row, and a header has {width} names on one line"
+            )
+    # Only the paper's own file has no header, so words above the table may mean other columns.
+    words = re.findall(r"\w+", " ".join(cell for _, cells in above for cell in cells))
+    if names is None and len(words) < len(BANKNOTE_FEATURES) and width - _COLUMNS in (0, 1):
+        names = [*[""] * (width - _COLUMNS), *BANKNOTE_FEATURES, "class"]
+    return [name or f"column {i + 1}" for i, name in enumerate(names or [""] * width)], rows
+
+
+def _header(cells: list[str], rows: list[Line], width: int) -> list[str] | None:
+    if len(cells) == width + 1 and cells[0] == "#" and cells[-1].lower() in _CLASS_HEADERS:
+        return cells[1:]  # NumPy writes it as a comment, by default with spaces.
+    if len(cells) == width - 1 >= _COLUMNS and all(row[0].isdecimal() for _, row in rows):
+        return ["", *cells]  # R writes no name above its row numbers.
+    if len(cells) == width and all(cells[1:]):
+        return [cells[0].removeprefix("# "), *cells[1:]]
+    return None
+
+
+def _chosen_columns(names: list[str], first_column: list[str]) -> list[int]:
+    """Returns the places of the four features, and then of the class."""
+    lowered = [name.lower().replace("curtosis", "kurtosis") for name in names]
+    if len(set(names)) < len(names):
+        raise ValueError(f"the header repeats a name: {', '.join(names)}")
+    values = [_number(cell) for cell in first_column]
+    is_distinct = len(set(first_column)) == len(first_column) >= 2 * _LEAST_PER_CLASS
+    is_index = is_distinct and not any(value % 1 > 0 for value in values)
+    if len(names) == _COLUMNS and is_index:
+        counts = values == sorted(values) or max(values) - min(values) == len(values) - 1
+        if counts or _INDEX_HEADER.fullmatch(names[0]):
+            raise ValueError("the first column holds row numbers or ids, which leaves 3 features")
+    # A first column without a name must be an index, or the names may be shifted by one.
+    if {*BANKNOTE_FEATURES, "class"} <= {*lowered} and (is_index or names[0] != "column 1"):
+        return [lowered.index(name) for name in (*BANKNOTE_FEATURES, "class")]
+    columns = list(range(is_index and len(names) > _COLUMNS, len(names)))
+    if len(columns) != _COLUMNS:
+        raise ValueError(
+            f"expected {_COLUMNS} columns ({', '.join(BANKNOTE_FEATURES)}, class); got {len(names)}"
         )
-    return False
+    # "y" names a class, unless it is a coordinate beside "x".
+    headers = _CLASS_HEADERS if "x" in lowered else (*_CLASS_HEADERS, "y")
+    label = next((lowered.index(name) for name in headers if name in lowered), columns[-1])
+    return [*(index for index in columns if index != label), label]
 
 
 def _number(cell: str) -> float:

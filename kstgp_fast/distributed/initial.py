@@ -21,7 +21,9 @@ def draw_units(
 
     A unit's values depend on the seed alone, and not on which rank draws it or with which others.
     """
-    initializer = Initializer(layer, torch.Generator().manual_seed(seed), _POOL_TIED_CURVES)
+    initializer = Initializer(
+        layer.blueprint(), torch.Generator().manual_seed(seed), _POOL_TIED_CURVES
+    )
     shards = {}
     for name, tensor in named_tensors(layer).items():
         shape = list(tensor.shape)
@@ -35,7 +37,7 @@ def draw_units(
         count = min(step, len(own) - offset)
         arguments = resized_arguments(layer, side, max(count, 1)) | {"bias": False}
         piece = planned_layer(arguments, torch.float64).to_empty(device="cpu")
-        initializer.fill(piece, _picks(initializer, piece, side, own.start + offset, seed))
+        piece.draw_curves(initializer, _picks(initializer, piece, side, own.start + offset, seed))
         for name, values in named_tensors(piece).items():
             target = shards[name]
             if (dim := unit_dim(layer, side, name)) is not None:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._core import checks
-from .._core.curves import Parameters
+from .._core.neurons import Parameters
+from .._core.progress import Advance, unshown
 from .._ops import calls
 from ..nn.linear import GPLinear
-from .progress import Advance
 
 # Each call of a layer solves and tabulates all of its curves, so many inputs share one call.
 _BATCH_ROWS, _BATCH_ELEMENTS = 1 << 13, 1 << 23
@@ -41,7 +41,7 @@ def input_effects(
     if exact or affordable >= len(inputs):
         return _effects(layers, x, inputs, _exact_effect(following, hidden), advance)
 
-    effects, means = _effects(layers, x, inputs, _linear_effect(following, hidden), lambda _: None)
+    effects, means = _effects(layers, x, inputs, _linear_effect(following, hidden), unshown)
     advance(len(inputs) - affordable)
     nearest = (effects - threshold).abs().argsort(stable=True)[:affordable].tolist()
     effects[nearest] = _effects(layers, x, nearest, _exact_effect(following, hidden), advance)[0]

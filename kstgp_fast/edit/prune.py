@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks
+from .._core.progress import progress_bar
 from ..nn.linear import GPLinear
 from ..nn.network.units import INNER, OUTER, named_tensors, unit_dim
 from ..nn.optim import Optimizers
 from . import ablation, editing
 from .editing import EditReport
-from .progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, formulas, memory
-from .._core.curves import MAX_POINTS, Neurons
+from .._core.curves import MAX_POINTS
 from .._core.kernels import BOUNDS, FITTED
+from .._core.neurons import Neurons, best_projection
+from .._core.progress import Advance, progress_bar
 from ..nn.base import CurveModule
 from ..nn.optim import Optimizers
-from ..nn.projection import Basis, Samples, project
 from . import editing
 from .editing import EditReport, Inputs
-from .progress import Advance, progress_bar
 
 _QUANTILES = 192  # This many quantiles stand for an input's data in a fit.
 _GRID_SHARE = 0.01  # This share of a fit's weight is spread evenly over the data's range.
@@ -24,9 +24,9 @@ _ENOUGH = 1e-3  # A fit within this share of a curve's sd tries no other kernel.
 _CHUNK_ELEMENTS = 1 << 21
 _CHUNK_COPIES = 16  # A fit's temporaries take up to this many times a chunk's elements.
 
-# A plan takes the number of points, and the basis, spacing and data range of some groups of curves.
-# It returns their new spacing, and the candidate bases in order of preference.
-Plan = Callable[[int, Basis, Tensor, Tensor, Tensor], tuple[Tensor, list[Basis]]]
+# A plan takes the number of points, and tied curves with their inputs' spacings and ranges.
+# It returns the new spacings, and candidates for the new points and kernel in order of preference.
+Plan = Callable[[int, Neurons, Tensor, Tensor, Tensor], tuple[Tensor, list[Neurons]]]
 
 
 @dataclass(frozen=True)
@@ -158,47 +158,46 @@ def _refit(
     data = values[:, ranks.long()].to(dtype).repeat_interleave(inputs // len(values), 0)
     data, (low, high) = data[:, :-2], data[:, -2:].unbind(1)
 
-    control_x, control_y, *kernel = (tensor.to(dtype) for tensor in layer.curve_parameters())
-    old = Basis(control_x.reshape(groups, -1), *(setting.flatten() for setting in kernel))
-    control_y = control_y.reshape(-1, groups, layer.num_points).permute(1, 2, 0)
+    # Curves that share their points and kernel form a group. Each group is an input of tied curves.
+    whole = Neurons._make(
+        tensor.to(dtype).reshape(-1, groups, *tensor.shape[len(own) :])
+        for tensor in layer.curve_parameters()
+    )
+    curves = len(whole.control_y)
     even = torch.linspace(0, 1, 4 * points, dtype=dtype, device=data.device)
     shares = ((data.shape[1], 1 - _GRID_SHARE), (len(even), _GRID_SHARE))
     weights = torch.cat([even.new_full((count,), share / count) for count, share in shares])
 
     spacing, chunks = layer.spacing.to(dtype, copy=True), []
-    size = max(1, _CHUNK_ELEMENTS // (len(weights) * (points + control_y.shape[2])))
+    size = max(1, _CHUNK_ELEMENTS // (len(weights) * (points + curves)))
     for chunk in torch.arange(groups, device=data.device).split(size):
-        basis, column = Basis._make(t[chunk] for t in old), chunk % inputs
+        old, column = whole.of_inputs(chunk), chunk % inputs
         old_unit = layer.spacing[column].to(dtype)
-        unit, candidates = plan(points, basis, old_unit, low[column], high[column])
+        unit, candidates = plan(points, old, old_unit, low[column], high[column])
         spacing[column] = unit
         candidates = [candidate for candidate in candidates if layer.kind.allows(candidate.alpha)]
         if layer.learn_kernel:
             candidates = [_bounded(candidate, unit) for candidate in candidates]
-        positions = candidates[0].control_x
+        positions = candidates[0].control_x[0]
         varies = _varies(low[column], high[column])
         start = torch.where(varies, low[column], positions.amin(1))
         end = torch.where(varies, high[column], positions.amax(1))
         grid = torch.lerp(start[:, None], end[:, None], even)
         at = torch.cat([data[column], grid], dim=1)
-        targets, anchors = (basis.at(x, layer.mean) @ control_y[chunk] for x in (at, positions))
-        best, found = project(
-            Samples(at, targets, weights), candidates, anchors, layer.mean, _ENOUGH
-        )
-        chunks.append((found, *best))
-        advance(len(chunk) * control_y.shape[2])
+        targets, anchors = (old.at(x, layer.mean) for x in (at, positions))
+        anchored = (candidate._replace(control_y=anchors) for candidate in candidates)
+        chunks.append(best_projection(anchored, at, targets, weights, layer.mean, _ENOUGH))
+        advance(len(chunk) * curves)
 
-    control_y, control_x, *kernel = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    control_y = control_y.permute(2, 0, 1).reshape(*layer.control_y.shape[:-1], points)
-    settings = (setting.view(own) for setting in kernel)
-    layer.set_curves(Neurons(control_x.view(*own, points), control_y, *settings), spacing)
+    joined = (torch.cat(parts, 1) for parts in zip(*chunks, strict=True))
+    layer.set_curves(Neurons._make(t.view(-1, *own[1:], *t.shape[2:]) for t in joined), spacing)
 
 
-def _bounded(basis: Basis, spacing: Tensor) -> Basis:
+def _bounded(curves: Neurons, spacing: Tensor) -> Neurons:
     """A learned lengthscale stays inside its bounds, so the fit must too."""
     least, most = BOUNDS[0]
-    return basis._replace(
-        lengthscale=basis.lengthscale.clamp(1.01 * least * spacing, 0.99 * most * spacing)
+    return curves._replace(
+        lengthscale=curves.lengthscale.clamp(1.01 * least * spacing, 0.99 * most * spacing)
     )
 
 
@@ -207,10 +206,10 @@ def _varies(low: Tensor, high: Tensor) -> Tensor:
 
 
 def _more_points(
-    points: int, old: Basis, spacing: Tensor, low: Tensor, high: Tensor
-) -> tuple[Tensor, list[Basis]]:
+    points: int, old: Neurons, spacing: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, list[Neurons]]:
     """Keeps the old points, and adds each new one within the data, far from the others."""
-    positions, count = old.control_x, old.control_x.shape[1]
+    positions, count = old.control_x[0], old.control_x.shape[-1]
     # A constant input has no range to fill, so the span of the old points stands in.
     reach, varies = spacing * max(count - 1, 1), _varies(low, high)
     start, end = (
@@ -228,21 +227,21 @@ def _more_points(
     gaps = (points - 1 - count * (1 - covered)).clamp(min=1)
     shrink = covered * max(count - 1, 1) / gaps
     # The shortest lengthscale that holds the curve is preferred, since it can learn more detail.
-    new = old._replace(control_x=positions.sort().values)
+    new = old._replace(control_x=positions.sort().values[None])
     scales = [shrink**power for power in (1, 2 / 3, 1 / 3, 0)]
     return spacing * shrink, [new._replace(lengthscale=old.lengthscale * s) for s in scales]
 
 
 def _even_points(
-    points: int, old: Basis, spacing: Tensor, low: Tensor, high: Tensor
-) -> tuple[Tensor, list[Basis]]:
+    points: int, old: Neurons, spacing: Tensor, low: Tensor, high: Tensor
+) -> tuple[Tensor, list[Neurons]]:
     # A constant input keeps its spacing, around its value.
     unit = torch.where(_varies(low, high), (high - low) / max(points - 1, 1), spacing)
     steps = torch.arange(points, dtype=low.dtype, device=low.device) - (points - 1) / 2
     positions = ((low + high) / 2)[:, None] + unit[:, None] * steps
     return unit, [
-        Basis(positions, ratio * unit, alpha, old.noise)
-        for alpha in (old.alpha, torch.full_like(unit, 0.3))
+        old._replace(control_x=positions[None], lengthscale=ratio * unit[None], alpha=alpha)
+        for alpha in (old.alpha, torch.full_like(old.alpha, 0.3))
         for ratio in (FITTED.start[0], 1.0, 2.5, 0.6)
     ]
 

@@ -10,15 +10,15 @@ import torch
 
 from .._core import checks
 from .._core.extras import require
-from ..edit.progress import progress_bar
+from .._core.progress import progress_bar
+from ..data.text import printable
 from ..io import files
 from . import scenes
 from .analysis import counterfactuals
-from .analysis.curves import Curves, StackCurves, network_curves
 from .analysis.effects import RESOLUTION, Effect, feature_effect
 from .analysis.importance import Importance
 from .analysis.pipeline import explained
-from .analysis.text import printable
+from .analysis.sampled_curves import Curves, network_curves
 from .analysis.trace import Trace, trace_row
 from .formulas import FormulaResult, find_formula
 from .named import NamedCurves, name_curves
@@ -63,7 +63,7 @@ class Explainer:
         with torch.inference_mode(False):  # Counterfactuals differentiate through the copy.
             self._model = explained(model, X, feature_names, output_names, classes)
 
-    def curves(self, resolution: int = 200) -> Curves | StackCurves:
+    def curves(self, resolution: int = 200) -> Curves:
         """Samples every curve over the range of its input.
 
         Args:

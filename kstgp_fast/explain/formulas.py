@@ -9,15 +9,15 @@ from torch import Tensor
 
 from .._core import checks
 from .._core.extras import require
+from .._core.progress import progress_bar
 from ..data.cells import check_columns
 from ..data.columns import Array, checked_names, column_names
-from ..edit.progress import progress_bar
-from .analysis.text import number, symbol_name, text_table
+from ..data.text import number, symbol_name, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from .recovery.outcome import Outcome
+    from ..symbolic.outcome import Outcome
 
 _MOST_COLUMNS = 50
 _FEW_VALUES = 4  # Many formulas agree at so few values of a column.
@@ -50,7 +50,7 @@ class Candidate:
 
     def predict(self, X: Any) -> Array:
         """Computes the formula for each row. It is NaN where the formula is not defined."""
-        from .recovery.expressions import evaluated
+        from ..symbolic.expressions import evaluated
 
         names, given = [symbol.name for symbol in self.symbols], column_names(X)
         used = [i for i, s in enumerate(self.symbols) if s in self.expression.free_symbols]
@@ -70,12 +70,12 @@ class Candidate:
 
     def latex(self) -> str:
         """Returns the formula in LaTeX. A name that is not a plain symbol is set as text."""
-        from .analysis.symbols import as_latex
+        from ..symbolic.symbols import as_latex
 
         return as_latex(self.expression)
 
     def __str__(self) -> str:
-        from .analysis.symbols import as_text
+        from ..symbolic.symbols import as_text
 
         return as_text(self.expression)
 
@@ -166,7 +166,7 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
 
 
 def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> str:
-    from .analysis.symbols import as_text
+    from ..symbolic.symbols import as_text
 
     size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
     if found.doubt is not None:
@@ -234,9 +234,9 @@ def find_formula(
         m*v**2
     """
     require("find_formula", "scipy", "sympy")
-    from .analysis.symbols import column_symbol
-    from .recovery import expressions, outcome
-    from .recovery.refit import root_mean_square, spread
+    from ..symbolic import expressions, outcome
+    from ..symbolic.refit import root_mean_square, spread
+    from ..symbolic.symbols import column_symbol
 
     x, targets, names = _checked_table(X, y, feature_names)
     tolerance = checks.real("tolerance", tolerance, least=0)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .._core.extras import require
-from ..edit.progress import Advance
+from .._core.progress import Advance, unshown
+from ..data.text import Cells, feature_label, symbol_name, text_table
 from .analysis.model import ExplainedModel
 from .analysis.neurons import curve_values
-from .analysis.text import Cells, feature_label, symbol_name, text_table
 
 _MOST_ROWS = 2000
 _FLAT = 1e-4  # A curve with this share of the sd of its sum has no shape worth a name.
@@ -30,7 +30,7 @@ class NamedCurves(list[NamedCurve]):
     """A list that prints as a table."""
 
     def cells(self) -> Cells:
-        from .analysis.symbols import as_text
+        from ..symbolic.symbols import as_text
 
         rows = [
             [
@@ -50,12 +50,12 @@ class NamedCurves(list[NamedCurve]):
 def name_curves(
     model: ExplainedModel,
     curves: Iterable[tuple[int, int, int]],
-    advance: Advance = lambda steps: None,
+    advance: Advance = unshown,
 ) -> NamedCurves:
     """Names these curves, each given by its layer, its output and its input."""
     require("naming curves", "scipy", "sympy")
-    from .analysis.symbols import column_symbol
-    from .recovery.outcome import describe_curve
+    from ..symbolic.outcome import describe_curve
+    from ..symbolic.symbols import column_symbol
 
     # An outlier would decide the form alone, so it counts as the end of the usual range.
     rows = model.data[:: -(-len(model.data) // _MOST_ROWS)]

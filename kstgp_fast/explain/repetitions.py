@@ -9,7 +9,7 @@ import numpy as np
 from .._core import checks
 from .._core.extras import require
 from ..data.columns import Array
-from .analysis.text import Cells, text_table
+from ..data.text import Cells, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

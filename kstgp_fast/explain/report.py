@@ -12,12 +12,12 @@ import torch
 from matplotlib.figure import Figure
 
 from ..data.columns import Array
+from ..data.text import Cells, feature_label, number
 from . import scenes
 from .analysis import counterfactuals
 from .analysis.counterfactuals import MARGIN, TRIES, Counterfactuals
 from .analysis.model import ExplainedModel
 from .analysis.symbolic import closed_form
-from .analysis.text import Cells, feature_label, number
 from .named import name_curves
 from .plots import charts, diagram
 from .plots.effects import draw_effects

@@ -10,10 +10,10 @@ import numpy as np
 
 from .._core import checks
 from ..data.columns import Array
-from .analysis.curves import LayerCurves, network_curves
 from .analysis.effects import RESOLUTION, Effect, feature_effect
 from .analysis.importance import Importance
 from .analysis.model import ExplainedModel
+from .analysis.sampled_curves import LayerCurves, network_curves
 from .analysis.trace import Trace, trace_row
 
 MOST_FEATURES, MOST_UNITS, MOST_BARS = 6, 4, 15

@@ -1,10 +1,11 @@
-"""Keeps the names of earlier releases loadable.
+"""Opens the pickles and exported programs of earlier releases.
 
-A pickle names the module of each class in it, and an exported program names its operators.
+A pickle names the module of each class in it, and a program names its operators. Every name here
+stands in a fixture of tests/support/released.
 """
 
-import functools
 import importlib
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -12,92 +13,86 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .._core import chunking
-from .._core.curves import Neurons
+from .._core.neurons import Neurons
 from .._ops import dispatch
 from .._ops.layer import LAYER, LayerOperands, LayerOptions
 from .._ops.registration import LIBRARY, TRANSFORMS_KEY
 from .._ops.solve import SOLVE, SolveOptions
 from .._ops.solved_layer import SOLVED_LAYER, SolvedOperands, SolvedOptions
+from ..nn import activation, base, states
 
-# Where each module of an earlier release lies now, below kstgp_fast.
-MOVED_MODULES = {
-    "checks": "_core.checks",
-    "curves": "_core.curves",
-    "explain.analysis.columns": "data.columns",
-    "explain.analysis.encoding": "data.encoding",
-    "explain.analysis.scaling": "data.scaling",
-    "explain.charts": "explain.plots.charts",
-    "explain.columns": "data.columns",
-    "explain.curves": "explain.analysis.curves",
-    "explain.diagram": "explain.plots.diagram",
-    "explain.drawing": "explain.plots.style",
-    "explain.extras": "_core.extras",
-    "explain.importance": "explain.analysis.importance",
-    "explain.neurons": "explain.analysis.neurons",
-    "explain.reverse": "explain.analysis.counterfactuals",
-    "explain.scaling": "data.scaling",
-    "explain.search": "explain.analysis.search",
-    "explain.subject": "explain.analysis.model",
-    "explain.symbolic": "explain.analysis.symbolic",
-    "explain.text": "explain.analysis.text",
-    "explain.trace": "explain.analysis.trace",
-    "files": "io.files",
-    "formulas": "_core.formulas",
-    "statistics": "_core.statistics",
-    "nn.blocks": "nn.network.blocks",
-    "nn.config": "nn.network.config",
-    "nn.editing": "edit.editing",
-    "nn.export": "io.onnx",
-    "nn.footprint": "nn.network.footprint",
-    "nn.frozen": "io.freeze",
-    "nn.growth": "nn.network.growth",
-    "nn.levels": "nn.network.levels",
-    "nn.memory": "_core.memory",
-    "nn.points": "edit.refine",
-    "nn.pruning": "edit.prune",
-    "nn.storage": "io.storage",
-    "nn.swapping": "edit.swap",
-    "nn.units": "nn.network.units",
-    "sklearn.base": "tabular.base",
-    "sklearn.estimators": "tabular.estimators",
-    "sklearn.training": "tabular.training",
+# For each module that is gone: the classes that pickles name in it, and the module that has them.
+MOVED = {
+    "explain.analysis.curves": (
+        "Curves LayerCurves StackCurves",
+        "explain.analysis.sampled_curves",
+    ),
+    "explain.analysis.encoding": ("Encoding", "data.encoding"),
+    "explain.analysis.scaling": ("Indicator Scaling Squeeze", "data.scaling"),
+    "explain.curves": ("Curves LayerCurves", "explain.analysis.sampled_curves"),
+    "explain.importance": ("Importance", "explain.analysis.importance"),
+    "explain.reverse": ("Counterfactuals", "explain.analysis.counterfactuals"),
+    "explain.scaling": ("Scaling", "data.scaling"),
+    "explain.subject": ("Subject", "explain.analysis.model"),
+    "explain.symbolic": ("Formula", "explain.analysis.symbolic"),
+    "explain.trace": ("Trace", "explain.analysis.trace"),
+    "fitting.report": ("FitReport StageReport", "edit.fitting.report"),
+    "io.freeze": ("FrozenActivation FrozenConv FrozenLinear", "nn.frozen"),
+    "nn.editing": ("EditReport", "edit.editing"),
+    "nn.footprint": ("Estimate", "nn.network.footprint"),
+    "nn.points": ("Coverage MoveReport", "edit.refine"),
+    "nn.pruning": ("PruneReport", "edit.prune"),
+    "tabular.estimators": ("KSTGPClassifier KSTGPRegressor", "sklearn.estimators"),
 }
+_GONE_PACKAGES = ("fitting", "tabular")
 
 
-def _accept_released_explainers(module: ModuleType) -> None:
-    """A released Explainer keeps its ExplainedModel as `_subject`, of the class `Subject`.
-
-    Unpickling imports that class's module before it sets the Explainer's state.
-    """
-
-    def set_state(explainer: object, state: dict[str, object]) -> None:
-        for name, value in state.items():
-            vars(explainer)["_model" if name == "_subject" else name] = value
-
-    vars(module)["Subject"] = module.ExplainedModel
-    importlib.import_module("kstgp_fast.explain").Explainer.__setstate__ = set_state
+def _built_by(build: Callable[..., object]) -> type:
+    """Stands in for a tuple's class, which pickle calls with the tuple's fields."""
+    return type("Released", (), {"__new__": lambda _, *fields: build(*fields)})
 
 
-class _MovedModules(MetaPathFinder, Loader):
-    """Imports a moved module under its old name. It waits to be asked, since some are heavy."""
+def _activation_start(
+    control_x: list[float], control_y: list[float], kernel: list[float], error: float
+) -> tuple[Neurons, float]:
+    fields = control_x, control_y, *kernel
+    return Neurons._make(
+        torch.tensor([[f]], dtype=torch.float64, device="cpu") for f in fields
+    ), error
+
+
+def _set_explainer_state(explainer: object, state: dict[str, object]) -> None:
+    """The first release's Explainer kept its model as `_subject`."""
+    for name, value in state.items():
+        vars(explainer)["_model" if name == "_subject" else name] = value
+
+
+def _present_class(name: str, module: ModuleType) -> Any:
+    if name == "Curves":  # It was a pair, and a StackCurves had any other number of layers.
+        return _built_by(lambda *layers: module.Curves(layers))
+    if name == "Subject":  # Pickle asks for this class before it sets the Explainer's state.
+        pkgutil.resolve_name("kstgp_fast.explain:Explainer").__setstate__ = _set_explainer_state
+    return getattr(module, {"StackCurves": "Curves", "Subject": "ExplainedModel"}.get(name, name))
+
+
+class _GoneModules(MetaPathFinder, Loader):
+    """Makes a module that is gone when a pickle asks for it, since some import heavy packages."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package, _, name = fullname.partition(".")
-        if package != "kstgp_fast" or name not in MOVED_MODULES:
+        if package != "kstgp_fast" or name not in (*MOVED, *_GONE_PACKAGES):
             return None
-        return ModuleSpec(fullname, self)
+        return ModuleSpec(fullname, self, is_package=name in _GONE_PACKAGES)
 
     def exec_module(self, module: ModuleType) -> None:
-        name = module.__name__.partition(".")[2]
-        present = importlib.import_module(f"kstgp_fast.{MOVED_MODULES[name]}")
-        if name == "explain.subject":
-            _accept_released_explainers(present)
-        sys.modules[module.__name__] = present
+        if moved := MOVED.get(module.__name__.partition(".")[2]):
+            present = importlib.import_module(f"kstgp_fast.{moved[1]}")
+            vars(module).update({name: _present_class(name, present) for name in moved[0].split()})
 
 
 def _layer(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -119,17 +114,6 @@ def _evaluate(x: Tensor, curves: Tensor, mix: Tensor | None, *arguments: Any) ->
     return dispatch.call(SOLVED_LAYER, SolvedOperands(x, curves, mix, None), options)
 
 
-def _gradients(
-    forward: Callable[..., Tensor], grad: Tensor, wanted: list[bool], *arguments: Any
-) -> list[Tensor]:
-    chosen = [index for index, want in enumerate(wanted) if want]
-    return [*chunking.vjp(lambda *operands: (forward(*operands),), arguments, (grad,), chosen)]
-
-
-def _layer_gradients(grad: Tensor, curves: Tensor, *arguments: Any) -> list[Tensor]:
-    return _gradients(lambda *operands: _layer(*operands)[0], grad, *arguments)
-
-
 def _define_operators() -> None:
     """The operators of release e04bfbc, each as a composite of today's."""
     neurons = ", ".join(f"Tensor {name}" for name in Neurons._fields)
@@ -141,14 +125,9 @@ def _define_operators() -> None:
     )
     composites: dict[str, Callable[..., Any]] = {
         f"layer({layer}) -> (Tensor, Tensor)": _layer,
-        f"layer_backward(Tensor grad, Tensor curves, bool[] wanted, {layer}) -> Tensor[]": (
-            _layer_gradients
-        ),
+        f"solve({solve}) -> Tensor": _solve,
+        f"evaluate({evaluate}) -> Tensor": _evaluate,
     }
-    for name, arguments, forward in (("solve", solve, _solve), ("evaluate", evaluate, _evaluate)):
-        composites[f"{name}({arguments}) -> Tensor"] = forward
-        backward = f"{name}_backward(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]"
-        composites[backward] = functools.partial(_gradients, forward)
     for schema, function in composites.items():
         name = LIBRARY.define(schema)
         for key in ("CompositeImplicitAutograd", TRANSFORMS_KEY):
@@ -157,5 +136,7 @@ def _define_operators() -> None:
 
 def install() -> None:
     """Registers the old names. Importing kstgp_fast calls this."""
-    sys.meta_path.append(_MovedModules())
+    sys.meta_path.append(_GoneModules())
+    vars(activation)["_Start"] = _built_by(_activation_start)
+    vars(base)["_check_format"] = states.check_format  # The first release's layers had this hook.
     _define_operators()

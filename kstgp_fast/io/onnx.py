@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..nn.frozen import FrozenConv, FrozenLinear, freeze
 from .files import PathLike, check_replaceable, replacing
-from .freeze import FrozenConv, FrozenLinear, freeze
 from .series import MOST_HARMONICS, SeriesLayer, series_of
 
 # An ONNX file holds at most 2 GB. Above this size torch itself moves the values out of it.

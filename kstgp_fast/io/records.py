@@ -19,9 +19,9 @@ from ..nn.activation import GPActivation, WithCurves
 from ..nn.base import check_model
 from ..nn.conv import GPConv1d, GPConv2d, GPConv3d
 from ..nn.form import FormedModule, is_form_key
+from ..nn.frozen import FrozenModule
 from ..nn.linear import GPLinear
 from ..nn.network import GPNetwork, KSTNetwork, Network
-from .freeze import FrozenModule
 
 KEY, FORMAT = "kstgp_fast", 1
 KINDS: dict[str, Any] = {

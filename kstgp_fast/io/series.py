@@ -21,8 +21,8 @@ from .._core import checks
 from .._core.curves import Patches, Solved, Spec, split_fields
 from .._ops import shapes
 from ..backends.standard import StandardOperators
+from ..nn.frozen import FrozenConv, FrozenLinear, keeping_32_bits
 from ..nn.tracing import as_leaf
-from .freeze import FrozenConv, FrozenLinear, keeping_32_bits
 
 MOST_HARMONICS = 384
 # The recurrence's rounding grows with the square of its steps, and the terms fall much faster.

@@ -19,11 +19,8 @@ from ..nn.form import is_form_key
 from ..nn.network import GPNetwork, KSTNetwork, Network
 from .files import PathLike, replacing
 
-# Every file has this kind, so that an older release knows it and asks for an upgrade.
-FILE_KIND = "kstgp_fast.KSTNetwork"
-# A file names the oldest format that holds its network, so that older releases read what they can.
-_FORMATS = {"fitted": 1, "cauchy": 2}
-FILE_FORMAT = 3  # It adds the header's "network", without which a file holds a KSTNetwork.
+FILE_KIND = "kstgp_fast.KSTNetwork"  # It marks our files, whichever network they hold.
+FILE_FORMAT = 3  # Earlier formats lack the header's "network", and hold a KSTNetwork.
 _NETWORKS: dict[str, type[Network]] = {"KSTNetwork": KSTNetwork, "GPNetwork": GPNetwork}
 _HEADER, _HEADER_LIMIT = "header.json", 1 << 24
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DTYPES}
@@ -71,13 +68,12 @@ def save(network: Network, path: PathLike) -> None:
     (dtype,) = dtypes
     header = {
         "kind": FILE_KIND,
-        "format": max(_FORMATS[layer.kernel] for layer in network.layers),
+        "format": FILE_FORMAT,
+        "network": kind.__name__,
         "dtype": dtype,
         "config": config,
         "input_columns": network.layers[0].input_columns,
     }
-    if kind is not KSTNetwork:
-        header.update(format=3, network=kind.__name__)
     text = json.dumps(header)
     _check_header_size(len(text))
     with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:

@@ -1,7 +1,7 @@
 """The layer that goes where nn.PReLU or nn.GELU would."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,26 +9,16 @@ from torch.fx import Proxy
 
 from .._core import checks, hooks
 from .._core.bases import FUNCTIONS, zero_at_infinity
-from .._core.curves import Parameters
 from .._core.formulas import Elementwise
+from .._core.neurons import Neurons, Parameters, best_projection
 from .._ops import calls
 from .._ops.layer import LayerOptions
 from .base import CurveModule, Device
 from .form import Default, named_among, value_of
 from .initial import CurveInit, point_spacing
-from .projection import Basis, Samples, project
 from .tracing import as_leaf
 
 _SAMPLES = 513
-
-
-class _Start(NamedTuple):
-    """A fitted function as plain numbers, so that the layer pickles whatever the function was."""
-
-    control_x: list[float]
-    control_y: list[float]
-    kernel: list[float]
-    error: float
 
 
 def _sampled(function: Elementwise, x: Tensor) -> Tensor:
@@ -39,7 +29,8 @@ def _sampled(function: Elementwise, x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _fitted(function: Elementwise, layer: CurveModule) -> _Start:
+def _fitted(function: Elementwise, layer: CurveModule) -> tuple[Neurons, float]:
+    """Returns the curve nearest the function, and its largest error. A function may not pickle."""
     domain, points, mean = layer.domain, layer.num_points, layer.mean
 
     def grid(count: int) -> Tensor:
@@ -49,16 +40,18 @@ def _fitted(function: Elementwise, layer: CurveModule) -> _Start:
     x, control_x, spacing = grid(_SAMPLES), grid(points), point_spacing(domain, points)
     y, anchors = _sampled(function, x), _sampled(function, control_x)
     ratio, alpha, noise = layer.kind.start
-    shapes = [(scale, shape) for scale in (ratio, 1.0, 2.5) for shape in (alpha, 0.3, 10.0)]
+    kernels = [
+        (scale * spacing, shape, noise)
+        for scale in (ratio, 1.0, 2.5)
+        for shape in (alpha, 0.3, 10.0)
+    ]
     candidates = (
-        Basis(control_x[None], *x.new_tensor([[scale * spacing], [shape], [noise]]))
-        for scale, shape in (shapes[:1] if layer.kind.is_rational else shapes)
+        Neurons(control_x[None, None], anchors[None, None], *x.new_tensor(kernel).view(3, 1, 1))
+        for kernel in (kernels[:1] if layer.kind.is_rational else kernels)
     )
-    samples = Samples(x[None], y[None, :, None], torch.full_like(x, 1 / _SAMPLES))
-    basis, values = project(samples, candidates, anchors[None, :, None], mean)
-    error = (basis.at(samples.x, mean) @ values - samples.y).abs().max().item()
-    kernel = [setting.item() for setting in basis[1:]]
-    return _Start(control_x.tolist(), values.flatten().tolist(), kernel, error)
+    weights = torch.full_like(x, 1 / _SAMPLES)
+    curve = best_projection(candidates, x[None], y[None, None], weights, mean, enough=1e-7)
+    return curve, (curve.at(x[None], mean) - y).abs().max().item()
 
 
 def on_channels(
@@ -163,7 +156,7 @@ class GPActivation(CurveModule):
     @property
     def init_error(self) -> float | None:
         """The largest gap, over the domain, between the starting curve and its function."""
-        return None if self._start is None else self._start.error
+        return None if self._start is None else self._start[1]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -173,23 +166,17 @@ class GPActivation(CurveModule):
             if self._near_identity:
                 self.control_y.add_(self.control_x)
             return
-        control_x, control_y, kernel = (
-            torch.tensor(values, dtype=torch.float64, device="cpu") for values in self._start[:3]
-        )
-        if len(control_x) != self.num_points:  # The layer was refined: fit the same start again.
-            basis = Basis(control_x[None], *kernel[:, None])
-
-            def start(x: Tensor) -> Tensor:
-                return basis.at(x.double()[None], self.mean)[0] @ control_y
-
-            self._start = _fitted(start, self)
-            self.reset_parameters()
-            return
+        curve = Neurons._make(
+            tensor.cpu() for tensor in self._start[0]
+        )  # A load may have moved it.
+        if curve.control_x.shape[-1] != self.num_points:  # The layer was refined since.
+            self._start = _fitted(lambda x: curve.at(x.double()[None], self.mean)[0, 0], self)
+            curve = self._start[0]
         self.record_form()
         self.spacing.fill_(point_spacing(self.domain, self.num_points))
-        self.control_x.copy_(control_x)
-        self.control_y.copy_(control_y)
-        self.set_kernel(*kernel)
+        self.control_x.copy_(curve.control_x[0])
+        self.control_y.copy_(curve.control_y[0])
+        self.set_kernel(*(setting[0] for setting in curve[2:]))
 
     def curve_inputs(self, x: Tensor) -> Tensor:
         if self.groups == 1:

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from .._core import checks, memory, torch_private
-from .._core.curves import MAX_POINTS, MEANS, Neurons, Parameters
+from .._core.curves import MAX_POINTS, MEANS
 from .._core.kernels import CAUCHY, FITTED, KERNELS, SETTINGS, Kernel
+from .._core.neurons import Neurons, Parameters
 from .._core.unstored import Unstored
 from . import kernel_fit, uninitialised
 from .form import Default, Form, FormedModule, is_form_key, named_among, value_of
-from .initial import CurveInit, Initializer, initializer_bytes
-from .states import check_format, drop_alpha
-
-_check_format = check_format  # Released pickles name their hook here.
+from .initial import Blueprint, CurveInit, Initializer, Picks, initializer_bytes, point_spacing
+from .states import drop_alpha
 
 Device = torch.device | str | int | None
 # The narrowest domain and its farthest end. The kernels square distances, in float32 for 16 bits.
@@ -221,10 +220,11 @@ class CurveModule(FormedModule):
         parameters = self._parameters
         return parameters[name] if name in parameters else getattr(self, name)
 
-    def curve_parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    def curve_parameters(self) -> Neurons:
         """Returns control_x, control_y, lengthscale, alpha and noise, for the functions."""
         control_x, control_y, lengthscale, alpha, noise = self.call_parameters()
-        return control_x, control_y, lengthscale, self._alpha() if alpha is None else alpha, noise
+        alpha = self._alpha() if alpha is None else alpha
+        return Neurons(control_x, control_y, lengthscale, alpha, noise)
 
     def call_parameters(self) -> Parameters:
         """`curve_parameters` as the operators take them: a Cauchy layer's alpha is None."""
@@ -233,9 +233,7 @@ class CurveModule(FormedModule):
             self._require_values()
         elif not torch.compiler.is_compiling() and buffers["spacing"] is not self._placed[0]:
             self._notice_unrecorded_load()
-        held: dict[str, Any] = self._parameters
-        control_x = held["control_x"] if "control_x" in held else self.control_x
-        control_y = held["control_y"] if "control_y" in held else self.control_y
+        control_x, control_y = self._parameter("control_x"), self._parameter("control_y")
         if not self.learn_kernel:
             return (
                 control_x,
@@ -398,11 +396,28 @@ class CurveModule(FormedModule):
         """Draws new control points. Unless it is a Cauchy layer, its kernels are fitted to them."""
         self.record_form()
         if not self.control_y.is_meta:
-            Initializer(self).fill(self)
+            self.draw_curves(Initializer(self.blueprint()))
             return
         self._was_on_meta = uninitialised.mark(self)
         for buffer in self.buffers():  # accelerate leaves the buffers of an empty model in memory.
             buffer.fill_(math.nan)
+
+    def blueprint(self) -> Blueprint:
+        groups = self.control_x.numel() // self.num_points
+        curves = len(self.control_y) if self.tied else 1
+        return Blueprint(
+            groups, curves, self.num_points, self.domain, self.mean, self.kind, self.init
+        )
+
+    @torch.no_grad()
+    def draw_curves(self, initializer: Initializer, picks: Picks | None = None) -> None:
+        drawn = initializer.draw(
+            self.blueprint(), checks.compute_dtype(self.control_y.dtype), picks
+        )
+        self.spacing.fill_(point_spacing(self.domain, self.num_points))
+        self.control_x.copy_(drawn.control_x.view_as(self.control_x))
+        self.control_y.copy_(drawn.control_y.reshape_as(self.control_y))
+        self.set_kernel(*(setting.view(self.control_x.shape[:-1]) for setting in drawn[2:]))
 
     @torch.no_grad()
     def fit_kernel(self) -> None:

@@ -4,16 +4,15 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import checks, formulas
+from .._core.kernels import Kernel
+from .._core.neurons import Neurons
 from .kernel_fit import fit_kernel
-
-if TYPE_CHECKING:
-    from .base import CurveModule
 
 _POOL_ELEMENTS = 1 << 17
 _LEAST_POOL = 8
@@ -52,6 +51,22 @@ def point_spacing(domain: tuple[float, float], points: int) -> float:
     return (domain[1] - domain[0]) / max(points - 1, 1)
 
 
+class Blueprint(NamedTuple):
+    """What a layer's first curves depend on.
+
+    The curves of a *group* share their control_x and kernel: a group is one curve, or all the
+    curves of one input in a tied layer.
+    """
+
+    groups: int
+    curves: int  # in each group
+    points: int
+    domain: tuple[float, float]
+    mean: str
+    kernel: Kernel
+    init: CurveInit
+
+
 class Picks(NamedTuple):
     """Says how each curve of a layer is made from an Initializer's pool."""
 
@@ -62,12 +77,11 @@ class Picks(NamedTuple):
 
 
 class Initializer:
-    """Draws a pool of curves, fits their kernels, and fills layers from that pool.
+    """Draws a pool of curves, fits their kernels, and makes layers' curves from that pool.
 
-    The curves of a *group* share their control_x and kernel: a group is one curve, or all the
-    curves of one input in a tied layer. A small layer has a fitted draw for each group, and a
-    large one picks its groups from the pool. The fit ignores a curve's sign, and under a linear
-    mean its slope too, so each picked curve gets its own.
+    A small layer has a fitted draw for each group, and a large one picks its groups from the pool.
+    The fit ignores a curve's sign, and under a linear mean its slope too, so each picked curve
+    gets its own.
 
     All draws happen on the CPU, so a seed gives the same layer on every device. The pool uses
     torch's global generator unless another is given.
@@ -75,21 +89,21 @@ class Initializer:
 
     def __init__(
         self,
-        layer: "CurveModule",
+        layer: Blueprint,
         generator: torch.Generator | None = None,
         max_curves: int = sys.maxsize,
     ) -> None:
-        """Only the layer's shape and settings are read. `max_curves` caps a group of the pool."""
-        init, points, domain = layer.init, layer.num_points, layer.domain
-        self.curves = curves = min(len(layer.control_y), max_curves) if layer.tied else 1
+        """`max_curves` caps a group of the pool."""
+        init, points, domain = layer.init, layer.points, layer.domain
+        self.curves = curves = min(layer.curves, max_curves)
         most = max(_LEAST_POOL, min(1024, _POOL_ELEMENTS // (points * (points + curves))))
-        self.groups = pool = min(layer.control_x.numel() // points, most)
+        self.groups = pool = min(layer.groups, most)
         spacing = torch.full(
             (pool,), point_spacing(domain, points), dtype=torch.float64, device="cpu"
         )
         offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
 
-        ratio, alpha, noise = (torch.full_like(spacing, m) for m in layer.kind.start)
+        ratio, alpha, noise = (torch.full_like(spacing, m) for m in layer.kernel.start)
         start = (ratio * spacing, alpha, noise)
         factor = formulas.cholesky_factor(offsets, *start)
         normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)
@@ -98,18 +112,17 @@ class Initializer:
             slopes = values.new_empty(pool, curves, 1).normal_(generator=generator)
             values.addcmul_(slopes, offsets[:, None], value=init.slope_sd)
         self._offsets, self._values = offsets, values  # The offsets count from mid-domain.
-        if layer.kind.fits_start:
-            self._kernels = fit_kernel(offsets, values, spacing, layer.mean, layer.kind)
+        if layer.kernel.fits_start:
+            self._kernels = fit_kernel(offsets, values, spacing, layer.mean, layer.kernel)
         else:  # With no fit, the buffers do not depend on the seed.
             self._kernels = torch.stack(start, -1)
 
-    @torch.no_grad()
-    def fill(self, layer: "CurveModule", picks: Picks | None = None) -> None:
-        """Sets the layer's curves. Without `picks`, torch's global generator chooses them."""
-        dtype, kernels = checks.compute_dtype(layer.control_y.dtype), self._kernels
+    def draw(self, layer: Blueprint, dtype: torch.dtype, picks: Picks | None = None) -> Neurons:
+        """Returns tied curves, with an input for each group. torch's generator makes the picks."""
+        kernels = self._kernels
         control_x = (self._offsets + sum(layer.domain) / 2).to(dtype)
         offsets, values = self._offsets.to(dtype), self._values.to(dtype, copy=True)
-        if picks is None and (groups := layer.control_x.numel() // layer.num_points) > self.groups:
+        if picks is None and (groups := layer.groups) > self.groups:
             chosen = torch.randint(self.groups, (groups,), device="cpu")
             signs = values.new_empty(groups, self.curves, 1).bernoulli_().mul_(2).sub_(1)
             picks = Picks(chosen, None, signs, None)
@@ -127,11 +140,7 @@ class Initializer:
             if slopes is None:
                 slopes = values.new_empty(*values.shape[:2], 1).normal_()
             values.addcmul_(slopes, offsets[:, None], value=layer.init.slope_sd)
-        del offsets, picks  # `initializer_bytes` counts on these being freed.
-        layer.spacing.fill_(point_spacing(layer.domain, layer.num_points))
-        layer.control_x.copy_(control_x.view_as(layer.control_x))
-        layer.control_y.copy_(values.transpose(0, 1).reshape_as(layer.control_y))
-        layer.set_kernel(*kernels.view(*layer.control_x.shape[:-1], 3).unbind(-1))
+        return Neurons(control_x[None], values.transpose(0, 1), *kernels[None].unbind(-1))
 
 
 def initializer_bytes(batch: Sequence[int], points: int, tied: bool, dtype: torch.dtype) -> int:

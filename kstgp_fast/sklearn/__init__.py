@@ -4,6 +4,6 @@ from .._core.extras import require
 
 require(__name__, "sklearn")
 
-from ..tabular.estimators import KSTGPClassifier, KSTGPRegressor  # noqa: E402
+from .estimators import KSTGPClassifier, KSTGPRegressor  # noqa: E402
 
 __all__ = ["KSTGPClassifier", "KSTGPRegressor"]

@@ -3,16 +3,9 @@
 import pytest
 import torch
 
-from kstgp_fast._core.curves import (
-    ALPHA,
-    CENTRES,
-    LENGTHSCALE,
-    LEVEL,
-    Neurons,
-    Spec,
-    WantedGradients,
-)
+from kstgp_fast._core.curves import ALPHA, CENTRES, LENGTHSCALE, LEVEL, Spec, WantedGradients
 from kstgp_fast._core.kernels import KERNELS
+from kstgp_fast._core.neurons import Neurons
 from kstgp_fast._core.tolerances import TOLERANCES
 from kstgp_fast.backends import backend_for
 from kstgp_fast.backends.reference import REFERENCE

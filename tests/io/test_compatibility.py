@@ -1,5 +1,6 @@
 """What users stored with a release opens whole, and gives that release's numbers."""
 
+import gzip
 import pickle
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from sklearn.base import clone
 
 import kstgp_fast as kg
+from kstgp_fast.io.compatibility import MOVED
 
 from ..support.layers import assert_all_close
 from ..support.released.write_fixtures import every_layer, small_network, train_step
@@ -89,3 +91,35 @@ def test_estimators_explainers_and_their_results():
     assert all(map(str, stored["results"]))
     formula = next(result for result in stored["results"] if type(result).__name__ == "Formula")
     assert formula.evaluate(rows) == pytest.approx(stored["explainer"].formula().evaluate(rows))
+
+
+def test_the_second_releases_reports_and_deep_curves():
+    stored = pickle.loads((FOLDER.with_name("d56d63e") / "reports.pickle").read_bytes())
+    (curves, values), (report, text, stages) = pickle.loads(pickle.dumps(stored)).values()
+    assert [layer.y.tolist() for layer in curves] == values
+    assert curves.outer is curves[2]
+    assert (str(report), [tuple(stage) for stage in report.stages]) == (text, stages)
+
+
+def test_an_unpickled_activation_returns_to_its_start():
+    layers = [m for m in MODELS["pickled layers"]().modules() if isinstance(m, kg.GPActivation)]
+    layer = next(m for m in layers if m.init_error is not None)
+    new = next(m for m in every_layer().modules() if getattr(m, "init_error", None) is not None)
+    for each in (layer, new):
+        each.reset_parameters()
+    assert layer.init_error == pytest.approx(new.init_error, abs=1e-6)
+    assert_all_close(layer.curve_parameters(), new.curve_parameters(), 1e-5)
+
+
+def test_every_old_name_has_a_fixture():
+    files = [path for path in FOLDER.parent.glob("*/*") if path.suffix in (".pickle", ".pt", ".gz")]
+    contents = [
+        gzip.decompress(p.read_bytes()) if p.suffix == ".gz" else p.read_bytes() for p in files
+    ]
+    wanted = [(module, name) for module, (names, _) in MOVED.items() for name in names.split()]
+    assert len(wanted) > 20
+    assert [
+        (module, name)
+        for module, name in wanted
+        if not any(f"kstgp_fast.{module}".encode() in c and name.encode() in c for c in contents)
+    ] == []

@@ -1,9 +1,7 @@
 """The Cauchy kernel in the layers and functions, and in everything that is done with a layer."""
 
 import copy
-import json
 import pickle
-import zipfile
 
 import numpy as np
 import onnxruntime
@@ -249,17 +247,11 @@ def test_onnx(tmp_path):
     assert_all_close([torch.from_numpy(y)], [formula(network, x)], 1e-5)
 
 
-def test_only_a_cauchy_file_needs_the_second_format(tmp_path):
-    def header(network):
-        kg.save(network, tmp_path / "network.npz")
-        with zipfile.ZipFile(tmp_path / "network.npz") as archive:
-            return json.loads(archive.read("header.json"))
-
-    fitted = header(kg.KSTNetwork(3, kernel="fitted"))
-    assert fitted["format"] == 1
-    assert "kernel" not in {*fitted["config"]["inner"], *fitted["config"]["outer"]}
+def test_a_file_keeps_the_kernel(tmp_path):
+    kg.save(kg.KSTNetwork(3, kernel="fitted"), tmp_path / "network.npz")
+    assert kg.load(tmp_path / "network.npz").kernel == "fitted"
     network, x = problem("network")
-    assert header(network)["format"] == 2
+    kg.save(network, tmp_path / "network.npz")
     loaded = kg.load(tmp_path / "network.npz")
     assert torch.equal(loaded(x), network(x))
     assert_is_cauchy(loaded, x)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import kstgp_fast as kg
 from kstgp_fast import functional as F
-from kstgp_fast._core.curves import Neurons
+from kstgp_fast._core.neurons import Neurons
 from kstgp_fast._ops import dispatch
 from kstgp_fast._ops.solve import SOLVE, SolveOptions
 from kstgp_fast.backends import cpu

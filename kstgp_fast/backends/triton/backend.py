@@ -10,7 +10,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._core.curves import Grads, Kept, Neurons, Parameters, Spec, WantedGradients
+from ..._core.curves import Grads, Kept, Spec, WantedGradients
+from ..._core.neurons import Neurons, Parameters
 from ..base import MethodChoice, empty_gradients, is_plain_cauchy, with_unread_alpha
 from ..gpu.backend import GpuBackend
 from ..gpu.launches import FeatureShape, Launches
@@ -58,7 +59,7 @@ class TritonBackend(GpuBackend):
         x, curves = x.contiguous(), curves.contiguous()
         if spec.layout == "channels":
             return channels.forward(x, curves, spec)
-        if why_exact(x, curves, spec):
+        if why_exact(self, x, curves, spec):
             return exact.forward(x, curves, spec, _dense(factors))
         return _table(spec).forward(x, curves, spec)
 
@@ -76,7 +77,7 @@ class TritonBackend(GpuBackend):
         operands = grad.contiguous(), x.contiguous(), curves.contiguous(), spec, wanted
         if spec.layout == "channels":
             return channels.backward(*operands)
-        if why_exact(x, curves, spec):
+        if why_exact(self, x, curves, spec):
             return exact.backward(*operands, _dense(factors))
         return _table(spec).backward(*operands)
 
@@ -92,7 +93,9 @@ class TritonBackend(GpuBackend):
         neurons = with_unread_alpha(parameters)
         if solve.can_fuse(neurons, spec):
             curves = solve.empty_curves(neurons, spec)
-            if why_exact(x, curves, spec) and few_rows.serves(exact.Problem.of(x, curves, spec)):
+            if why_exact(self, x, curves, spec) and few_rows.serves(
+                exact.Problem.of(x, curves, spec)
+            ):
                 fused = solve.FusedSolve.of(neurons, [None] * len(neurons), _dense(bias))
                 return few_rows.forward(x.contiguous(), curves, fused, spec), Kept(curves)
             del curves
@@ -113,7 +116,7 @@ class TritonBackend(GpuBackend):
         curves = self.solve(neurons, spec) if kept.curves is None else kept.curves.contiguous()
         asked = WantedGradients(wanted[0], True, wanted[3], False)
         operands = grad.contiguous(), x.contiguous(), curves, spec, asked
-        is_exact = why_exact(x, curves, spec)
+        is_exact = why_exact(self, x, curves, spec)
         if solve.can_fuse(neurons, spec) and (
             not is_exact or few_rows.serves(exact.Problem.of(x, curves, spec))
         ):
@@ -126,4 +129,4 @@ class TritonBackend(GpuBackend):
         return [grad_x, *solve.backward(grad_curves, neurons, spec, wanted[1:7])]
 
     def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
-        return choice.describe(x.contiguous(), self.solve(neurons, spec), spec)
+        return choice.describe(self, x.contiguous(), self.solve(neurons, spec), spec)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..._core.curves import Spec, point_count
-from ..base import MethodChoice
-from . import cost, load, plan, trust
+from ..base import Backend, MethodChoice
+from . import cost, plan, trust
 from .launch import Machine, machine_of, once_per_shape, precision_of
 from .rational import layer as rational
 from .rational.plan import PAIRS
@@ -15,7 +15,7 @@ from .series.planning import make_plan
 _FEWEST_TABLE_ROWS = 16
 
 
-def why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
+def why_exact(backend: Backend, x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     """Returns why a call takes the exact kernel, or None if it takes a table.
 
     It judges by the shapes alone, so that nothing but a series' first check waits for the GPU.
@@ -35,7 +35,7 @@ def why_exact(x: Tensor, curves: Tensor, spec: Spec) -> str | None:
     sizes = *x.shape, curves.shape[2], point_count(curves)
     if cause := _why_table_loses(machine_of(x.device), sizes, spec.kernel.name, precision_of(spec)):
         return cause
-    cause = trust.why_untrusted(load(), x.device, spec)
+    cause = trust.why_untrusted(backend, x.device, spec)
     return cause and f"a table would be faster, but {cause}"
 
 
@@ -66,9 +66,9 @@ def _rational_counts(x: Tensor, curves: Tensor, spec: Spec) -> list[Tensor]:
     return [torch.zeros_like(torch.cat(left)), torch.cat(left), torch.cat(terms)]
 
 
-def describe(x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
+def describe(backend: Backend, x: Tensor, curves: Tensor, spec: Spec) -> MethodChoice:
     """Plans the forward pass, and waits for the GPU to say what the series serves."""
-    if cause := why_exact(x, curves, spec):
+    if cause := why_exact(backend, x, curves, spec):
         return MethodChoice("exact", cause)
     (rows, inputs), outputs = x.shape, curves.shape[2]
     counts = _rational_counts if spec.kernel.is_rational else _chebyshev_counts

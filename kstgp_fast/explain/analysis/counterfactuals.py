@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..._core import checks
 from ...data.columns import Array
+from ...data.text import feature_label, number, printable
 from .model import ExplainedModel
 from .search import shortest_steps
-from .text import feature_label, number, printable
 
 Bounds = Mapping[Any, tuple[float | None, float | None]]
 Indices = NDArray[np.intp]

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from ...data.columns import Array
 from ...data.scaling import main_range, same
+from ...data.text import Cells, feature_label, number, text_table
 from .model import ExplainedModel
 from .neurons import feature_values
 from .support import split_scores
-from .text import Cells, feature_label, number, text_table
 
 RESOLUTION = 60
 _MOST_ROWS = 500

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ...data.columns import Array
+from ...data.text import Cells, feature_label, number, text_table
 from ...nn.linear import GPLinear
 from ...nn.network import Network
 from .neurons import feature_values, tile_shape
 from .support import Support, split_scores
-from .text import Cells, feature_label, number, text_table
 
 Groups = Sequence[Sequence[int]]  # the network's inputs that come from each feature
 _VALUES = 8  # over which a feature is averaged

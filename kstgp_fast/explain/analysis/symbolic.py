@@ -1,6 +1,5 @@
 """Writes a network's closed form in SymPy and LaTeX."""
 
-import functools
 import itertools
 from collections.abc import Container
 from dataclasses import dataclass, replace
@@ -11,15 +10,16 @@ import sympy
 from sympy.codegen.cfunctions import isnan
 
 from ..._core import checks, formulas
-from ..._core.curves import CENTRES, Neurons
+from ..._core.curves import CENTRES
 from ...data.columns import Array, as_table, column_names, select_columns
 from ...data.encoding import Encoding
 from ...data.scaling import Bends, Scaling
+from ...data.text import feature_label, latex_text
 from ...nn.linear import GPLinear
+from ...symbolic.expressions import node_values
+from ...symbolic.symbols import column_symbol
 from .model import ExplainedModel
 from .neurons import layer_bias, neuron_values
-from .symbols import column_symbol
-from .text import feature_label, latex_text
 
 _TERMS_PER_LINE = 2
 
@@ -103,28 +103,6 @@ class Formula:
         return self.latex()
 
 
-def node_values(expression: Any, values: dict[Any, Any]) -> Any:
-    """Evaluates node by node, since lambdify is slow and would put the names into its code."""
-    if not expression.args:
-        return values[expression] if expression.is_Symbol else np.float64(expression)
-    if expression.is_Piecewise:
-        tests = [node_values(test, values) for _, test in expression.args[:-1]]
-        *choices, otherwise = (node_values(choice, values) for choice, _ in expression.args)
-        return np.select(tests, choices, otherwise)
-    operands = (node_values(operand, values) for operand in expression.args)
-    if expression.is_Equality:
-        return np.equal(*operands)
-    if expression.is_Add:
-        return sum(operands)
-    return _in_numpy(expression.func, len(expression.args))(*operands)
-
-
-@functools.cache
-def _in_numpy(operation: Any, count: int) -> Any:
-    operands = sympy.symbols(f"a:{count}")
-    return sympy.lambdify(operands, operation(*operands))
-
-
 def closed_form(model: ExplainedModel) -> Formula:
     symbols = [column_symbol(name, has_cases=True, real=True) for name in model.feature_names]
     scaling, inputs, scaled, conditions = model.scaling, symbols, {}, {}
@@ -195,7 +173,7 @@ def _scaled(scaling: Scaling, column: int, x: Any) -> Any:
 def _layer_sums(layer: GPLinear, inputs: list[Any], indicators: Container[Any]) -> list[Any]:
     ends = layer.control_y.new_tensor([[0.0], [1.0]]).expand(2, len(inputs))
     at_zero, at_one = neuron_values(layer, ends).tolist()
-    neurons = Neurons(*layer.curve_parameters()).expanded()
+    neurons = layer.curve_parameters().expanded()
     solved = formulas.solve(*neurons, mean=layer.mean, gain=layer.gain).permute(2, 0, 1).tolist()
     sums = []
     for output, constant in enumerate(layer_bias(layer).tolist()):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from ...data.columns import Array
+from ...data.text import Cells, feature_label, layer_title, number, printable, text_table
 from .model import ExplainedModel
 from .neurons import feature_values, layer_bias, neuron_values
-from .text import Cells, feature_label, layer_title, number, printable, text_table
 
 
 class LayerTrace(NamedTuple):
@@ -72,12 +72,6 @@ class Trace:
 
     def tables(self) -> list[Cells]:
         return [_cells(layer, depth, len(self.layers)) for depth, layer in enumerate(self.layers)]
-
-    def inner_cells(self) -> Cells:
-        return self.tables()[0]
-
-    def outer_cells(self) -> Cells:
-        return self.tables()[-1]
 
     def __str__(self) -> str:
         text = "\n\n".join(map(text_table, self.tables()))

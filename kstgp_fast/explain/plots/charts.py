@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ...data.columns import Array
+from ...data.text import feature_label
 from ..analysis.importance import Importance
-from ..analysis.text import feature_label
 from .style import BLUE, GREY, ORANGE, VERBATIM, fit_label, style_axes
 
 

@@ -9,9 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import FancyArrowPatch, Patch
 
 from ...data.columns import Array
-from ..analysis.curves import LayerCurves
+from ...data.text import feature_label, layer_title, number
 from ..analysis.model import ExplainedModel
-from ..analysis.text import feature_label, layer_title, number
+from ..analysis.sampled_curves import LayerCurves
 from ..scenes import Scene
 from .style import (
     BLUE,

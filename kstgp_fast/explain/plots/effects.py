@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
+from ...data.text import feature_label
 from ..analysis.effects import Effect, Level
-from ..analysis.text import feature_label
 from .style import BLUE, GREY, ORANGE, PALE, VERBATIM, fit_label, padded, set_ticks, style_axes
 
 _COLUMNS = 3

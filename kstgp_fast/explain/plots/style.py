@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from ..analysis.text import number, printable
+from ...data.text import number, printable
 
 BLUE, ORANGE, GREEN, RED = "#1f5fa8", "#d9822b", "#15803d", "#d1242f"
 INK, GREY, PALE = "#22272e", "#6a737d", "#d5d9de"

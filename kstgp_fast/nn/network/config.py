@@ -26,6 +26,7 @@ def layer_config(name: str, layer: object) -> dict[str, Any]:
         "bias": layer.bias is not None,
         "domain": [float(end) for end in layer.domain],
         "mean": layer.mean,
+        "kernel": layer.kernel,
         "tied": bool(layer.tied),
         "learn_kernel": bool(layer.learn_kernel),
         "method": layer.method,
@@ -35,8 +36,6 @@ def layer_config(name: str, layer: object) -> dict[str, Any]:
             "slope_sd": float(layer.init.slope_sd),
             "points": layer.init.points,
         },
-        # The default is left out, so that releases without this argument read the config.
-        **({} if layer.kernel == "fitted" else {"kernel": layer.kernel}),
     }
 
 
@@ -65,6 +64,7 @@ def layer_arguments(name: str, config: Any) -> dict[str, Any]:
             if not isinstance(config[flag], bool):
                 raise TypeError(f"{flag} must be true or false; got {config[flag]!r}")
         checks.real("gain", config["gain"])
+        # A stored config without a kernel is of a fitted layer.
         arguments = {"kernel": "fitted", **config, "init": CurveInit(**config["init"])}
         planned_layer(arguments)
     except (TypeError, ValueError) as error:

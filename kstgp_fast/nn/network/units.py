@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core import checks
-from ..._core.curves import Neurons
+from ..._core.neurons import Neurons
 from ..._ops import calls
 from ..form import is_form_key
 from ..linear import GPLinear

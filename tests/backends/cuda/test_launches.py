@@ -13,7 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kstgp_fast import functional as F
-from kstgp_fast._core.curves import Neurons, Spec, WantedGradients
+from kstgp_fast._core.curves import Spec, WantedGradients
+from kstgp_fast._core.neurons import Neurons
 from kstgp_fast.backends import cuda
 
 from ...support import oracle, own_points

@@ -58,7 +58,7 @@ def method_on(capability, processors, shape, kernel="fitted", points=6):
         mock.patch.object(choice.trust, "why_untrusted", return_value=None),
     ):
         x, curves = torch.empty(rows, width), torch.empty(width, field_count(points), outputs)
-        return "exact" if choice.why_exact(x, curves, spec) else "table"
+        return "exact" if choice.why_exact(None, x, curves, spec) else "table"
 
 
 def test_auto_agrees_with_the_timings_on_the_h100(triton_route):

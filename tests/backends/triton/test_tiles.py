@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from kstgp_fast import functional as F
-from kstgp_fast._core.curves import LEVEL, Neurons, Spec, WantedGradients
+from kstgp_fast._core.curves import LEVEL, Spec, WantedGradients
+from kstgp_fast._core.neurons import Neurons
 from kstgp_fast.backends import backend_for
 
 from ...support import oracle

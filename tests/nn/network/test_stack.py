@@ -1,8 +1,6 @@
 import json
 import zipfile
 
-import numpy as np
-import onnxruntime
 import pytest
 import torch
 
@@ -41,22 +39,12 @@ def test_it_is_edited_saved_and_frozen(network, tmp_path):
     assert kg.freeze(loaded).widths == loaded.widths
 
 
-def test_only_a_gpnetworks_file_asks_older_releases_for_an_upgrade(tmp_path):
-    formats = []
-    for network in (kg.KSTNetwork(2, kernel="fitted"), kg.GPNetwork([2, 1], kernel="fitted")):
+def test_a_file_names_its_format_and_its_network(tmp_path):
+    for network in (kg.KSTNetwork(2, kernel="fitted"), kg.GPNetwork([2, 1])):
         kg.save(network, tmp_path / "network.npz")
         with zipfile.ZipFile(tmp_path / "network.npz") as archive:
-            formats.append(json.loads(archive.read("header.json"))["format"])
-    assert formats == [1, 3]
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
-def test_it_is_exported_to_onnx(tmp_path):
-    network, x = roughened(kg.GPNetwork([3, 4, 2, 1])), torch.randn(9, 3)
-    kg.export_onnx(network, x[:2], tmp_path / "network.onnx")
-    (y,) = onnxruntime.InferenceSession(tmp_path / "network.onnx").run(None, {"x": x.numpy()})
-    np.testing.assert_allclose(y, network(x).detach(), rtol=1e-4, atol=1e-4)
+            header = json.loads(archive.read("header.json"))
+        assert (header["format"], header["network"]) == (3, type(network).__name__)
 
 
 def mismatched():

@@ -27,8 +27,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from kstgp_fast._core.bases import BASES
-from kstgp_fast._core.curves import Neurons, Patches, Spec, WantedGradients
+from kstgp_fast._core.curves import Patches, Spec, WantedGradients
 from kstgp_fast._core.kernels import KERNELS
+from kstgp_fast._core.neurons import Neurons
 from kstgp_fast.backends.gpu import backend as gpu_backend
 from kstgp_fast.backends.triton import launch, load
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from ...._core.curves import Grads, Neurons, Spec, curves_shape, point_count
+from ...._core.curves import Grads, Spec, curves_shape, point_count
+from ...._core.neurons import Neurons
 from ...base import empty_gradients, is_plain_cauchy
 from ..covariance import form_of
 from ..device_math import lanes, program

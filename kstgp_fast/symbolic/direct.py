@@ -1,0 +1,152 @@
+"""Starts that a linear fit gives at once: power laws, sparse polynomials and their ratios."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..data.columns import Array
+from .networks import inverted
+from .refit import Data
+from .tree import PLAIN, Sum, Term, all_terms, applied, evaluate, monomial
+
+_MOST_DEGREE, _MOST_CANDIDATES, _MOST_TERMS = 9, 210, 16
+_MOST_LOG_DEGREE = 3  # Beyond it, a column's powers and its logarithm's are too much alike.
+_POLYNOMIAL_OUTERS = ((PLAIN, 1), (PLAIN, 0.5), ("exp", 1))
+_SIGNIFICANT = 4.0  # A polynomial keeps the terms that lie this many standard errors from zero.
+
+
+def power_law(data: Data) -> Sum:
+    """Returns the unit whose inner curves are logarithms and whose outer curve is exp."""
+    rows = (data.y != 0) & (data.x != 0).all(0, where=data.active[:, None])
+    columns, exponents = np.flatnonzero(data.active), np.zeros(data.columns)
+    if rows.any():
+        # Noise swamps the logarithm of a small target, so such rows count for less.
+        trust = abs(data.y * data.weights)[rows]
+        design = np.vstack([np.ones(data.rows), data.logs[columns]]).T[rows] * trust[:, None]
+        exponents[columns] = np.linalg.lstsq(design, np.log(abs(data.y[rows])) * trust)[0][1:]
+    exponents = np.where(data.nonnegative, exponents, exponents.round())
+    term = Term(1.0, tuple(exponents.tolist()))
+    values = evaluate((term,), data.x) * data.weights
+    return (term._replace(coefficient=float(values @ (data.y * data.weights) / (values @ values))),)
+
+
+def _columns(data: Data) -> list[Term]:
+    return [monomial(data.columns, {index: 1}) for index in np.flatnonzero(data.active).tolist()]
+
+
+def _monomials(
+    data: Data, bases: list[Term], most: int, most_degree: int = _MOST_DEGREE
+) -> Iterator[tuple[list[Term], Array]]:
+    """Yields the bases' products up to each degree with their values, while at most `most`."""
+    terms = [monomial(data.columns, {})]
+    for degree in range(1, most_degree + 1):
+        if math.comb(len(bases) + degree, degree) > most:
+            return
+        products = itertools.combinations_with_replacement(bases, degree)
+        terms = terms + [functools.reduce(Term.times, product) for product in products]
+        values = np.array([evaluate((term,), data.x) for term in terms])
+        if not ((sizes := abs(values).max(1)) < 1e100).all() or sizes.min() < 1e-100:
+            return
+        yield terms, values
+
+
+def _sparse_fit(design: Array, targets: Array, floor: float) -> tuple[Array, float]:
+    """Returns the coefficients, with zeros for those that are not significant, and the error."""
+    norms = np.linalg.norm(design, axis=1) + 1e-300
+    inverse = np.linalg.pinv(design / norms[:, None], 1e-13) / norms
+    values = targets @ inverse
+    values += (targets - values @ design) @ inverse  # This wins back what the inverse rounded away.
+    error = np.linalg.norm(values @ design - targets) / math.sqrt(len(targets) - len(design))
+    error = max(float(error), floor)
+    return values * (abs(values) > _SIGNIFICANT * error * np.linalg.norm(inverse, axis=0)), error
+
+
+def _with_coefficients(terms: list[Term], values: Array) -> Sum:
+    return tuple(
+        t._replace(coefficient=c) for t, c in zip(terms, values.tolist(), strict=True) if c
+    )
+
+
+def _most_candidates(data: Data) -> int:
+    return min(_MOST_CANDIDATES, int(0.7 * data.rows))
+
+
+def _polynomial(data: Data) -> Sum:
+    """Returns the significant terms at the lowest degree that no higher one clearly beats."""
+    best: Sum = ()
+    lowest = math.inf
+    for terms, values in _monomials(data, _columns(data), _most_candidates(data)):
+        found, error = _sparse_fit(values * data.weights, data.y * data.weights, data.floor)
+        if error < lowest / 1.3:
+            best, lowest = _with_coefficients(terms, found), error
+        if error <= data.floor:
+            break
+    return best
+
+
+def _with_logarithms(data: Data) -> Sum:
+    """Returns the polynomial in the columns and their logarithms that fits exactly, if one does.
+
+    Growth imitates a logarithm by powers near zero, and seldom comes back from them.
+    """
+    columns = _columns(data)
+    bases = columns + [
+        applied("log", (term,)) for term in columns if data.positive[term.exponents.index(1)]
+    ]
+    for terms, values in _monomials(data, bases, _most_candidates(data), _MOST_LOG_DEGREE):
+        found, error = _sparse_fit(values * data.weights, data.y * data.weights, data.floor)
+        if error <= data.floor:
+            return _with_coefficients(terms, found)
+    return ()
+
+
+def _ratio(data: Data) -> Sum:
+    """Returns the ratio P / Q of lowest degree that fits exactly. P = y Q is linear in both."""
+    for terms, values in _monomials(data, _columns(data), _most_candidates(data) // 2):
+        design = np.vstack([values, -data.y * values]) * data.weights
+        norms = np.linalg.norm(design, axis=1) + 1e-300
+        axes, sizes, _ = np.linalg.svd(design / norms[:, None], full_matrices=False)
+        if sizes[-1] < 10 * data.floor:
+            found = axes[:, -1] * (abs(axes[:, -1]) > 100 * data.floor / sizes[-2]) / norms
+            above, below = (_with_coefficients(terms, half) for half in np.split(found, 2))
+            return (
+                (applied(PLAIN, above).times(applied(PLAIN, below, -1.0)),)
+                if above and below
+                else ()
+            )
+    return ()
+
+
+def _corrected_power_laws(data: Data) -> Iterator[Sum]:
+    """Yields the nearest whole powers times a root or a reciprocal of a polynomial, if that fits.
+
+    Growth would follow the series of a small correction, such as the Lorentz factor at low speeds.
+    """
+    lead = Term(1.0, tuple(np.round(power_law(data)[0].exponents).tolist()))
+    values, rest = evaluate((lead,), data.x), data.subset(slice(None))
+    rest.y, rest.weights = data.y / values, data.weights * abs(values)
+    for outer, sign, inner in inverted(rest):
+        if outer.function == PLAIN and (terms := _polynomial(inner)):
+            formula = (lead.times(*outer.around(terms, sign)),)
+            if len(terms) <= _MOST_TERMS and data.error(formula) <= data.floor:
+                yield formula
+
+
+def direct_starts(data: Data) -> Iterator[Sum]:
+    yield power_law(data)
+    for outer, sign, inner in inverted(data):
+        if (outer.function, outer.power) in _POLYNOMIAL_OUTERS:
+            for fit in (_polynomial, _ratio, _with_logarithms):
+                if 0 < len(list(all_terms(terms := fit(inner)))) <= _MOST_TERMS:
+                    yield outer.around(terms, sign)
+    yield from _corrected_power_laws(data)
+
+
+def power_laws_inside(data: Data) -> Iterator[Sum]:
+    """Yields each known outer curve around a power law."""
+    for outer, sign, inner in inverted(data):
+        if outer.function != PLAIN:
+            yield outer.around(power_law(inner), sign)

@@ -1,1 +1,0 @@
-"""The estimators for tables. Their public path is kstgp_fast.sklearn."""
