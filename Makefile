@@ -17,7 +17,7 @@ demo:
 	@$(MAKE) --no-print-directory -j2 $(VENV)/$(if $(wildcard $(VENV)/package.stamp),package,demo).stamp
 	$(BIN)/kstgp-fast demo $(ARGS)
 
-# ARGS=--slow adds the slow sweeps.
+# This runs a part of each long sweep. ARGS=--slow runs everything.
 test: build
 	$(BIN)/python -m pytest -n auto --dist worksteal tests bench --benchmark-disable $(ARGS)
 

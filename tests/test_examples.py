@@ -33,6 +33,7 @@ def test_swap_digits():
     assert example("swap_digits")() >= 0.965
 
 
+@pytest.mark.slow
 def test_poisson():
     assert example("poisson")(steps=200) < 1e-3
 

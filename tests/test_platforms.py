@@ -102,6 +102,7 @@ def test_every_private_name_is_looked_for():
     assert set(used) - listed == {"is_compiling", "is_exporting", "unpack_dual"}
 
 
+@pytest.mark.slow
 def test_a_torch_that_lacks_a_private_call_still_gives_every_derivative():
     output = run_python("""
         import warnings, torch, torch._dynamo  # It names the call that goes.

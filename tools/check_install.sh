@@ -30,8 +30,12 @@ demo_runs_on_the_kernels() {
 }
 
 install_wheel() {
-  ls dist/*.whl > /dev/null 2>&1 || env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$sdist"
-  CXX=/no/compiler install "$(echo dist/*.whl)$1"
+  if [ ! -d wheels ]; then  # These are the steps of the cibuildwheel recipe in pyproject.toml.
+    KSTGP_FAST_CUDA=0 env/bin/pip wheel --quiet --no-deps --wheel-dir dist "$sdist"
+    "$python" -m venv repair && repair/bin/pip install --quiet auditwheel patchelf
+    PATH=$work/repair/bin:$PATH auditwheel repair --exclude libgomp.so.1 --wheel-dir wheels dist/*.whl
+  fi
+  install "$(echo wheels/*.whl)$1"
 }
 
 fresh
@@ -49,7 +53,8 @@ for way in "$@"; do
       ;;
     wheel)
       install_wheel "[explain]"
-      demo_runs_on_the_kernels
+      mkdir -p only && ln -sf "$(command -v grep)" "$(command -v ls)" "$(command -v cat)" only
+      PATH=$work/only demo_runs_on_the_kernels  # No compiler can be found.
       ;;
     git)  # Also as on a machine without nvcc.
       CUDACXX=/no/nvcc install "kstgp_fast[explain] @ git+file://localhost$work/source"

@@ -4,6 +4,7 @@ A pickle names the module of each class in it, and a program names its operators
 stands in a fixture of tests/support/released.
 """
 
+import functools
 import importlib
 import pkgutil
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core import chunking
 from .._core.neurons import Neurons
 from .._ops import dispatch
 from .._ops.layer import LAYER, LayerOperands, LayerOptions
@@ -114,8 +116,22 @@ def _evaluate(x: Tensor, curves: Tensor, mix: Tensor | None, *arguments: Any) ->
     return dispatch.call(SOLVED_LAYER, SolvedOperands(x, curves, mix, None), options)
 
 
+def _gradients(
+    forward: Callable[..., Tensor], grad: Tensor, wanted: list[bool], *arguments: Any
+) -> list[Tensor]:
+    chosen = [index for index, want in enumerate(wanted) if want]
+    return [*chunking.vjp(lambda *operands: (forward(*operands),), arguments, (grad,), chosen)]
+
+
+def _layer_gradients(grad: Tensor, curves: Tensor, *arguments: Any) -> list[Tensor]:
+    return _gradients(lambda *operands: _layer(*operands)[0], grad, *arguments)
+
+
 def _define_operators() -> None:
-    """The operators of release e04bfbc, each as a composite of today's."""
+    """The operators of release e04bfbc, each as a composite of today's.
+
+    A program that takes gradients inside, as a physics-informed one does, holds the backward ones.
+    """
     neurons = ", ".join(f"Tensor {name}" for name in Neurons._fields)
     layer = f"Tensor x, {neurons}, Tensor? bias, str layout, str mean, str method, float gain"
     solve = f"{neurons}, str layout, str mean, float gain"
@@ -125,9 +141,14 @@ def _define_operators() -> None:
     )
     composites: dict[str, Callable[..., Any]] = {
         f"layer({layer}) -> (Tensor, Tensor)": _layer,
-        f"solve({solve}) -> Tensor": _solve,
-        f"evaluate({evaluate}) -> Tensor": _evaluate,
+        f"layer_backward(Tensor grad, Tensor curves, bool[] wanted, {layer}) -> Tensor[]": (
+            _layer_gradients
+        ),
     }
+    for name, arguments, forward in (("solve", solve, _solve), ("evaluate", evaluate, _evaluate)):
+        composites[f"{name}({arguments}) -> Tensor"] = forward
+        backward = f"{name}_backward(Tensor grad, bool[] wanted, {arguments}) -> Tensor[]"
+        composites[backward] = functools.partial(_gradients, forward)
     for schema, function in composites.items():
         name = LIBRARY.define(schema)
         for key in ("CompositeImplicitAutograd", TRANSFORMS_KEY):

@@ -172,6 +172,7 @@ def test_an_invalid_kernel_is_nan(route):
     ("kind", "chunks"),
     [("linear", 1), ("linear", 2), ("sequence", 1), ("many points", 1), ("strided", 3)],
 )
+@pytest.mark.slow
 def test_the_compiler_sees_the_product(route, monkeypatch, kind, chunks):
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition

@@ -91,6 +91,7 @@ def test_degenerate_neuron_stays_finite_and_alone(route, points, noise, mean, me
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+@pytest.mark.slow
 def test_singular_system_of_64_points_stays_finite(route, dtype):
     tensors = [inputs(5, 2), *neurons((3, 2), 64, lengthscale=(30, 60))]
     tensors[5].zero_()

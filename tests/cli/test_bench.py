@@ -43,6 +43,7 @@ def test_it_prints_a_table(capsys):
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+@pytest.mark.slow
 def test_json_has_each_shape_with_its_errors_and_leads(distribution, capsys):
     options = "--shape 9x3x4 1x2x5 --contenders cauchy tied gaussian --points 4"
     found = results(capsys, f"{options} --distribution {distribution}")
@@ -88,7 +89,6 @@ def test_the_default_run_compiles_peers_for_its_largest_shape_only(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_a_shape_is_compiled_once():
     case = Case(9, 3, 4, ("gaussian-compiled",))
     assert measure.measure(case, CPU, 1)[0].skipped is None

@@ -67,6 +67,7 @@ def test_a_read_only_report_is_refused_before_training(tmp_path, capsys):
     assert not output
 
 
+@pytest.mark.slow
 def test_the_papers_case_study(banknote_path, capsys):
     assert main(["demo", "--data", str(banknote_path), "--seed", "2"]) == 0
     output = capsys.readouterr().out

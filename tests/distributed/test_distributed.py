@@ -21,6 +21,7 @@ def test_ranks_match_one_process(count, checks):
     run_group(count, checks)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes_through_its_checkpoints(tmp_path):
     stages = [(2, "units"), (3, "units"), (4, "2d"), (2, "fsdp")]
     for index, (count, kind) in enumerate(stages):

@@ -282,7 +282,7 @@ def test_an_edit_needs_tqdm_only_to_show_its_progress(name, capsys, monkeypatch)
         monkeypatch.setitem(sys.modules, module, None)
     edit(NETWORKS["tied"](), x)
     assert not capsys.readouterr().err
-    with pytest.raises(ModuleNotFoundError, match="progress=True needs tqdm"):
+    with pytest.raises(ModuleNotFoundError, match="the progress bar needs tqdm"):
         edit(NETWORKS["tied"](), x, progress=True)
 
 
@@ -291,7 +291,7 @@ def test_points_that_cannot_fit_are_refused_before_any_is_fitted(edit, monkeypat
     model, x = kg.KSTNetwork(40, repetitions=19), torch.rand(8, 40)
     original, parameters = copy.deepcopy(model), list(model.parameters())
     monkeypatch.setattr(memory, "available_bytes", lambda device: 20 * 10**6)
-    monkeypatch.setattr(refine, "project", lambda *_: pytest.fail("a curve was fitted"))
+    monkeypatch.setattr(refine, "best_projection", lambda *_: pytest.fail("a curve was fitted"))
     with pytest.raises(ValueError, match=r"64 points needs \d+ MB .* but 20 MB is available"):
         edit(model, x, 64)
     assert_unchanged(model, original, parameters)

@@ -71,6 +71,7 @@ def test_effects_and_importance_are_in_the_users_columns(model):
     assert f"hue = {row['hue'].item()}" in str(trace)
 
 
+@pytest.mark.slow
 def test_counterfactuals_switch_to_valid_categories_and_keep_gaps(model):
     rows = TABLE[(TABLE["hue"] == "blue") & ~TABLE["smoker"]].sort_values("dose").iloc[[0, -1]]
     explainer, goal = Explainer(model, TABLE), model.predict(rows) + 4.4

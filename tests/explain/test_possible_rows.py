@@ -53,6 +53,7 @@ def test_what_the_model_does_far_from_the_data_counts_for_nothing(spread):
 
 
 @pytest.mark.parametrize("steps", [None, "drop", "pass"])
+@pytest.mark.slow
 def test_a_report_shows_a_real_row_only_if_asked(steps, tmp_path):
     generator = np.random.default_rng(0)
     X = pd.DataFrame({"pay": generator.uniform(3e4, 2e5, 80).round(2)})

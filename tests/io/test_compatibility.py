@@ -43,6 +43,13 @@ def test_a_model_gives_its_outputs_and_gradients(name):
         assert_all_close(torch.autograd.grad(y.sin().sum(), parameters), want["grads"], 2e-4)
 
 
+def test_a_program_that_takes_gradients_inside():
+    program, (x, want) = torch.export.load(FOLDER / "slopes.pt2"), torch.load(FOLDER / "slopes.pt")
+    for name in ("layer", "evaluate", "solve"):
+        assert f"kstgp_fast.{name}_backward" in str(program.graph)
+    assert_all_close(program.module()(x), want, 2e-4)
+
+
 def test_unpickled_layers_are_whole():
     model, want = MODELS["pickled layers"](), EXPECTED["models"]
     (loaded := every_layer()).load_state_dict(model.state_dict())

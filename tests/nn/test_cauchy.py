@@ -239,6 +239,7 @@ def test_freeze(name):
     assert_all_close(got, step(ByFormula(model), x)[:2], 1e-8)
 
 
+@pytest.mark.slow
 def test_onnx(tmp_path):
     network, x = problem("network")
     kg.export_onnx(copy.deepcopy(network).float(), x.float(), tmp_path / "network.onnx")

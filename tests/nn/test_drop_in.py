@@ -35,6 +35,7 @@ DTYPES = [torch.float32, torch.bfloat16]
     ],
     ids=["linear", "conv", "tied linear", "tied conv"],
 )
+@pytest.mark.slow
 def test_memory_is_of_the_order_of_the_input(build, shape):
     """A value per row and neuron would take 1.9 GB or more, and a convolution's patches 315 MB."""
     layer, x = build(), torch.randn(shape, requires_grad=True)

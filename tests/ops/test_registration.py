@@ -94,23 +94,6 @@ def test_an_operator_refuses_operands_that_do_not_fit(call):
                     operator(*operands[:index], wrong, *operands[index + 1 :])
 
 
-def test_the_released_backward_operators_still_give_gradients():
-    _, x, *parameters, bias, mean, method, gain = summed()
-    old, grad = torch.ops.kstgp_fast, torch.randn(5, 3)
-    arguments = (x, *parameters, bias, "summed", mean, method, gain)
-    y, curves = old.layer(*arguments)
-    want = torch.autograd.grad(y, [x, parameters[1]], grad)
-    flags = [True, False, True, False, False, False, False]
-    torch.testing.assert_close(old.layer_backward(grad, curves, flags, *arguments), list(want))
-
-    solved = (*parameters, "summed", mean, gain)
-    evaluated = (x, old.solve(*solved), None, "summed", method, None, False)
-    grad_x, grad_curves = old.evaluate_backward(grad, [True, True, False], *evaluated)
-    torch.testing.assert_close(
-        [grad_x, *old.solve_backward(grad_curves, flags[1:6], *solved)], list(want)
-    )
-
-
 @pytest.mark.parametrize("call", [summed, channels_last])
 def test_opcheck_of_the_keeping_forward(call):
     """The check of compiled outputs is left out, since it would compare unwritten buffers."""

@@ -292,7 +292,6 @@ def test_a_signal_handler_may_call_a_layer_in_the_middle_of_a_kernel():
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.exhaustive
 def test_memory_is_flat_over_ten_thousand_steps():
     growth = run_python("""
         import torch, kstgp_fast as kg

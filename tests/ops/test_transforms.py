@@ -287,6 +287,7 @@ def test_with_fixed_settings_no_formula_sees_the_rows(transform, layer, device):
 
 @pytest.mark.parametrize("layer", ["linear", "tied-conv1d"])
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.slow
 def test_transform_in_chunks(transform, layer, monkeypatch):
     monkeypatch.setattr(chunking, "_CPU_CHUNK", 100 if layer == "linear" else 300)
     monkeypatch.setattr(convolution, "BLOCK_ELEMENTS", 24)
@@ -299,6 +300,7 @@ def test_transform_in_chunks(transform, layer, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.slow
 def test_tracer(tracer, layer, device):
     torch.compiler.reset()
     model, formulas, x = problem(layer, device)
@@ -359,6 +361,7 @@ def test_a_transform_of_a_compiled_layer_keeps_dynamo_out_of_the_kernels():
 
 
 @pytest.mark.parametrize("transform", ["per-sample-grad", "jvp"])
+@pytest.mark.slow
 def test_compiled_transform(transform):
     torch.compiler.reset()
     model, formulas, x = problem("linear", "cpu")

@@ -91,6 +91,7 @@ def test_nothing_of_an_ignored_column_is_kept(make, weights, random):
         (0.08, 200, 1000, {"monotonic_cst": [1], "repetitions": 3}),
     ],
 )
+@pytest.mark.slow
 def test_a_far_cluster_is_fitted_and_explained(share, low, high, settings, random):
     is_far = random.random(1000) < share
     x = np.where(is_far, random.uniform(low, high, 1000), random.normal(10, 1, 1000))

@@ -242,6 +242,7 @@ def test_training_on_a_gpu():
     assert quick(KSTGPClassifier, epochs=30, device="cuda").fit(X, y).score(X, y) > 0.9
 
 
+@pytest.mark.slow
 def test_heavy_packages_load_only_on_use():
     code = """
 import sys, torch, kstgp_fast as kg, kstgp_fast.cli.demo

@@ -23,6 +23,7 @@ TRAINED = oracle.NAMES[:3]
         ("fitted", torch.float16, TRAINED),
     ],
 )
+@pytest.mark.slow
 def test_the_error_is_at_most_twice_that_of_rounding(triton_route, kernel, dtype, wanted):
     tensors = [2 * inputs(100, 3), *neurons((20, 3), lengthscale=(1, 2))]
     function = functools.partial(F.gp_linear, mean="linear", method="table")

@@ -83,10 +83,7 @@ def assert_two_special_functions_per_value(record, code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "target",
-    [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "sm_90")) for name in LIMITS],
-)
+@pytest.mark.parametrize("target", LIMITS)
 def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
     """One test for each target, because parallel test processes could not share a fixture.
 
@@ -123,10 +120,7 @@ def test_every_kernel_compiles_to_the_intended_code(target, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "target",
-    ["sm_90", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_80", "sm_100"))],
-)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100"])
 def test_what_depends_on_the_compilers_version(target, tmp_path):
     """CI runs this under each supported Triton.
 

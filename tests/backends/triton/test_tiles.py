@@ -55,6 +55,7 @@ def test_activation(triton_route, gpu_tiles, launches, shape, splits):
         ((9, 2, 3), 6, torch.float64, 1),
     ],
 )
+@pytest.mark.slow
 def test_tied_tiles(triton_route, gpu_tiles, launches, shape, points, dtype, programs):
     gpu_tiles(132)
     rows, width, outputs = shape
