@@ -122,6 +122,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cpu_solve_backward", &cpu::solve_backward, without_gil);
   module.def("cpu_evaluate", &cpu::evaluate, without_gil);
   module.def("cpu_evaluate_backward", &cpu::evaluate_backward, without_gil);
+  module.def("cpu_evaluate_members", &cpu::evaluate_members, without_gil);
   module.def("cpu_may_table", &cpu::may_table);
   module.def("cpu_fuses", &cpu::fuses);
   module.def("cpu_solves_along_inputs", &cpu::solves_along_inputs);

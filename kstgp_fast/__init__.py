@@ -20,12 +20,15 @@ from .io.storage import load, save
 from .nn import form
 from .nn.activation import GPActivation
 from .nn.conv import GPConv1d, GPConv2d, GPConv3d
+from .nn.ensemble import Ensemble
 from .nn.frozen import freeze
 from .nn.initial import CurveInit
+from .nn.jet import jet
 from .nn.linear import GPLinear
 from .nn.network import GPNetwork, KSTNetwork
 from .nn.optim import parameter_groups
 from .nn.privacy import prepare_for_opacus
+from .nn.scaler import Scaler
 
 __version__ = "0.2.0"
 
@@ -38,6 +41,7 @@ torch.ones(1, dtype=torch.float32, device="cpu").exp()
 
 __all__ = [
     "CurveInit",
+    "Ensemble",
     "GPActivation",
     "GPConv1d",
     "GPConv2d",
@@ -45,6 +49,7 @@ __all__ = [
     "GPLinear",
     "GPNetwork",
     "KSTNetwork",
+    "Scaler",
     "available_backends",
     "coverage",
     "export_onnx",
@@ -54,6 +59,7 @@ __all__ = [
     "from_pretrained",
     "functional",
     "initialize_missing",
+    "jet",
     "load",
     "move_points",
     "parameter_groups",

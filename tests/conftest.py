@@ -60,7 +60,7 @@ def _activated(request, monkeypatch):
     route, ran = request.param, []
 
     def spy_on(kind):
-        for name in ("whole_pass", "forward", "apply"):
+        for name in ("whole_pass", "forward", "apply", "solve"):
             own = getattr(kind, name)
             monkeypatch.setattr(kind, name, lambda *a, own=own: ran.append(a[0]) or own(*a))
 

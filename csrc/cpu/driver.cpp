@@ -62,29 +62,65 @@ Partition partition_both(const Kernels& kernels, EvaluateArgs args, int threads)
   return partition_evaluate(kernels, args, false, threads);
 }
 
+// One pass of an evaluation, cut into tasks.
+class Evaluation {
+ public:
+  Evaluation(const Kernels& kernels, const EvaluateArgs& args, bool backward, Partition cut)
+      : Evaluation(backward ? kernels.evaluate_backward : kernels.evaluate, args, cut,
+                   Copies(args, backward, cut)) {}
+
+  void run(int task, ScratchBlock scratch) const {
+    const Index plan_bytes = args_.plan_bytes / cut_.tasks() / 64 * 64;
+    const Tile tile = cut_.tile(task, args_.rows, args_.inputs, args_.outputs);
+    EvaluateArgs own = args_;
+    own.plans = plan_bytes ? args_.plans + task * plan_bytes : 0, own.plan_bytes = plan_bytes;
+    own.y = y_.open(cut_.input_part(task), tile.rows, tile.outputs);
+    own.grad_x = grad_x_.open(cut_.output_part(task), tile.rows, tile.inputs);
+    own.grad_curves = grad_curves_.open(cut_.row_part(task), tile.inputs, tile.outputs);
+    if (tile.rows.size() && tile.inputs.size() && tile.outputs.size()) kernel_(own, tile, scratch);
+  }
+
+  void add_copies() const {
+    for (const Accumulator* array : {&y_, &grad_x_, &grad_curves_}) array->add_copies(cut_.tasks());
+  }
+
+ private:
+  Evaluation(EvaluateKernel kernel, const EvaluateArgs& args, Partition cut, Copies copies)
+      : kernel_(kernel),
+        args_(args),
+        cut_(cut),
+        y_(args.y, copies.y, args.dtype, args.rows, 1, args.outputs),
+        grad_x_(args.grad_x, copies.grad_x, args.dtype, args.rows, 1, args.inputs),
+        grad_curves_(args.grad_curves, copies.grad_curves, args.dtype, args.inputs,
+                     field_count(args.points), args.outputs) {}
+
+  const EvaluateKernel kernel_;
+  const EvaluateArgs args_;
+  const Partition cut_;
+  const Accumulator y_, grad_x_, grad_curves_;
+};
+
 void run_evaluate(const Kernels& kernels, const EvaluateArgs& args, bool backward, int threads) {
-  const EvaluateKernel kernel = backward ? kernels.evaluate_backward : kernels.evaluate;
   // Kept plans belong to their tiles, so both passes then take the same ones.
   const Partition cut =
       args.plans_both_passes && kernels.table_may_serve(args, args.rows, args.outputs)
           ? partition_both(kernels, args, threads)
           : partition_evaluate(kernels, args, backward, threads);
-  const Index plan_bytes = args.plan_bytes / cut.tasks() / 64 * 64;
-  const Copies copies(args, backward, cut);
-  const Accumulator y(args.y, copies.y, args.dtype, args.rows, 1, args.outputs);
-  const Accumulator grad_x(args.grad_x, copies.grad_x, args.dtype, args.rows, 1, args.inputs);
-  const Accumulator grad_curves(args.grad_curves, copies.grad_curves, args.dtype, args.inputs,
-                                field_count(args.points), args.outputs);
-  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) {
-    const Tile tile = cut.tile(task, args.rows, args.inputs, args.outputs);
-    EvaluateArgs own = args;
-    own.plans = plan_bytes ? args.plans + task * plan_bytes : 0, own.plan_bytes = plan_bytes;
-    own.y = y.open(cut.input_part(task), tile.rows, tile.outputs);
-    own.grad_x = grad_x.open(cut.output_part(task), tile.rows, tile.inputs);
-    own.grad_curves = grad_curves.open(cut.row_part(task), tile.inputs, tile.outputs);
-    if (tile.rows.size() && tile.inputs.size() && tile.outputs.size()) kernel(own, tile, scratch);
-  });
-  for (const Accumulator* array : {&y, &grad_x, &grad_curves}) array->add_copies(cut.tasks());
+  const Evaluation evaluation(kernels, args, backward, cut);
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock scratch) { evaluation.run(task, scratch); });
+  evaluation.add_copies();
+}
+
+EvaluateArgs member_of(EvaluateArgs args, Index member) {
+  const auto skip = [&](Address& array, Index elements) {
+    if (array) array += member * elements * element_bytes(args.dtype);
+  };
+  for (Address* like_x : {&args.x, &args.grad_x}) skip(*like_x, args.rows * args.inputs);
+  for (Address* like_curves : {&args.curves, &args.grad_curves}) {
+    skip(*like_curves, args.inputs * field_count(args.points) * args.outputs);
+  }
+  skip(args.y, args.rows * args.outputs);
+  return args;
 }
 
 }  // namespace
@@ -125,6 +161,25 @@ void evaluate_backward(const EvaluateArgs& args, int instruction_set, int thread
   if (args.layout == Layout::kFeatures)
     return evaluate_features(args, true, instruction_set, threads);
   run_evaluate(kernels(instruction_set), args, true, threads);
+}
+
+void evaluate_members(const EvaluateArgs& args, Index members, bool backward, int instruction_set,
+                      int threads) {
+  const Kernels& chosen = kernels(instruction_set);
+  // The members deserve as many threads as one layer with all their inputs would get.
+  EvaluateArgs all = args;
+  all.inputs *= members;
+  const int tasks = partition_evaluate(chosen, all, backward, threads).tasks();
+  // Threads take whole members, and then share each of those that are left over.
+  const Index whole = members - members % tasks;
+  run_tasks(tasks, [&](int task, ScratchBlock scratch) {
+    for (Index member = task; member < whole; member += tasks) {
+      Evaluation(chosen, member_of(args, member), backward, Partition{1, 1, 1}).run(0, scratch);
+    }
+  });
+  for (Index member = whole; member < members; ++member) {
+    run_evaluate(chosen, member_of(args, member), backward, threads);
+  }
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {

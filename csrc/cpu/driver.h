@@ -20,6 +20,9 @@ bool solve(const SolveArgs& args, int instruction_set, int threads);
 void solve_backward(const SolveArgs& args, int instruction_set, int threads);
 void evaluate(const EvaluateArgs& args, int instruction_set, int threads);
 void evaluate_backward(const EvaluateArgs& args, int instruction_set, int threads);
+// Either pass for so many summed layers of the shape of `args`, whose arrays follow one another.
+void evaluate_members(const EvaluateArgs& args, Index members, bool backward, int instruction_set,
+                      int threads);
 
 // What a forward pass leaves for its backward pass, which computes again whatever is 0.
 struct Kept {

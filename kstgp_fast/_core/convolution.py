@@ -2,7 +2,8 @@
 
 The rows are either patches or pixels; see `Method`. Both make arrays of many times the size of the
 image, so the backward pass makes them again. In here images have their channels last, and a row
-runs over taps and then channels or outputs. Each tap then moves whole runs of memory.
+runs over taps and then channels or outputs. Each tap then moves whole runs of memory. Groups are
+the members of one call, as in backends/members.py.
 """
 
 import enum
@@ -110,38 +111,81 @@ def _interleaved(tensor: Tensor, dim: int, run: int) -> Tensor:
     return split.transpose(dim, dim + 1).reshape(shape).contiguous()
 
 
-def _groups(
-    x: Tensor, solved: Solved, patches: Patches, method: Method
-) -> list[tuple[Tensor, Solved]]:
-    """Each group's images and its part of the layer, with the inputs in this module's order."""
+def _in_row_order(solved: Solved, patches: Patches, method: Method) -> Solved:
+    """The layer with its inputs in this module's order, and each group's as those of a member."""
     taps, groups = patches.height * patches.width, patches.groups
-    images = x.permute(0, 2, 3, 1).chunk(groups, 3)
+    (inputs, fields, outputs), (curves, coefficients, bias, slopes) = solved.curves.shape, solved
+    if coefficients is None:
+        by_group = curves.reshape(inputs // taps, taps, fields, groups, outputs // groups)
+        if method is Method.PIXELS:
+            return Solved(
+                by_group.permute(3, 0, 2, 1, 4).reshape(-1, fields, taps * outputs // groups)
+            )
+        return Solved(by_group.permute(3, 1, 0, 2, 4).reshape(-1, fields, outputs // groups))
+
+    def by_members(tensor: Tensor) -> Tensor:
+        return _groups_as_inputs(_interleaved(tensor, 1, taps), groups)
+
+    basis = _interleaved(curves, 0, taps).repeat(groups, 1, 1)  # The groups share it.
+    slopes = None if slopes is None else by_members(slopes)
+    return Solved(basis, by_members(coefficients), bias if groups == 1 else None, slopes)
+
+
+def _in_layer_order(grads: Grads, solved: Solved, patches: Patches, method: Method) -> Grads:
+    """The adjoint of `_in_row_order`, for the gradients of the curves and the coefficients."""
+    taps, groups, (of_curves, of_coefficients) = (
+        patches.height * patches.width,
+        patches.groups,
+        grads,
+    )
+    (inputs, fields, outputs), channels = solved.curves.shape, solved.curves.shape[0] // taps
+    if of_coefficients is not None:
+        by_group = of_coefficients.reshape(-1, groups, inputs, outputs).transpose(0, 1)
+        of_coefficients = _interleaved(by_group.reshape(-1, inputs, outputs), 1, channels)
+    if of_curves is None:
+        return [None, of_coefficients]
+    if solved.coefficients is not None:
+        of_basis = of_curves.reshape(groups, inputs, fields, outputs).sum(0)
+        return [_interleaved(of_basis, 0, channels), of_coefficients]
     if method is Method.PIXELS:
-        by_tap = solved.curves.unflatten(0, (-1, taps)).transpose(1, 2).chunk(groups, 3)
-        wide = [Solved(part.flatten(2).contiguous()) for part in by_tap]
-        return list(zip(images, wide, strict=True))
-    curves = _interleaved(solved.curves, 0, taps)
-
-    def by_outputs(tensor: Tensor | None) -> list[Tensor | None]:
-        if tensor is None:
-            return [None] * groups
-        return [*(_interleaved(tensor, 1, taps) if tensor.dim() > 1 else tensor).chunk(groups)]
-
-    # The groups of a tied layer share its basis.
-    own_curves = curves.chunk(groups, 2) if solved.coefficients is None else [curves] * groups
-    parts = zip(own_curves, *[by_outputs(tensor) for tensor in solved[1:]], strict=True)
-    return [(own, Solved(*part)) for own, part in zip(images, parts, strict=True)]
+        by_group = of_curves.reshape(groups, channels, fields, taps, -1).permute(1, 3, 2, 0, 4)
+    else:
+        by_group = of_curves.reshape(groups, taps, channels, fields, -1).permute(2, 1, 3, 0, 4)
+    return [by_group.reshape(solved.curves.shape).contiguous(), None]
 
 
-def _depth(images: Tensor, own: Solved, patches: Patches, method: Method) -> int:
-    if method is Method.PIXELS:
-        return own.curves.shape[2] // (patches.height * patches.width)
-    return images.shape[3]
+def _groups_as_inputs(tensor: Tensor, groups: int) -> Tensor:
+    outputs, inputs, *others = tensor.shape
+    by_group = tensor.reshape(groups, outputs // groups, inputs, *others)
+    return by_group.transpose(0, 1).reshape(outputs // groups, groups * inputs, *others)
 
 
-def _channels_first(parts: list[Tensor]) -> Tensor:
-    parts = [part.permute(0, 3, 1, 2) for part in parts]
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).contiguous()
+def _by_group(rows: Tensor, taps: int, groups: int) -> Tensor:
+    """From rows that run over (taps, groups, channels) to each group's own rows."""
+    if groups == 1:
+        return rows
+    count, width = rows.shape[0], rows.shape[1] // groups
+    return (
+        rows.reshape(count, taps, groups, width // taps)
+        .permute(2, 0, 1, 3)
+        .reshape(groups, count, width)
+    )
+
+
+def _together(rows: Tensor, taps: int) -> Tensor:
+    """The inverse of `_by_group`."""
+    if rows.dim() == 2:
+        return rows
+    groups, count, width = rows.shape
+    return (
+        rows.reshape(groups, count, taps, width // taps)
+        .permute(1, 2, 0, 3)
+        .reshape(count, groups * width)
+    )
+
+
+def _depth(images: Tensor, solved: Solved, method: Method) -> int:
+    return solved.curves.shape[2] if method is Method.PIXELS else images.shape[3]
 
 
 def convolve(
@@ -153,24 +197,27 @@ def convolve(
 ) -> Tensor:
     """Convolves x of ``(images, channels, height, width)``. The inputs are in nn.Conv's order.
 
-    `on_rows` applies one group's part of the layer to a matrix of patches or pixels.
+    `on_rows` applies the layer to a matrix of patches or pixels, or to one for each group.
     """
-    results, grid = [], patches.positions(*x.shape[2:])
-    for images, own in _groups(x, solved, patches, method):
-        y = None
-        for source, target in _blocks(images, patches, _depth(images, own, patches, method)):
-            block = _at(images, source).to(own.curves.dtype).contiguous()
-            if method is Method.PIXELS:
-                part = _sum_taps(on_rows(block.flatten(0, 2), own), block, patches)
-            else:
-                rows = on_rows(_unfold(block, patches), own)
-                part = rows.view(
-                    block.shape[0], *patches.positions(*block.shape[1:3]), rows.shape[1]
-                )
-            y = _added(y, part.to(x.dtype), target, (x.shape[0], *grid, part.shape[3]))
-        assert y is not None
-        results.append(y)
-    return _channels_first(results)
+    images, own, y = x.permute(0, 2, 3, 1), _in_row_order(solved, patches, method), None
+    taps, groups, grid = (
+        patches.height * patches.width,
+        patches.groups,
+        patches.positions(*x.shape[2:]),
+    )
+    for source, target in _blocks(images, patches, _depth(images, solved, method)):
+        block = _at(images, source).to(own.curves.dtype).contiguous()
+        if method is Method.PIXELS:
+            shares = on_rows(_by_group(block.flatten(0, 2), 1, groups), own)
+            part = _sum_taps(_together(shares, taps), block, patches)
+        else:
+            rows = _together(on_rows(_by_group(_unfold(block, patches), taps, groups), own), 1)
+            part = rows.view(block.shape[0], *patches.positions(*block.shape[1:3]), rows.shape[1])
+        if groups > 1 and solved.bias is not None:
+            part = part + solved.bias
+        y = _added(y, part.to(x.dtype), target, (x.shape[0], *grid, part.shape[3]))
+    assert y is not None
+    return y.permute(0, 3, 1, 2).contiguous()
 
 
 def convolve_backward(
@@ -182,44 +229,27 @@ def convolve_backward(
     method: Method,
 ) -> Grads:
     """The gradients of x, the curves and the coefficients, which `on_rows` gives for rows."""
-    by_group, dtype = [], solved.curves.dtype
-    parts = zip(grad.chunk(patches.groups, 1), _groups(x, solved, patches, method), strict=True)
-    for own_grad, (images, own) in parts:
-        grads: Grads = [None] * 3
-        for source, target in _blocks(images, patches, _depth(images, own, patches, method)):
-            block = _at(images, source).to(dtype).contiguous()
-            incoming = _at(own_grad.permute(0, 2, 3, 1), target).to(dtype)
-            if method is Method.PIXELS:
-                found = on_rows(_spread_taps(incoming, patches), block.flatten(0, 2), own)
-            else:
-                found = on_rows(
-                    incoming.reshape(-1, incoming.shape[3]), _unfold(block, patches), own
-                )
-            if found[0] is not None:
-                is_whole = method is Method.PIXELS
-                found[0] = (
-                    found[0].view(block.shape) if is_whole else _fold(found[0], block, patches)
-                )
-                grads[0] = _added(grads[0], found[0], source, images.shape)
-            for index in (1, 2):
-                total, part = grads[index], found[index]
-                grads[index] = part if total is None or part is None else total + part
-            del found  # Otherwise the next block's gradients would be made beside these.
-        by_group.append(grads)
-
-    of_x, of_curves, of_coefficients = (
-        [t for grads in by_group if (t := grads[index]) is not None] for index in range(3)
-    )
-    if solved.coefficients is not None and of_curves:
-        of_curves = [sum(of_curves[1:], of_curves[0])]
-    channels = x.shape[1] // patches.groups
-    if method is Method.PIXELS:  # This gives the curves the shape that they have over patches.
-        taps = patches.height * patches.width
-        of_curves = [
-            t.unflatten(2, (taps, -1)).permute(2, 0, 1, 3).flatten(0, 1) for t in of_curves
-        ]
-    return [
-        _channels_first(of_x).to(x.dtype) if of_x else None,
-        _interleaved(torch.cat(of_curves, 2), 0, channels) if of_curves else None,
-        _interleaved(torch.cat(of_coefficients), 1, channels) if of_coefficients else None,
-    ]
+    images, own = x.permute(0, 2, 3, 1), _in_row_order(solved, patches, method)
+    taps, groups, dtype = patches.height * patches.width, patches.groups, solved.curves.dtype
+    grads: Grads = [None] * 3
+    for source, target in _blocks(images, patches, _depth(images, solved, method)):
+        block = _at(images, source).to(dtype).contiguous()
+        incoming = _at(grad.permute(0, 2, 3, 1), target).to(dtype)
+        if method is Method.PIXELS:
+            of_rows = _by_group(_spread_taps(incoming, patches), taps, groups)
+            found = on_rows(of_rows, _by_group(block.flatten(0, 2), 1, groups), own)
+            of_block = None if found[0] is None else _together(found[0], 1).view(block.shape)
+        else:
+            of_rows = _by_group(incoming.reshape(-1, incoming.shape[3]), 1, groups)
+            found = on_rows(of_rows, _by_group(_unfold(block, patches), taps, groups), own)
+            of_block = (
+                None if found[0] is None else _fold(_together(found[0], taps), block, patches)
+            )
+        if of_block is not None:
+            grads[0] = _added(grads[0], of_block, source, images.shape)
+        for index in (1, 2):
+            total, part = grads[index], found[index]
+            grads[index] = part if total is None or part is None else total + part
+        del found, of_rows, of_block  # Otherwise the next block's would be made beside these.
+    of_x = None if grads[0] is None else grads[0].permute(0, 3, 1, 2).contiguous().to(x.dtype)
+    return [of_x, *_in_layer_order(grads[1:], solved, patches, method)]

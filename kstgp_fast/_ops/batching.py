@@ -1,9 +1,13 @@
 """The vmap rules: ways to fold a batch into a dimension that an operator has already."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
 from . import shapes
 from .dispatch import ForwardPass
+from .gradients import BackwardPass, given
 from .operator import Batch, Tensors
 
 
@@ -14,9 +18,65 @@ def over_x(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         return None
     if options.dim is not None:
         return call.on(operands, dim=shapes.checked_dim(x.dim() - 1, options.dim) + 1)
+    if options.members:
+        return call.on((x.movedim(0, 1), *operands[1:])).movedim(1, 0)
     if options.patches is None:
         return call.on(operands)
     return call.on((x.flatten(0, 1), *operands[1:])).unflatten(0, x.shape[:2])
+
+
+def _side_by_side(parameters: Sequence[Any], dim: int) -> list[Any]:
+    """Joins a batch's five parameters along `dim`, which has the inputs or the channels."""
+    rank, size = parameters[1].dim(), parameters[1].shape[dim + 1]
+
+    def joined(tensor: Tensor, full_rank: int) -> Tensor:
+        shape = [len(tensor), *[1] * (full_rank - tensor.dim()), *tensor.shape[1:]]
+        whole = tensor.reshape(shape).expand(*shape[: dim + 1], size, *shape[dim + 2 :])
+        return whole.movedim(0, dim).flatten(dim, dim + 1)
+
+    ranks = rank, rank, rank - 1, rank - 1, rank - 1
+    return [t if t is None else joined(t, own) for t, own in zip(parameters, ranks, strict=True)]
+
+
+def over_parameters(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
+    """For a layer. A batch of parameters is more channels, or members. Convolutions run in turn."""
+    (x, *parameters, bias), options = batch.expanded(operands), call.options
+    if options.patches is not None or not parameters[1].numel():
+        return None
+    if options.dim is not None:
+        dim = shapes.checked_dim(x.dim() - 1, options.dim)
+        wide = x.movedim(0, dim).flatten(dim, dim + 1)
+        bias = None if bias is None else bias.flatten()
+        y = call.on((wide, *_side_by_side(parameters, 0), bias), dim=dim)
+        return y.unflatten(dim, (batch.size, -1)).movedim(dim, 0)
+    rows = x.flatten(0, 1) if options.members else x
+    y = call.on((rows, *_side_by_side(parameters, 1), None), members=len(rows))
+    y = y.view(*x.shape[:-1], y.shape[-1])
+    return y if bias is None else y + bias.to(y.dtype).view(batch.size, *[1] * (y.dim() - 2), -1)
+
+
+def gradients_over_parameters(
+    backward: BackwardPass, tensors: Tensors, batch: Batch
+) -> Sequence[Tensor] | None:
+    """The backward pass of `over_parameters`, as ``vmap(grad(...))`` asks for it."""
+    (grad, x, *parameters, bias), call = batch.expanded(tensors), backward.call
+    if call.plan.channel_dim is not None:
+        return backward.vmap_in_steps(tensors, batch)
+    spec = call.plan.spec
+    if (
+        spec.patches
+        or spec.members
+        or not (call.plan.is_arranged and spec.full_shapes and x.shape[-1])
+    ):
+        return None
+    operands = call.operator.Operands(x, *_side_by_side(parameters, 1), None)
+    options, wanted = call.options._replace(members=batch.size), (*backward.wanted[:6], False)
+    folded = call._replace(options=options, plan=call.operator.check(operands, options), whole=None)
+    found = [*BackwardPass(folded, wanted).apply((grad, *operands))] if any(wanted) else []
+    of_x = found.pop(0) if wanted[0] else None
+    of_parameters = [t.unflatten(1, (batch.size, -1)).movedim(1, 0) for t in found]
+    rows = grad.reshape(batch.size, -1, grad.shape[-1])
+    return given([of_x, *of_parameters, rows.sum(1).to(bias.dtype) if backward.wanted[6] else None])
 
 
 def over_rows(call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor:

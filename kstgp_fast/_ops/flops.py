@@ -13,7 +13,7 @@ _KERNEL_VALUE, _LINE = 5, 4
 
 
 def forward_flops(plan: Plan, outputs: int, inputs: int, points: int) -> int:
-    results = math.prod(plan.result_shape)
+    results, inputs = math.prod(plan.result_shape), inputs // (plan.spec.members or 1)
     if plan.spec.layout != "tied":
         return results * inputs * (_LINE + (_KERNEL_VALUE + 2) * points)
     groups = plan.spec.patches.groups if plan.spec.patches else 1

@@ -20,8 +20,6 @@ from .gradients import BackwardPass
 from .operator import Batch, Operator, Plan, Tensors
 from .registration import register
 
-_MOST_BATCHED_FLOPS = 1 << 22  # Beyond this, a member's fused pass is worth a call of its own.
-
 
 class LayerOperands(NamedTuple):
     """As functional.py's functions take them. With `dim`, the parameters have no inputs."""
@@ -43,9 +41,10 @@ class LayerOptions(NamedTuple):
     patches: tuple[int, ...] | None = None  # With these Patches, the layer is a convolution.
     autocast: str = "off"  # These two are as in Spec.
     base: str = "none"
+    members: int = 0  # With these, x is (members, ..., inputs), and the layer has all their inputs.
 
 
-def _parameters(operands: LayerOperands, plan: Plan) -> tuple[Parameters, Tensor | None]:
+def arranged_parameters(operands: LayerOperands, plan: Plan) -> tuple[Parameters, Tensor | None]:
     """The five parameters and the bias, in the ranks and the dtype that backends take."""
     if plan.is_arranged:
         return operands[1:6], operands[6]
@@ -102,7 +101,13 @@ class Layer(Operator):
         inputs = 1 if per_channel else neurons.control_y.shape[1]
         dim = None if options.dim is None else shapes.checked_dim(x.dim(), options.dim)
         patches = shapes.checked_patches(options.patches, dim)
-        result_shape = shapes.result_shape(x, inputs, outputs, dim, patches)
+        if options.members:
+            is_plain = dim is None and patches is None and bias is None
+            result_shape = shapes.members_result_shape(
+                x, inputs, outputs, options.members, is_plain
+            )
+        else:
+            result_shape = shapes.result_shape(x, inputs, outputs, dim, patches)
         if bias is not None and (bias.shape != (outputs,) or inputs == 0):
             raise ValueError(
                 f"bias must have shape ({outputs},), and the layer an input; got "
@@ -123,12 +128,12 @@ class Layer(Operator):
             layout, options.mean, options.method, options.gain, patches, kernel, full_shapes
         )
         spec = spec._replace(autocast=options.autocast, base=shapes.checked_base(options.base, dim))
-        return Plan(spec, result_shape, dim, is_arranged)
+        return Plan(spec._replace(members=options.members), result_shape, dim, is_arranged)
 
     def forward(self, backend: Backend, operands: LayerOperands, plan: Plan) -> tuple[Tensor, Kept]:
         x = operands.x
         y, kept = backend.forward(
-            shapes.arranged(x, x, plan), *_parameters(operands, plan), plan.spec
+            shapes.arranged(x, x, plan), *arranged_parameters(operands, plan), plan.spec
         )
         return shapes.restored(y, x, plan), kept
 
@@ -141,7 +146,7 @@ class Layer(Operator):
         plan: Plan,
         wanted: Sequence[bool],
     ) -> Grads:
-        x, parameters = operands.x, _parameters(operands, plan)[0]
+        x, parameters = operands.x, arranged_parameters(operands, plan)[0]
         grad, rows = shapes.arranged(grad, x, plan), shapes.arranged(x, x, plan)
         grads = backend.backward(grad, rows, parameters, kept, plan.spec, wanted)
         if grads[0] is not None:
@@ -162,6 +167,7 @@ class Layer(Operator):
     ) -> list[tuple[tuple[int, ...], torch.dtype]]:
         x, spec, (outputs, inputs, points) = operands.x, plan.spec, _sizes(operands, plan)
         has_plans = spec.layout == "summed" and spec.patches is None and spec.method != "exact"
+        has_plans = has_plans and not spec.members
         room = plan_bytes(math.prod(x.shape[:-1]), inputs, points) if has_plans else 0
         stored = curves_shape((outputs, inputs, points), spec.layout)
         return [(stored, checks.compute_dtype(x.dtype)), ((room,), torch.uint8)]
@@ -175,22 +181,13 @@ class Layer(Operator):
     def vmap(self, call: ForwardPass, operands: Tensors, batch: Batch) -> Tensor | None:
         if not any(batch.flags[1:]):
             return batching.over_x(call, operands, batch)
-        # Small tied members are one call of the features and a batched product. Others run in turn.
-        first, plan = LayerOperands(*next(batch.members(operands))), call.call.plan
-        is_small = self.flops(first, plan) <= _MOST_BATCHED_FLOPS and plan.spec.patches is None
-        if not (is_small and plan.spec.layout == "tied"):
-            return None
-        steps = call.call.steps(operands)
-        if not isinstance(steps, ComposedSteps):
-            return None
-        dims = tuple(0 if flag else None for flag in batch.flags)
-        member = torch.vmap(lambda *own: self.forward(steps, LayerOperands(*own), plan)[0], dims)
-        y: Tensor = member(*operands)
-        return y
+        return batching.over_parameters(call, operands, batch)
 
     def vmap_backward(
         self, backward: BackwardPass, tensors: Tensors, batch: Batch
     ) -> Sequence[Tensor] | None:
+        if any(batch.flags[2:]):
+            return batching.gradients_over_parameters(backward, tensors, batch)
         return per_sample.gradients(backward, tensors, batch)
 
     def choose_method(self, operands: LayerOperands, options: LayerOptions) -> MethodChoice:
@@ -201,7 +198,7 @@ class Layer(Operator):
         with torch.no_grad():
             x = shapes.arranged(operands.x, operands.x, plan).resolve_neg()
             neurons = Neurons._make(
-                t.resolve_neg() for t in Neurons.of(_parameters(operands, plan)[0])
+                t.resolve_neg() for t in Neurons.of(arranged_parameters(operands, plan)[0])
             )
             return backend_for(x.device).choose_method(x, neurons, plan.spec)
 

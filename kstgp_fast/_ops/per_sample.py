@@ -13,9 +13,7 @@ from .transforms import Results
 
 
 def gradients(backward: BackwardPass, tensors: Tensors, batch: Batch) -> Results | None:
-    """Layer.vmap_backward. Members with parameters of their own, an ensemble, run in turn."""
-    if any(batch.flags[2:]):
-        return None
+    """Layer.vmap_backward, where the members share their parameters."""
     call = backward.call
     grad, x = batch._replace(flags=batch.flags[:2]).expanded(tensors[:2])
     control_y = tensors[3]

@@ -35,6 +35,22 @@ def checked_dim(rank: int, dim: int) -> int:
     return dim % rank
 
 
+def members_result_shape(
+    x: Tensor, inputs: int, outputs: int, members: int, is_plain: bool
+) -> tuple[int, ...]:
+    """`result_shape` for a layer whose inputs are those of so many members."""
+    if members < 0 or inputs % members or not inputs or not is_plain:
+        raise ValueError(
+            f"members must divide the {inputs} inputs, and go with no dim, patches or bias; "
+            f"got {members}"
+        )
+    if x.dim() < 2 or x.shape[0] != members:
+        raise ValueError(
+            f"x must have {members} members in its first dimension; got {tuple(x.shape)}"
+        )
+    return result_shape(x, inputs // members, outputs, None, None)
+
+
 def result_shape(
     x: Tensor, inputs: int, outputs: int, dim: int | None, patches: Patches | None
 ) -> tuple[int, ...]:
@@ -76,6 +92,8 @@ def _memory_order(x: Tensor) -> list[int] | None:
 def arranged(tensor: Tensor, x: Tensor, plan: Plan) -> Tensor:
     """x, or the gradient of its result, in the shape of the plan's layout."""
     dim = plan.channel_dim
+    if plan.spec.members:
+        return tensor.reshape(tensor.shape[0], math.prod(tensor.shape[1:-1]), tensor.shape[-1])
     if dim is None:
         if tensor.dim() == 2 or plan.spec.patches is not None:
             return tensor
@@ -90,7 +108,7 @@ def arranged(tensor: Tensor, x: Tensor, plan: Plan) -> Tensor:
 def restored(tensor: Tensor, x: Tensor, plan: Plan) -> Tensor:
     """The inverse of `arranged`, for a backend's result or its gradient of x."""
     if plan.channel_dim is None:
-        if x.dim() == 2 or plan.spec.patches is not None:
+        if x.dim() == tensor.dim():
             return tensor
         return tensor.reshape((*x.shape[:-1], tensor.shape[-1]))
     if (order := _memory_order(x)) is None:

@@ -44,9 +44,9 @@ class SolvedOptions(NamedTuple):
     kernel: str = "fitted"  # With "cauchy", the caller promises that the curves' alphas are all 1.
     autocast: str = "off"
     base: str = "none"
-    mean: str = (
-        "zero"  # "linear" promises that a tied layer's cardinal curves add up to a constant.
-    )
+    # "linear" promises that a tied layer's cardinal curves add up to a constant.
+    mean: str = "zero"
+    members: int = 0
 
 
 class SolvedLayer(Operator):
@@ -83,6 +83,10 @@ class SolvedLayer(Operator):
         patches = shapes.checked_patches(options.patches, dim)
         spec = Spec(layout, options.mean, options.method, 1.0, patches, KERNELS[options.kernel])
         spec = spec._replace(autocast=options.autocast, base=shapes.checked_base(options.base, dim))
+        if members := options.members:
+            is_plain = dim is None and patches is None and bias is None
+            of_result = shapes.members_result_shape(x, inputs, outputs, members, is_plain)
+            return Plan(spec._replace(members=members), of_result)
         return Plan(spec, shapes.result_shape(x, inputs, outputs, dim, patches), channel_dim=dim)
 
     def forward(

@@ -26,7 +26,7 @@ def serves(x: Tensor, parameters: Sequence[Tensor | None], options: LayerOptions
         return False
     if torch_private.is_exporting() or torch_private.in_transform([x]):
         return False
-    if options.patches and Patches(*options.patches).groups > 1:
+    if options.members or (options.patches and Patches(*options.patches).groups > 1):
         return False
     control_x, control_y, *kernel = parameters
     if control_y is None or control_y.dim() != 3 or len(control_y) < 2 or not x.numel():

@@ -21,6 +21,7 @@ from .._core.curves import (
     point_count,
 )
 from .._core.neurons import Neurons, Parameters
+from . import members
 from .tied_product import TiedProduct
 
 
@@ -148,8 +149,7 @@ class Backend(ABC):
         x has the basis's dtype. The curves of an input have the first one's centres and kernel,
         and factors come only with an order above 0. By default each curve runs as a channel.
         """
-        y = self.evaluate(*_as_channels(x, basis), spec._replace(layout="channels"))
-        y = y.reshape(basis.shape[0], basis.shape[2], x.shape[0])
+        y = members.each_curve(self, x, _sharing_the_first(basis), spec._replace(layout="summed"))
         return y if factors is None else y * factors.T[:, None]
 
     def features_backward(
@@ -171,15 +171,12 @@ class Backend(ABC):
                 if wanted.curves
                 else None,
             ]
-        (inputs, fields, count), (wide_x, curves) = basis.shape, _as_channels(x, basis)
-        grad_x, found = self.evaluate_backward(
-            grad.reshape(wide_x.shape), wide_x, curves, spec._replace(layout="channels"), wanted
-        )
-        if grad_x is not None:
-            grad_x = grad_x.reshape(grad.shape).sum(1).T.contiguous()
+        curves, own = _sharing_the_first(basis), spec._replace(layout="summed")
+        grad_x, found = members.each_curve_backward(self, grad, x, curves, own, wanted)
+        grad_x = None if grad_x is None else grad_x.contiguous()
         if found is None:
             return [grad_x, None]
-        line, shared, weights = _split_shared(found.reshape(fields, inputs, count).transpose(0, 1))
+        (line, shared, weights), count = _split_shared(found), basis.shape[2]
         shared = torch.nn.functional.pad(shared.sum(2, keepdim=True), (0, count - 1))
         return [grad_x, torch.cat([line, shared, weights], 1)]
 
@@ -204,6 +201,15 @@ class Backend(ABC):
         product = TiedProduct.for_rows(x.shape[0], basis, control_y, spec)
         steps = self.features, self.features_backward
         return product.gradients(*steps, grad, x, spec, wanted, basis.dtype, factors)
+
+    def members(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
+        """`apply` for many layers of one shape, which have no bias: see members.py."""
+        return members.output(self, x, solved, spec)
+
+    def members_backward(
+        self, grad: Tensor, x: Tensor, solved: Solved, spec: Spec, wanted: WantedGradients
+    ) -> Grads:
+        return members.gradients(self, grad, x, solved, spec, wanted)
 
     def choose_method(self, x: Tensor, neurons: Neurons, spec: Spec) -> MethodChoice:
         """What `forward` does with a summed layer."""
@@ -252,10 +258,12 @@ class Backend(ABC):
         if (method := self._method_over_rows(x, solved, spec)) is not None:
 
             def on_rows(rows: Tensor, part: Solved) -> Tensor:
-                return self.apply(rows, part, spec._replace(patches=None))
+                return self.apply(rows, part, _over_rows(spec))
 
             assert spec.patches is not None
             return convolution.convolve(on_rows, x, solved, spec.patches, method)
+        if spec.members:
+            return self.members(x, solved, spec)
         if solved.coefficients is None:
             return self.evaluate(x, solved.curves, spec)
         return self.tied(x, solved.curves, solved.coefficients, solved.bias, spec)
@@ -267,10 +275,12 @@ class Backend(ABC):
         if (method := self._method_over_rows(x, solved, spec)) is not None:
 
             def on_rows(grad: Tensor, rows: Tensor, part: Solved) -> Grads:
-                return self.apply_backward(grad, rows, part, spec._replace(patches=None), wanted)
+                return self.apply_backward(grad, rows, part, _over_rows(spec), wanted)
 
             assert spec.patches is not None
             return convolution.convolve_backward(on_rows, grad, x, solved, spec.patches, method)
+        if spec.members:
+            return self.members_backward(grad, x, solved, spec, wanted)
         curves, coefficients, _, slopes = solved
         if coefficients is None:
             return [*self.evaluate_backward(grad, x, curves, spec, wanted), None]
@@ -366,17 +376,23 @@ class Backend(ABC):
         return [grad_x, *grads, bias_gradient(grad, kept.curves.dtype) if want_bias else None]
 
 
+def _over_rows(spec: Spec) -> Spec:
+    """A convolution's groups are members."""
+    assert spec.patches is not None
+    return spec._replace(
+        patches=None, members=spec.patches.groups if spec.patches.groups > 1 else 0
+    )
+
+
 def _split_shared(basis: Tensor) -> Sequence[Tensor]:
     """The level and the slope, the fields that an input's curves share, and the weights."""
     points = point_count(basis)
     return torch.split(basis, [LENGTHSCALE, CENTRES - LENGTHSCALE + points, points], 1)
 
 
-def _as_channels(x: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    (inputs, fields, count), (line, shared, weights) = basis.shape, _split_shared(basis)
-    curves = torch.cat([line, shared[..., :1].expand(shared.shape), weights], 1)
-    wide_x = x.T[:, None].expand(inputs, count, x.shape[0]).reshape(1, inputs * count, x.shape[0])
-    return wide_x, curves.transpose(0, 1).reshape(1, fields, inputs * count)
+def _sharing_the_first(basis: Tensor) -> Tensor:
+    line, shared, weights = _split_shared(basis)
+    return torch.cat([line, shared[..., :1].expand(shared.shape), weights], 1)
 
 
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -398,6 +414,7 @@ def is_plain_cauchy(neurons: Neurons, spec: Spec) -> bool:
         spec.kernel.is_rational
         and spec.layout == "summed"
         and spec.patches is None
+        and not spec.members
         and spec.full_shapes
         and neurons.control_y.numel() > 0
     )

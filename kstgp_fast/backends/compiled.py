@@ -155,12 +155,14 @@ class CompiledBackend(Backend):
         factors: Tensor | None = None,
     ) -> "native.EvaluateArgs":
         inputs, _, outputs = curves.shape
-        inner = x.shape[2] if spec.layout == "channels" else 1
+        rows, inner = x.shape[0], x.shape[2] if spec.layout == "channels" else 1
+        if spec.members:  # The sizes are then one member's.
+            _, rows, inputs = x.shape
         return native.EvaluateArgs(
             self._dtypes[x.dtype],
             self._layouts[spec.layout],
             self._methods[spec.method],
-            x.shape[0] * inner,
+            rows * inner,
             inputs,
             outputs,
             inner,

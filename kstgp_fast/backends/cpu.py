@@ -14,7 +14,7 @@ from .._core.curves import Grads, Patches, Solved, Spec, WantedGradients
 from .._core.neurons import Neurons, Parameters
 from . import cpu_autocast, cpu_layer, cpu_tied, extension
 from .base import MethodChoice, WholePass, empty_gradients
-from .compiled import CompiledBackend, address
+from .compiled import CompiledBackend, address, dense
 from .extension import native
 from .reference import REFERENCE
 
@@ -154,8 +154,31 @@ class CpuBackend(CompiledBackend):
             return [tensor.new_zeros(tensor.shape) if want else None for tensor, want in pairs]
         return call.gradients(grad, x, basis, control_y, wanted, factors)
 
+    def members(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
+        if solved.coefficients is not None:
+            return super().members(x, solved, spec)
+        rows, curves = dense(x, solved.curves.dtype), solved.curves.contiguous()
+        y = rows.new_empty(*x.shape[:2], curves.shape[2])
+        self._launch_members(self._evaluate_args(spec, rows, curves, y), len(x), False)
+        return y.to(x.dtype)
+
+    def members_backward(
+        self, grad: Tensor, x: Tensor, solved: Solved, spec: Spec, wanted: WantedGradients
+    ) -> Grads:
+        if solved.coefficients is not None:
+            return super().members_backward(grad, x, solved, spec, wanted)
+        grad, rows, curves = (dense(t, solved.curves.dtype) for t in (grad, x, solved.curves))
+        grad_x = torch.empty_like(rows) if wanted.x else None
+        grad_curves = torch.empty_like(curves) if wanted.curves else None
+        args = self._evaluate_args(spec, rows, curves, grad, grad_x, grad_curves, wanted.kernel)
+        self._launch_members(args, len(x), True)
+        return [None if grad_x is None else grad_x.to(x.dtype), grad_curves, None]
+
+    def _launch_members(self, args: "native.EvaluateArgs", count: int, backward: bool) -> None:
+        native.cpu_evaluate_members(args, count, backward, self._target, torch.get_num_threads())
+
     def whole_pass(self, x: Tensor, control_y: Tensor, spec: Spec) -> WholePass | None:
-        if spec.patches is not None:
+        if spec.patches is not None or spec.members:
             return None
         if spec.layout != "tied":
             return cpu_layer.layer_call(
@@ -167,6 +190,8 @@ class CpuBackend(CompiledBackend):
         return call if call and call.cardinal and spec.full_shapes else None
 
     def fuses_samples(self, rows: int, shape: torch.Size, dtype: torch.dtype, spec: Spec) -> bool:
+        if spec.members:
+            return False
         if spec.layout == "tied":
             return 0 < rows <= _MOST_TIED_SAMPLE_ROWS and shape.numel() > 0
         if spec.layout != "summed" or not shape[0]:

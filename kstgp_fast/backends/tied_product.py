@@ -17,7 +17,7 @@ from .._core.curves import LEVEL, Grads, Spec, WantedGradients
 _FEWEST_ROWS, _LEAST_WORK = 32, 1 << 24
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     is_on = torch_private.any_autocast() and torch.amp.is_autocast_available(x.device.type)
     return torch.autocast(x.device.type, enabled=False) if is_on else nullcontext()
 
@@ -82,7 +82,7 @@ class TiedProduct(NamedTuple):
     ) -> Tensor:
         """`Backend.tied` from `Backend.features`, with a product in this dtype."""
         features = features_of(x.to(self.basis.dtype), self.basis, spec, factors).flatten(0, 1)
-        with _without_autocast(x):
+        with without_autocast(x):
             # The other way round, MKL takes twice as long where the rows are a power of two.
             y = (self.coefficients.flatten(1).to(dtype) @ features.to(dtype)).T.contiguous()
         level = None if spec.order else self.level(bias)
@@ -108,7 +108,7 @@ class TiedProduct(NamedTuple):
             None,
             None,
         )
-        with _without_autocast(x):
+        with without_autocast(x):
             if wanted.x or wanted.curves:
                 of_features = self.coefficients.flatten(1).to(dtype).T @ narrow.T.contiguous()
                 of_features = of_features.to(basis.dtype).view(inputs, count, x.shape[0])

@@ -1,5 +1,7 @@
 """Other ways to compute a layer of curves, each with as many basis functions as we have points."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
@@ -104,3 +106,25 @@ def kanditioned_layer(inputs: int, outputs: int, points: int) -> nn.Module:
     from KANditioned import KANLayer
 
     return KANLayer(inputs, outputs, "random_normal", max(points, 2), 2.0, impl="embedding_bag")
+
+
+class _Sine(nn.Module):
+    def __init__(self, frequency: float) -> None:
+        super().__init__()
+        self.frequency = frequency
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sin(self.frequency * x)
+
+
+def siren(*widths: int, frequency: float = 10.0) -> nn.Module:
+    """An MLP of sines, with the initialisation of Sitzmann and others' SIREN.
+
+    `frequency` is the first layer's. Their 30 is for images, and equations do better with less.
+    """
+    modules: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layer, bound = nn.Linear(inputs, outputs), (6 / inputs) ** 0.5 if modules else 1 / inputs
+        nn.init.uniform_(layer.weight, -bound, bound)
+        modules += [layer, _Sine(1.0 if modules else frequency)]
+    return nn.Sequential(*modules[:-1])

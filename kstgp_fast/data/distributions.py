@@ -26,6 +26,7 @@ _CROWD = 0.01
 _MARGIN = _GAP = 0.125
 # Far values are spread by these quantiles, which then lie at these shares of their room.
 _FAR_QUANTILES, _FAR_PLACES = (0, 0.25, 0.5, 0.75, 0.97, 1), (0, 0.23, 0.46, 0.69, 0.9, 1)
+MOST_PIECES = 2 * len(_FAR_QUANTILES) + 1  # of a column's Bends
 
 
 class _Map(NamedTuple):
@@ -70,23 +71,36 @@ def fit_scalings(
             straight[index] = _straight_map(numbers, weights)
         indicators += [Indicator(following + k, index, value) for k, value in enumerate(apart)]
         following += len(apart)
+    return _scaling(curved, indicators, fill, encoding), _scaling(
+        straight, indicators, fill, encoding
+    )
 
-    def scaling(maps: list[_Map]) -> Scaling:
-        low, high, limit = np.array([each[:3] for each in maps]).T
-        varies = _varies(low, high)
-        whole = Scaling(
-            low / 2 + high / 2,
-            np.where(varies, high / 2 - low / 2, 1),
-            np.where(varies, limit, 0),
-            tuple((index, each.squeeze) for index, each in enumerate(maps) if each.squeeze),
-            tuple(indicators),
-            fill,
-            encoding,
-            tuple((index, each.bends) for index, each in enumerate(maps) if each.bends),
-        )
-        return whole.without(whole.ignored)
 
-    return scaling(curved), scaling(straight)
+def scaling_of_numbers(rows: Array) -> Scaling:
+    """The scaling for curves, where all values are finite and none counts as a code."""
+    counts, maps = np.ones(len(rows)), []
+    for column in rows.T:
+        squeeze = _best_squeeze(_quantiles(column, counts), *usual_range(column))
+        maps.append(_curved_map(column, counts, squeeze, LIMIT))
+    return _scaling(maps, [], np.zeros(len(maps)), Encoding({}, gaps=False))
+
+
+def _scaling(
+    maps: list[_Map], indicators: list[Indicator], fill: Array, encoding: Encoding
+) -> Scaling:
+    low, high, limit = np.array([each[:3] for each in maps]).T
+    varies = _varies(low, high)
+    whole = Scaling(
+        low / 2 + high / 2,
+        np.where(varies, high / 2 - low / 2, 1),
+        np.where(varies, limit, 0),
+        tuple((index, each.squeeze) for index, each in enumerate(maps) if each.squeeze),
+        tuple(indicators),
+        fill,
+        encoding,
+        tuple((index, each.bends) for index, each in enumerate(maps) if each.bends),
+    )
+    return whole.without(whole.ignored)
 
 
 def _reach(numbers: Array, low: float, high: float) -> float:

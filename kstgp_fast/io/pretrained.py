@@ -16,9 +16,9 @@ from ..edit.swap import exchange, leave_fused_paths
 from ..nn.activation import WithCurves
 from ..nn.base import CurveModule
 from ..nn.form import FORM_KEYS
-from ..nn.network import Network
 from .files import PathLike
-from .records import FORMAT, KEY, KINDS, REFUSAL
+from .layouts import KINDS, built
+from .records import FORMAT, KEY, REFUSAL
 
 # These keywords say where a config is. The others are about the model.
 _HUB_OPTIONS = (
@@ -50,8 +50,7 @@ def _sizes(layer: nn.Module) -> list[torch.Size]:
 
 def _built(record: dict[str, Any], original: nn.Module) -> nn.Module:
     checks.option("the kind of a recorded layer", record["kind"], KINDS)
-    kind, arguments = KINDS[record["kind"]], record["arguments"]
-    layer = kind.from_config(arguments) if issubclass(kind, Network) else kind(**arguments)
+    layer: Any = built(KINDS[record["kind"]], record["arguments"])
     if record.get("built_by_class") and _sizes(layer) != _sizes(original):
         return original  # The caller has changed the config, as for a head with more labels.
     if not record["beside_original"]:

@@ -6,7 +6,6 @@ written by ``save_pretrained`` itself, which this module extends once a layer of
 """
 
 import functools
-import inspect
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,34 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.activation import GPActivation, WithCurves
+from ..nn.activation import WithCurves
 from ..nn.base import check_model
-from ..nn.conv import GPConv1d, GPConv2d, GPConv3d
 from ..nn.form import FormedModule, is_form_key
 from ..nn.frozen import FrozenModule
-from ..nn.linear import GPLinear
-from ..nn.network import GPNetwork, KSTNetwork, Network
+from .layouts import KINDS, arguments_of
 
 KEY, FORMAT = "kstgp_fast", 1
-KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (GPLinear, GPActivation, GPConv1d, GPConv2d, GPConv3d, GPNetwork, KSTNetwork)
-}
 # transformers takes this entry of a config for the name of the weights' file. It refuses this name
 # and prints it, also in a program that never imports this package.
 REFUSAL = {
     "transformers_weights": "this model has layers of curves, so load it with "
     "kstgp_fast.from_pretrained(model_class, path)"
 }
-
-
-def _arguments(layer: Any) -> dict[str, Any]:
-    """What builds a layer like this one as it is now. The checkpoint replaces how it started."""
-    if isinstance(layer, Network):
-        return layer.config()
-    names = inspect.signature(type(layer)).parameters.keys() - {"init", "device", "dtype"}
-    found = {name: getattr(layer, name) for name in sorted(names)}
-    return found | {"bias": layer.bias is not None} if "bias" in names else found
 
 
 def _layers(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -60,7 +44,7 @@ def _record(module: nn.Module, first_name: str) -> dict[str, Any]:
     layer = module.curves if isinstance(module, WithCurves) else module
     return {
         "kind": type(layer).__name__,
-        "arguments": _arguments(layer),
+        "arguments": arguments_of(layer),
         "beside_original": layer is not module,
         "original_in_place": isinstance(module, WithCurves) and module.inplace,
         "first_name": first_name,  # Records that agree in it are uses of one module.

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .._core import checks
+from .._core.casts import keeping_32_bits
 from .._core.curves import Patches, Solved, Spec, split_fields
 from .._ops import shapes
 from ..backends.standard import StandardOperators
-from ..nn.frozen import FrozenConv, FrozenLinear, keeping_32_bits
+from ..nn.frozen import FrozenConv, FrozenLinear
 from ..nn.tracing import as_leaf
 
 MOST_HARMONICS = 384

@@ -11,24 +11,22 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import checks, memory
 from ..nn.base import Device, check_whole
 from ..nn.form import is_form_key
-from ..nn.network import GPNetwork, KSTNetwork, Network
+from ..nn.scaler import Scaler
+from . import layouts
 from .files import PathLike, replacing
+from .layouts import DTYPES
 
 FILE_KIND = "kstgp_fast.KSTNetwork"  # It marks our files, whichever network they hold.
-FILE_FORMAT = 3  # Earlier formats lack the header's "network", and hold a KSTNetwork.
-_NETWORKS: dict[str, type[Network]] = {"KSTNetwork": KSTNetwork, "GPNetwork": GPNetwork}
+FILE_FORMAT = 4  # Formats 1 and 2 lack the header's "network", and hold a KSTNetwork.
 _HEADER, _HEADER_LIMIT = "header.json", 1 << 24
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in checks.FLOAT_DTYPES}
-# numpy has no bfloat16, and float32 holds it exactly.
-_STORED = {"float32": "<f4", "float64": "<f8", "float16": "<f2", "bfloat16": "<f4"}
 
 
-def _tensors(network: Network) -> dict[str, Tensor]:
+def _tensors(network: nn.Module) -> dict[str, Tensor]:
     """The state without its record of the form, which a file has in its config."""
     return {key: value for key, value in network.state_dict().items() if not is_form_key(key)}
 
@@ -37,42 +35,51 @@ def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
+def _scalers_tensors(network: nn.Module) -> dict[str, Tensor]:
+    """These keep their own dtype. All others have the network's."""
+    scalers = ((name, m) for name, m in network.named_modules() if isinstance(m, Scaler))
+    return {key: t for name, scaler in scalers for key, t in scaler.named_buffers(name)}
+
+
+def _stored_dtype(dtype: torch.dtype) -> np.dtype:
+    return np.dtype("<f4" if dtype == torch.bfloat16 else f"<f{dtype.itemsize}")  # NumPy lacks it.
+
+
 def _check_header_size(size: int) -> None:
     if size > _HEADER_LIMIT:
         raise ValueError(f"a file's header may have {_HEADER_LIMIT:,} bytes; got {size:,}")
 
 
-def save(network: Network, path: PathLike) -> None:
+def save(network: nn.Module, path: PathLike) -> None:
     """Writes a network's architecture and values to one file, without pickles.
 
     Args:
-        network: a GPNetwork or a KSTNetwork. Other models have ``state_dict()``.
+        network: a GPNetwork, a KSTNetwork, a layer of curves, a Scaler or an nn.Sequential of
+            those. Other models have ``state_dict()``.
         path: the file to write. If the save fails, an older file stays whole.
 
     Example:
         >>> kg.save(kg.KSTNetwork(3), "network.npz")
     """
-    kind = next((kind for kind in _NETWORKS.values() if isinstance(network, kind)), None)
-    if kind is None or type(network).forward is not kind.forward:
-        raise TypeError(
-            f"save takes a KSTNetwork or a GPNetwork; got {type(network).__name__}. Other models "
-            "have state_dict()"
-        )
+    description = layouts.describe(network)
     check_whole("save", network)
-    config, tensors = network.config(), _tensors(network)
-    if _shapes(_tensors(kind.from_config(config, device="meta"))) != _shapes(tensors):
+    tensors, own_dtypes = _tensors(network), _scalers_tensors(network)
+    if len(dict(network.named_modules())) < len(
+        dict(network.named_modules(remove_duplicate=False))
+    ):
+        raise ValueError("the network uses a module twice, which a file would make into two")
+    if _shapes(_tensors(layouts.outline(description, torch.float64))) != _shapes(tensors):
         raise ValueError("the network's tensors are not those of its config, so it would not load")
-    dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()}
-    if len(dtypes) != 1 or not dtypes <= _DTYPES.keys():
+    dtypes = {
+        str(t.dtype).removeprefix("torch.") for key, t in tensors.items() if key not in own_dtypes
+    }
+    if len(dtypes) > 1 or not dtypes <= DTYPES.keys():
         raise TypeError(f"the network must have one floating dtype; got {sorted(dtypes)}")
-    (dtype,) = dtypes
     header = {
         "kind": FILE_KIND,
         "format": FILE_FORMAT,
-        "network": kind.__name__,
-        "dtype": dtype,
-        "config": config,
-        "input_columns": network.layers[0].input_columns,
+        "dtype": min(dtypes, default="float32"),
+        **description,
     }
     text = json.dumps(header)
     _check_header_size(len(text))
@@ -80,9 +87,14 @@ def save(network: Network, path: PathLike) -> None:
         # A ZipInfo has a fixed date, so equal networks give equal files.
         archive.writestr(zipfile.ZipInfo(_HEADER), text)
         for name, tensor in tensors.items():
-            values = (tensor.float() if dtype == "bfloat16" else tensor).cpu().contiguous().numpy()
+            values = (
+                (tensor.float() if tensor.dtype == torch.bfloat16 else tensor)
+                .cpu()
+                .contiguous()
+                .numpy()
+            )
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                stored = values.astype(_STORED[dtype], copy=False)
+                stored = values.astype(_stored_dtype(tensor.dtype), copy=False)
                 np.lib.format.write_array(member, stored, (1, 0), allow_pickle=False)
 
 
@@ -95,7 +107,7 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
         dtype: the network's dtype. The default is the one that it was saved in.
 
     Returns:
-        A new GPNetwork or KSTNetwork, whichever was saved.
+        A new module of the kind that was saved.
 
     Example:
         >>> kg.save(kg.KSTNetwork(3), "network.npz")
@@ -112,25 +124,25 @@ def load(path: PathLike, *, device: Device = None, dtype: torch.dtype | None = N
             raise ValueError(
                 f"cannot load {path}: it is truncated, damaged or not a saved network ({error})"
             ) from None
-        except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+        except (ValueError, TypeError, KeyError, RuntimeError, OverflowError) as error:
             raise ValueError(f"cannot load {path}: {error}") from None
 
 
-def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> Network:
+def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     with zipfile.ZipFile(file) as archive:
         header = _header(archive)
         # Uncompressed members cannot ask for more memory than the file has bytes.
         size = os.fstat(file.fileno()).st_size
         if sum(member.file_size for member in archive.infolist()) > size:
             raise ValueError("it is compressed, or claims more data than it holds")
-        dtype = dtype or _DTYPES[header["dtype"]]
-        network = _NETWORKS[header["network"]].from_config(
-            header["config"], device="meta", dtype=dtype
+        dtype = dtype or DTYPES[header["dtype"]]
+        network = layouts.outline(
+            {key: header[key] for key in ("network", "config", "input_columns")}, dtype
         )
         shapes = _shapes(_tensors(network))
         if odd := {_HEADER, *(f"{name}.npy" for name in shapes)} ^ set(archive.namelist()):
             raise ValueError(f"its arrays are not those of its config; see {sorted(odd)[:5]}")
-        stored = np.dtype(_STORED[header["dtype"]])
+        stored = _stored_dtype(DTYPES[header["dtype"]])
         # Arrays are converted one at a time. The file's size bounds what a false header claims.
         counts = [min(shape.numel(), size // stored.itemsize) for shape in shapes.values()]
         as_stored = device.type == "cpu" and dtype.itemsize == stored.itemsize
@@ -138,12 +150,12 @@ def _read(file: IO[bytes], device: torch.device, dtype: torch.dtype | None) -> N
         if device.type != "cpu" and dtype.itemsize != stored.itemsize:
             read += max(counts) * dtype.itemsize
         memory.require_to_build("the network", sum(counts) * dtype.itemsize, read, device)
-        state = {}
+        state, own_dtypes = {}, _scalers_tensors(network)
         for name, shape in shapes.items():
-            # The cast comes before the move, since MPS has no float64.
-            state[name] = _array(archive, f"{name}.npy", shape, stored).to(dtype).to(device)
+            own = own_dtypes[name].dtype if name in own_dtypes else None
+            values = _array(archive, f"{name}.npy", shape, _stored_dtype(own) if own else stored)
+            state[name] = values.to(own or dtype).to(device)  # In this order: MPS has no float64.
     network.load_state_dict(state, assign=True)
-    network.layers[0].input_columns = _columns(header["input_columns"], network.in_features)
     return network
 
 
@@ -165,8 +177,8 @@ def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
         )
     if missing := {"dtype", "config", "input_columns"} - header.keys():
         raise ValueError(f"its header lacks {sorted(missing)}")
-    checks.option("its dtype", header["dtype"], _DTYPES)
-    checks.option("its network", header.setdefault("network", "KSTNetwork"), _NETWORKS)
+    checks.option("its dtype", header["dtype"], DTYPES)
+    header.setdefault("network", "KSTNetwork")
     return header
 
 
@@ -184,11 +196,3 @@ def _array(archive: zipfile.ZipFile, name: str, shape: torch.Size, dtype: np.dty
         member.seek(0)
         values = np.lib.format.read_array(member, allow_pickle=False)
     return torch.from_numpy(values.astype(dtype.newbyteorder("="), copy=False))
-
-
-def _columns(columns: object, count: int) -> tuple[int, ...] | None:
-    if columns is None:
-        return None
-    if not isinstance(columns, list) or len(columns) != count:
-        raise ValueError(f"its input_columns must be a list of {count} integers")
-    return tuple(checks.integer("an input column", column, least=0) for column in columns)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .._core import checks, formulas, hooks
+from .._core.casts import keeping_32_bits, keeping_dtype
 from .._core.curves import (
     ALPHA,
     CENTRES,
@@ -32,6 +33,7 @@ from .base import CurveModule, check_model, check_whole
 from .conv import GPConv
 from .form import Form, FormedModule, is_form_key
 from .linear import GPLinear
+from .members import GPLinearMembers
 from .network import KSTNetwork
 from .summed import SummedModule
 from .tracing import as_leaf
@@ -40,24 +42,6 @@ from .tracing import as_leaf
 _LEAST_FLOAT32_NOISE = 5e-4
 
 _UNDER_64_BITS = (torch.float32, *checks.HALF_DTYPES)
-
-
-def keeping_32_bits(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Solved weights cancel one another, so 16 bits would leave little of their curve."""
-
-    def wide(tensor: Tensor) -> Tensor:
-        moved = cast(tensor)
-        return tensor.float().to(moved.device) if moved.dtype in checks.HALF_DTYPES else moved
-
-    return wide
-
-
-def _keeping_dtype(cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def unrounded(tensor: Tensor) -> Tensor:
-        moved = cast(tensor)
-        return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-    return unrounded
 
 
 class FrozenModule(FormedModule):
@@ -156,7 +140,7 @@ class FrozenModule(FormedModule):
         self.follow({name: t for name, t in self.named_buffers() if not is_form_key(name)}, "")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FrozenModule":
-        super()._apply((_keeping_dtype if self._needs_float64 else keeping_32_bits)(fn), recurse)
+        super()._apply((keeping_dtype if self._needs_float64 else keeping_32_bits)(fn), recurse)
         return self
 
     def arrays(self, *, compact: bool = False) -> dict[str, Tensor]:
@@ -191,18 +175,22 @@ class FrozenModule(FormedModule):
         return {name: (t[:1] if name in shared else t).clone() for name, t in found.items()}
 
     def _evaluate(
-        self, x: Tensor, dim: int | None = None, patches: tuple[int, ...] | None = None
+        self,
+        x: Tensor,
+        dim: int | None = None,
+        patches: tuple[int, ...] | None = None,
+        members: int = 0,
     ) -> Tensor:
         # nn.Module's attribute fallback would cost a single row a tenth of its time.
         buffers: dict[str, Any] = self._buffers
         if not torch.compiler.is_compiling() and buffers["curves"] is not self._placed[0]:
             self._notice_unrecorded_load()
         if self._needs_float64 and getattr(x, "dtype", None) in _UNDER_64_BITS:
-            y = self._evaluate(x.double(), dim, patches)
+            y = self._evaluate(x.double(), dim, patches, members)
             return y.to(x.dtype if dim is not None else calls.autocast_dtype(x) or x.dtype)
         operands = SolvedOperands(x, buffers["curves"], buffers["mix"], buffers["bias"])
         base, mean = self.base or "none", "linear" if self._has_line else "zero"
-        options = SolvedOptions(self.method, dim, patches, self._kernel, "off", base, mean)
+        options = SolvedOptions(self.method, dim, patches, self._kernel, "off", base, mean, members)
         return calls.solved_layer(operands, options)
 
     def extra_repr(self) -> str:
@@ -227,6 +215,23 @@ class FrozenLinear(FrozenModule):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {super().extra_repr()}"
+
+
+class FrozenMembers(FrozenModule):
+    offsets: Tensor | None  # each member's bias
+
+    def __init__(self, layer: GPLinearMembers) -> None:
+        neurons, bias, spec = _summed(layer)
+        super().__init__(layer, neurons, None, spec)
+        self.members = layer.members
+        self.register_buffer(
+            "offsets", None if bias is None else bias.detach().to(self.curves, copy=True)
+        )
+        self.record_form()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self._evaluate(x, members=self.members)
+        return y if self.offsets is None else y + self.offsets[:, None].to(y.dtype)
 
 
 class FrozenConv(FrozenModule):
@@ -264,6 +269,7 @@ def _frozen(name: str, module: nn.Module) -> nn.Module | None:
     """The frozen form of one of this package's modules."""
     forms: dict[type, Callable[..., nn.Module]] = {
         GPLinear: FrozenLinear,
+        GPLinearMembers: FrozenMembers,
         GPConv: FrozenConv,
         GPActivation: FrozenActivation,
         KSTNetwork: lambda network: nn.Sequential(

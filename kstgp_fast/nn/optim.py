@@ -7,14 +7,16 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from .._core import checks
+from .._core.kernels import SETTINGS
 from .base import CurveModule, check_model
 
 Optimizers = Optimizer | Iterable[Optimizer]
+_POSITIONS = ("control_x", *(f"raw_{name}" for name in SETTINGS))
 
 
 def _positions(layer: CurveModule) -> dict[str, nn.Parameter]:
     parameters = layer.named_parameters(recurse=False)
-    return {name: p for name, p in parameters if name == "control_x" or name.startswith("raw_")}
+    return {name: p for name, p in parameters if name in _POSITIONS}
 
 
 def _hold_positions(layer: CurveModule, hold: bool) -> None:
@@ -29,7 +31,7 @@ def _hold_positions(layer: CurveModule, hold: bool) -> None:
 
 
 def parameter_groups(
-    model: nn.Module,
+    model: nn.Module | Mapping[str, Tensor],
     lr: float,
     *,
     weight_decay: float = 0.0,
@@ -42,7 +44,7 @@ def parameter_groups(
     which would pull a curve's points together.
 
     Args:
-        model: any module.
+        model: any module, or its parameters by name, as ``torch.func.stack_module_state`` gives.
         lr: the learning rate of all other parameters.
         weight_decay: the weight decay of all other parameters.
         position_lr_scale: control_x and learned kernels get `lr` times this.
@@ -58,17 +60,23 @@ def parameter_groups(
         >>> [group["lr"] for group in optimizer.param_groups]
         [0.5, 0.05]
     """
-    check_model(model)
     lr = checks.real("lr", lr, least=0)
     weight_decay = checks.real("weight_decay", weight_decay, least=0)
     slow_lr = lr * checks.real("position_lr_scale", position_lr_scale, least=0)
-    layers = [module for module in model.modules() if isinstance(module, CurveModule)]
-    slow = {id(parameter) for layer in layers for parameter in _positions(layer).values()}
-    for layer in layers:
-        _hold_positions(layer, not positions)
+    parameters: list[Tensor]
+    if isinstance(model, Mapping):
+        slow = {id(p) for name, p in model.items() if name.rpartition(".")[2] in _POSITIONS}
+        parameters = [*{id(p): p for p in model.values()}.values()]
+    else:
+        check_model(model)
+        layers = [module for module in model.modules() if isinstance(module, CurveModule)]
+        slow = {id(parameter) for layer in layers for parameter in _positions(layer).values()}
+        parameters = [*model.parameters()]
+        for layer in layers:
+            _hold_positions(layer, not positions)
     groups = [
         {
-            "params": [p for p in model.parameters() if (id(p) in slow) == is_slow],
+            "params": [p for p in parameters if (id(p) in slow) == is_slow],
             "lr": slow_lr if is_slow else lr,
             "weight_decay": 0.0 if is_slow else weight_decay,
         }

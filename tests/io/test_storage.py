@@ -207,7 +207,7 @@ def enormous(members):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (in_header(lambda h: h.update(format=4, config=None)), "format 4.*upgrade"),
+        (in_header(lambda h: h.update(format=5, config=None)), "format 5.*upgrade"),
         (in_header(lambda h: h.update(kind="other")), "not a file that kstgp_fast.save wrote"),
         (in_header(lambda h: h.update(network="Other")), "its network must be one of"),
         (in_header(lambda h: h.pop("dtype")), "lacks"),

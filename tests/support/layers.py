@@ -47,8 +47,14 @@ def _convolution(layer, x, parameters):
 
 def formula(layer, x):
     """What the layer should give for x, in x's dtype on the CPU, and differentiable."""
-    if isinstance(layer, kg.KSTNetwork):
-        return formula(layer.outer, formula(layer.inner, x))
+    if isinstance(layer, kg.KSTNetwork | kg.GPNetwork | nn.Sequential):
+        for part in getattr(layer, "layers", layer):
+            x = formula(part, x)
+        return x
+    if isinstance(layer, nn.Linear):
+        return x @ layer.weight.to(x).T + (0 if layer.bias is None else layer.bias.to(x))
+    if not hasattr(layer, "curve_parameters"):
+        return layer(x)
     parameters = [tensor.to(x) for tensor in layer.curve_parameters()]
     if isinstance(layer, kg.GPActivation):
         copies = x.shape[layer.dim] // layer.groups

@@ -27,7 +27,7 @@ class GpuBackend(Backend):
     def processors(self, device: torch.device) -> int: ...
 
     def whole_pass(self, x: Tensor, control_y: Tensor, spec: Spec) -> WholePass | None:
-        if spec.layout != "tied" or not _takes_as_it_is(x, control_y, spec):
+        if spec.layout != "tied" or spec.members or not _takes_as_it_is(x, control_y, spec):
             return None
         passes = self._product(x, control_y, spec)
         return passes if passes.is_whole else None

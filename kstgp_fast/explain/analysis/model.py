@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._core import checks
 from ...data.columns import Array, as_table, checked_names, column_names, select_columns
@@ -18,7 +18,9 @@ from ...data.encoding import Encoding
 from ...data.scaling import Scaling, same, usual_range
 from ...nn.base import check_whole
 from ...nn.linear import GPLinear
-from ...nn.network import Network
+from ...nn.network import GPNetwork, Network
+from ...nn.scaler import Scaler
+from ...nn.stacks import is_plain, stacked_modules
 from .importance import Importance, feature_effects, unit_ranges
 from .support import Support
 
@@ -42,13 +44,14 @@ class ExplainedModel:
         classes: Sequence[Any] | None,
     ) -> None:
         # The move comes before the cast, since MPS has no float64.
-        self.network = copy.deepcopy(_network_of(source)).cpu().double().eval()
+        scaler, network = _parts_of(source)
+        self.network = copy.deepcopy(network).cpu().double().eval()
         self.network.requires_grad_(False)
         if not all(tensor.isfinite().all() for tensor in self.network.state_dict().values()):
             raise ValueError("the network's parameters are not all finite")
         outputs = self.network.out_features
-        identity = Scaling.identity(self.network.in_features)
-        self.scaling: Scaling = copy.deepcopy(getattr(source, "scaling_", identity))
+        own = Scaling.identity(self.network.in_features) if scaler is None else scaler.scaling()
+        self.scaling: Scaling = copy.deepcopy(getattr(source, "scaling_", own))
         self.history: dict[str, list[float]] | None = getattr(source, "history_", None)
         self._name_features(source, data, feature_names, len(self.scaling.centre))
         hidden = self.network.widths[1:-1]
@@ -271,20 +274,31 @@ class ExplainedModel:
         return _index("output", output, _places(self.output_names))
 
 
-def _network_of(model: Any) -> Network:
-    network = getattr(model, "network_", model)
+def _parts_of(model: Any) -> tuple[Scaler | None, Network]:
+    scaler, network = None, getattr(model, "network_", model)
+    if isinstance(network, nn.Module) and not isinstance(network, Network):
+        modules: list[Any] = [module for _, module in stacked_modules(network)]
+        scaler = modules.pop(0) if modules and is_plain(modules[0], Scaler) else None
+        if modules and all(is_plain(module, GPLinear) for module in modules):
+            widths = [m.num_features for m in [scaler] if m] + [m.out_features for m in modules]
+            if widths[:-1] != [m.in_features for m in modules][scaler is None :]:
+                raise ValueError(
+                    "each of the model's layers must take the outputs of the one before"
+                )
+            network = GPNetwork.of_layers(modules)
     if not isinstance(network, Network):
         if hasattr(model, "repetitions") and hasattr(model, "fit"):
             raise ValueError(f"this {type(model).__name__} is not fitted; call fit first")
         raise TypeError(
-            "model must be a GPNetwork, a KSTNetwork, a fitted KSTGP estimator or a Pipeline that "
+            "model must be a GPNetwork, a KSTNetwork, a stack of GPLinear layers that may follow a "
+            "Scaler, a fitted KSTGP estimator or a Pipeline that "
             f"ends in one (of a search, its best_estimator_); got {type(model).__name__}"
         )
     for layer in network.layers:
         if not isinstance(layer, GPLinear):
             raise TypeError(f"the network's layers must be GPLinear; got {type(layer).__name__}")
     check_whole("explain", network)
-    return network
+    return scaler, network
 
 
 def _places(names: list[str]) -> dict[str, int]:

@@ -89,7 +89,8 @@ class GPNetwork(Network):
 
     Args:
         widths: the number of inputs, of units in each hidden layer, and of outputs.
-        num_points: the number of control points of each curve, from 1 to 64.
+        num_points: the number of control points of each curve, from 1 to 64, or a list with one
+            for each layer.
         kernel: ``"cauchy"`` or ``"fitted"``, as in GPLinear.
         bias: whether the output has a bias. A hidden unit needs none.
         domain: the range of the inputs.
@@ -110,7 +111,7 @@ class GPNetwork(Network):
     def __init__(
         self,
         widths: Iterable[int],
-        num_points: int = 6,
+        num_points: int | Sequence[int] = 6,
         *,
         kernel: str | Default[str] = Default("cauchy"),
         bias: bool = True,
@@ -123,10 +124,17 @@ class GPNetwork(Network):
     ) -> None:
         super().__init__()
         options.setdefault("tied", Default(False))  # A network's curves are read one by one.
-        options.update(num_points=num_points, kernel=kernel, init=init, bias=False, domain=domain)
+        options.update(kernel=kernel, init=init, bias=False, domain=domain)
+        sizes = list(itertools.pairwise(_checked_widths(widths)))
+        counts = num_points if isinstance(num_points, list | tuple) else [num_points] * len(sizes)
+        if len(counts) != len(sizes):
+            raise ValueError(
+                f"num_points must be one number, or one for each of the {len(sizes)} layers; "
+                f"got {num_points}"
+            )
         layers = [
-            dict(in_features=inputs, out_features=outputs, **options)
-            for inputs, outputs in itertools.pairwise(_checked_widths(widths))
+            dict(in_features=inputs, out_features=outputs, num_points=points, **options)
+            for (inputs, outputs), points in zip(sizes, counts, strict=True)
         ]
         if hidden_domain is None:
             hidden_domain = covering_domain(planned_layer(layers[0]))
@@ -136,6 +144,13 @@ class GPNetwork(Network):
         self._build(layers, device, dtype)
         for layer in self.layers:  # This network's default has always been the Cauchy kernel.
             layer._form_without_record = {"kernel": "cauchy"} if isinstance(kernel, Default) else {}
+
+    @classmethod
+    def of_layers(cls, layers: Iterable[GPLinear]) -> "GPNetwork":
+        network = cls.__new__(cls)
+        nn.Module.__init__(network)
+        network.layers = nn.ModuleList(layers)  # type: ignore[assignment]
+        return network
 
     def _build(
         self, layers: list[dict[str, Any]], device: Device, dtype: torch.dtype | None
@@ -184,8 +199,7 @@ class GPNetwork(Network):
                     f"config gives layer {index} {layer['out_features']} outputs, "
                     f"but the next one {following['in_features']} inputs"
                 )
-        network = cls.__new__(cls)
-        nn.Module.__init__(network)
+        network = cls.of_layers([])
         network._build(layers, device, dtype)
         return network
 

@@ -44,7 +44,7 @@ def test_a_file_names_its_format_and_its_network(tmp_path):
         kg.save(network, tmp_path / "network.npz")
         with zipfile.ZipFile(tmp_path / "network.npz") as archive:
             header = json.loads(archive.read("header.json"))
-        assert (header["format"], header["network"]) == (3, type(network).__name__)
+        assert (header["format"], header["network"]) == (4, type(network).__name__)
 
 
 def mismatched():

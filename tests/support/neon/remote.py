@@ -167,6 +167,9 @@ def activate():
         # The runner knows the separate steps alone.
         mock.patch.object(cpu.CpuBackend, "whole_pass", Backend.whole_pass),
         mock.patch.object(cpu.CpuBackend, "fuses_samples", Backend.fuses_samples),
+        mock.patch.multiple(
+            cpu.CpuBackend, members=Backend.members, members_backward=Backend.members_backward
+        ),
         backends.use_backend("cpu"),
     ):
         yield
