@@ -123,6 +123,35 @@ def cpu_tied_backward(
     threads: int,
     /,
 ) -> None: ...
+def cpu_tied_members(
+    shape: TiedShape,
+    members: int,
+    tensors: Sequence[int],
+    y: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def cpu_tied_members_backward(
+    shape: TiedShape,
+    members: int,
+    tensors: Sequence[int],
+    grad_y: int,
+    grads: Sequence[int],
+    kernel_grads: bool,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def cpu_jet(
+    args: EvaluateArgs,
+    directions: int,
+    is_mixed: bool,
+    backward: bool,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
 
 class TableReport:
     tabled_pairs: float

@@ -170,16 +170,12 @@ void evaluate_members(const EvaluateArgs& args, Index members, bool backward, in
   EvaluateArgs all = args;
   all.inputs *= members;
   const int tasks = partition_evaluate(chosen, all, backward, threads).tasks();
-  // Threads take whole members, and then share each of those that are left over.
-  const Index whole = members - members % tasks;
-  run_tasks(tasks, [&](int task, ScratchBlock scratch) {
-    for (Index member = task; member < whole; member += tasks) {
-      Evaluation(chosen, member_of(args, member), backward, Partition{1, 1, 1}).run(0, scratch);
-    }
-  });
-  for (Index member = whole; member < members; ++member) {
-    run_evaluate(chosen, member_of(args, member), backward, threads);
-  }
+  share_members(
+      members, tasks,
+      [&](Index member, ScratchBlock scratch) {
+        Evaluation(chosen, member_of(args, member), backward, Partition{}).run(0, scratch);
+      },
+      [&](Index member) { run_evaluate(chosen, member_of(args, member), backward, threads); });
 }
 
 TableReport report_table(const EvaluateArgs& args, int instruction_set) {

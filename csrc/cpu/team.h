@@ -133,4 +133,15 @@ void run_tasks(int tasks, Task task) {
   call.rethrow();
 }
 
+// So many tasks take whole members, by alone(member, scratch). Those that are left over go to
+// together(member), which may use all threads.
+template <class Alone, class Together>
+void share_members(Index members, int tasks, Alone alone, Together together) {
+  const Index whole = members - members % tasks;
+  run_tasks(tasks, [&](int task, ScratchBlock scratch) {
+    for (Index member = task; member < whole; member += tasks) alone(member, scratch);
+  });
+  for (Index member = whole; member < members; ++member) together(member);
+}
+
 }  // namespace kstgp::cpu

@@ -130,3 +130,4 @@ class Spec(NamedTuple):
     base: str = "none"  # In the "channels" layout, this function of x is added to the curves.
     for_product: bool = False  # Features have their inputs last, and may leave a redundant one out.
     members: int = 0  # With these, x is (members, rows, inputs): see backends/members.py.
+    is_mixed: bool = False  # This is as in Jet, for the step of that name.

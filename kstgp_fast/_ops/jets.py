@@ -4,115 +4,189 @@ For an output ``y = sum_i f_i(x_i)``, and primes for derivatives along one of th
 
     y' = sum_i f_i'(x_i) x_i'        y'' = sum_i f_i'(x_i) x_i'' + f_i''(x_i) x_i'^2
 
-Each term is a differentiable call of the features or of the derivative family.
+Each term is a call of the features or of the derivative family. The CPU also has one fused pass.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core import bases, formulas, wrappers
-from .._core.curves import Spec
+from .._core import bases, checks, chunking, formulas, saving, wrappers
+from .._core.curves import Grads, Kept, Spec
+from .._core.kernels import CAUCHY
 from .._core.neurons import Neurons, Parameters
 from ..backends.base import Backend
 from ..backends.members import each_curve
+from ..backends.reference import REFERENCE, ReferenceBackend
 from . import dispatch
+from .family import FamilySteps
 from .layer import LAYER, LayerOperands, LayerOptions, arranged_parameters
+from .operator import Call, Operator, Plan
+from .registration import register
+
+# With more outputs and rows, the family's products and tables beat the fused pass over all curves.
+_MOST_FUSED_OUTPUTS, _FEWEST_TABLE_ROWS = 32, 256
 
 
 class Jet(NamedTuple):
-    """The derivatives are ``(model's inputs, rows, width)``.
+    """The terms are a value, its first derivative along each of the model's inputs, and its second.
 
-    Until a layer mixes the inputs, each variable depends on its own input alone. They are then
-    ``(rows, width)``, and before any layer they are None, which stands for 1 and 0.
+    Until a layer mixes the inputs, each variable depends on its own alone, and has three terms.
     """
 
-    value: Tensor  # (rows, width)
-    first: Tensor | None = None
-    second: Tensor | None = None
+    terms: Tensor  # (terms, variables, rows). With the rows last, loops stay long in narrow layers.
+    is_mixed: bool
 
-    @property
-    def is_mixed(self) -> bool:
-        return self.first is not None and self.first.dim() == 3
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        value, first, second = self.terms.split([1, *[len(self.terms) // 2] * 2])
+        return value.squeeze(0), first, second
 
     def through(self, value: Tensor, slope: Tensor, bend: Tensor) -> "Jet":
-        """The chain rule, for a function with these two derivatives that acts on each element."""
-        if self.first is None or self.second is None:
-            return Jet(value, slope, bend)
-        first = slope * self.first
-        return Jet(value, first, torch.addcmul(slope * self.second, bend * self.first, self.first))
-
-    def through_each(self, value: Tensor, slopes: Tensor, bends: Tensor) -> "Jet":
-        """`through` for the first layer that mixes, whose terms are ``(inputs, rows, outputs)``."""
-        apart = (None if tensor is None else tensor.T[..., None] for tensor in self[1:])
-        return Jet(self.value, *apart).through(value, slopes, bends)
+        """The chain rule, for a function with these two derivatives that acts on each variable."""
+        _, first, second = self.parts()
+        second = torch.addcmul(slope * second, bend * first, first)
+        return Jet(torch.cat([value[None], slope * first, second]), self.is_mixed)
 
 
-def _solved(
+def _in_steps(
+    steps: Backend, jet: Jet, curves: Tensor, control_y: Tensor | None, spec: Spec
+) -> Tensor:
+    """The terms after a summed layer, or after a tied one with its control values."""
+    x, first, second = jet._replace(terms=jet.terms.to(curves.dtype)).parts()
+    orders = [spec._replace(order=order) for order in range(3)]
+    if not jet.is_mixed:  # Each curve's derivatives are then terms of their own.
+        found = [each_curve(steps, x.T, curves, own) for own in orders]
+        values, slopes, bends = (
+            found if control_y is None else (control_y.transpose(0, 1) @ t for t in found)
+        )
+        first, second = first.transpose(0, 1), second.transpose(0, 1)
+        terms = [
+            values.sum(0, keepdim=True),
+            slopes * first,
+            slopes * second + bends * first.square(),
+        ]
+        return torch.cat(terms).to(jet.terms.dtype)
+
+    def weighted_sums(order: int, factors: Tensor) -> Tensor:
+        """Each direction takes its own copy of the rows."""
+        rows, weights = x.T.repeat(len(factors), 1), factors.mT.flatten(0, 1)
+        if control_y is None:
+            y = steps.evaluate(rows, curves, orders[order], weights)
+        else:
+            y = steps.tied_derivative(rows, curves, control_y, orders[order], weights)
+        return y.view(len(factors), x.shape[1], y.shape[1])
+
+    y = (
+        steps.evaluate(x.T, curves, spec)
+        if control_y is None
+        else steps.tied(x.T, curves, control_y, None, spec)
+    )
+    of_first, of_second = weighted_sums(1, torch.cat([first, second])).chunk(2)
+    terms = [y[None], of_first, of_second + weighted_sums(2, first.square())]
+    return torch.cat(terms).mT.to(jet.terms.dtype).contiguous()
+
+
+class JetOperands(NamedTuple):
+    terms: Tensor  # of the curves' dtype
+    curves: Tensor
+
+
+class JetOptions(NamedTuple):
+    is_mixed: bool
+
+
+class FusedJet(Operator):
+    """A Jet's terms after a summed Cauchy layer, for a backend that has its own pass for it."""
+
+    name = "curve_jet"
+    Operands, Options = JetOperands, JetOptions
+
+    def check(self, operands: JetOperands, options: JetOptions) -> Plan:
+        (terms, curves), (inputs, outputs, _) = operands, checks.solved_curves(operands.curves)
+        if terms.dim() != 3:
+            raise ValueError(f"terms must have three dimensions; got {tuple(terms.shape)}")
+        directions, rows = terms.shape[0] // 2 if options.is_mixed else 1, terms.shape[2]
+        shape = 1 + 2 * directions, inputs, rows
+        checks.exact_tensor("terms", terms, shape, curves.dtype, curves.device)
+        spec = Spec("summed", "zero", "exact", 1.0, kernel=CAUCHY, is_mixed=options.is_mixed)
+        return Plan(spec, (shape[0] if options.is_mixed else 1 + 2 * inputs, outputs, rows))
+
+    def forward(self, backend: Backend, operands: JetOperands, plan: Plan) -> tuple[Tensor, Kept]:
+        (terms, curves), spec = operands, plan.spec
+        if backend.fuses_jets:
+            return backend.jet(terms, curves, spec), Kept()
+        return _in_steps(backend, Jet(terms, spec.is_mixed), curves, None, spec), Kept()
+
+    def backward(
+        self,
+        backend: Backend,
+        grad: Tensor,
+        operands: JetOperands,
+        kept: Kept,
+        plan: Plan,
+        wanted: Sequence[bool],
+    ) -> Grads:
+        if backend.fuses_jets:
+            return backend.jet_backward(grad, *operands, plan.spec, wanted)
+        steps = backend if isinstance(backend, ReferenceBackend) else self.steps(backend)
+
+        def forward(*tensors: Tensor) -> tuple[Tensor]:
+            return self.forward(steps, JetOperands(*tensors), plan)[:1]
+
+        chosen = [index for index, want in enumerate(wanted) if want]
+        return saving.with_gaps(chunking.vjp(forward, operands, (grad,), chosen), wanted)
+
+    def steps(self, backend: Backend) -> Backend:
+        return FamilySteps(backend)
+
+
+FUSED_JET = register(FusedJet())
+
+
+def _checked(
     x: Tensor, parameters: Parameters, options: LayerOptions
-) -> tuple[Backend, Neurons, Tensor, Spec]:
-    """The differentiable steps, the layer's neurons and curves, and its spec."""
+) -> tuple[Call, Backend, Neurons]:
+    """The layer's ordinary call, the differentiable steps that it may take, and its neurons."""
     operands = LayerOperands(x, *parameters, None)
     call = dispatch.remembered_call(LAYER, operands, options, None)
-    neurons, spec = Neurons.of(arranged_parameters(operands, call.plan)[0]), call.plan.spec
-    if wrappers.is_differentiated(neurons[2:]):  # In float32, the formulas' terms for them cancel.
+    neurons = Neurons.of(arranged_parameters(operands, call.plan)[0])
+    if wrappers.is_differentiated(neurons[2:]):  # In float32, the formulas' terms for it cancel.
         neurons = Neurons._make(tensor.to(formulas.solve_dtype(x)) for tensor in neurons)
-    steps = call.steps(operands)
-    return steps, neurons, steps.solve(neurons, spec), spec
+    return call, call.steps(operands), neurons
 
 
 def summed(jet: Jet, parameters: Parameters, options: LayerOptions) -> Jet:
     """A summed or tied layer, without its bias."""
-    steps, neurons, curves, spec = _solved(jet.value, parameters, options)
-    dtype, control_y, is_tied = jet.value.dtype, neurons.control_y, spec.layout == "tied"
-    x, orders = jet.value.to(curves.dtype), [spec._replace(order=order) for order in range(3)]
-    if not jet.is_mixed or len(control_y) == 1:  # The result is as large as all curves' values.
-        terms = [each_curve(steps, x, curves, own) for own in orders]
-        if is_tied:
-            terms = [control_y.transpose(0, 1) @ features for features in terms]
-        values, slopes, bends = (term.to(dtype) for term in terms)
-        if not jet.is_mixed:
-            return jet.through_each(values.sum(0).T, slopes.mT, bends.mT)
-        apart = jet.through(*(term.squeeze(1).T for term in (values, slopes, bends)))
-        return Jet._make(term.sum(-1, keepdim=True) for term in apart if term is not None)
-
-    def derivative(order: int, factors: Tensor) -> Tensor:
-        """Each of the model's inputs takes its own copy of the rows."""
-        rows, weights = x.repeat(len(factors), 1), factors.flatten(0, 1).to(x.dtype)
-        if is_tied:
-            found = steps.tied_derivative(rows, curves, control_y, orders[order], weights)
-        else:
-            found = steps.evaluate(rows, curves, orders[order], weights)
-        return found.to(dtype).view(*factors.shape[:2], len(control_y))
-
-    assert jet.first is not None
-    assert jet.second is not None
-    value = (
-        steps.tied(x, curves, control_y, None, spec) if is_tied else steps.evaluate(x, curves, spec)
-    )
-    first, second = derivative(1, torch.cat([jet.first, jet.second])).chunk(2)
-    return Jet(value.to(dtype), first, second + derivative(2, jet.first.square()))
+    call, steps, neurons = _checked(jet.terms.detach()[0].T, parameters, options)
+    spec, is_tied = call.plan.spec, call.plan.spec.layout == "tied"
+    fuses = steps is not REFERENCE and call.backend and call.backend.fuses_jets
+    is_wide = jet.is_mixed and len(neurons.control_y) > _MOST_FUSED_OUTPUTS
+    steps_are_quicker = is_wide and (is_tied or jet.terms.shape[2] >= _FEWEST_TABLE_ROWS)
+    if fuses and spec.kernel.is_rational and not steps_are_quicker:
+        operands = JetOperands(jet.terms, steps.solve(neurons, spec._replace(layout="summed")))
+        return Jet(dispatch.call(FUSED_JET, operands, JetOptions(jet.is_mixed)), True)
+    control_y = neurons.control_y if is_tied else None
+    return Jet(_in_steps(steps, jet, steps.solve(neurons, spec), control_y, spec), True)
 
 
 def channels(jet: Jet, parameters: Parameters, options: LayerOptions) -> Jet:
     """One curve for each variable, or one for them all, beside the options' base."""
-    x = jet.value
-    rows = x.reshape(-1, 1, 1) if len(parameters[1]) == 1 else x[..., None]
-    steps, _, curves, spec = _solved(rows, parameters, options._replace(dim=1, base="none"))
+    x = jet.terms[0]
+    columns = x.reshape(1, 1, -1) if len(parameters[1]) == 1 else x[None]
+    call, steps, neurons = _checked(columns, parameters, options._replace(dim=1, base="none"))
+    curves = steps.solve(neurons, call.plan.spec)
     value, slope, bend = (
-        steps.evaluate(rows.to(curves.dtype), curves, spec._replace(order=order))
+        steps.evaluate(columns.to(curves.dtype), curves, call.plan.spec._replace(order=order))
         .view(x.shape)
         .to(x.dtype)
         for order in range(3)
     )
     if options.base != "none":
         slope_of = functools.partial(bases.slope, options.base)
-        of_base = torch.func.jvp(slope_of, (x.contiguous(),), (torch.ones_like(x),))
-        value, slope, bend = (
-            value + bases.FUNCTIONS[options.base](x),
-            slope + of_base[0],
-            bend + of_base[1],
-        )
+        of_base = torch.func.jvp(slope_of, (x.clone(),), (torch.ones_like(x),))
+        value = value + bases.FUNCTIONS[options.base](x)
+        slope, bend = slope + of_base[0], bend + of_base[1]
     return jet.through(value, slope, bend)

@@ -76,6 +76,7 @@ class Backend(ABC):
 
     name: str
     fuses_tied_derivatives = False  # whether it overrides the two steps of that name
+    fuses_jets = False  # whether it has `jet` and its backward
 
     def describe(self) -> str:
         return self.name
@@ -201,6 +202,15 @@ class Backend(ABC):
         product = TiedProduct.for_rows(x.shape[0], basis, control_y, spec)
         steps = self.features, self.features_backward
         return product.gradients(*steps, grad, x, spec, wanted, basis.dtype, factors)
+
+    def jet(self, terms: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+        """Takes the terms of a Jet (_ops/jets.py) through a summed Cauchy layer."""
+        raise NotImplementedError
+
+    def jet_backward(
+        self, grad: Tensor, terms: Tensor, curves: Tensor, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        raise NotImplementedError
 
     def members(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
         """`apply` for many layers of one shape, which have no bias: see members.py."""

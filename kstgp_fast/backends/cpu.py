@@ -56,7 +56,7 @@ class CpuBackend(CompiledBackend):
     """It makes one native call for each pass, since in a small layer Python is the main cost."""
 
     name = "cpu"
-    fuses_tied_derivatives = True
+    fuses_tied_derivatives = fuses_jets = True
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__()
@@ -154,28 +154,63 @@ class CpuBackend(CompiledBackend):
             return [tensor.new_zeros(tensor.shape) if want else None for tensor, want in pairs]
         return call.gradients(grad, x, basis, control_y, wanted, factors)
 
+    def jet(self, terms: Tensor, curves: Tensor, spec: Spec) -> Tensor:
+        terms, curves = terms.contiguous(), curves.contiguous()
+        directions = len(terms) // 2 if spec.is_mixed else len(curves)
+        y = terms.new_zeros(1 + 2 * directions, curves.shape[2], terms.shape[2])
+        args = self._evaluate_args(spec, terms.transpose(0, 2), curves, y)
+        native.cpu_jet(args, directions, spec.is_mixed, False, *self._team())
+        return y
+
+    def jet_backward(
+        self, grad: Tensor, terms: Tensor, curves: Tensor, spec: Spec, wanted: Sequence[bool]
+    ) -> Grads:
+        grad, terms, curves = grad.contiguous(), terms.contiguous(), curves.contiguous()
+        of_terms = torch.zeros_like(terms) if wanted[0] else None
+        of_curves = torch.empty_like(curves) if wanted[1] else None
+        args = self._evaluate_args(spec, terms.transpose(0, 2), curves, grad, of_terms, of_curves)
+        native.cpu_jet(args, len(grad) // 2, spec.is_mixed, True, *self._team())
+        return [of_terms, of_curves]
+
     def members(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
-        if solved.coefficients is not None:
-            return super().members(x, solved, spec)
         rows, curves = dense(x, solved.curves.dtype), solved.curves.contiguous()
-        y = rows.new_empty(*x.shape[:2], curves.shape[2])
-        self._launch_members(self._evaluate_args(spec, rows, curves, y), len(x), False)
+        if solved.coefficients is None:
+            y = rows.new_empty(*x.shape[:2], curves.shape[2])
+            args = self._evaluate_args(spec, rows, curves, y)
+            native.cpu_evaluate_members(args, len(x), False, *self._team())
+        elif call := self._members_call(x, solved, spec):
+            y = call.members(rows, curves, solved.coefficients)
+        else:
+            return super().members(x, solved, spec)
         return y.to(x.dtype)
 
     def members_backward(
         self, grad: Tensor, x: Tensor, solved: Solved, spec: Spec, wanted: WantedGradients
     ) -> Grads:
-        if solved.coefficients is not None:
-            return super().members_backward(grad, x, solved, spec, wanted)
         grad, rows, curves = (dense(t, solved.curves.dtype) for t in (grad, x, solved.curves))
-        grad_x = torch.empty_like(rows) if wanted.x else None
-        grad_curves = torch.empty_like(curves) if wanted.curves else None
-        args = self._evaluate_args(spec, rows, curves, grad, grad_x, grad_curves, wanted.kernel)
-        self._launch_members(args, len(x), True)
-        return [None if grad_x is None else grad_x.to(x.dtype), grad_curves, None]
+        if solved.coefficients is None:
+            grads = [
+                torch.empty_like(rows) if wanted.x else None,
+                torch.empty_like(curves) if wanted.curves else None,
+                None,
+            ]
+            args = self._evaluate_args(spec, rows, curves, grad, grads[0], grads[1], wanted.kernel)
+            native.cpu_evaluate_members(args, len(x), True, *self._team())
+        elif call := self._members_call(x, solved, spec):
+            grads = call.members_backward(grad, rows, curves, solved.coefficients, wanted)
+        else:
+            return super().members_backward(grad, x, solved, spec, wanted)
+        return [None if grads[0] is None else grads[0].to(x.dtype), *grads[1:]]
 
-    def _launch_members(self, args: "native.EvaluateArgs", count: int, backward: bool) -> None:
-        native.cpu_evaluate_members(args, count, backward, self._target, torch.get_num_threads())
+    def _members_call(self, x: Tensor, solved: Solved, spec: Spec) -> cpu_tied.TiedCall | None:
+        """One tied member's call, where that takes the basis and the coefficients as they are."""
+        if solved.coefficients is None or solved.slopes is not None:
+            return None
+        call = self._tied_call(x[0], solved.coefficients[:, : x.shape[2]], spec)
+        return call if call and call.cardinal else None
+
+    def _team(self) -> tuple[int, int]:
+        return self._target, torch.get_num_threads()
 
     def whole_pass(self, x: Tensor, control_y: Tensor, spec: Spec) -> WholePass | None:
         if spec.patches is not None or spec.members:

@@ -165,6 +165,35 @@ class TiedCall:
             grad_y = dense(torch.einsum("oim,imj->oij", grad_terms, _mix(basis)), basis.dtype)
         return [grad_x, grad_basis, grad_y]
 
+    def members(self, x: Tensor, basis: Tensor, control_y: Tensor) -> Tensor:
+        """`Backend.members`, where this call is one member's. x and the basis are contiguous."""
+        tensors = x, basis, _by_member(control_y, len(x)), None, None
+        y, team = x.new_empty(len(x), *self._y_shape), (self._target, torch.get_num_threads())
+        native.cpu_tied_members(self._shape, len(x), [*map(address, tensors)], y.data_ptr(), *team)
+        return y
+
+    def members_backward(
+        self, grad: Tensor, x: Tensor, basis: Tensor, control_y: Tensor, wanted: WantedGradients
+    ) -> Grads:
+        tensors = x, basis, _by_member(control_y, len(x))
+        asked = wanted.x, wanted.curves, wanted.control_y
+        grads = [
+            torch.empty_like(t) if want else None for t, want in zip(tensors, asked, strict=True)
+        ]
+        native.cpu_tied_members_backward(
+            self._shape,
+            len(x),
+            [*map(address, tensors), 0, 0],
+            grad.data_ptr(),
+            [*map(address, grads), 0, 0],
+            wanted.kernel,
+            self._target,
+            torch.get_num_threads(),
+        )
+        if grads[2] is not None:
+            grads[2] = grads[2].transpose(0, 1).contiguous().view(control_y.shape)
+        return grads
+
     def _operands(
         self, x: Tensor, basis: Tensor, control_y: Tensor, *others: Tensor | None
     ) -> list[Any]:
@@ -181,6 +210,10 @@ def tied_call(
     """None where there is nothing to multiply."""
     is_empty = not (x_shape.numel() and shape.numel())
     return None if is_empty else TiedCall(spec, x_shape, shape, dtype, target)
+
+
+def _by_member(control_y: Tensor, members: int) -> Tensor:
+    return control_y.unflatten(1, (members, -1)).transpose(0, 1).contiguous()
 
 
 def _mix(basis: Tensor) -> Tensor:

@@ -15,9 +15,17 @@ from .scaler import Scaler
 from .stacks import is_plain, stacked_modules
 
 
+def _with_bias(carried: Jet, bias: Tensor | None) -> Jet:
+    if bias is None:
+        return carried
+    shifts = nn.functional.pad(bias[None, :, None], (0, 0, 0, 0, 0, len(carried.terms) - 1))
+    return carried._replace(terms=carried.terms + shifts.to(carried.terms.dtype))
+
+
 def _through_curves(layer: GPLinear, carried: Jet) -> Jet:
-    found = jets.summed(carried, layer.call_parameters(), layer.call_options())
-    return found if layer.bias is None else found._replace(value=found.value + layer.bias)
+    return _with_bias(
+        jets.summed(carried, layer.call_parameters(), layer.call_options()), layer.bias
+    )
 
 
 def _through_activation(layer: GPActivation, carried: Jet) -> Jet:
@@ -28,17 +36,17 @@ def _through_activation(layer: GPActivation, carried: Jet) -> Jet:
 
 
 def _through_linear(layer: nn.Linear, carried: Jet) -> Jet:
-    x, first, second = carried
-    weight, bias = (t if t is None else t.to(x.dtype) for t in (layer.weight, layer.bias))
-    value = nn.functional.linear(x, weight, bias)
-    if carried.is_mixed and first is not None and second is not None:
-        return Jet(value, first @ weight.T, second @ weight.T)
-    slopes = weight.T[:, None].expand(-1, len(x), -1)
-    return carried.through_each(value, slopes, torch.zeros_like(slopes))
+    weight, (x, first, second) = layer.weight.to(carried.terms.dtype), carried.parts()
+    if len(x) != layer.in_features:
+        raise ValueError(f"x must have {layer.in_features} features for {layer}; got {len(x)}")
+    if carried.is_mixed:
+        return _with_bias(Jet(weight @ carried.terms, True), layer.bias)
+    derivatives = (weight.T[..., None] * term[0, :, None] for term in (first, second))
+    return _with_bias(Jet(torch.cat([(weight @ x)[None], *derivatives]), True), layer.bias)
 
 
 def _through_scaler(scaler: Scaler, carried: Jet) -> Jet:
-    return carried.through(*scaler.derivatives(carried.value))
+    return carried.through(*(term.T for term in scaler.derivatives(carried.terms[0].T)))
 
 
 _RULES = {
@@ -74,7 +82,10 @@ def jet(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     checks.float_tensor("x", x)
     if x.dim() != 2:
         raise ValueError(f"x must have shape (rows, inputs); got {tuple(x.shape)}")
-    carried = Jet(x.to(checks.compute_dtype(x.dtype)))
+    columns = x.T.to(checks.compute_dtype(x.dtype)).contiguous()
+    carried = Jet(
+        torch.stack([columns, torch.ones_like(columns), torch.zeros_like(columns)]), False
+    )
     with without_autocast(x):  # Second derivatives would keep little in 16 bits.
         for name, module in stacked_modules(model):
             kind = next((kind for kind in _RULES if is_plain(module, kind)), None)
@@ -84,9 +95,11 @@ def jet(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
                     "GPActivation, Scaler and nn.Linear, without forward hooks or another forward."
                 )
             carried = _RULES[kind](module, carried)  # type: ignore[operator]
-    value, first, second = carried
-    if first is None or second is None:
-        first, second = torch.ones_like(value), torch.zeros_like(value)
+    value, first, second = carried.parts()
     if not carried.is_mixed:
-        first, second = (torch.diag_embed(t, dim1=0, dim2=2) for t in (first, second))
-    return value.to(x.dtype), first.movedim(0, 2).to(x.dtype), second.movedim(0, 2).to(x.dtype)
+        first, second = (torch.diag_embed(t[0].T, dim1=0, dim2=1) for t in (first, second))
+    return (
+        value.T.to(x.dtype),
+        first.transpose(0, 2).to(x.dtype),
+        second.transpose(0, 2).to(x.dtype),
+    )

@@ -77,10 +77,10 @@ def test_members_that_do_not_fit_together_give_the_same(route, name, most, monke
 
 
 @pytest.mark.parametrize("threads", [2, 3])
-@pytest.mark.parametrize("method", ["exact", "table"])
-def test_threads_share_members(cpu_route, method, threads):
+@pytest.mark.parametrize("options", [{"method": "exact"}, {"method": "table"}, {"tied": True}])
+def test_threads_share_members(cpu_route, options, threads):
     models, x = (
-        [roughened(kg.GPLinear(8, 16, method=method)) for _ in range(7)],
+        [roughened(kg.GPLinear(8, 16, **options)) for _ in range(7)],
         torch.randn(300, 8),
     )
     torch.set_num_threads(threads)
@@ -108,7 +108,7 @@ def test_a_member_with_nan_spoils_no_other(route, name):
 
 def calls_of_the_kernels(run):
     backend = backend_for(torch.device("cpu"))
-    names = ("launch_evaluate", "_launch_members", "_tied_call", "whole_pass")
+    names = ("launch_evaluate", "_team", "_tied_call", "whole_pass")
     spies = {name: mock.Mock(wraps=getattr(backend, name)) for name in names}
     with only_on_kernels(), mock.patch.multiple(backend, **spies):
         run()

@@ -21,6 +21,7 @@ MODELS = {
     "tied": lambda: kg.GPNetwork([2, 5, 4, 3], tied=True),
     "tied, then one output": lambda: nn.Sequential(kg.GPLinear(2, 5), kg.GPLinear(5, 1)),
     "paper": lambda: kg.KSTNetwork.paper(2, 2, repetitions=2),
+    "wide and tied": lambda: kg.GPNetwork([2, 33, 34], tied=True),
     "learned": lambda: nn.Sequential(
         kg.GPLinear(2, 3, learn_kernel=True), kg.GPNetwork([3, 2], learn_kernel=True)
     ),
@@ -70,11 +71,31 @@ def test_values_derivatives_and_their_gradients(route, name, dtype):
 
 @pytest.mark.parametrize("name", ["own points", "tied"])
 def test_many_rows_no_rows_and_no_gradients(name):
-    model, x = roughened(MODELS[name]()), torch.randn(3000, 2)
+    model, x = roughened(MODELS[name]()), torch.randn(3001, 2)
+    torch.set_num_threads(3)
+    assert_all_close(
+        results(kg.jet, model, x), results(nested, copy.deepcopy(model).double(), x.double()), 2e-4
+    )
     want = nested(copy.deepcopy(model).double(), x.double().requires_grad_())
     with torch.inference_mode(), torch.autocast("cpu"):
         assert_all_close(kg.jet(model, x), want, 2e-4)
         assert kg.jet(model, x[:0])[2].shape == (0, model.out_features, 2)
+
+
+@pytest.mark.parametrize("name", ["own points", "tied, then one output"])
+def test_its_results_have_second_derivatives(name):
+    model, x = (
+        roughened(MODELS[name]()).double(),
+        torch.randn(3, 2, dtype=torch.float64, requires_grad=True),
+    )
+
+    def twice(jet):
+        (slope,) = torch.autograd.grad(jet(model, x)[2].sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(
+            slope.square().sum(), [x, model.get_parameter(next(iter(model.state_dict())))]
+        )
+
+    assert_all_close(twice(kg.jet), twice(nested), 1e-8)
 
 
 @pytest.mark.slow

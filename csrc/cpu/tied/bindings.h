@@ -48,6 +48,23 @@ inline void bind_tied(pybind11::module_& module) {
                       threads);
       },
       without_gil);
+  module.def(
+      "cpu_tied_members",
+      [](const TiedShape& shape, Index members, const Tensors& tensors, Address y,
+         int instruction_set, int threads) {
+        tied_members(shape, members, from_tuple<TiedTensors>(tensors), y, instruction_set, threads);
+      },
+      without_gil);
+  module.def(
+      "cpu_tied_members_backward",
+      [](const TiedShape& shape, Index members, const Tensors& tensors, Address grad_y,
+         const Tensors& grads, bool kernel_grads, int instruction_set, int threads) {
+        tied_members_backward(shape, members, from_tuple<TiedTensors>(tensors), grad_y,
+                              from_tuple<TiedTensors>(grads), kernel_grads, instruction_set,
+                              threads);
+      },
+      without_gil);
+  module.def("cpu_jet", &evaluate_jet, without_gil);
 }
 
 }  // namespace kstgp::cpu

@@ -107,6 +107,37 @@ SolveArgs cardinal_solve(const TiedShape& shape, const BasisSource& source, Addr
   return args;
 }
 
+// Where each member's part of an array lies, for layers of one shape that have rows and no patches.
+struct Members {
+  const TiedShape& shape;
+
+  Index x_size() const { return shape.images * shape.inputs(); }
+  Index basis_size() const { return shape.inputs() * basis_per_input(shape); }
+  Index output_size() const { return shape.images * shape.outputs; }
+  Tile tile() const { return {{0, shape.images}, {0, shape.inputs()}, {0, shape.outputs}}; }
+
+  Address part(Address array, Index member, Index size) const {
+    return array ? array + member * size * element_bytes(shape.dtype) : 0;
+  }
+  Address output(Address y, Index member) const { return part(y, member, output_size()); }
+  TiedTensors of(const TiedTensors& all, Index member) const {
+    return {part(all.x, member, x_size()), part(all.basis, member, basis_size()),
+            part(all.coefficients, member, weight_count(shape)), 0};
+  }
+
+  Address cleared(Address array, Index size) const {
+    if (array) std::memset(reinterpret_cast<void*>(array), 0, size * element_bytes(shape.dtype));
+    return array;
+  }
+
+  // They deserve as many threads as one layer with all their inputs would get.
+  int tasks(const TiedKernels& chosen, Index members, bool backward, int threads) const {
+    TiedShape all = shape;
+    all.x.channels *= members;
+    return partition_tied(chosen, all, backward, threads).tasks();
+  }
+};
+
 }  // namespace
 
 bool tied_forward(const TiedShape& shape, const TiedTensors& tensors, const BasisSource& source,
@@ -135,6 +166,40 @@ void tied_backward(const TiedShape& shape, const TiedTensors& tensors, const Bas
   solve_backward(args, instruction_set, threads);
 }
 
+void tied_members(const TiedShape& shape, Index members, const TiedTensors& tensors, Address y,
+                  int instruction_set, int threads) {
+  const TiedKernels& chosen = *kernels(instruction_set).tied;
+  const Members all{shape};
+  share_members(
+      members, all.tasks(chosen, members, false, threads),
+      [&](Index member, ScratchBlock scratch) {
+        const Address own = all.cleared(all.output(y, member), all.output_size());
+        chosen.forward(shape, all.of(tensors, member), own, all.tile(), scratch);
+      },
+      [&](Index member) {
+        run_forward(chosen, shape, all.of(tensors, member), all.output(y, member), threads);
+      });
+}
+
+void tied_members_backward(const TiedShape& shape, Index members, const TiedTensors& tensors,
+                           Address grad_y, const TiedTensors& grads, bool kernel_grads,
+                           int instruction_set, int threads) {
+  const TiedKernels& chosen = *kernels(instruction_set).tied;
+  const Members all{shape};
+  share_members(
+      members, all.tasks(chosen, members, true, threads),
+      [&](Index member, ScratchBlock scratch) {
+        const TiedTensors own = all.of(grads, member);
+        all.cleared(own.x, all.x_size()), all.cleared(own.basis, all.basis_size());
+        chosen.backward(shape, all.of(tensors, member), all.output(grad_y, member), own,
+                        kernel_grads, all.tile(), scratch);
+      },
+      [&](Index member) {
+        run_backward(chosen, shape, all.of(tensors, member), all.output(grad_y, member),
+                     all.of(grads, member), kernel_grads, threads);
+      });
+}
+
 void evaluate_features(const EvaluateArgs& args, bool backward, int instruction_set, int threads) {
   const TiedKernels& chosen = *kernels(instruction_set).tied;
   const double lanes = chosen.vector_bytes / element_bytes(args.dtype);
@@ -151,6 +216,26 @@ void evaluate_features(const EvaluateArgs& args, bool backward, int instruction_
     EvaluateArgs own = args;
     own.grad_curves = grad_curves.open(cut.row_part(task), tile.inputs, {0, fields});
     (backward ? chosen.features_backward : chosen.features)(own, tile, scratch);
+  });
+  grad_curves.add_copies(cut.tasks());
+}
+
+void evaluate_jet(const EvaluateArgs& args, Index directions, bool is_mixed, bool backward,
+                  int instruction_set, int threads) {
+  const TiedKernels& chosen = *kernels(instruction_set).tied;
+  const double lanes = chosen.vector_bytes / element_bytes(args.dtype);
+  const Index curves = args.inputs * args.outputs, fields = curves * field_count(args.points);
+  const auto cost = [&](Partition cut, Index rows, Index, Index) {
+    const double copied = args.grad_curves ? (cut.rows - 1.0) * fields : 0;
+    return std::ceil(rows / lanes) * curves * args.points * (1 + backward) + copied;
+  };
+  const Partition cut = cheapest_partition(args.rows, 1, 1, threads, cost);
+  const Accumulator grad_curves(args.grad_curves, args.grad_curves ? cut.rows : 0, args.dtype, 1, 1,
+                                fields);
+  run_tasks(cut.tasks(), [&](int task, ScratchBlock) {
+    JetArgs own{args, directions, is_mixed};
+    own.grad_curves = grad_curves.open(task, {0, 1}, {0, fields});
+    (backward ? chosen.jet_backward : chosen.jet)(own, cut.tile(task, args.rows, 1, 1).rows);
   });
   grad_curves.add_copies(cut.tasks());
 }

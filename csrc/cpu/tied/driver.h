@@ -22,6 +22,18 @@ void tied_backward(const TiedShape& shape, const TiedTensors& tensors, const Bas
                    Address grad_y, const TiedTensors& grads, bool kernel_grads, int instruction_set,
                    int threads);
 
+// The two passes for so many layers of this shape, with given bases and no bias, whose arrays
+// follow one another.
+void tied_members(const TiedShape& shape, Index members, const TiedTensors& tensors, Address y,
+                  int instruction_set, int threads);
+void tied_members_backward(const TiedShape& shape, Index members, const TiedTensors& tensors,
+                           Address grad_y, const TiedTensors& grads, bool kernel_grads,
+                           int instruction_set, int threads);
+
+// Either pass of jet_pass.h.
+void evaluate_jet(const EvaluateArgs& args, Index directions, bool is_mixed, bool backward,
+                  int instruction_set, int threads);
+
 // Either pass of the layout kFeatures.
 void evaluate_features(const EvaluateArgs& args, bool backward, int instruction_set, int threads);
 

@@ -1,6 +1,7 @@
 // Compiled once per instruction set, with KSTGP_TARGET naming it.
 #include "basis.h"
 #include "feature_pass.h"
+#include "jet_pass.h"
 #include "passes.h"
 
 namespace kstgp::KSTGP_TARGET {
@@ -38,10 +39,16 @@ void features(const EvaluateArgs& args, Tile tile, cpu::ScratchBlock block) {
   if (args.dtype == Dtype::kFloat64) FeaturePass<double>(args, Backward, Scratch(block)).run(tile);
 }
 
+template <bool Backward>
+void jet(const cpu::JetArgs& args, Range rows) {
+  if (args.dtype == Dtype::kFloat32) JetPass<float>(args).run<Backward>(rows);
+  if (args.dtype == Dtype::kFloat64) JetPass<double>(args).run<Backward>(rows);
+}
+
 }  // namespace
 
 extern const cpu::TiedKernels kTiedKernels = {solve_basis<false>, solve_basis<true>, forward,
                                               backward,           features<false>,   features<true>,
-                                              kVectorBytes};
+                                              jet<false>,         jet<true>,         kVectorBytes};
 
 }  // namespace kstgp::KSTGP_TARGET

@@ -64,6 +64,15 @@ struct TiedTensors {
   Address factors = 0;   // like x; they multiply a derivative's features, and have no gradient
 };
 
+// x is [terms, inputs, rows] and y is [terms, outputs, rows]. The terms are a value, its first
+// derivative in each direction, and then its second. Unless x is mixed, each input is a direction
+// and varies in no other, so x has three terms. The kernels add to their results.
+struct JetArgs : EvaluateArgs {
+  Index directions;
+  bool is_mixed;
+};
+using JetKernel = void (*)(const JetArgs&, Range rows);
+
 // A tile's rows are patches, and y is [images, outputs, positions].
 struct TiedKernels {
   SolveKernel solve, solve_backward;  // These serve SolveArgs that have no control_y.
@@ -73,6 +82,7 @@ struct TiedKernels {
   void (*backward)(const TiedShape&, const TiedTensors&, Address grad_y, const TiedTensors& grads,
                    bool kernel_grads, Tile, ScratchBlock);
   EvaluateKernel features, features_backward;  // These serve the layout kFeatures.
+  JetKernel jet, jet_backward;
   int vector_bytes;
 };
 

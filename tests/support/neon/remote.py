@@ -168,7 +168,10 @@ def activate():
         mock.patch.object(cpu.CpuBackend, "whole_pass", Backend.whole_pass),
         mock.patch.object(cpu.CpuBackend, "fuses_samples", Backend.fuses_samples),
         mock.patch.multiple(
-            cpu.CpuBackend, members=Backend.members, members_backward=Backend.members_backward
+            cpu.CpuBackend,
+            members=Backend.members,
+            members_backward=Backend.members_backward,
+            fuses_jets=False,
         ),
         backends.use_backend("cpu"),
     ):
