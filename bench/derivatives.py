@@ -11,6 +11,7 @@ import kstgp_fast as kg
 from kstgp_fast.benchmark.peers import GaussianBasis
 from kstgp_fast.benchmark.timing import peak_bytes
 
+from . import tasks
 from .parts import CPU, Calls, compare, run_parts
 
 
@@ -45,6 +46,33 @@ def laplacian() -> None:
             for name, model in _networks(widths).items()
         }
         compare(f"a step with a Laplacian loss, {widths} on {rows} rows", calls, 15)
+
+
+def jet() -> None:
+    for widths in ([2, 16, 1], [2, 32, 32, 1]):
+        model = kg.GPNetwork(widths)
+        ways = {"nested autograd": tasks.by_autograd, "kg.jet": kg.jet}
+        calls: Calls = {
+            name: lambda task=tasks.Helmholtz(0, way), model=model: task.training_loss(
+                model
+            ).backward()
+            for name, way in ways.items()
+        }
+        compare(f"a step on Helmholtz's equation, {widths} on 1024 rows", calls, 41)
+
+
+def ensemble() -> None:
+    x, members = torch.randn(64, 5), [kg.GPNetwork([5, 4, 1]) for _ in range(64)]
+    state = func.stack_module_state(members)
+    mapped = func.vmap(lambda *own: func.functional_call(members[0], own, (x,)))
+    wide, together = kg.GPNetwork([5, 256, 1]), kg.Ensemble(members)
+    calls: Calls = {
+        "one [5, 256, 1]": lambda: wide(x).square().sum().backward(),
+        "Ensemble": lambda: together(x).square().sum().backward(),
+        "vmap": lambda: mapped(*state).square().sum().backward(),
+        "in turn": lambda: [member(x).square().sum().backward() for member in members],
+    }
+    compare("a step of 64 networks of [5, 4, 1] on 64 rows", calls, 41)
 
 
 def _per_sample_gradients(model: nn.Module, x: Tensor) -> object:
@@ -85,7 +113,7 @@ def memory() -> None:
         print(f"  {rows} rows, width {width}: {peak / 1e6:.0f} MB, {each}")
 
 
-PARTS = {part.__name__: part for part in (laplacian, per_sample, vmap, memory)}
+PARTS = {part.__name__: part for part in (laplacian, jet, ensemble, per_sample, vmap, memory)}
 
 if __name__ == "__main__":
     run_parts(PARTS, __doc__)

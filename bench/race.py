@@ -27,7 +27,7 @@ Build = Callable[[int], nn.Module]
 Errors = dict[
     str, dict[str, dict[str, list[float]]]
 ]  # by task, model and seconds; one for each seed
-RATES, MOMENTS, WIDTH = (0.003, 0.01, 0.03, 0.1), 10, 128
+RATES, MOMENTS, WIDTH = (0.004, 0.012, 0.04, 0.12), 10, 128
 _ADAM_SHARE = 0.15  # of an equation's time. L-BFGS takes the rest.
 
 
@@ -59,13 +59,13 @@ TABLE_MODELS: dict[str, Build] = {
     "periodic MLP": _periodic,
     "Gaussian basis": lambda inputs: _stack(lambda i, o: GaussianBasis(i, o, 6), inputs, 32, 32, 1),
     "curves, then MLP": lambda inputs: nn.Sequential(kg.GPLinear(inputs, WIDTH), *_head()),
-    "all curves": lambda inputs: _stack(kg.GPLinear, inputs, 32, 32, 1),
-    "GPNetwork": lambda inputs: kg.GPNetwork([inputs, 32, 32, 1]),
+    "tied curves": lambda inputs: kg.GPNetwork([inputs, 32, 32, 1], tied=True),
+    "own points": lambda inputs: kg.GPNetwork([inputs, 32, 32, 1]),
 }
 EQUATION_MODELS: dict[str, Build] = {
     "tanh MLP": _tanh_network,
     "SIREN": lambda inputs: siren(inputs, 32, 32, 1),
-    "curves": lambda inputs: kg.GPNetwork([inputs, 16, 1], [16, 6]),
+    "curves": lambda inputs: kg.GPNetwork([inputs, 16, 1], [12, 6]),
 }
 
 

@@ -1,21 +1,19 @@
 """Solves -laplacian(u) = f on [-1, 1]^2, with u = 0 on the edge, by a physics-informed loss.
 
-The loss holds second derivatives of the network, so its gradient is of third order. Three networks
+The loss holds second derivatives of the network, so its gradient is of third order. Four networks
 get the same training, each until its relative error is under 1e-3.
 """
 
 import argparse
 import math
 import time
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 import kstgp_fast as kg
-from kstgp_fast.benchmark.peers import GaussianBasis
+from kstgp_fast.benchmark.peers import GaussianBasis, siren
 
-Network = Callable[[Tensor], Tensor]
 GOAL = 1e-3
 ADAM_STEPS, LBFGS_STEPS_AT_ONCE = 100, 25
 
@@ -24,26 +22,29 @@ def solution(x: Tensor) -> Tensor:
     return torch.sin(math.pi * x).prod(1)
 
 
-def trial(model: Network, x: Tensor) -> Tensor:
+def trial(model: nn.Module, x: Tensor) -> Tensor:
     """The factor is zero on the edge, so the loss needs no term for it."""
     return (1 - x[:, 0] ** 2) * (1 - x[:, 1] ** 2) * model(x)[:, 0]
 
 
-def laplacian(u: Tensor, x: Tensor) -> Tensor:
-    (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
-    return sum(
-        torch.autograd.grad(slope[:, d].sum(), x, create_graph=True)[0][:, d] for d in (0, 1)
-    )
+def by_autograd(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives what kg.jet does, for any network with one output."""
+    value = model(x := x.clone().requires_grad_())
+    (first,) = torch.autograd.grad(value.sum(), x, create_graph=True)
+    second = [torch.autograd.grad(first[:, d].sum(), x, create_graph=True)[0][:, d] for d in (0, 1)]
+    return value, first[:, None], torch.stack(second, 1)[:, None]
 
 
-def loss(model: Network, points: Tensor) -> Tensor:
-    x = points.clone().requires_grad_()
-    return (laplacian(trial(model, x), x) + 2 * math.pi**2 * solution(points)).square().mean()
+def loss(model: nn.Module, x: Tensor) -> Tensor:
+    value, first, second = (kg.jet if isinstance(model, kg.GPNetwork) else by_autograd)(model, x)
+    # This is the product rule for `trial`, along each input.
+    sides = 1 - x**2
+    bends = sides.flip(1) * (sides * second[:, 0] - 4 * x * first[:, 0] - 2 * value)
+    return (bends.sum(1) + 2 * math.pi**2 * solution(x)).square().mean()
 
 
 def network() -> nn.Module:
-    inner = kg.GPLinear(2, 16)
-    return nn.Sequential(inner, kg.GPLinear(16, 1, domain=(-2, 2)))
+    return kg.GPNetwork([2, 16, 1])
 
 
 def gaussian_network() -> nn.Module:
@@ -85,7 +86,12 @@ def solve(name: str, model: nn.Module, steps: int) -> float:
 
 
 def main(steps: int = 1000) -> float:
-    networks = {"curves": network, "Gaussian basis": gaussian_network, "tanh MLP": tanh_network}
+    networks = {
+        "curves": network,
+        "Gaussian basis": gaussian_network,
+        "tanh MLP": tanh_network,
+        "SIREN": lambda: siren(2, 32, 32, 1, frequency=3),
+    }
     errors = {}
     for name, build in networks.items():
         torch.manual_seed(0)

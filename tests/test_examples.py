@@ -9,7 +9,6 @@ from pathlib import Path
 import matplotlib
 import pytest
 import torch
-from torch import nn
 
 import kstgp_fast as kg
 
@@ -42,7 +41,7 @@ def test_the_poisson_loss_has_the_gradients_of_the_formulas():
     poisson = runpy.run_path(str(ROOT / "examples" / "poisson.py"))
     model = roughened(poisson["network"]())
     precise = copy.deepcopy(model).double()
-    formulas = nn.Sequential(*map(ByFormula, precise))
+    formulas = ByFormula(precise)
 
     def gradients(function, owner, points):
         return torch.autograd.grad(poisson["loss"](function, points), list(owner.parameters()))

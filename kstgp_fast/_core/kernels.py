@@ -50,3 +50,8 @@ KERNELS = {kernel.name: kernel for kernel in (FITTED, CAUCHY)}
 def kernel_of(alpha: object) -> Kernel:
     """The kernel of an operator's call, which leaves out an alpha that is always 1."""
     return CAUCHY if alpha is None else FITTED
+
+
+def with_free_alpha(name: str | None) -> str:
+    """The name itself if its kernel stores alpha, and otherwise the fitted kernel's."""
+    return FITTED.name if name is None or KERNELS[name].is_rational else name

@@ -38,7 +38,8 @@ class Explainer:
 
     Args:
         model: a GPNetwork, a KSTNetwork, a fitted KSTGPClassifier or KSTGPRegressor, or a Pipeline
-            that ends in one of those two.
+            that ends in one of those two. Or an nn.Sequential of GPLinear layers and networks,
+            which may start with a Scaler.
         X: an array, tensor or data frame in the units that `model` takes, often the training rows.
         feature_names, output_names: by default they come from the estimator or the data frame.
         classes: the labels that make a bare network a classifier. Give two if its one output is the

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._core import checks, memory, torch_private
 from .._core.curves import MAX_POINTS, MEANS
-from .._core.kernels import CAUCHY, FITTED, KERNELS, SETTINGS, Kernel
+from .._core.kernels import CAUCHY, FITTED, KERNELS, SETTINGS, Kernel, with_free_alpha
 from .._core.neurons import Neurons, Parameters
 from .._core.unstored import Unstored
 from . import kernel_fit, uninitialised
@@ -444,13 +444,14 @@ class CurveModule(FormedModule):
         form = recorded or {}
         names = ("control_x", "control_y", "lengthscale", "noise", "spacing")
         if recorded is None and all(isinstance(given(name), Tensor) for name in names):
-            form = {"kernel": CAUCHY.name, **self._form_without_record}
+            rational = self.kind if self.kind.is_rational and "kernel" in self._named else CAUCHY
+            form = {"kernel": rational.name, **self._form_without_record}
             if given("control_y").dim() == 3 and len(given("control_y")) > 1:
                 form["tied"] = len(given("control_x")) == 1
         if (alpha := given("alpha")) is not None:
             # A layer that must stay Cauchy takes an alpha of ones, which drop_alpha checks.
             stays = "kernel" in self._named and not getattr(alpha, "is_meta", False)
-            form["kernel"] = self.kernel if stays else FITTED.name
+            form["kernel"] = self.kernel if stays else with_free_alpha(form.get("kernel"))
         return form
 
     def _change(self, option: str, value: Any, state: Mapping[str, Any], prefix: str) -> None:

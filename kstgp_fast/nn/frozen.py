@@ -23,7 +23,7 @@ from .._core.curves import (
     curves_shape,
     point_count,
 )
-from .._core.kernels import FITTED, KERNELS, Kernel
+from .._core.kernels import FITTED, KERNELS, Kernel, with_free_alpha
 from .._core.neurons import Neurons
 from .._ops import calls
 from .._ops.solved_layer import SolvedOperands, SolvedOptions
@@ -118,7 +118,7 @@ class FrozenModule(FormedModule):
         if not curves.is_meta:
             # A learned alpha, or an average of states, is 1 only up to rounding.
             if ((curves[:, ALPHA] - 1).abs() > 1e-6).any():
-                form["kernel"] = FITTED.name
+                form["kernel"] = with_free_alpha(form.get("kernel"))
             elif "kernel" in self._named:
                 form["kernel"] = self.kernel
         return form

@@ -16,6 +16,8 @@ from .kernel_fit import fit_kernel
 
 _POOL_ELEMENTS = 1 << 17
 _LEAST_POOL = 8
+# From twice the usual number of points on, curves start with this lengthscale and noise.
+_USUAL_POINTS, _SMOOTH = 6, (2.0, 0.03)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,18 @@ class Blueprint(NamedTuple):
     init: CurveInit
 
 
+def _starting_kernel(layer: Blueprint) -> tuple[float, float, float]:
+    """More points start with a smoother kernel, since otherwise each would learn alone.
+
+    A fitted kernel finds its own, and a zero mean is for curves whose points do act locally.
+    """
+    ratio, alpha, noise = layer.kernel.start
+    if layer.kernel.fits_start or layer.mean == "zero":
+        return ratio, alpha, noise
+    share = min(max(layer.points / _USUAL_POINTS - 1, 0), 1)
+    return ratio + share * (_SMOOTH[0] - ratio), alpha, noise + share * (_SMOOTH[1] - noise)
+
+
 class Picks(NamedTuple):
     """Says how each curve of a layer is made from an Initializer's pool."""
 
@@ -103,7 +117,7 @@ class Initializer:
         )
         offsets = _offsets(init, spacing, points, domain[1] - sum(domain) / 2, generator)
 
-        ratio, alpha, noise = (torch.full_like(spacing, m) for m in layer.kernel.start)
+        ratio, alpha, noise = (torch.full_like(spacing, m) for m in _starting_kernel(layer))
         start = (ratio * spacing, alpha, noise)
         factor = formulas.cholesky_factor(offsets, *start)
         normal = spacing.new_empty(pool, points, curves).normal_(generator=generator)

@@ -30,7 +30,7 @@ class GPLinear(SummedModule):
         tied: the curves of an input share their control_x and kernel. The layer is then features
             and a matrix product, which is far faster and has half the parameters.
         kernel: ``"cauchy"`` fixes alpha at 1, which needs no logarithm or exponential, and starts
-            every curve from a lengthscale of 1.25 spacings and a noise of 0.01. ``"fitted"`` fits
+            every curve from a lengthscale and a noise that depend on no seed. ``"fitted"`` fits
             each curve's lengthscale, alpha and noise to its first points.
         learn_kernel: train the kernel's settings too, inside their bounds. The default kernel is
             then ``"fitted"``.

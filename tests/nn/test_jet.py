@@ -21,7 +21,7 @@ MODELS = {
     "tied": lambda: kg.GPNetwork([2, 5, 4, 3], tied=True),
     "tied, then one output": lambda: nn.Sequential(kg.GPLinear(2, 5), kg.GPLinear(5, 1)),
     "paper": lambda: kg.KSTNetwork.paper(2, 2, repetitions=2),
-    "wide and tied": lambda: kg.GPNetwork([2, 33, 34], tied=True),
+    "wide and tied": lambda: nn.Sequential(kg.GPNetwork([2, 2, 33], tied=True), nn.Linear(33, 1)),
     "learned": lambda: nn.Sequential(
         kg.GPLinear(2, 3, learn_kernel=True), kg.GPNetwork([3, 2], learn_kernel=True)
     ),

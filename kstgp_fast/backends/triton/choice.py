@@ -33,7 +33,8 @@ def why_exact(backend: Backend, x: Tensor, curves: Tensor, spec: Spec) -> str | 
     if spec.method == "table":
         return None
     sizes = *x.shape, curves.shape[2], point_count(curves)
-    if cause := _why_table_loses(machine_of(x.device), sizes, spec.kernel.name, precision_of(spec)):
+    loops = "cauchy" if spec.kernel.is_rational else "fitted"
+    if cause := _why_table_loses(machine_of(x.device), sizes, loops, precision_of(spec)):
         return cause
     cause = trust.why_untrusted(backend, x.device, spec)
     return cause and f"a table would be faster, but {cause}"

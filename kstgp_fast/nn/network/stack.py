@@ -94,8 +94,9 @@ class GPNetwork(Network):
         kernel: ``"cauchy"`` or ``"fitted"``, as in GPLinear.
         bias: whether the output has a bias. A hidden unit needs none.
         domain: the range of the inputs.
-        hidden_domain: where the later layers' points start. By default it covers the first sums.
-        init: how the curves start.
+        hidden_domain: where the later layers' points start. By default it is twice as wide as
+            the first layer's sums.
+        init: how the curves start. The default is ``CurveInit(slope_sd=0.5)``.
         device, dtype: as for any torch layer.
         options: other keywords, which go to every GPLinear. Its layers are not `tied` by default.
 
@@ -124,6 +125,7 @@ class GPNetwork(Network):
     ) -> None:
         super().__init__()
         options.setdefault("tied", Default(False))  # A network's curves are read one by one.
+        init = CurveInit(slope_sd=0.5) if init is None else init
         options.update(kernel=kernel, init=init, bias=False, domain=domain)
         sizes = list(itertools.pairwise(_checked_widths(widths)))
         counts = num_points if isinstance(num_points, list | tuple) else [num_points] * len(sizes)
@@ -137,7 +139,8 @@ class GPNetwork(Network):
             for (inputs, outputs), points in zip(sizes, counts, strict=True)
         ]
         if hidden_domain is None:
-            hidden_domain = covering_domain(planned_layer(layers[0]))
+            reach = 2 * covering_domain(planned_layer(layers[0]))[1]  # The sums grow in training.
+            hidden_domain = -reach, reach
         for arguments in layers[1:]:
             arguments["domain"] = hidden_domain
         layers[-1]["bias"] = bias
