@@ -48,14 +48,16 @@ def laplacian() -> None:
         compare(f"a step with a Laplacian loss, {widths} on {rows} rows", calls, 15)
 
 
+def _helmholtz_step(task: tasks.Helmholtz, model: nn.Module) -> None:
+    task.training_loss(model).backward()
+
+
 def jet() -> None:
     for widths in ([2, 16, 1], [2, 32, 32, 1]):
         model = kg.GPNetwork(widths)
         ways = {"nested autograd": tasks.by_autograd, "kg.jet": kg.jet}
         calls: Calls = {
-            name: lambda task=tasks.Helmholtz(0, way), model=model: task.training_loss(
-                model
-            ).backward()
+            name: functools.partial(_helmholtz_step, tasks.Helmholtz(0, way), model)
             for name, way in ways.items()
         }
         compare(f"a step on Helmholtz's equation, {widths} on 1024 rows", calls, 41)
