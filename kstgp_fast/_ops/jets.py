@@ -150,7 +150,8 @@ def _checked(
     x: Tensor, parameters: Parameters, options: LayerOptions
 ) -> tuple[Call, Backend, Neurons]:
     """The layer's ordinary call, the differentiable steps that it may take, and its neurons."""
-    operands = LayerOperands(x, *parameters, None)
+    wide = (t.float() if t is not None and t.dtype in checks.HALF_DTYPES else t for t in parameters)
+    operands = LayerOperands._make((x, *wide, None))  # A jet has at least 32 bits.
     call = dispatch.remembered_call(LAYER, operands, options, None)
     neurons = Neurons.of(arranged_parameters(operands, call.plan)[0])
     if wrappers.is_differentiated(neurons[2:]):  # In float32, the formulas' terms for it cancel.

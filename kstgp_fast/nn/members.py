@@ -131,6 +131,10 @@ class ColumnMembers(nn.Module):
         if self._shares_a_curve:
             y = self.joined(x)
             return y
+        if x.shape[2] != (columns := self.joined.num_features // self.members):
+            raise ValueError(
+                f"x must have {columns} features in its last dimension; got {tuple(x.shape)}"
+            )
         y = self.joined(x.transpose(0, 1).flatten(1))
         return y.unflatten(1, (self.members, x.shape[2])).transpose(0, 1)
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 from unittest import mock
 
+import onnxruntime
 import pytest
 import torch
 from torch import func, nn
@@ -230,6 +231,15 @@ def test_it_compiles_and_follows_autocast(name):
     assert_all_close([y], [ensemble(x)], 0.03)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["own points", "tied"])
+def test_it_goes_to_onnx(name, tmp_path):
+    ensemble, x = kg.Ensemble(drawn(name)), torch.randn(6, 3)
+    kg.export_onnx(ensemble, x[:4], tmp_path / "model.onnx")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    assert_all_close([torch.from_numpy(y)], [ensemble(x)], 2e-5)
+
+
 def test_no_rows_one_member_and_a_layer_that_is_used_twice():
     layer, x = kg.GPLinear(3, 3), torch.randn(4, 3)
     ensemble = kg.Ensemble([nn.Sequential(layer, nn.ReLU(inplace=True), layer)])
@@ -262,5 +272,6 @@ def test_bad_rows_are_refused():
     ensemble = kg.Ensemble(drawn("tied"))
     with pytest.raises(ValueError, match=r"or \(3, rows, inputs\); got \(2, 5, 3\)"):
         ensemble(torch.rand(2, 5, 3))
-    with pytest.raises(ValueError, match="x must have 3 features"):
-        ensemble(torch.rand(5, 9))
+    for name in ("tied", "mixed"):
+        with pytest.raises(ValueError, match="x must have 3 features"):
+            kg.Ensemble(drawn(name))(torch.rand(5, 9))

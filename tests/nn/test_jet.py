@@ -105,6 +105,14 @@ def test_it_gives_the_same_inside_a_compiled_function():
     assert_all_close(results(compiled, model, x), results(kg.jet, model, x), 1e-5)
 
 
+@pytest.mark.parametrize("name", ["tied", "scaled"])
+def test_16_bits_only_store(name):
+    model, x = roughened(MODELS[name]()).bfloat16(), torch.rand(7, 2).bfloat16()
+    got = kg.jet(model, x)
+    assert {part.dtype for part in got} == {torch.bfloat16}
+    assert_all_close(got, nested(model.double(), x.double().requires_grad_()), 2**-8)
+
+
 def test_other_modules_are_named():
     x, hooked = torch.rand(4, 2), kg.GPLinear(2, 2)
     hooked.register_forward_hook(lambda *given: 2 * given[2])
