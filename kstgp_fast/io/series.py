@@ -39,7 +39,6 @@ class _SeriesSteps(StandardOperators):
     def tied(
         self, x: Tensor, basis: Tensor, control_y: Tensor, bias: Tensor | None, spec: Spec
     ) -> Tensor:
-        assert bias is not None
         u = (x.to(basis.dtype) - basis[:, 0, 0]) / basis[:, 1, 0]
         angle = 2 * torch.atan(u)[:, None]
         harmonics = control_y.shape[2] // 2
@@ -53,12 +52,21 @@ class _SeriesSteps(StandardOperators):
         # Sines are slow, so each block of harmonics follows from the two before it.
         previous, block, factor = waves(1 - size), waves(1), 2 * (size * angle).cos()
         table = control_y.permute(2, 1, 0)
-        y = torch.addmm(bias, u, table[0])
+        y = u @ table[0] if bias is None else torch.addmm(bias, u, table[0])
         for first in range(1, 2 * harmonics, 2 * size):
             if first > 1:
                 previous, block = block, factor * block - previous
             y = torch.addmm(y, block.flatten(1), table[first : first + 2 * size].flatten(0, 1))
         return y.to(x.dtype)
+
+    def members(self, x: Tensor, solved: Solved, spec: Spec) -> Tensor:
+        """The series has no features to share, so a convolution's groups take turns."""
+        assert solved.coefficients is not None
+        count = x.shape[0]
+        groups = zip(
+            x, solved.curves.chunk(count), solved.coefficients.chunk(count, 1), strict=True
+        )
+        return torch.stack([self.tied(*group, None, spec) for group in groups])
 
 
 def _block_size(harmonics: int) -> int:

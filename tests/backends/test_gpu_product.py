@@ -12,7 +12,7 @@ import kstgp_fast as kg
 from kstgp_fast import functional as F
 from kstgp_fast._ops import visible_product
 from kstgp_fast._ops.layer import LAYER, LayerOperands
-from kstgp_fast.backends import backend_for
+from kstgp_fast.backends import backend_for, members
 from kstgp_fast.backends.gpu import features, product
 
 from ..support import oracle
@@ -67,6 +67,7 @@ def matrices(monkeypatch):
 def test_chunks_add_up(route, matrices, monkeypatch, kind, chunk_bytes):
     monkeypatch.setattr(product, "CHUNK_BYTES", chunk_bytes)
     monkeypatch.setattr(product, "_KEPT_WEIGHT_BYTES", chunk_bytes // 100)
+    monkeypatch.setattr(members, "MOST_ELEMENTS", chunk_bytes // 8)  # It bounds groups.
     assert_step(*problem(route, kind))
     assert max(size for size, _ in matrices) <= chunk_bytes
 

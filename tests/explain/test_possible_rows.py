@@ -28,8 +28,10 @@ def regressor(**settings):
 @torch.no_grad()
 def wild_where_columns_differ():
     """It gives x0, plus a term that is next to 0 unless x0 - x1 is near 1.5."""
-    network = kg.GPNetwork([2, 2, 1], 41, init=kg.CurveInit(scale=0), dtype=torch.float64)
+    options = {"hidden_domain": (-1, 1), "init": kg.CurveInit(scale=0), "dtype": torch.float64}
+    network = kg.GPNetwork([2, 2, 1], 41, **options)
     inner, outer = network.layers
+    outer.set_kernel(1.25 * outer.spacing, 1, torch.tensor(0.01))  # The term then stays local.
     inner.control_y.copy_(inner.control_x * torch.tensor([[1, 0], [0.5, -0.5]])[..., None])
     outer.control_y[0, 0] = outer.control_x[0, 0]
     outer.control_y[0, 1] = 20 * torch.exp(-(((outer.control_x[0, 1] - 0.75) / 0.15) ** 2))

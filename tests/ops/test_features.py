@@ -144,8 +144,8 @@ def test_per_sample_gradients(rows, learn_kernel):
 def test_an_ensemble_of_small_layers_is_one_call(monkeypatch):
     layers, x, calls = [roughened(kg.GPLinear(5, 4)) for _ in range(3)], torch.randn(7, 5), []
     backend = backend_for(x.device)
-    features = backend.features
-    monkeypatch.setattr(backend, "features", lambda *a: calls.append(a) or features(*a))
+    members = backend.members
+    monkeypatch.setattr(backend, "members", lambda *a: calls.append(a) or members(*a))
     parameters, buffers = func.stack_module_state(layers)
     y = func.vmap(lambda *state: func.functional_call(layers[0], state, (x,)))(parameters, buffers)
     assert len(calls) == 1

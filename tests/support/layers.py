@@ -142,7 +142,8 @@ def steps_of(backend):
             stack.enter_context(mock.patch.object(Features, name, own))
         for name in dir(backend):
             if re.fullmatch(
-                "(for|back)ward|(evaluate|tied|tied_derivative|features|jet)(_backward)?", name
+                "(for|back)ward|(evaluate|tied|tied_derivative|features|jet|members)(_backward)?",
+                name,
             ):
                 spied = spy(name, getattr(backend, name))
                 stack.enter_context(mock.patch.object(backend, name, spied))

@@ -11,7 +11,11 @@ MODELS = {
     "linear": (lambda: own_points.GPLinear(3, 2, method="exact"), (20, 3)),
     "tied": (lambda: own_points.GPLinear(3, 2, tied=True), (20, 3)),
     "activation": (lambda: own_points.GPActivation(3, dim=1), (2, 3, 5)),
-    "convolution": (lambda: own_points.GPConv2d(2, 4, 2, padding=1, groups=2), (2, 2, 3, 4)),
+    "convolution": (lambda: own_points.GPConv2d(2, 2, 2, padding=1), (2, 2, 3, 4)),
+    "grouped convolution": (
+        lambda: own_points.GPConv2d(2, 4, 2, padding=1, groups=2),
+        (2, 2, 3, 4),
+    ),
     "tied convolution": (lambda: own_points.GPConv1d(2, 3, 3, stride=2, tied=True), (2, 2, 11)),
     "table convolution": (
         lambda: own_points.GPConv1d(1, 2, 3, padding=1, method="table"),

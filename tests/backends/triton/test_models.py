@@ -13,6 +13,7 @@ KERNELS = {
     "tied": TIED,
     "activation": {"channels_forward", "channels_backward"},
     "convolution": EXACT,
+    "grouped convolution": {"channels_forward", "channels_backward"},
     "tied convolution": TIED,
     "table convolution": {"series_forward", "series_input"},
 }
