@@ -27,6 +27,7 @@ from .nn.jet import jet
 from .nn.linear import GPLinear
 from .nn.network import GPNetwork, KSTNetwork
 from .nn.optim import parameter_groups
+from .nn.posterior import posterior
 from .nn.privacy import prepare_for_opacus
 from .nn.scaler import Scaler
 
@@ -63,6 +64,7 @@ __all__ = [
     "load",
     "move_points",
     "parameter_groups",
+    "posterior",
     "prepare_for_opacus",
     "prune",
     "record_layers",

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +64,24 @@ def float_tensor(name: str, value: object) -> None:
     if value.layout != torch.strided or value.is_nested:
         found = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor; got {found}")
+
+
+def finite_float64(name: str, values: Any) -> Tensor:
+    """Copies a tensor or an array of data to the CPU."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.dtype == object and all(isinstance(cell, numbers.Real) for cell in array.flat):
+            array = array.astype(np.float64)  # A DataFrame gives objects for mixed dtypes.
+        if array.dtype.kind not in "fiub":
+            raise TypeError(f"{name} must be a tensor or an array of numbers; got {array.dtype}")
+        values = torch.from_numpy(array.astype(np.float64))
+    if values.is_complex():
+        raise TypeError(f"{name} must be real; got {values.dtype}")
+    found: Tensor = values.detach().cpu().double().clone()
+    if not found.isfinite().all():
+        place = (~found.isfinite()).nonzero()[0].tolist()
+        raise ValueError(f"{name} must be finite; {name}{place} is {found[tuple(place)].item()}")
+    return found
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

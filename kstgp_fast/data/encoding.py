@@ -1,7 +1,7 @@
 """Turns a table of numbers, categories and missing values into *rows* of floats, and back.
 
-In rows a number keeps the user's units, a category is its position in its column's list, and a
-missing value is NaN.
+In rows a number keeps the user's units, a category is its position in its column's list, a
+time is in seconds, and a missing value is NaN.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,21 +15,27 @@ from numpy.typing import NDArray
 from .cells import is_time, numbers
 from .columns import EXACT_INTEGERS, Array, Column, read_columns
 from .kinds import looks_measured
+from .times import Time
 
 UNSEEN = -1.0
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Lists the categories of each categorical column. Any other column holds numbers.
+    """Lists the categories of each categorical column. Any other holds numbers or times.
 
     A column with an empty list is ignored: whatever it holds is UNSEEN.
     """
 
     categories: dict[int, list[Any]]
     gaps: bool = True  # whether missing values are allowed
-    # The columns of Kind.EITHER. Released pickles lack this field, and so read the default.
-    ambiguous: frozenset[int] = frozenset()
+    # Released pickles lack the following fields, and so read these defaults.
+    ambiguous: frozenset[int] = frozenset()  # the columns of Kind.EITHER
+    timed: tuple[tuple[int, Time], ...] = ()
+
+    @property
+    def times(self) -> dict[int, Time]:
+        return dict(self.timed)
 
     @classmethod
     def fit(cls, columns: Sequence[Column], categorical: Iterable[int]) -> "Encoding":
@@ -51,14 +57,14 @@ class Encoding:
         return self.encode_columns(read_columns(table, names), learn=learn)
 
     def encode_columns(self, columns: Sequence[Column], *, learn: Iterable[int] = ()) -> Array:
-        learning = set(learn)
-        found = [
-            self._positions(index, column, index in learning)
-            if index in self.categories
-            else numbers(column, gaps=self.gaps)
-            for index, column in enumerate(columns)
-        ]
-        return np.column_stack(found)
+        learning, times = set(learn), self.times
+
+        def encoded(index: int, column: Column) -> Array:
+            if index in self.categories:
+                return self._positions(index, column, index in learning)
+            return times[index].read(column) if index in times else numbers(column, gaps=self.gaps)
+
+        return np.column_stack([encoded(*pair) for pair in enumerate(columns)])
 
     def _positions(self, index: int, column: Column, learn: bool) -> Array:
         categories = self.categories[index]
@@ -88,17 +94,19 @@ class Encoding:
         return np.array([np.nan if c is None else places[c] for c in column.cells()], float)
 
     def decode(self, rows: Array) -> NDArray[Any]:
-        """Returns the user's values: floats, or objects if any column is categorical."""
-        if not self.categories:
+        """Returns the user's values: floats, or objects if a column has categories or times."""
+        if not self.categories and not self.timed:
             return rows
         table = rows.astype(object)
-        for index in self.categories:
+        for index in (*self.categories, *self.times):
             for row, position in enumerate(rows[:, index]):
                 table[row, index] = self.value(index, position)
         return table
 
     def value(self, column: int, value: float) -> Any:
         """Decodes one cell. An unseen category is None."""
+        if time := self.times.get(column):
+            return time.cell(value)
         if column not in self.categories or np.isnan(value):
             return float(value)
         return None if value == UNSEEN else self.categories[column][int(value)]
@@ -106,6 +114,8 @@ class Encoding:
     def text(self, column: int, value: float) -> str:
         if np.isnan(value):
             return "missing"
+        if time := self.times.get(column):
+            return time.text(value)
         return str(self.value(column, value)) if column in self.categories else f"{value:.10g}"
 
 

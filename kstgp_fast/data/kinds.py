@@ -157,7 +157,7 @@ def _kind_of_words(column: Column, cells: list[Any], rows_each: float) -> Kind:
     if len(dates) == measured:
         raise ValueError(
             f"{column.label} holds dates or times as text: {column.quoted(dates[0])}. Convert it "
-            f"to numbers, {_OR_CATEGORIES}"
+            f"to dates (pandas.read_csv has parse_dates=), {_OR_CATEGORIES}"
         )
     odd = next(c for c in cells if isinstance(c, str | bytes) and _is_word(c))
     raise ValueError(

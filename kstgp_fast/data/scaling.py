@@ -1,13 +1,16 @@
 """Maps a table from the user's units to a network's inputs."""
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from .._core import memory
 from .columns import Array, as_table
 from .encoding import Encoding
 
@@ -134,19 +137,43 @@ class Scaling:
 
     def inputs(self, rows: Array) -> Array:
         """Returns the network's inputs for encoded rows, ``(..., columns)``."""
-        inputs = np.zeros((*rows.shape[:-1], self.input_count))
-        inputs[..., : rows.shape[-1]] = np.clip(self.unclipped(rows), -self.limit, self.limit)
-        for each in self.indicators:
-            inputs[..., each.input] = same(rows[..., each.column], each.value)
+        shape = *rows.shape[:-1], self.input_count
+        memory.require(f"an array of {shape} inputs", 8 * int(np.prod(shape)), torch.device("cpu"))
+        inputs, compact = np.zeros(shape), self.compact(rows)
+        inputs[..., : rows.shape[-1]] = compact[..., 0]
+        cells = compact[..., 1].nonzero()
+        targets = np.array([0, *(each.input for each in self.indicators)])
+        inputs[(*cells[:-1], targets[compact[..., 1][cells].astype(int)])] = 1
         return inputs
+
+    def compact(self, rows: Array) -> Array:
+        """Returns what `inputs` does in a size that follows the table's, ``(..., columns, 2)``.
+
+        A cell has its scaled number, and then the indicator that it sets, counted from 1.
+        """
+        numbers = np.clip(self.unclipped(rows), -self.limit, self.limit)
+        return np.stack([numbers, self.set_indicators(rows)], -1)
+
+    @functools.cached_property
+    def _lookups(self) -> dict[int, tuple[Array, NDArray[np.intp]]]:
+        """For each column with indicators, their values in order and their counts from 1."""
+        table = np.array(self.indicators, dtype=float).reshape(-1, 3)
+        order = np.argsort(table[:, 2], kind="stable")
+        owned = {int(c): order[table[order, 1] == c] for c in np.unique(table[:, 1])}
+        return {column: (table[own, 2], own + 1) for column, own in owned.items()}
+
+    def set_indicators(self, rows: Array) -> NDArray[np.intp]:
+        """Returns the indicator that each cell sets, counted from 1, or 0 if it sets none."""
+        found = np.zeros(rows.shape, np.intp)
+        for column, (values, counted) in self._lookups.items():
+            places = np.minimum(np.searchsorted(values, rows[..., column]), len(values) - 1)
+            found[..., column] = counted[places] * same(values[places], rows[..., column])
+        return found
 
     def is_number(self, rows: Array) -> NDArray[np.bool_]:
         """Marks the cells that lie on a curve: not categories, missing values or codes."""
-        found = ~np.isnan(rows)
+        found: NDArray[np.bool_] = ~np.isnan(rows) & (self.set_indicators(rows) == 0)
         found[..., list(self.encoding.categories)] = False
-        for each in self.indicators:
-            if each.column not in self.encoding.categories:
-                found[..., each.column] &= rows[..., each.column] != each.value
         return found
 
     @property

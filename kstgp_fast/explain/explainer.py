@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
@@ -15,8 +16,10 @@ from ..data.text import printable
 from ..io import files
 from . import scenes
 from .analysis import counterfactuals
-from .analysis.effects import RESOLUTION, Effect, feature_effect
+from .analysis.contributions import Contributions, shapley_values
+from .analysis.effects import Effect
 from .analysis.importance import Importance
+from .analysis.pairs import PairEffect, pair_strengths
 from .analysis.pipeline import explained
 from .analysis.sampled_curves import Curves, network_curves
 from .analysis.trace import Trace, trace_row
@@ -29,6 +32,8 @@ if TYPE_CHECKING:
 
     from .analysis.symbolic import Formula
 
+_DOTS = 300
+
 
 class Explainer:
     """Explains a network or a fitted estimator on the rows `X`.
@@ -38,8 +43,8 @@ class Explainer:
 
     Args:
         model: a GPNetwork, a KSTNetwork, a fitted KSTGPClassifier or KSTGPRegressor, or a Pipeline
-            that ends in one of those two. Or an nn.Sequential of GPLinear layers and networks,
-            which may start with a Scaler.
+            or TransformedTargetRegressor around one of those two. Or an nn.Sequential of GPLinear
+            layers and networks, which may start with a Scaler.
         X: an array, tensor or data frame in the units that `model` takes, often the training rows.
         feature_names, output_names: by default they come from the estimator or the data frame.
         classes: the labels that make a bare network a classifier. Give two if its one output is the
@@ -95,19 +100,35 @@ class Explainer:
         """
         return self._model.in_columns.feature_importance()
 
+    @overload
     def effect(
-        self, feature: str | int, *, output: str | int = 0, resolution: int = RESOLUTION
-    ) -> Effect:
-        """Measures a feature's net effect on the score, through every unit.
+        self, feature: str | int, *, output: str | int = 0, resolution: int | None = None
+    ) -> Effect: ...
+
+    @overload
+    def effect(
+        self, feature: scenes.Pair, *, output: str | int = 0, resolution: int | None = None
+    ) -> PairEffect: ...
+
+    def effect(
+        self,
+        feature: str | int | scenes.Pair,
+        *,
+        output: str | int = 0,
+        resolution: int | None = None,
+    ) -> Effect | PairEffect:
+        """Measures the net effect of a feature, or of a pair, on the score, through every unit.
 
         Args:
-            feature: its name or its position.
+            feature: its name or its position, or a tuple of two.
             output: the output to measure.
-            resolution: the number of points of a numeric feature's grid.
+            resolution: the number of points of a numeric feature's grid: by default 60, and 20 in
+                a pair.
 
         Returns:
-            An Effect, with the `mean` change of the score at each of the feature's `values`, and
-            its spread over the rows from `low` to `high`. It prints as a table.
+            An Effect, with the `mean` change of the score at each of the feature's `values`, an
+            estimator's standard error `sd` of that, and its spread over the rows from `low` to
+            `high`. For a pair, a PairEffect over a grid of both. They print as tables.
 
         Example:
             >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
@@ -115,9 +136,45 @@ class Explainer:
             (10,)
         """
         model = self._model.in_columns
-        resolution = checks.integer("resolution", resolution, least=2)
-        index = model.feature_index(feature)
-        return feature_effect(model, index, model.output_index(output), resolution)
+        if resolution is not None:
+            resolution = checks.integer("resolution", resolution, least=2)
+        return scenes.measured_effect(model, feature, model.output_index(output), resolution)
+
+    def interactions(self) -> Importance:
+        """Measures how far each pair of features does more than add up.
+
+        Returns:
+            An Importance whose names are pairs, among the 40 most important features. All its
+            values are 0 for an additive model.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(2), torch.rand(50, 2))
+            >>> explainer.interactions().names
+            [('x0', 'x1')]
+        """
+        return pair_strengths(self._model.in_columns)
+
+    def contributions(
+        self, X: Any, *, output: str | int = 0, progress: bool = False
+    ) -> Contributions:
+        """Shares each row's score out among its features, as Shapley values.
+
+        Args:
+            X: one row or a table of rows. The Explainer's own rows are the background.
+            output: the output to share out.
+            progress: whether to show a progress bar, which needs tqdm.
+
+        Returns:
+            Contributions, in which ``base + values.sum(1)`` is the score. They print as a table.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.contributions(torch.rand(4, 3)).values.shape
+            (4, 3)
+        """
+        model, rows = self._model.in_columns, self._model.column_rows(X)
+        with progress_bar(progress, "sharing", len(rows), "row") as advance:
+            return shapley_values(model, rows, model.output_index(output), advance)
 
     def unit_importance(self, output: str | int | None = None) -> Importance:
         """Measures how much each unit moves the score.
@@ -265,7 +322,7 @@ class Explainer:
         model = self._model.in_columns
         scores = model.scores(model.data)[:, model.output_index(output)]
         options = {"feature_names": model.feature_names, "tolerance": 0.01, **options}
-        table = model.encoding.decode(model.data).copy()
+        table = replace(model.encoding, timed=()).decode(model.data).copy()  # Times stay seconds.
         table[:, list(model.ignored)] = 0
         return find_formula(table, scores, approximate=True, **options)
 
@@ -302,15 +359,16 @@ class Explainer:
 
     def plot_effects(
         self,
-        features: Iterable[str | int] | None = None,
+        features: Iterable[str | int | scenes.Pair] | None = None,
         *,
         output: str | int = 0,
         max_features: int = 9,
     ) -> "Figure":
-        """Draws each feature's `effect`: a curve for numbers, and bars for categories.
+        """Draws each feature's `effect`: a curve, a bar for each category, or a map for a pair.
 
         Args:
-            features: the features to draw. The default is the most important ones.
+            features: a list of the features and the pairs to draw. The default is the most
+                important features.
             output: the output that the effects are on.
             max_features: how many to draw if `features` is not given.
 
@@ -327,6 +385,36 @@ class Explainer:
         model = self._model.in_columns
         shown = scenes.shown_effects(model, features, model.output_index(output), max_features)
         return effects.draw_effects(style.pyplot_figure(), *shown)
+
+    def plot_contributions(
+        self, rows: Any = None, *, output: str | int = 0, max_features: int = scenes.MOST_BARS
+    ) -> "Figure":
+        """Draws the `contributions`: steps from the mean score for one row, and dots for many.
+
+        Args:
+            rows: one row or a table of rows. The default is up to 300 of the Explainer's own.
+            output: the output to share out.
+            max_features: how many of the features with the largest shares to draw.
+
+        Returns:
+            A matplotlib figure.
+
+        Example:
+            >>> explainer = kg.explain.Explainer(kg.KSTNetwork(3), torch.rand(50, 3))
+            >>> explainer.plot_contributions([0.1, 0.5, 0.9]).savefig("reasons.png")
+        """
+        require("drawing", "matplotlib")
+        from .plots import contributions, style
+
+        model, count = self._model.in_columns, checks.integer("max_features", max_features)
+        rows = model.data[model.sample(_DOTS)] if rows is None else self._model.column_rows(rows)
+        found = shapley_values(model, rows, model.output_index(output))
+        if len(rows) == 1:
+            return contributions.draw_steps(
+                style.pyplot_figure(), found, model.texts(rows[0]), count
+            )
+        numbers = np.where(model.is_number(rows), rows, np.nan)
+        return contributions.draw_dots(style.pyplot_figure(), found, numbers, count)
 
     def plot_importance(self, max_bars: int = scenes.MOST_BARS) -> "Figure":
         """Draws the importance of the features and of the units as bars.
@@ -381,8 +469,8 @@ class Explainer:
         Args:
             path: the file to write. If the call fails, an older report stays whole.
             title: the page's heading.
-            rows: one or two rows to trace. The report shows their values. By default it makes up
-                typical ones, and shows no row of the data.
+            rows: one or two rows to give reasons for and to trace. The report shows their values.
+                By default it makes up typical ones, and shows no row of the data.
             output: the output that the figure and the counterfactuals are about.
             tradeoff: a result of `tradeoff` to include.
 

@@ -61,8 +61,8 @@ def name_curves(
     rows = model.data[:: -(-len(model.data) // _MOST_ROWS)]
     is_number = model.is_number(rows)
     rows = np.where(is_number, rows.clip(model.low, model.high), rows)
-    inputs, names, found = model.layer_inputs(rows), model.level_names, NamedCurves()
-    sums = [each.numpy() for each in (*inputs[1:], model.network.layers[-1](inputs[-1]))]
+    inputs, names, found = model.levels(rows), model.level_names, NamedCurves()
+    sums = [each.numpy() for each in inputs[1:]]
     for depth, output, index in curves:
         # Categories, missing values and codes lie on no curve.
         kept = np.ones(len(rows), dtype=bool) if depth else is_number[:, index]

@@ -13,9 +13,11 @@ from ..data.columns import Array
 from .analysis.effects import RESOLUTION, Effect, feature_effect
 from .analysis.importance import Importance
 from .analysis.model import ExplainedModel
+from .analysis.pairs import PAIR_RESOLUTION, PairEffect, pair_effect
 from .analysis.sampled_curves import LayerCurves, network_curves
 from .analysis.trace import Trace, trace_row
 
+Pair = tuple[str | int, str | int]
 MOST_FEATURES, MOST_UNITS, MOST_BARS = 6, 4, 15
 _CURVE_SAMPLES = 120
 _BLENDED = 15  # A made-up row blends this many real ones, and at least _LEAST_BLENDED.
@@ -131,6 +133,8 @@ def _blend(model: ExplainedModel, rows: Array) -> Array:
         if feature in model.choices or 2 * len(numbers) < len(column):
             values, counts = np.unique(column, return_counts=True)
             blend[feature] = values[counts.argmax()]
+        elif feature in model.encoding.times:
+            blend[feature] = np.quantile(numbers, 0.5, method="lower")
         else:
             digits = 2 - math.floor(math.log10(np.clip(model.ranges[feature], 1e-300, 1e300)))
             is_whole = (numbers == numbers.round()).all()
@@ -139,21 +143,32 @@ def _blend(model: ExplainedModel, rows: Array) -> Array:
     return blend
 
 
+def measured_effect(
+    model: ExplainedModel, feature: str | int | Pair, output: int, resolution: int | None = None
+) -> Effect | PairEffect:
+    if not isinstance(feature, tuple | list):
+        return feature_effect(model, model.feature_index(feature), output, resolution or RESOLUTION)
+    if len(feature) != 2:
+        raise ValueError(f"an effect is of one feature or of a pair; got {feature!r}")
+    first, second = map(model.feature_index, feature)
+    return pair_effect(model, (first, second), output, resolution or PAIR_RESOLUTION)
+
+
 class ShownEffects(NamedTuple):
-    effects: list[Effect]
-    shares: list[float]  # of the importance, for each of these features
-    total: int  # the number of features, shown or not
+    effects: list[Effect | PairEffect]
+    shares: dict[str, float]  # of the importance, for every feature
 
 
 def shown_effects(
-    model: ExplainedModel, features: Iterable[str | int] | None, output: int, max_features: int
+    model: ExplainedModel,
+    features: Iterable[str | int | Pair] | None,
+    output: int,
+    max_features: int,
 ) -> ShownEffects:
     """Measures the effects of `features`, or of the most important ones if that is None."""
-    importance = model.feature_importance()
     if features is None:
         features = _leading(model, max_features)
     named = [features] if isinstance(features, str | int | np.integer) else features
-    if not (shown := [*map(model.feature_index, named)]):
+    if not (effects := [measured_effect(model, each, output) for each in named]):
         raise ValueError("features must name at least one feature")
-    effects = [feature_effect(model, index, output, RESOLUTION) for index in shown]
-    return ShownEffects(effects, importance.shares[shown].tolist(), len(importance.names))
+    return ShownEffects(effects, model.feature_importance().ranking())

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from .._core import checks
 from .._core.curves import MAX_POINTS
 from .._core.kernels import CAUCHY, FITTED, KERNELS
-from ..data.cells import is_time
-from ..data.columns import Array, array_values, as_table, column_names, is_frame, read_columns
+from ..data.columns import Array, as_table, column_names, is_frame, read_columns
 from ..data.distributions import LIMIT, fit_scalings
-from ..data.encoding import UNSEEN, Encoding
+from ..data.encoding import Encoding
+from ..explain.analysis.by_columns import Bags, ColumnNetwork
 from ..explain.analysis.importance import feature_effects, shares
+from ..explain.analysis.record import FitRecord
 from .columns import (
     fit_encoding,
     learned_categories,
@@ -29,59 +30,32 @@ from .columns import (
     warn,
     warn_of_row_numbers,
 )
-from .fitting import Sample, fit_network
-from .rows import Task
-from .settings import Settings
+from .fitting import Fitted, fit_network
+from .intervals import Intervals
+from .losses import Task
+from .settings import USUAL_EPOCHS, USUAL_POINTS, Settings
+from .table import Table, check_targets, checked_weights, copies
 
 _IMPORTANCE_ROWS = 2000
-_CHUNK_ELEMENTS = 1 << 22
-
-
-class Table(NamedTuple):
-    """Holds encoded rows, with their targets as numbers."""
-
-    features: Array
-    targets: NDArray[Any]
-    weights: Array
-
-    def take(self, rows: NDArray[Any]) -> "Table":
-        return Table(*(column[rows] for column in self))
-
-    def merged(self) -> "Table":
-        """Sorts the rows and merges equal ones, so that order is irrelevant and weights count."""
-        # NaN would differ from itself, and infinity was refused.
-        cells = np.nan_to_num(np.column_stack([self.features, self.targets]), nan=np.inf)
-        _, first, group = np.unique(cells, axis=0, return_index=True, return_inverse=True)
-        weights = np.bincount(group.ravel(), self.weights).astype(np.float64)
-        return self.take(first)._replace(weights=weights)
-
-    def recoded(self, kept: dict[int, list[int]]) -> "Table":
-        """Returns the rows as ``Encoding.only(kept)`` encodes them."""
-        features = self.features.copy()
-        for index, positions in kept.items():
-            column = features[:, index]
-            is_gap = np.isnan(column) & bool(positions)
-            places = np.where(
-                np.isin(column, positions), np.searchsorted(positions, column), UNSEEN
-            )
-            features[:, index] = np.where(is_gap, np.nan, places)
-        return self._replace(features=features)
 
 
 # scikit-learn supplies the repr, and needs estimators that compare and hash by identity.
 @dataclass(kw_only=True, repr=False, eq=False)
 class KSTGPEstimator(BaseEstimator, ABC):
-    _task: ClassVar[Task]
+    # A fit sets these. Released pickles lack them, and so read the defaults.
+    _bags = cast(Bags | None, None)
+    _intervals = cast(Intervals | None, None)
 
     repetitions: int | str = "auto"
-    num_points: int = 6
+    num_points: int | str = "auto"
     kernel: str = "auto"
-    epochs: int = 60
+    epochs: int | str = "auto"
     batch_size: int | str = "auto"
     learning_rate: float = 0.1
     sparsity: float = 1e-3
     smoothness: float = 600.0
     weight_decay: float = 3.0
+    error_bars: bool = True
     early_stopping: bool = False
     validation_fraction: float = 0.1
     n_iter_no_change: int = 20
@@ -150,7 +124,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
         evidence = max(len(table.weights), float(table.weights.sum()))  # Weights may be fractions.
         table = table.merged()
         settings = self._settings(len(table.weights), evidence, device)
-        self._prepare_targets(table)
+        task = self._task(table)
 
         counts = table.weights / table.weights.sum() * evidence
         if settings.paper and signs.any():
@@ -162,9 +136,9 @@ class KSTGPEstimator(BaseEstimator, ABC):
         if settings.points == 1 and scalings[0].indicators:
             raise ValueError("num_points must be at least 2 for categories and missing values")
         fitted = fit_network(
-            self._task,
-            self._sample(table),
-            None if held_out is None else self._sample(held_out),
+            task,
+            table,
+            held_out,
             scalings,
             signs,
             {*(named or ()), *np.flatnonzero(signs).tolist()},
@@ -173,8 +147,12 @@ class KSTGPEstimator(BaseEstimator, ABC):
         )
         self.network_, self.scaling_, self.history_, self.best_epoch_ = fitted[:4]
         self.n_iter_ = len(self.history_["train_loss"])
-        self.validation_losses_ = fitted.validation_losses
-        self._finish()
+        self.validation_losses_, self.held_out_scores_ = (
+            fitted.choice.losses,
+            fitted.held_out.scores,
+        )
+        self._bags, self._intervals = fitted.bags, fitted.held_out.intervals
+        self._record = self._recorded(fitted, y, evidence)
         self.feature_importances_ = self._importances(table, seed)
 
     def _read(
@@ -188,21 +166,22 @@ class KSTGPEstimator(BaseEstimator, ABC):
         seed: int,
     ) -> tuple[Encoding, Table, Table | None]:
         """Returns the learned categories, the training rows, and any rows that are held out."""
-        columns, weights = read_columns(X), _checked_weights(sample_weight, X.shape[0])
-        encoding = fit_encoding(columns, _copies(weights), named, signs)
+        columns, weights = read_columns(X), checked_weights(sample_weight, X.shape[0])
+        encoding = fit_encoding(columns, copies(weights), named, signs)
         table = self._table(encoding.encode_columns(columns), y, weights, reset=True)
         held_out = None
         if may_split and self.early_stopping:
             table, held_out = self._split(table, seed)
-        rows, _, counts = table._replace(weights=_copies(table.weights)).merged()
-        repeats = table._replace(weights=np.ones_like(table.weights)).merged().weights
+        tallies = np.column_stack([copies(table.weights), np.ones_like(table.weights)])
+        rows, _, tallies = table._replace(weights=tallies).merged()
+        counts, repeats = tallies.T
         kept = {}
         for index, column in enumerate(columns):
             if index in encoding.categories:
                 kept[index] = learned_categories(
                     column, index, rows, counts, repeats, is_named=named is not None
                 )
-            elif len(columns) > 1:
+            elif len(columns) > 1 and index not in encoding.times:
                 warn_of_row_numbers(rows[:, index], column.label)
         return encoding.only(kept), table.recoded(kept), held_out and held_out.recoded(kept)
 
@@ -210,14 +189,19 @@ class KSTGPEstimator(BaseEstimator, ABC):
     def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]: ...
 
     @abstractmethod
-    def _prepare_targets(self, table: Table) -> None:
-        """Learns what `_target_tensor` needs."""
+    def _task(self, table: Table) -> Task: ...
 
-    @abstractmethod
-    def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor: ...
-
-    def _finish(self) -> None:
-        return
+    def _recorded(self, fitted: Fitted, y: Any, evidence: float) -> FitRecord:
+        inner, name = fitted.network.inner, getattr(y, "name", None)
+        model = {
+            "linear": "linear",
+            "additive": f"additive, with a curve of {inner.num_points} points for each column",
+            "network": f"a network of {inner.out_features} units, with {inner.num_points} points "
+            "on each inner curve",
+        }[fitted.choice.kind]
+        settings = {key: str(value) for key, value in self.get_params().items()}
+        names = column_names(y) or ([] if name in (None, "") else [str(name)])
+        return FitRecord(names, round(evidence), model, settings, *fitted.held_out[:2])
 
     def _checked_table(self, X: Any, *, reset: bool) -> Any:
         """Returns a data frame or a two-dimensional array, after scikit-learn's checks of it."""
@@ -235,11 +219,11 @@ class KSTGPEstimator(BaseEstimator, ABC):
         return table
 
     def _table(self, features: Array, y: Any, sample_weight: Any, *, reset: bool) -> Table:
-        _check_targets(y, are_labels=is_classifier(self))
+        check_targets(y, are_labels=is_classifier(self))
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self)
         y = column_or_1d(y, warn=True) if is_classifier(self) else y
         check_consistent_length(features, y)
-        weights = _checked_weights(sample_weight, len(features))
+        weights = checked_weights(sample_weight, len(features))
         return Table(features, self._numeric_targets(y, reset=reset), weights).take(weights > 0)
 
     def _split(self, table: Table, seed: int) -> tuple[Table, Table]:
@@ -266,37 +250,42 @@ class KSTGPEstimator(BaseEstimator, ABC):
         checks.option("network", self.network, ("default", "paper"))
         checks.option("kernel", self.kernel, ("auto", *KERNELS))
         usual = FITTED if self.network == "paper" else CAUCHY
+        points = _integer_or_auto("num_points", self.num_points, 1, MAX_POINTS)
+        epochs = _integer_or_auto("epochs", self.epochs, 1)
+        if not isinstance(self.error_bars, bool | np.bool_):
+            raise TypeError(f"error_bars must be True or False; got {self.error_bars!r}")
         return Settings(
             units=None if repetitions is None else repetitions + 1,
-            points=checks.integer("num_points", self.num_points, 1, MAX_POINTS),
+            points=points or USUAL_POINTS,
+            most_points=points or MAX_POINTS,
             kernel=usual.name if self.kernel == "auto" else self.kernel,
             paper=self.network == "paper",
-            epochs=checks.integer("epochs", self.epochs),
+            epochs=epochs or USUAL_EPOCHS,
+            has_fixed_epochs=epochs is not None,
             batch_size=batch_size or min(max(math.ceil(rows / 10), 16), 2048),
             learning_rate=float(self.learning_rate),
             sparsity=checks.real("sparsity", self.sparsity, least=0),
             smoothness=checks.real("smoothness", self.smoothness, least=0),
             weight_decay=checks.real("weight_decay", self.weight_decay, least=0),
             patience=patience if self.early_stopping else None,
+            error_bars=bool(self.error_bars),
             progress=bool(self.verbose),
             device=device,
             evidence=evidence,
         )
-
-    def _sample(self, table: Table) -> Sample:
-        return Sample(table.features, self._target_tensor(table.targets), table.weights)
 
     def _importances(self, table: Table, seed: int) -> Array:
         if len(table.features) > _IMPORTANCE_ROWS:
             chances = table.weights / table.weights.sum()
             picks = np.random.default_rng(seed).choice(len(chances), _IMPORTANCE_ROWS, p=chances)
             table = table.take(picks)._replace(weights=np.ones(_IMPORTANCE_ROWS))
-        inputs = torch.from_numpy(self.scaling_.inputs(table.features))
+        network, rows = ColumnNetwork.of(self.network_, self.scaling_), table.features
         softmax = is_classifier(self) and self.network_.out_features > 1
-        rows, groups, counts = table.features, self.scaling_.groups, _copies(table.weights)
-        return shares(feature_effects(self.network_, rows, inputs, groups, counts, softmax=softmax))
+        inputs, counts = network.inputs(rows), copies(table.weights)
+        return shares(feature_effects(network, rows, inputs, counts, softmax=softmax))
 
-    def _outputs(self, X: Any) -> torch.Tensor:
+    def _rows(self, X: Any) -> Array:
+        """Checks and encodes the rows to predict."""
         check_is_fitted(self)
         table, scaling = self._checked_table(X, reset=False), self.scaling_
         names = list(getattr(self, "feature_names_in_", ()))
@@ -305,54 +294,23 @@ class KSTGPEstimator(BaseEstimator, ABC):
             scaling.limit > 0
         )
         if far.any():
-            column = far.any(0).argmax()
+            column = int(far.any(0).argmax())
+            value = scaling.encoding.text(column, rows[far[:, column].argmax(), column])
             warn(
                 f"{read_columns(table, names)[column].label} has values far outside the training "
-                f"data, such as {rows[far[:, column].argmax(), column]:g}. They were clipped, so "
-                "the prediction does not follow them"
+                f"data, such as {value}. They were clipped, so the prediction does not follow them"
             )
-        # Indicators can make the inputs far wider than the table.
-        pieces = np.array_split(rows, math.ceil(len(rows) * scaling.input_count / _CHUNK_ELEMENTS))
-        with torch.no_grad():
-            return torch.cat([self.network_(torch.from_numpy(scaling.inputs(p))) for p in pieces])
+        return rows
+
+    @torch.no_grad()
+    def _scores(self, rows: Array) -> torch.Tensor:
+        network = ColumnNetwork.of(self.network_, self.scaling_)
+        return network.scores(network.inputs(rows))
 
 
-def _integer_or_auto(name: str, value: object, least: int) -> int | None:
+def _integer_or_auto(name: str, value: object, least: int, most: int | None = None) -> int | None:
     if isinstance(value, str):
         if value != "auto":
             raise ValueError(f"{name} must be an integer or 'auto'; got {value!r}")
         return None
-    return checks.integer(name, value, least)
-
-
-def _copies(weights: Array) -> Array:
-    """Returns how many rows each one stands for. Fractions are raised to a mean of 1."""
-    return weights * max(1, np.count_nonzero(weights) / weights.sum())
-
-
-def _check_targets(y: Any, *, are_labels: bool) -> None:
-    """scikit-learn's own check misses None and pandas' NA, and takes dates for numbers."""
-    cells = np.asarray(y)
-    if cells.dtype.kind in "OmM" and cells.ndim:
-        values = array_values(cells.ravel())
-        if (missing := np.equal(values, np.array(None)).reshape(cells.shape)).any():
-            raise ValueError(f"y has missing values (NaN), first in row {missing.nonzero()[0][0]}")
-        if not are_labels and any(map(is_time, values)):
-            raise ValueError("y holds dates or durations; convert them to numbers")
-
-
-def _checked_weights(sample_weight: Any, rows: int) -> Array:
-    if sample_weight is None:
-        return np.ones(rows)
-    if np.isscalar(sample_weight):
-        sample_weight = np.full(rows, sample_weight)
-    weights: Array = check_array(
-        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-    )
-    if weights.shape != (rows,):
-        raise ValueError(f"sample_weight must have shape ({rows},); got {weights.shape}")
-    if (weights < 0).any():
-        raise ValueError(f"sample_weight must not be negative; got {weights.min():g}")
-    if not weights.any():
-        raise ValueError("sample_weight is zero for every row; at least one must be non-zero")
-    return weights
+    return checks.integer(name, value, least, most)

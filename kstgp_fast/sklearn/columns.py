@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..data.columns import Array, Column, column_names
 from ..data.encoding import Encoding, is_rounded
 from ..data.kinds import Kind, column_kind
+from ..data.times import column_time
 
 MOST_CATEGORIES = 1000
 _LEAST_IDENTIFIERS = 20
@@ -55,7 +56,9 @@ def fit_encoding(
                 f"{column.quoted(rounded)}. Read it as text or as integers"
             )
     ambiguous = frozenset(index for index in chosen if kinds[index] is Kind.EITHER)
-    return replace(Encoding.fit(columns, chosen), ambiguous=ambiguous)
+    times = ((i, column_time(column)) for i, column in enumerate(columns) if i not in chosen)
+    timed = tuple((index, time) for index, time in times if time)
+    return replace(Encoding.fit(columns, chosen), ambiguous=ambiguous, timed=timed)
 
 
 def _selected(table: Any, setting: Any) -> list[int]:

@@ -1,5 +1,7 @@
 """The classifier and the regressor."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -7,26 +9,34 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_array
+from sklearn.utils import Tags, check_array
 from sklearn.utils.multiclass import check_classification_targets
 
-from ..data.columns import Array
-from ..explain.analysis.neurons import layer_bias
-from .base import KSTGPEstimator, Table
-from .rows import CLASSIFICATION, REGRESSION
+from .._core import checks
+from ..data.columns import Array, as_table
+from .base import KSTGPEstimator
+from .intervals import Intervals
+from .losses import Classification, Gamma, Poisson, Quantile, Regression
+from .table import Table
 
+_LOSSES = {"squared_error": Regression, "poisson": Poisson, "gamma": Gamma, "quantile": Quantile}
 _SHARED_DOC = """{summary}
 
     Args:
+        {own}
         repetitions: the paper's R, for R + 1 units. ``"auto"`` leaves it to validation.
-        num_points: the number of control points of each curve.
+        num_points: the number of control points of each curve. ``"auto"`` is 6, or up to 40 on the
+            inner curves where validation finds that a column needs them.
         kernel: that of the layers in `network_`. ``"auto"`` is ``"cauchy"``, and for the paper's
             network ``"fitted"``.
         epochs, batch_size, learning_rate: the settings of Adam, whose rate has cosine decay.
+            ``"auto"`` is 60 epochs, or fewer above 40,000 rows.
         sparsity: the weight of the inner curves' summed standard deviation, which flattens the
             curves of useless features.
         smoothness, weight_decay: the penalties on bent and on large curves. They fade with more
             rows, and cross-validation chooses a factor for them.
+        error_bars: whether to train the bags that give standard errors, intervals and
+            `held_out_scores_`. They do not change the predictions.
         early_stopping, validation_fraction, n_iter_no_change: with `early_stopping`, the fit holds
             out that fraction of the rows, stops after that many epochs without a lower loss on
             them, and keeps the best epoch's network.
@@ -44,7 +54,8 @@ _SHARED_DOC = """{summary}
         network_: the KSTNetwork, in float64. Its inputs are ``scaling_.apply(X)``.
         feature_importances_: each feature's share of the effect on the score.
         history_: each epoch's loss and score, on the training and any validation rows.
-        validation_losses_: the cross-validated losses of a constant, a linear fit and a network.
+        validation_losses_: the cross-validated losses of a constant and of each kind of model.
+        held_out_scores_: scores on the training rows, each from the bags that left it out.
         n_iter_, best_epoch_: the number of epochs run, and the one whose network was kept.
 
     Example:
@@ -55,13 +66,17 @@ _SHARED_DOC = """{summary}
     """
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
     __doc__ = _SHARED_DOC.format(
         summary="Fits a KSTNetwork to the log-odds of two classes, or to the logits of more.",
+        own="""class_weight: ``"balanced"``, or a dict with a weight for some of the labels. It
+            multiplies each row's loss.""",
         name="KSTGPClassifier",
         target="X[:, 1] > 0",
     )
-    _task = CLASSIFICATION
+
+    class_weight: Any = None
 
     def decision_function(self, X: Any) -> Array:
         """Computes the network's scores.
@@ -79,7 +94,7 @@ class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
             >>> model.decision_function(X).shape
             (40,)
         """
-        return self._outputs(X).squeeze(1).numpy()
+        return self._scores(self._rows(X)).squeeze(1).numpy()
 
     def predict_proba(self, X: Any) -> Array:
         """Predicts the probability of each class.
@@ -134,7 +149,7 @@ class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
         return self.classes_[indices]
 
     def _logits(self, X: Any) -> torch.Tensor:
-        outputs = self._outputs(X)
+        outputs = self._scores(self._rows(X))
         return torch.nn.functional.pad(outputs, (1, 0)) if outputs.shape[1] == 1 else outputs
 
     def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]:
@@ -151,41 +166,112 @@ class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
             raise ValueError(f"y_val has the label {y[unknown].tolist()[0]!r}, which y does not")
         return np.searchsorted(self.classes_, y)
 
-    def _prepare_targets(self, table: Table) -> None:
+    def _task(self, table: Table) -> Classification:
         if len(np.unique(table.targets)) < 2:
             raise ValueError("y needs at least 2 classes with some weight; got 1 class")
         if len(self.classes_) > 2 and self.monotonic_cst is not None:
             raise ValueError(f"monotonic_cst needs 2 classes; got {len(self.classes_)}")
+        totals = np.bincount(table.targets, table.weights, len(self.classes_))
+        weights = self._class_weights(totals)
+        if np.count_nonzero(weights * totals) < 2:
+            raise ValueError("class_weight must leave at least 2 classes some weight")
+        return Classification(weights * totals.sum() / (weights @ totals))
 
-    def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor:
-        chosen = torch.nn.functional.one_hot(torch.from_numpy(targets).long(), len(self.classes_))
-        return chosen[:, 1:] if len(self.classes_) == 2 else chosen
+    def _class_weights(self, totals: NDArray[Any]) -> Array:
+        given, labels = self.class_weight, self.classes_.tolist()
+        if isinstance(given, str) and given == "balanced":
+            return np.divide(1, totals, out=np.zeros(len(totals)), where=totals > 0)
+        if given is not None and not isinstance(given, Mapping):
+            raise ValueError(f"class_weight must be None, 'balanced' or a dict; got {given!r}")
+        given = given or {}
+        # A fold may lack a class. A wrong key also leaves some class without a weight.
+        if (unknown := set(given) - set(labels)) and set(labels) - set(given):
+            raise ValueError(f"class_weight has the label {unknown.pop()!r}, which y does not")
+        return np.array([checks.real("class_weight", given.get(c, 1), least=0) for c in labels])
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
     __doc__ = _SHARED_DOC.format(
-        summary="Fits a KSTNetwork by least squares. Its outputs are in the targets' units.",
+        summary="Fits a KSTNetwork to one target or several, and gives intervals for new rows.",
+        own="""loss: ``"squared_error"``, ``"poisson"``, ``"gamma"`` or ``"quantile"``. Under
+            Poisson and gamma losses the network gives the logarithm of the prediction.
+        quantile: the one to predict under the quantile loss, between 0 and 1.""",
         name="KSTGPRegressor",
         target="X[:, 1]",
     )
-    _task = REGRESSION
+    _has_log_link = False  # A fit sets it.
 
-    def predict(self, X: Any) -> Array:
+    loss: str = "squared_error"
+    quantile: float | None = None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss in ("poisson", "gamma")
+        return tags
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predicts the targets.
 
         Args:
             X: rows with the features that `fit` saw.
+            return_std: whether to return the standard deviation of a new observation too. It has
+                both the row's noise and the model's own uncertainty.
 
         Returns:
-            An array ``(rows,)``, or ``(rows, targets)`` if y had two dimensions.
+            An array ``(rows,)``, or ``(rows, targets)`` if y had two dimensions. With `return_std`,
+            two of them.
 
         Example:
             >>> X = np.random.default_rng(0).normal(size=(40, 2))
             >>> kg.sklearn.KSTGPRegressor(epochs=2).fit(X, X[:, 0]).predict(X).shape
             (40,)
         """
-        outputs = self._outputs(X).numpy()
-        return outputs.reshape(len(outputs), *self._target_shape)
+        if not return_std:
+            return self._shaped(self._predictions(self._scores(self._rows(X))))
+        intervals, predictions, sizes = self._with_sizes(X)
+        return self._shaped(predictions), self._shaped(sizes * intervals.sd)
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> Array:
+        """Predicts an interval for a new observation of each row. Its width follows the row.
+
+        Args:
+            X: rows with the features that `fit` saw.
+            coverage: the share of new rows that should lie in their intervals. As many of the
+                others lie below as above.
+
+        Returns:
+            The two ends, ``(rows, 2)``, or ``(rows, targets, 2)`` if y had two dimensions.
+
+        Example:
+            >>> X = np.random.default_rng(0).normal(size=(40, 2))
+            >>> kg.sklearn.KSTGPRegressor(epochs=2).fit(X, X[:, 0]).predict_interval(X).shape
+            (40, 2)
+        """
+        if not 0 < checks.real("coverage", coverage) < 1:
+            raise ValueError(f"coverage must be between 0 and 1; got {coverage}")
+        intervals, predictions, sizes = self._with_sizes(X)
+        return self._shaped(intervals.ends(predictions, sizes, float(coverage)))
+
+    def _predictions(self, scores: torch.Tensor) -> Array:
+        return (scores.exp() if self._has_log_link else scores).numpy()
+
+    def _shaped(self, values: Array) -> Array:
+        return values.reshape(len(values), *self._target_shape, *values.shape[2:])
+
+    @torch.no_grad()
+    def _with_sizes(self, X: Any) -> tuple[Intervals, Array, Array]:
+        rows = self._rows(X)
+        if self._bags is None or self._intervals is None:
+            raise ValueError(
+                f"this {type(self).__name__} has no error bars: it was fitted by an earlier "
+                "version, with error_bars=False, or on under six rows. Fit it again"
+            )
+        scores, bags = self._scores(rows), self._bags.by_columns()
+        predictions = self._predictions(scores)
+        deviations = self._predictions(bags.scores(bags.inputs(rows))) - predictions[:, None]
+        sizes = self._intervals.sizes(as_table(X), scores.numpy(), deviations)
+        return self._intervals, predictions, sizes
 
     def _numeric_targets(self, y: NDArray[Any], *, reset: bool) -> NDArray[Any]:
         try:
@@ -198,21 +284,17 @@ class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
             raise ValueError(f"y_val must have y's number of columns; got shape {y.shape}")
         return y.reshape(len(y), -1)
 
-    def _prepare_targets(self, table: Table) -> None:
-        size = np.maximum(abs(table.targets).max(0), np.finfo(float).tiny)  # Squares can overflow.
-        targets = table.targets / size
-        mean = np.average(targets, 0, table.weights)
-        self._target_mean = size * mean
-        self._target_sd = size * np.sqrt(np.average((targets - mean) ** 2, 0, table.weights))
-
-    def _target_tensor(self, targets: NDArray[Any]) -> torch.Tensor:
-        scale = np.where(self._target_sd > 0, self._target_sd, 1)
-        return torch.from_numpy((targets - self._target_mean) / scale).float()
-
-    @torch.no_grad()
-    def _finish(self) -> None:
-        # A curve is linear in its control values, so the outer ones can carry the targets' units.
-        outer = self.network_.outer
-        mean, sd = torch.from_numpy(self._target_mean), torch.from_numpy(self._target_sd)
-        outer.control_y.mul_(sd[:, None, None])
-        outer.bias = torch.nn.Parameter(layer_bias(outer) * sd + mean)
+    def _task(self, table: Table) -> Regression:
+        checks.option("loss", self.loss, _LOSSES)
+        targets, options = table.targets, []
+        if self.loss == "poisson" and not (targets.min() >= 0 and targets.any(0).all()):
+            raise ValueError("loss='poisson' requires non-negative y and sum(y) > 0")
+        if self.loss == "gamma" and targets.min() <= 0:
+            raise ValueError(f"loss='gamma' requires strictly positive y; got {targets.min():g}")
+        if self.loss == "quantile":
+            if self.quantile is None or not 0 < checks.real("quantile", self.quantile) < 1:
+                raise ValueError(f"quantile must be between 0 and 1; got {self.quantile}")
+            options = [float(self.quantile)]
+        task: Regression = _LOSSES[self.loss](targets, table.weights, *options)
+        self._has_log_link = task.has_log_link
+        return task

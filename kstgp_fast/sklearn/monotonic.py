@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import functional
 from .._core import formulas
 from .._core.curves import split_fields
+from .._core.neurons import Neurons
 from ..nn.network import KSTNetwork
 
 _CELLS = 8000
@@ -21,19 +22,18 @@ _TAIL = 30.0  # in lengthscales beyond the control points
 _GAUSSIAN_THIRD = 1.381
 
 
-def training_grid(like: Tensor, *, outer: bool) -> Tensor:
+def training_grid(like: Tensor, points: int, *, outer: bool) -> Tensor:
     """A feature's input lies in [-1, 1], while a unit's may lie anywhere."""
-    steps = torch.linspace(-1, 1, 49, dtype=like.dtype, device=like.device)
+    steps = torch.linspace(-1, 1, max(49, 3 * points), dtype=like.dtype, device=like.device)
     return torch.tan(1.48 * steps) if outer else steps
 
 
 def sampled_tilts(curves: list[Tensor], signs: Tensor | float, grid: Tensor) -> Tensor:
     """Returns the tilts that make the curves monotonic on a grid, differentiably, for training."""
-    control_x, control_y, *kernel = curves
-    flat = [t.flatten(0, 1) for t in (control_x, control_y, *kernel)]
+    flat = [t.flatten(0, 1) for t in Neurons(*curves).expanded()]
     x = grid[:, None].expand(-1, len(flat[0]))
     values = functional.gp_activation(x, *flat, mean="linear")
-    slopes = (values.diff(dim=0) / grid.diff()[:, None]).view(-1, *control_y.shape[:2])
+    slopes = (values.diff(dim=0) / grid.diff()[:, None]).view(-1, *curves[1].shape[:2])
     return signs * (-signs * slopes).amax(0).clamp(min=0)
 
 

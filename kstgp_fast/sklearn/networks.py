@@ -1,11 +1,13 @@
 """Builds the KSTNetwork that a fit returns, from trained curves and weights."""
 
 import threading
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core import memory
 from .._core.neurons import Neurons
 from ..nn.initial import point_spacing
 from ..nn.linear import GPLinear
@@ -14,6 +16,8 @@ from .rows import Layout
 from .settings import Settings
 
 OUTER_REACH = 0.9  # The outer curves' points start within this distance of 0.
+ADVICE = "Use fewer columns, categories or outputs, or set repetitions and num_points low."
+_COPIES = 3  # of a layer, while its curves are set
 # Layers draw from torch's global generator, which fits in several threads would share.
 _GLOBAL_GENERATOR = threading.Lock()
 
@@ -33,22 +37,41 @@ def drawn_paper(inputs: int, units: int, outputs: int, settings: Settings, seed:
         return _build(inputs, units, outputs, settings, device="cpu", dtype=torch.float32)
 
 
+def _planned(inputs: int, units: int, outputs: int, settings: Settings) -> KSTNetwork:
+    return _build(inputs, units, outputs, settings, device="meta", dtype=torch.float64).eval()
+
+
 @torch.no_grad()
-def flat_network(layout: Layout, units: int, outputs: int, settings: Settings) -> KSTNetwork:
-    """Returns a network of zero curves. In float64 no row's result depends on those beside it."""
-    sizes = layout.scaling.input_count, units, outputs
-    network = _build(*sizes, settings, device="meta", dtype=torch.float64).to_empty(device="cpu")
-    for layer in network.layers:
-        spacing = point_spacing(layer.domain, layer.num_points)
-        ratio, alpha, noise = layer.control_y.new_tensor(layer.kind.start)
-        layer.spacing.fill_(spacing)
-        layer.set_kernel(ratio * spacing, alpha, noise)
-        steps = torch.arange(layer.num_points, dtype=torch.float64, device="cpu")
-        layer.control_x.copy_(layer.domain[0] + spacing * steps)
-        layer.control_y.zero_()
-        if layer.bias is not None:
-            layer.bias.zero_()
-    return network.eval()
+def _flat(layer: GPLinear) -> GPLinear:
+    """Gives a planned layer zero curves. In float64 no row's result depends on those beside it."""
+    size = 8 * sum(tensor.numel() for tensor in layer.state_dict().values())
+    memory.require("the fitted network", _COPIES * size, torch.device("cpu"), ADVICE)
+    layer.to_empty(device="cpu")
+    spacing = point_spacing(layer.domain, layer.num_points)
+    ratio, alpha, noise = layer.control_y.new_tensor(layer.kind.start)
+    layer.spacing.fill_(spacing)
+    layer.set_kernel(ratio * spacing, alpha, noise)
+    steps = torch.arange(layer.num_points, dtype=torch.float64, device="cpu")
+    layer.control_x.copy_(layer.domain[0] + spacing * steps)
+    layer.control_y.zero_()
+    if layer.bias is not None:
+        layer.bias.zero_()
+    return layer
+
+
+def flat_inner(layout: Layout, units: int, settings: Settings) -> GPLinear:
+    settings = replace(settings, points=settings.inner_points)
+    return _flat(_planned(layout.scaling.input_count, units, 1, settings).inner)
+
+
+def flat_outer(units: int, outputs: int, settings: Settings) -> GPLinear:
+    return _flat(_planned(1, units, outputs, settings).outer)
+
+
+def joined(inner: GPLinear, outer: GPLinear, settings: Settings) -> KSTNetwork:
+    network = _planned(1, 1, 1, settings)
+    network.inner, network.outer = inner, outer
+    return network
 
 
 @torch.no_grad()

@@ -1,15 +1,16 @@
 """Finds the columns that held-out rows show to be useless."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..data.columns import Array
 from ..data.scaling import Scaling
+from ..explain.analysis.by_columns import ColumnNetwork
 from ..explain.analysis.importance import feature_contributions
 from ..nn.network import KSTNetwork
-from .rows import Rows, Task
+from .folds import Folds
 
 _VALUES = 4  # over which a column is averaged out
 _STANDARD_ERRORS = 2.0
@@ -19,33 +20,24 @@ _NEGLIGIBLE = 0.01  # as a share of the loss that the model saves over a constan
 
 @torch.no_grad()
 def useless_columns(
-    task: Task,
-    networks: Sequence[KSTNetwork],
-    scaling: Scaling,
-    features: Array,
-    rows: Rows,
-    held: Tensor,
-    evidence: float,
+    dealt: Folds, network_of: Callable[[int], KSTNetwork], scaling: Scaling, features: Array
 ) -> list[int]:
     """Returns the columns that can be averaged out of each fold's network at no loss.
 
-    `held` is the weight with which each fold holds out each row, ``(folds, rows)``. A column is
-    useless if it does harm, or if it shows no gain and rules out any that would matter. Many weak
-    columns can help together, so the unproven ones are also judged as a whole: if they help, only
-    proven harm counts, and if they do harm, so does any.
+    A column is useless if it does harm, or if it shows no gain and rules out any that would matter.
+    Many weak columns can help together, so the unproven ones are also judged as a whole: if they
+    help, only proven harm counts, and if they do not, any does.
     """
+    task, rows, held, evidence = dealt.task, dealt.rows, dealt.held, dealt.settings.evidence
     folds, picks = held.nonzero().T
     targets, shares = rows.targets[picks].double(), (held[folds, picks] / held.sum()).double()
-    scores = torch.zeros_like(targets)
+    scores = targets.new_zeros(len(targets), task.outputs)
     parts = scores.new_zeros(features.shape[1], *scores.shape)
     for fold in folds.unique():
-        own, network = folds == fold, networks[fold]
+        own, network = folds == fold, ColumnNetwork.of(network_of(int(fold)), scaling)
         encoded, counts = features[picks[own].numpy()], evidence * shares[own].numpy()
-        inputs, groups = torch.from_numpy(scaling.inputs(encoded)), scaling.groups
-        scores[own] = network(inputs)
-        for column, part in feature_contributions(
-            network, encoded, inputs, groups, counts, _VALUES
-        ):
+        scores[own] = network.scores(inputs := network.inputs(encoded))
+        for column, part in feature_contributions(network, encoded, inputs, counts, _VALUES):
             parts[column, own] = torch.from_numpy(part)
     losses = task.losses(scores, targets)
 
@@ -63,6 +55,6 @@ def useless_columns(
     useless = gain + margin <= 0
     if joint_gain <= joint_error:
         useless |= gain + margin <= _NEGLIGIBLE * whole
-    if joint_gain < -joint_error:
+    if joint_gain <= 0:
         useless |= gain <= 0
     return (unproven & useless).nonzero()[:, 0].tolist()

@@ -1,6 +1,7 @@
 """Draws the members' first curves: a nearly linear model, with points where the data lies."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from torch import Generator, Tensor
 from .._core.neurons import Neurons
 from ..nn.initial import point_spacing
 from .networks import OUTER_REACH, drawn_paper
-from .rows import Rows
-from .settings import Settings
+from .rows import Layout, Rows
+from .settings import USUAL_POINTS, Rung, Settings
 
 _LENGTHSCALES = 0.8, 1.25  # of the inner and the outer curves, in spacings
 _INNER_SD = 0.5  # of a unit's first input
@@ -39,8 +40,15 @@ def shape_basis(points: int) -> tuple[Tensor, Tensor]:
     return shapes.T.float().contiguous(), bends.float() * ((points - 1) / 5) ** 4
 
 
-def paper_start(sizes: list[int], rows: Rows, settings: Settings, generator: Generator) -> Start:
-    count, outputs = rows.numbers.shape[1], rows.targets.shape[1]
+def resolutions(layout: Layout, settings: Settings) -> Tensor:
+    """Returns how many points' worth of detail each column of numbers may have."""
+    found = [settings.resolutions.get(column, USUAL_POINTS) for column in layout.numbers]
+    return torch.tensor(found, dtype=torch.float32, device="cpu")
+
+
+def paper_start(
+    sizes: list[int], count: int, outputs: int, settings: Settings, generator: Generator
+) -> Start:
     seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
     network = drawn_paper(max(count, 1), sum(sizes), outputs, settings, seed)
     inner = Neurons(*(t.detach()[:, :count] for t in network.inner.curve_parameters()))
@@ -49,11 +57,17 @@ def paper_start(sizes: list[int], rows: Rows, settings: Settings, generator: Gen
 
 
 def default_start(
-    sizes: list[int], rows: Rows, signs: Tensor, points: int, generator: Generator
+    rungs: Sequence[Rung],
+    layout: Layout,
+    rows: Rows,
+    outputs: int,
+    settings: Settings,
+    generator: Generator,
 ) -> Start:
-    numbers, units, outputs = rows.numbers, sum(sizes), rows.targets.shape[1]
-    count, grid = numbers.shape[1], torch.linspace(-1, 1, points, dtype=numbers.dtype, device="cpu")
-    spacing = point_spacing((-1, 1), points)
+    """With `resolutions`, the units share their inner points, and several outputs always do."""
+    numbers, signs, points = rows.numbers, layout.signs, settings.points
+    count, units = numbers.shape[1], sum(rung.units for rung in rungs)
+    grid, spacing = _even_points(points), point_spacing((-1, 1), points)
 
     def normal(*shape: int) -> Tensor:
         return grid.new_empty(shape).normal_(generator=generator)
@@ -62,30 +76,44 @@ def default_start(
         """Units whose points differ can resolve more together than any of them alone."""
         return grid.new_empty(*shape, 1).uniform_(-spacing / 4, spacing / 4, generator=generator)
 
-    ranks = (0.5 + 0.49 * grid) * (len(numbers) - 1)
-    quantiles = numbers.sort(0).values[ranks.round().long()].T
-    inner_x = (quantiles.clamp(-1, 1) + grid) / 2 + shifts(units, count)
+    if settings.resolutions:
+        inner_x = _even_points(settings.inner_points).expand(1, count, -1)
+        least = _LENGTHSCALES[1] * point_spacing((-1, 1), settings.inner_points)
+        lengthscales = (2 * _LENGTHSCALES[0] / (resolutions(layout, settings) - 1)).clamp(min=least)
+    else:
+        ranks = (0.5 + 0.49 * grid) * (len(numbers) - 1)
+        quantiles = numbers.sort(0).values[ranks.round().long()].T
+        inner_x = (quantiles.clamp(-1, 1) + grid) / 2 + shifts(units, count)
+        lengthscales = grid.new_tensor(_LENGTHSCALES[0] * spacing)
     means = numbers.mean(0)
     sds = (numbers - means).square().mean(0).sqrt().clamp(min=0.2)
     slopes = _INNER_SD * normal(units, count) / sds / math.sqrt(max(count, 1))
     # A curve that starts against its sign is tilted flat, where it gets no gradient to turn it.
     slopes = torch.where(signs != 0, signs * slopes.abs(), slopes)
+    # An additive member needs no variety among its units, and a far start only delays it.
+    is_additive = [rung.is_additive for rung in rungs for _ in range(rung.units)]
+    slopes[is_additive] *= 0.1
     inner_y = slopes[..., None] * (inner_x - means[:, None])
 
-    routes = [_routes(outputs, size, normal(outputs, size)) for size in sizes]
+    routes = [_routes(outputs, rung.units, normal(outputs, rung.units)) for rung in rungs]
     gains = torch.cat(routes, 1).abs() if signs.any() else torch.cat(routes, 1)
-    outer_x = OUTER_REACH * (grid + shifts(outputs, units))
+    outer_x = OUTER_REACH * (grid + shifts(1, units))
     lines, bent = gains[..., None] * outer_x, shape_basis(points)[0][2:4]
     bends = _OUTER_BEND * math.sqrt(points / outputs) * normal(outputs, units, len(bent)) @ bent
+    bends[:, is_additive] = 0
 
-    def cauchy(x: Tensor, y: Tensor, spacings: float) -> Neurons:
+    def cauchy(x: Tensor, y: Tensor, lengthscale: Tensor | float) -> Neurons:
         ones = x.new_ones(x.shape[:2])
-        return Neurons(x, y, spacings * spacing * ones, ones, _NOISE * ones)
+        return Neurons(x, y, lengthscale * ones, ones, _NOISE * ones)
 
-    inputs = count + 2 * float((rows.indicators - rows.indicators.mean(0)).square().mean(0).sum())
-    inner = cauchy(inner_x, inner_y, _LENGTHSCALES[0])
-    outer = cauchy(outer_x, lines + bends, OUTER_REACH * _LENGTHSCALES[1])
+    inputs = count + 2 * float(layout.shares @ (1 - layout.shares))
+    inner = cauchy(inner_x, inner_y, lengthscales)
+    outer = cauchy(outer_x, lines + bends, OUTER_REACH * _LENGTHSCALES[1] * spacing)
     return Start(inner, outer, lines, max(inputs, 1) ** -0.5)
+
+
+def _even_points(points: int) -> Tensor:
+    return torch.linspace(-1, 1, points, dtype=torch.float32, device="cpu")
 
 
 def _routes(outputs: int, units: int, random: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Generator, Tensor
 
 from .._core.progress import progress_bar
+from .losses import Task
 from .members import Members
-from .rows import Rows, Task
+from .rows import Rows
 from .settings import Settings
 
 History = dict[str, list[float]]
@@ -38,6 +39,20 @@ def descend(
             rate = (1 + math.cos(math.pi * done)) / 2
             members.step(batch, scores, slopes, rate, min(done / _RAMP_SHARE, 1))
         yield
+
+
+def train_to_end(
+    members: Members,
+    task: Task,
+    rows: Rows,
+    weights: Tensor,
+    settings: Settings,
+    generator: Generator,
+) -> None:
+    """`rows` and `weights`, which is ``(members, rows)``, are on the CPU."""
+    placed = rows.to(settings.device), weights.T.to(settings.device)
+    for _ in descend(members, task, *placed, settings, generator):
+        pass
 
 
 def check_finite(losses: Tensor) -> None:

@@ -113,11 +113,14 @@ class Page(HTMLParser):
 def test_the_report_is_self_contained_and_names_stay_text(awkward, tmp_path):
     path = awkward.report(tmp_path / "report.html", title="<i>é</i>", tradeoff=TRADEOFF)
     page = Page(path)
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 7
     assert not {"script", "link", "b", "i"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
     assert {*NAMES, "<i>é</i>", "Reverse analysis"} <= set(page.texts)
-    assert sorted(order := ["Importance", "Effects", "The network"], key=page.texts.index) == order
+    assert (
+        sorted(order := ["Effects", "Importance", "Pairs", "The network"], key=page.texts.index)
+        == order
+    )
     assert pyplot.get_fignums() == []
     latex = html.unescape(re.search(r"(?s)<pre>(.*)</pre>", path.read_text(encoding="utf-8"))[1])
     assert r"\text{\$\textbackslash{}bad\{\$ 5\%\_\textasciicircum{}\textasciitilde{}}" in latex

@@ -31,6 +31,15 @@ def test_an_estimator_gives_its_outputs_and_can_be_stored_again(name, stored):
         np.testing.assert_allclose(got, EXPECTED[name], atol=1e-9)
 
 
+def test_an_estimator_says_that_it_has_no_error_bars(stored, tmp_path):
+    model, rows = stored["models"]["regressor"], ROWS["regressor"]
+    with pytest.raises(ValueError, match="no error bars: it was fitted by an earlier version"):
+        model.predict_interval(rows)
+    explainer = kg.explain.Explainer(model, rows)
+    assert explainer.effect("income").sd is None
+    assert "no error bars" in explainer.report(tmp_path / "page.html").read_text(encoding="utf-8")
+
+
 def test_a_saved_network_takes_the_estimators_scaling(stored):
     inputs = stored["models"]["regressor"].scaling_.apply(ROWS["regressor"])
     got = kg.load(FOLDER / "tables_network.npz")(torch.from_numpy(inputs))

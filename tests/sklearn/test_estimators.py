@@ -35,7 +35,13 @@ def uniform(rows=200, columns=3, seed=0):
 
 
 @pytest.mark.slow
-@parametrize_with_checks([KSTGPClassifier(epochs=2), KSTGPRegressor(epochs=2)])
+@parametrize_with_checks(
+    [
+        KSTGPClassifier(epochs=2),
+        *(KSTGPRegressor(epochs=2, loss=loss) for loss in ("squared_error", "poisson", "gamma")),
+        KSTGPRegressor(epochs=2, loss="quantile", quantile=0.5),
+    ]
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -134,7 +140,7 @@ def test_scaling_finds_the_usual_range(column, low, high):
     [
         ([1.0, 2.0, -np.inf, 3.0], "holds infinity, first in row 2"),
         (np.array([1, 2, 3j, 4]), "holds complex numbers"),
-        (pd.date_range("2020-01-01", periods=4), "holds dates"),
+        ([1, 2, 3, pd.Timestamp("2020-01-01")], "holds dates"),
     ],
 )
 def test_bad_values_name_their_column_and_leave_the_model(kind, values, message):

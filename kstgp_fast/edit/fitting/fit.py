@@ -1,7 +1,6 @@
 """`fit` checks its arguments, runs the search, and stores the best layers in the model."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -33,25 +32,8 @@ _STIFFNESS = 1e4
 _ADAM = "Train it with torch.optim.Adam(kg.parameter_groups(model, lr)) instead."
 
 
-def _as_float64(name: str, values: Any) -> Tensor:
-    if not isinstance(values, Tensor):
-        array = np.asarray(values)
-        if array.dtype == object and all(isinstance(cell, Real) for cell in array.flat):
-            array = array.astype(np.float64)  # A DataFrame gives objects for mixed dtypes.
-        if array.dtype.kind not in "fiub":
-            raise TypeError(f"{name} must be a tensor or an array of numbers; got {array.dtype}")
-        values = torch.from_numpy(array.astype(np.float64))
-    if values.is_complex():
-        raise TypeError(f"{name} must be real; got {values.dtype}")
-    found: Tensor = values.detach().cpu().double().clone()
-    if not found.isfinite().all():
-        place = (~found.isfinite()).nonzero()[0].tolist()
-        raise ValueError(f"{name} must be finite; {name}{place} is {found[tuple(place)].item()}")
-    return found
-
-
 def _checked_rows(layers: Sequence[GPLinear], x: Any, y: Any) -> Rows:
-    x, y = _as_float64("x", x), _as_float64("y", y)
+    x, y = checks.finite_float64("x", x), checks.finite_float64("y", y)
     inputs, outputs = layers[0].in_features, layers[-1].out_features
     if x.dim() < 2 or x.shape[-1] != inputs:
         raise ValueError(f"x must have shape (rows, {inputs}); got {tuple(x.shape)}")

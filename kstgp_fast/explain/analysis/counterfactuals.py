@@ -12,10 +12,11 @@ from torch import Tensor
 from ..._core import checks
 from ...data.columns import Array
 from ...data.text import feature_label, number, printable
+from ...data.times import seconds, time_of
 from .model import ExplainedModel
 from .search import shortest_steps
 
-Bounds = Mapping[Any, tuple[float | None, float | None]]
+Bounds = Mapping[Any, tuple[Any, Any]]
 Indices = NDArray[np.intp]
 # It takes scores (rows, tries, outputs) with the positions of their rows, and returns how far each
 # is past its goal.
@@ -44,10 +45,10 @@ class Counterfactuals:
 
     @property
     def change(self) -> Array:
-        """The new numbers less the old. A categorical feature has 1 if it changed, or else 0."""
+        """The new numbers less the old, and for times in seconds. Another category counts as 1."""
         change = np.where(self.found[:, None], self.changed, np.nan)
         moved = self.changed & ~np.isin(np.arange(change.shape[1]), self.categorical)
-        change[moved] = self.rows[moved] - self.original[moved]
+        change[moved] = [*map(_number, self.rows[moved] - self.original[moved])]
         return change
 
     def texts(self, index: int) -> dict[int, tuple[str, str]]:
@@ -57,6 +58,9 @@ class Counterfactuals:
             old, new = self.original[index, feature], self.rows[index, feature]
             if feature in self.categorical:
                 texts[feature] = str(old), str(new)
+            elif time := time_of(old):
+                span = abs(seconds(new - old))
+                texts[feature] = time.text(seconds(old), span), time.text(seconds(new), span)
             else:
                 texts[feature] = number(old, new - old), number(new, new - old)
         return texts
@@ -73,6 +77,10 @@ class Counterfactuals:
     def __str__(self) -> str:
         lines = [f"row {index}: {self.describe(index)}" for index in range(min(len(self.rows), 20))]
         return "\n".join([*lines, f"found for {self.found.sum()} of {len(self.found)} rows"])
+
+
+def _number(value: Any) -> float:
+    return seconds(value) if time_of(value) else float(value)
 
 
 def class_goal(model: ExplainedModel, labels: Any, count: int, margin: float) -> Goal:
@@ -126,10 +134,13 @@ def allowed_box(
             raise ValueError(f"{name}: a categorical feature has no bounds, but it can be locked")
         try:
             least, most = pair
-            least = float(-np.inf if least is None else least)
-            most = float(np.inf if most is None else most)
+            least = -np.inf if least is None else _number(least)
+            most = np.inf if most is None else _number(most)
         except (TypeError, ValueError):
             raise TypeError(f"{name} must be a pair (low, high); got {pair!r}") from None
+        time = model.encoding.times.get(index)
+        if any(end is not None and time_of(end) is not time for end in pair):
+            raise TypeError(f"{name} must hold {time.value if time else 'numbers'}; got {pair!r}")
         if not least <= most or least == np.inf or most == -np.inf:
             raise ValueError(f"{name} must have low <= high; got {pair!r}")
         low[:, index], high[:, index] = least, most
@@ -224,7 +235,7 @@ def _move_numbers(
     tries: int,
 ) -> tuple[Array, NDArray[np.bool_]]:
     """Returns each row after its smallest move within the box, and whether it meets the goal."""
-    ranges = model.ranges
+    ranges, network = model.ranges, model.by_columns
     generator = np.random.default_rng(0)
     starts = (
         generator.uniform(-1, 1, (tries, len(ranges))) * np.linspace(0, 1, tries)[:, None] ** 0.5
@@ -241,8 +252,9 @@ def _move_numbers(
             points = moved(steps, part)
             with torch.inference_mode(False), torch.enable_grad():
                 inputs = model.inputs(points).requires_grad_()
-                value = goal(model.network(inputs), owners[part])
-                (gradient,) = torch.autograd.grad(value.sum(), inputs)
+                value = goal(network.rest(network.sums(inputs)), owners[part])
+                # The last term serves a network of categories alone, which has no slopes.
+                (gradient,) = torch.autograd.grad(value.sum() + 0 * inputs.sum(), inputs)
             free = (low < high)[part, None]
             return value.detach().numpy(), _slopes(model, points, free, gradient.numpy())
 
@@ -260,7 +272,7 @@ def _slopes(model: ExplainedModel, rows: Array, free: NDArray[np.bool_], gradien
     """
     step = np.maximum(1e-6 * model.ranges, 16 * np.spacing(abs(rows))) * free
     ahead, behind = (model.inputs(rows + sign * step).numpy() for sign in (1, -1))
-    change = gradient * (ahead - behind)
-    if any(group != [feature] for feature, group in enumerate(model.groups)):
-        change = np.stack([change[..., group].sum(-1) for group in model.groups], -1)
+    change, sources = (gradient * (ahead - behind))[..., 0], model.by_columns.sources
+    if any(own != [feature] for feature, own in enumerate(sources)):
+        change = np.stack([change[..., own].sum(-1) for own in sources], -1)
     return np.divide(change * model.ranges, 2 * step, out=np.zeros_like(rows), where=step > 0)

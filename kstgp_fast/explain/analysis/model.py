@@ -21,11 +21,14 @@ from ...nn.linear import GPLinear
 from ...nn.network import GPNetwork, Network
 from ...nn.scaler import Scaler
 from ...nn.stacks import is_plain, stacked_modules
+from .by_columns import Bags, ColumnNetwork
 from .importance import Importance, feature_effects, unit_ranges
+from .record import FitRecord
 from .support import Support
+from .targets import TargetUnits
 
 _MOST_GRADES = 10  # A column with up to this many whole numbers takes no other values.
-_IMPORTANCE_ROWS = 10_000
+_IMPORTANCE_ROWS, _IMPORTANCE_SCORES = 10_000, 1_000_000
 
 
 class ExplainedModel:
@@ -35,6 +38,12 @@ class ExplainedModel:
     is never changed. Its methods take and give encoded rows (data/encoding.py).
     """
 
+    # Released pickles lack these, and so read the defaults.
+    bags: Bags | None = None
+    record: FitRecord | None = None
+    target_units: TargetUnits | None = None
+    has_log_link = False
+
     def __init__(
         self,
         source: Any,
@@ -42,6 +51,7 @@ class ExplainedModel:
         feature_names: Sequence[str] | None,
         output_names: Sequence[str] | None,
         classes: Sequence[Any] | None,
+        target_transformer: Any = None,
     ) -> None:
         # The move comes before the cast, since MPS has no float64.
         scaler, network = _parts_of(source)
@@ -53,6 +63,11 @@ class ExplainedModel:
         own = Scaling.identity(self.network.in_features) if scaler is None else scaler.scaling()
         self.scaling: Scaling = copy.deepcopy(getattr(source, "scaling_", own))
         self.history: dict[str, list[float]] | None = getattr(source, "history_", None)
+        self.bags, self.record = getattr(source, "_bags", None), getattr(source, "_record", None)
+        self.has_log_link = getattr(source, "_has_log_link", False)
+        if target_transformer is not None:
+            self.target_units = TargetUnits(target_transformer, self.has_log_link)
+            self.has_log_link = False
         self._name_features(source, data, feature_names, len(self.scaling.centre))
         hidden = self.network.widths[1:-1]
         self.unit_names = [
@@ -103,10 +118,25 @@ class ExplainedModel:
     def encoding(self) -> Encoding:
         return self.scaling.encoding
 
+    @property
+    def _sources(self) -> list[list[int]] | None:
+        """The estimator's columns that come from each feature, if they are not the same."""
+        return None
+
+    @property
+    def _last_steps(self) -> list[nn.Module]:
+        return [] if self.own.target_units is None else [self.own.target_units]
+
     @functools.cached_property
-    def groups(self) -> list[list[int]]:
-        """The network's inputs that come from each feature."""
-        return self.scaling.groups
+    def by_columns(self) -> ColumnNetwork:
+        first, *later = self.network.layers
+        rest = nn.Sequential(*later, *self._last_steps)
+        return ColumnNetwork(first, rest, self.scaling, self._sources)
+
+    @functools.cached_property
+    def bags_by_columns(self) -> ColumnNetwork | None:
+        bags = self.own.bags
+        return None if bags is None else bags.by_columns(*self._last_steps, sources=self._sources)
 
     @functools.cached_property
     def ignored(self) -> set[int]:
@@ -130,9 +160,10 @@ class ExplainedModel:
     def choices(self) -> dict[int, Array]:
         """The values of each feature that has nothing between them: categories, or grades."""
         found = {index: self._categories(index) for index in self.encoding.categories}
+        times = self.encoding.times
         for index, kept in enumerate(self.is_number(self.data).T):
             column = self.data[kept, index]
-            if index not in found and (column == column.round()).all():
+            if index not in found and index not in times and (column == column.round()).all():
                 values = np.unique(column)
                 # In a handful of rows any column has few values.
                 if 2 <= len(values) <= min(_MOST_GRADES, len(column) / 5):
@@ -164,7 +195,8 @@ class ExplainedModel:
     def _default_output_names(self) -> list[str]:
         outputs = self.network.out_features
         if self.classes is None:
-            return ["score"] if outputs == 1 else [f"score {index}" for index in range(outputs)]
+            name = "log of the prediction" if self.has_log_link else "score"
+            return [name] if outputs == 1 else [f"{name} {index}" for index in range(outputs)]
         if outputs == 1:
             return [f"log-odds of class {self.classes[1]}"]
         return [f"logit of class {label}" for label in self.classes]
@@ -179,12 +211,14 @@ class ExplainedModel:
     def level_names(self) -> list[list[str]]:
         """The names of each layer's inputs, and then those of the outputs."""
         units = (self.unit_names[part] for part in self.unit_slices)
-        return [self.feature_names, *units, self.output_names]
+        mark = "" if self.own.target_units is None else "transformed "
+        return [self.feature_names, *units, [mark + name for name in self.output_names]]
 
-    def layer_inputs(self, rows: Array) -> list[Tensor]:
-        """Returns what each layer takes for these rows."""
-        found = [self.inputs(rows)]
-        for layer in self.network.layers[:-1]:
+    def levels(self, rows: Array) -> list[Tensor]:
+        """Returns the scaled numbers of these rows, and then each layer's outputs."""
+        inputs = self.inputs(rows)
+        found = [inputs[..., 0], self.by_columns.sums(inputs)]
+        for layer in self.network.layers[1:]:
             found.append(layer(found[-1]))
         return found
 
@@ -239,29 +273,31 @@ class ExplainedModel:
         return ["any" if i in hidden else self.encoding.text(i, x) for i, x in enumerate(row)]
 
     def inputs(self, rows: Array) -> Tensor:
-        return torch.from_numpy(self.scaling.inputs(rows))
-
-    @functools.cached_property
-    def data_inputs(self) -> Tensor:
-        return self.inputs(self.data)
+        """Returns what `by_columns` takes."""
+        return torch.from_numpy(self.scaling.compact(self.own_rows(rows)))
 
     def scores(self, rows: Array) -> Array:
-        scores: Array = self.network(self.inputs(rows)).numpy()
-        return scores
+        return self.by_columns.scores(self.inputs(rows)).numpy()
+
+    def sample(self, count: int) -> NDArray[np.intp]:
+        """Draws the same rows at every call. A stride would follow any pattern in their order."""
+        return np.random.default_rng(0).permutation(len(self.data))[:count]
 
     @functools.cached_property
     def _feature_effects(self) -> Array:
-        sample = np.random.default_rng(0).permutation(len(self.data))[:_IMPORTANCE_ROWS]
-        rows, inputs, counts = self.data[sample], self.data_inputs[sample], np.ones(len(sample))
-        return feature_effects(
-            self.network, rows, inputs, self.groups, counts, softmax=self.softmax
-        )
+        rows = self.data[self.sample(self._most_rows)]
+        inputs, counts = self.inputs(rows), np.ones(len(rows))
+        return feature_effects(self.by_columns, rows, inputs, counts, softmax=self.softmax)
+
+    @property
+    def _most_rows(self) -> int:
+        return min(_IMPORTANCE_ROWS, max(_IMPORTANCE_SCORES // self.network.out_features, 500))
 
     def feature_importance(self) -> Importance:
         return Importance(self.feature_names, self._feature_effects.copy())
 
     def unit_importance(self, output: int | None = None) -> Importance:
-        ranges = unit_ranges(self.network, self.data_inputs)
+        ranges = unit_ranges([*self.network.layers], self.by_columns.sums(self.inputs(self.data)))
         return Importance(self.unit_names, ranges.mean(0) if output is None else ranges[output])
 
     def class_indices(self, scores: Array) -> NDArray[np.intp]:

@@ -37,24 +37,9 @@ def curve_values(layer: GPLinear, parameters: Sequence[Any], x: Tensor) -> Tenso
     return layer.gain * values.view(len(x), outputs, inputs)
 
 
-def feature_values(layer: GPLinear, x: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
-    """Returns ``(rows, outputs, groups)``: the sum of the curves of each group of inputs."""
-
-    def own(inputs: Sequence[int]) -> list[Any]:
-        return [t if t is None else t[:, inputs] for t in layer.call_parameters()]
-
-    if all(len(group) == 1 for group in groups):
-        inputs = [group[0] for group in groups]
-        return curve_values(layer, own(inputs), x[:, inputs])
-    sums = x.new_zeros(len(x), layer.out_features, len(groups))
-    for index, group in enumerate(groups):
-        if group:
-            control_x, control_y, lengthscale, alpha, noise = own(group)
-            kernel = lengthscale, 1 if alpha is None else alpha, noise
-            sums[:, :, index] = layer.gain * functional.gp_linear(
-                x[:, group], control_x, control_y, *kernel, mean=layer.mean, method="exact"
-            )
-    return sums
+def own_parameters(layer: GPLinear, inputs: list[int]) -> list[Any]:
+    """Returns the `call_parameters` of some of the layer's inputs."""
+    return [t if t is None else t[:, inputs] for t in layer.call_parameters()]
 
 
 def layer_bias(layer: GPLinear) -> Tensor:

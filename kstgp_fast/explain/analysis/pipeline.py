@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ...data.cells import is_time
 from ...data.columns import (
@@ -36,14 +34,20 @@ def explained(
     output_names: Sequence[str] | None,
     classes: Sequence[Any] | None,
 ) -> ExplainedModel:
-    """Returns the ExplainedModel of a network, an estimator, or a Pipeline that ends in one."""
-    estimator, steps = source, []
-    while hasattr(estimator, "steps"):
-        *earlier, estimator = (step for _, step in estimator.steps)
-        steps += [step for step in earlier if hasattr(step, "transform")]
+    """Returns the ExplainedModel of a network, an estimator, or scikit-learn's wrappers of one."""
+    estimator, steps, transformer = source, [], None
+    while True:
+        if hasattr(estimator, "steps"):
+            *earlier, estimator = (step for _, step in estimator.steps)
+            steps += [step for step in earlier if hasattr(step, "transform")]
+        elif transformer is None and hasattr(estimator, "regressor_"):
+            estimator, transformer = estimator.regressor_, estimator.transformer_
+        else:
+            break
+    arguments = estimator, data, feature_names, output_names, classes, transformer
     if not steps or not hasattr(estimator, "network_"):
-        return ExplainedModel(estimator, data, feature_names, output_names, classes)
-    return PipelineModel(steps, estimator, data, feature_names, output_names, classes)
+        return ExplainedModel(*arguments)
+    return PipelineModel(steps, *arguments)
 
 
 class PipelineModel(ExplainedModel):
@@ -62,6 +66,7 @@ class PipelineModel(ExplainedModel):
         feature_names: Sequence[str] | None,
         output_names: Sequence[str] | None,
         classes: Sequence[Any] | None,
+        target_transformer: Any,
     ) -> None:
         self._steps = copy.deepcopy(steps)
         count = getattr(steps[0], "n_features_in_", None) or np.shape(data)[-1]
@@ -74,7 +79,9 @@ class PipelineModel(ExplainedModel):
 
         transformed = self._transformed(rows)
         names = column_names(transformed) or self._names_after_steps()
-        self._own = own = ExplainedModel(estimator, transformed, names, output_names, classes)
+        self._own = own = ExplainedModel(
+            estimator, transformed, names, output_names, classes, target_transformer
+        )
         self.network, self.scaling, self.history = own.network, own.scaling, own.history
         self.classes, self.output_names = own.classes, own.output_names
         self.unit_names = own.unit_names
@@ -103,7 +110,7 @@ class PipelineModel(ExplainedModel):
 
     def _probe(self, rows: Array) -> list[list[int]]:
         """Returns the network's inputs that change with each column."""
-        groups, generator = [], np.random.default_rng(0)
+        groups, generator, of_column = [], np.random.default_rng(0), self.scaling.groups
         for feature, column in enumerate(rows.T):
             values, counts = np.unique(column, return_counts=True)
             if feature not in self.encoding.categories and len(values) > _PROBE_ROWS:
@@ -117,7 +124,8 @@ class PipelineModel(ExplainedModel):
             changed = base.copy()
             changed[:, feature] = np.resize(values, len(base))
             moved = (self.inputs(changed) - self.inputs(base)).abs() > 1e-9
-            groups.append(moved.any(0).nonzero()[:, 0].tolist())
+            columns = moved.any(0).any(1).nonzero()[:, 0].tolist()
+            groups.append([index for column in columns for index in of_column[column]])
         return groups
 
     def _holds_codes(self, rows: Array, feature: int) -> bool:
@@ -150,7 +158,13 @@ class PipelineModel(ExplainedModel):
         return self._own if self._is_mixed else self
 
     def own_rows(self, rows: Array) -> Array:
-        return self.own.rows(self._transformed(rows))
+        found = self.own.rows(self._transformed(rows.reshape(-1, rows.shape[-1])))
+        return found.reshape(*rows.shape[:-1], -1)
+
+    @property
+    def _sources(self) -> list[list[int]]:
+        owners = {i: column for column, group in enumerate(self.scaling.groups) for i in group}
+        return [sorted({owners[index] for index in group}) for group in self.groups]
 
     @functools.cached_property
     def ignored(self) -> set[int]:
@@ -164,10 +178,6 @@ class PipelineModel(ExplainedModel):
         found = ~np.isnan(rows)
         found[..., list(self.encoding.categories)] = False
         return found
-
-    def inputs(self, rows: Array) -> Tensor:
-        inputs = self.own.inputs(self.own_rows(rows.reshape(-1, rows.shape[-1])))
-        return torch.reshape(inputs, (*rows.shape[:-1], -1))
 
     def _fallback_ranges(self) -> float:
         return 1.0

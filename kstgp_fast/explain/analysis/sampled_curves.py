@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ... import functional
 from ..._core import formulas
+from ..._core.neurons import Neurons
 from ...data.columns import Array
 from ...nn.linear import GPLinear
 from .model import ExplainedModel
-from .neurons import feature_values, neuron_values
+from .neurons import neuron_values
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Curves(tuple[LayerCurves, ...]):
 def network_curves(model: ExplainedModel, resolution: int, rows: Array | None = None) -> Curves:
     """Samples the curves over the range of the data, widened to hold `rows`."""
     rows, names = model.data[:0] if rows is None else rows, model.level_names
-    units = [each.numpy() for each in model.layer_inputs(np.vstack([model.data, rows]))[1:]]
+    units = [each.numpy() for each in model.levels(np.vstack([model.data, rows]))[1:-1]]
     layers = [_feature_curves(model, rows, resolution)]
     for depth, covered in enumerate(units, 1):
         layer = model.network.layers[depth]
@@ -71,8 +72,8 @@ def _feature_curves(model: ExplainedModel, rows: Array, resolution: int) -> Laye
         if len(choices := model.choices[index]):
             grid[:, index] = choices[np.arange(resolution) * len(choices) // resolution]
     x = model.inputs(grid)
-    y = feature_values(layer, x, model.groups).permute(1, 2, 0).numpy()
-    band, control_x, control_y = (array[:, :count] for array in _details(layer, x))
+    y = model.by_columns.parts(x, range(count)).permute(2, 0, 1).numpy()
+    band, control_x, control_y = _details(layer, x[..., 0])
     control_x = model.scaling.undo(control_x.swapaxes(1, 2)).swapaxes(1, 2)
     for index in categories:
         band[:, index], control_x[:, index], control_y[:, index] = 0, np.nan, np.nan
@@ -81,17 +82,18 @@ def _feature_curves(model: ExplainedModel, rows: Array, resolution: int) -> Laye
 
 
 def _details(layer: GPLinear, x: Tensor) -> tuple[Array, Array, Array]:
-    """Returns the band at x, and the control points' two coordinates."""
-    control_x, control_y, lengthscale, alpha, noise = layer.curve_parameters()
+    """Returns the band at x, and the control points' two coordinates, for x's own inputs."""
+    curves = layer.curve_parameters().of_inputs(slice(x.shape[1]))
+    control_x, control_y, lengthscale, alpha, noise = curves
     variance = functional.posterior_variance(x[:, None], control_x, lengthscale, alpha, noise)
-    band = abs(layer.gain) * (variance * _signal_variance(layer)).sqrt()
+    band = abs(layer.gain) * (variance * _signal_variance(curves, layer.mean)).sqrt()
     positions = control_x.expand_as(control_y).clone()
     return band.permute(1, 2, 0).numpy(), positions.numpy(), (layer.gain * control_y).numpy()
 
 
-def _signal_variance(layer: GPLinear) -> Tensor:
+def _signal_variance(curves: Neurons, mean: str) -> Tensor:
     """Returns each curve's most likely signal variance, given its control points."""
-    control_x, control_y, *kernel = layer.curve_parameters()
-    residual = formulas.prior_mean(control_x, control_y, layer.mean)[2]
+    control_x, control_y, *kernel = curves
+    residual = formulas.prior_mean(control_x, control_y, mean)[2]
     factor = formulas.cholesky_factor(control_x, *kernel)
     return formulas.whiten(factor, residual[..., None]).square().mean((-2, -1))

@@ -4,6 +4,9 @@ Importance and effects give a row other values of one feature. A pair of values 
 out, such as a tall child, is left out of their averages.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -49,19 +52,29 @@ class Support:
         rows: NDArray[np.intp] = self._orders[feature, places]
         return rows
 
-    def weights(self, feature: int, values: Array) -> Array:
-        """Returns ``(values, rows)``: 1 if a row could have a value, and otherwise next to 0."""
-        size, own = self._size, self._bins[feature]
-        possible = np.ones((size, len(own)), dtype=bool)
+    def _ruled_out(self, feature: int, partner: int) -> NDArray[np.bool_]:
+        size = self._size
+        pairs = self._bins[feature] * size + self._bins[partner]
+        met = np.bincount(pairs, self._counts, size**2).reshape(size, size)
+        return (met == 0) & (np.outer(met.sum(1), met.sum(0)) >= _EXPECTED_ROWS * met.sum())
+
+    def meet(self, features: Sequence[int], grids: Sequence[Array]) -> NDArray[np.bool_]:
+        """Marks the pairs of two features' values that could occur together."""
+        bins = (self._bins_of(*pair) for pair in zip(features, grids, strict=True))
+        return ~self._ruled_out(*features)[np.ix_(*bins)]
+
+    def weights(
+        self, feature: int, values: Array, rows: Any = slice(None), changed: Sequence[int] = ()
+    ) -> Array:
+        """Returns ``(values, rows)``: 1 if a row could have a value, and otherwise next to 0.
+
+        The `changed` features get other values too, so their present ones rule nothing out.
+        """
+        possible = np.ones((self._size, len(self._counts[rows])), dtype=bool)
         likeness = abs(self._unit_columns @ self._unit_columns[feature])
         for partner in np.argsort(-likeness, kind="stable")[: _MOST_PARTNERS + 1]:
-            other = self._bins[partner]
-            met = np.bincount(own * size + other, self._counts, size**2).reshape(size, size)
-            ruled_out = (met == 0) & (
-                np.outer(met.sum(1), met.sum(0)) >= _EXPECTED_ROWS * met.sum()
-            )
-            if partner != feature and ruled_out.any():
-                possible &= ~ruled_out[:, other]
+            if partner not in (feature, *changed):
+                possible &= ~self._ruled_out(feature, partner)[:, self._bins[partner, rows]]
         padded = np.pad(possible, ((1, 1), (0, 0)))
         weights = np.where(possible, 1, np.where(padded[:-2] | padded[2:], _BESIDE, _FAR))
         return weights[self._bins_of(feature, np.nan_to_num(values, nan=np.inf))]

@@ -28,7 +28,8 @@ _TERMS_PER_LINE = 2
 class Formula:
     """Gives the scores in three steps: scaled features z, the units' inputs u, and outputs.
 
-    A categorical feature's symbol stands for a position in its list in ``encoding.categories``.
+    A categorical feature's symbol stands for a position in its list in ``encoding.categories``,
+    and a time's for seconds, since 1970 if it is a date.
     """
 
     symbols: list[Any]  # the features, named as their columns
@@ -120,7 +121,7 @@ def closed_form(model: ExplainedModel) -> Formula:
         sums = _layer_sums(layer, inputs, conditions)
         inputs = [sympy.Dummy(f"u_{len(units) + index + 1}") for index in range(len(sums))]
         units.update(zip(inputs, sums, strict=True))
-    outputs = dict(zip(model.output_names, _layer_sums(last, inputs, conditions), strict=True))
+    outputs = dict(zip(model.level_names[-1], _layer_sums(last, inputs, conditions), strict=True))
     encoding, fills = replace(model.learned_encoding, gaps=True), {}
     if scaling.fill is not None:
         has_term = {each.column for each in scaling.indicators if np.isnan(each.value)}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ...data.columns import Array
 from ...data.text import Cells, feature_label, layer_title, number, printable, text_table
 from .model import ExplainedModel
-from .neurons import feature_values, layer_bias, neuron_values
+from .neurons import layer_bias, neuron_values
 
 
 class LayerTrace(NamedTuple):
@@ -75,24 +75,27 @@ class Trace:
 
     def __str__(self) -> str:
         text = "\n\n".join(map(text_table, self.tables()))
+        if (self.score != self.layers[-1].sums).any():
+            return f"{text}\n\nin the target's units: {', '.join(map(number, self.score))}"
         if self.label is None:
             return text
         return f"{text}\n\npredicted class: {printable(str(self.label))}"
 
 
 def trace_row(model: ExplainedModel, row: Array, *, hide_ignored: bool = False) -> Trace:
-    names, inputs, groups = model.level_names, model.layer_inputs(row[None]), model.groups
+    names, levels = model.level_names, model.levels(row[None])
+    parts = model.by_columns.parts(model.inputs(row[None]), range(len(row)))[:, 0].T
     layers = tuple(
         LayerTrace(
             names[depth],
             names[depth + 1],
             x[0].numpy() if depth else row,
-            (neuron_values(layer, x) if depth else feature_values(layer, x, groups))[0].numpy(),
+            (neuron_values(layer, x)[0] if depth else parts).numpy(),
             layer_bias(layer).numpy().copy(),
-            layer(x)[0].numpy(),
+            levels[depth + 1][0].numpy(),
             () if depth else tuple(model.texts(row, hide_ignored=hide_ignored)),
         )
-        for depth, (layer, x) in enumerate(zip(model.network.layers, inputs, strict=True))
+        for depth, (layer, x) in enumerate(zip(model.network.layers, levels, strict=False))
     )
     first, last, classes = layers[0], layers[-1], model.classes
     return Trace(
@@ -105,7 +108,7 @@ def trace_row(model: ExplainedModel, row: Array, *, hide_ignored: bool = False) 
         unit_inputs=first.sums,
         outer=last.values,
         bias=last.bias,
-        score=last.sums,
+        score=last.sums if model.own.target_units is None else model.scores(row[None])[0],
         label=None if classes is None else classes[model.class_indices(last.sums[None])[0]],
         _layers=layers,
     )

@@ -1,12 +1,12 @@
-"""Draws the charts of importance, of training, and of the score against R."""
+"""Draws the charts of importance, of calibration, of training, and of the score against R."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ...data.columns import Array
-from ...data.text import feature_label
 from ..analysis.importance import Importance
+from ..analysis.record import Calibration
 from .style import BLUE, GREY, ORANGE, VERBATIM, fit_label, style_axes
 
 
@@ -38,7 +38,7 @@ def draw_importance(
         percents = 100 * importance.shares[shown]
         bars = axes.barh(range(len(shown)), percents, height=0.7, color=BLUE)
         axes.bar_label(bars, fmt="%.1f%%", padding=3, fontsize=9)
-        names = [fit_label(feature_label(importance.names[index]), 32) for index in shown]
+        names = [fit_label(importance.label(index), 32) for index in shown]
         axes.set_yticks(range(len(shown)), names, **VERBATIM)
         axes.set(xlim=(0, 1.2 * percents.max() or 1), ylim=(slots - 0.5, -0.5))
         axes.set_xlabel(f"{meaning} (%)", fontsize=9)
@@ -48,8 +48,30 @@ def draw_importance(
     return figure
 
 
+def draw_calibration(figure: Figure, calibration: Calibration, output: int) -> Figure:
+    covered, predicted = calibration.covered, calibration.predicted[output]
+    count = 1 if covered is None else 2
+    panels = _panels(figure, count, 1 + 4 * count, 3.2)
+    panels[0].axline((predicted[0], predicted[0]), slope=1, color=GREY, linewidth=0.8)
+    panels[0].plot(predicted, calibration.observed[output], "o", color=BLUE)
+    panels[0].set_xlabel("predicted", fontsize=9)
+    panels[0].set_ylabel("observed", fontsize=9)
+    panels[0].set_title("Held-out rows, in groups of equal size", loc="left", fontsize=10)
+    if covered is not None:
+        panels[1].axhline(90, color=GREY, linewidth=0.8)
+        panels[1].plot(predicted, 100 * covered[output], "o", color=BLUE, clip_on=False)
+        panels[1].set_ylim(min(70, 100 * covered[output].min() - 5), 100)
+        panels[1].set_xlabel("predicted", fontsize=9)
+        panels[1].set_title("Rows inside their 90% interval (%)", loc="left", fontsize=10)
+    for axes in panels:
+        axes.locator_params(axis="x", nbins=5)
+    return figure
+
+
 def draw_learning(figure: Figure, history: dict[str, list[float]], classifier: bool) -> Figure:
-    titles = ("Cross-entropy", "Accuracy") if classifier else ("Squared error / variance", "R²")
+    titles = (
+        ("Cross-entropy", "Accuracy") if classifier else ("Loss of the scaled targets", "R² or D²")
+    )
     panels = _panels(figure, 2, 10, 3)
     for axes, kind, title in zip(panels, ("loss", "score"), titles, strict=True):
         for part, colour in (("train", BLUE), ("validation", ORANGE)):

@@ -82,7 +82,7 @@ def draw_network(figure: Figure, scene: Scene) -> Figure:
     body = max(map(len, scene.shown[count > 1 :])) * (_HEIGHT + _ROW_GAP) - _ROW_GAP
     sheet = _Sheet(figure, max(width, _LEAST_WIDTH), _TOP + body + _BOTTOM)
     left, middle = _LEFT + (sheet.width - width) / 2, _TOP + body / 2
-    data = [_placed(model, model.data), *(x.numpy() for x in model.layer_inputs(model.data)[1:])]
+    data = [_placed(model, model.data), *(x.numpy() for x in model.levels(model.data)[1:-1])]
     for depth, (grid, gap) in enumerate(zip(grids, gaps, strict=True)):
         sheet.text(left + grid / 2, 0.2, layer_title(depth, count), 11, weight="bold")
         _draw_grid(sheet, scene, depth, data[depth], left, grid)
@@ -140,6 +140,8 @@ def _draw_grid(
             x = left + column * (_WIDTH + _PLUS)
             axes, marks = sheet.panel(x, top), _marks(scene, depth, unit, index)
             _draw_curve(axes, layer, unit, index, data[:, index], marks, limits)
+            if not depth and (time := scene.model.encoding.times.get(index)):
+                set_ticks(axes.xaxis, 3, _WIDTH, time)
             if column:
                 axes.tick_params(labelleft=False)
                 sheet.text(x - _PLUS / 2 - 0.01, level, "+", 12, color=GREY)
@@ -172,8 +174,8 @@ def _draw_last_layer(sheet: _Sheet, scene: Scene, data: Array, left: float, midd
 
 
 def _extent(layer: LayerCurves, output: int, inputs: list[int]) -> tuple[float, float]:
-    y, band = layer.y[output, inputs], layer.band[output, inputs]
-    return (y - band).min(), (y + band).max()
+    y = layer.y[output, inputs]
+    return y.min(), y.max()
 
 
 def _draw_curve(
@@ -185,14 +187,13 @@ def _draw_curve(
     marks: list[tuple[float, float]],
     limits: tuple[float, float],
 ) -> None:
-    x, y, band = layer.x[index], layer.y[output, index], layer.band[output, index]
+    x, y = layer.x[index], layer.y[output, index]
     _draw_density(axes, data, padded(x[0], x[-1], 0.05, 0.05), 0.2)
     if index in (layer.categories or {}):
         axes.plot(x, y, "s", color=BLUE, markersize=3.5)
         axes.set_xticks([])
         axes.set_xlabel("categories", fontsize=8, color=GREY)
     else:
-        axes.fill_between(x, y - band, y + band, color=BLUE, alpha=0.15, linewidth=0)
         axes.plot(x, y, color=BLUE, linewidth=1.6)
     axes.set_ylim(padded(*limits, 0.25, 0.07))
     points = np.column_stack([layer.control_x[output, index], layer.control_y[output, index]])
@@ -229,7 +230,6 @@ def _draw_density(axes: Axes, data: Array, limits: tuple[float, float], height: 
 def _draw_legend(sheet: _Sheet, scene: Scene) -> None:
     handles = [
         Line2D([], [], label="curve and control points", **_POINTS),
-        Patch(color=BLUE, alpha=0.15, linewidth=0, label="band: distance from the control points"),
         Patch(color=PALE, label="density of the data"),
     ]
     traced = []

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from ...data.text import number, printable
+from ...data.times import Time
 
 BLUE, ORANGE, GREEN, RED = "#1f5fa8", "#d9822b", "#15803d", "#d1242f"
 INK, GREY, PALE = "#22272e", "#6a737d", "#d5d9de"
@@ -47,7 +48,7 @@ def padded(low: float, high: float, below: float, above: float) -> tuple[float, 
     return low - below * span, high + above * span
 
 
-def set_ticks(axis: Any, count: int, length: float) -> None:
+def set_ticks(axis: Any, count: int, length: float, time: Time | None = None) -> None:
     """Sets ticks whose labels give the whole value, with no common offset in a corner.
 
     `length` is that of the axis, in inches.
@@ -55,11 +56,15 @@ def set_ticks(axis: Any, count: int, length: float) -> None:
     low, high = axis.get_view_interval()
 
     def label(value: float, _: Any = None) -> str:
+        if time:
+            return time.text(value, high - low)
         value = 0 if abs(value) < 1e-9 * (high - low) else value
         return number(value, high - low).replace("e+0", "e").replace("-", "\N{MINUS SIGN}")
 
     locator = MaxNLocator(count, steps=[1, 2, 5, 10])
     ticks = [tick for tick in locator.tick_values(low, high) if low <= tick <= high]
+    if time:  # Round numbers of seconds would be no round times.
+        ticks = [low + share * (high - low) for share in (0.12, 0.5, 0.88)]
     horizontal, kept, free_from = axis.axis_name == "x", [], -_OVERHANG
     if horizontal or max(len(label(tick)) for tick in ticks) > 7:
         # The labels run along the axis: keep those with room.
