@@ -156,7 +156,7 @@ def held_out_score(
     return roc_auc_score(test_y, model.predict_proba(test_x)[:, 1]), seconds
 
 
-def beside_ebm(folder: Path, patience: float) -> None:
+def beside_ebm(folder: Path, patience: float, only: list[str]) -> None:
     has_ebm = importlib.util.find_spec("interpret") is not None
     if has_ebm:
         from interpret.glassbox import ExplainableBoostingClassifier, ExplainableBoostingRegressor
@@ -165,6 +165,8 @@ def beside_ebm(folder: Path, patience: float) -> None:
     print("table            rows  units   score  CPU s      EBM  CPU s")
     scores = []
     for path in sorted(folder.glob("*.csv")):
+        if only and path.stem not in only:
+            continue
         X = pd.read_csv(path)
         y, results = X.pop("target"), []
         binary = y.nunique() == 2
@@ -175,7 +177,7 @@ def beside_ebm(folder: Path, patience: float) -> None:
             others = np.nan, np.nan
             if has_ebm:
                 kind = ExplainableBoostingClassifier if binary else ExplainableBoostingRegressor
-                ebm = kind(outer_bags=2, n_jobs=1, random_state=0)
+                ebm = kind(n_jobs=1, random_state=0)
                 others = held_out_score(ebm, X, y, seed, patience * seconds)
             results.append([ours.network_.repetitions + 1, score, seconds, *others])
         units, score, seconds, other, other_seconds = np.mean(results, 0)
@@ -226,13 +228,14 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=0, help="stop EBM after this many times our CPU time"
     )
+    parser.add_argument("--only", nargs="+", default=[], help="for `ebm`: these files' names")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):
         if args.study == "tables":
             cross_validate(args.tables, args.models)
         elif args.study == "ebm":
-            beside_ebm(Path(args.data), args.patience)
+            beside_ebm(Path(args.data), args.patience, args.only)
         elif args.study == "seeds":
             seed_by_seed(Path(args.data), args.seeds)
         elif args.study == "tradeoff":

@@ -86,7 +86,7 @@ def tradeoff(
     folds = list(check_cv(cv, y, classifier=classifier).split(X, y))  # The same for every R.
     runs = [
         cross_validate(
-            clone(estimator).set_params(repetitions=level),
+            clone(estimator).set_params(repetitions=level, error_bars=False),
             X,
             y,
             cv=folds,

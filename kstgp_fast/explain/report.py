@@ -70,9 +70,8 @@ def _introduction(model: ExplainedModel, output: int) -> str:
     else:
         meaning = f"the {name}: above 0 it predicts that class, and else class {model.classes[0]}"
     record = model.own.record
-    target = (
-        f"The model predicts {', '.join(record.targets)}. " if record and record.targets else ""
-    )
+    targets = ", ".join(map(feature_label, record.targets)) if record else ""
+    target = targets and f"The model predicts {targets}. "
     return f"{target}The score is {meaning}. It is explained on {len(model.data):,} rows."
 
 
@@ -100,7 +99,7 @@ def _features(model: ExplainedModel, output: int) -> list[str]:
     importance = model.feature_importance()
     effects = scenes.shown_effects(model, None, output, _MAX_EFFECTS)
     error_bars = (
-        "The band is a 95% error bar: another sample of rows could have given any curve in it."
+        "The band is a 95% error bar for the effect at each value."
         if model.own.bags
         else "This model has no error bars."
     )

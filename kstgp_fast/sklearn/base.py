@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.model_selection import train_test_split
-from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, get_tags
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from .._core import checks
@@ -221,7 +221,7 @@ class KSTGPEstimator(BaseEstimator, ABC):
     def _table(self, features: Array, y: Any, sample_weight: Any, *, reset: bool) -> Table:
         check_targets(y, are_labels=is_classifier(self))
         y = check_array(y, ensure_2d=False, dtype=None, input_name="y", estimator=self)
-        y = column_or_1d(y, warn=True) if is_classifier(self) else y
+        y = y if get_tags(self).target_tags.multi_output else column_or_1d(y, warn=True)
         check_consistent_length(features, y)
         weights = checked_weights(sample_weight, len(features))
         return Table(features, self._numeric_targets(y, reset=reset), weights).take(weights > 0)

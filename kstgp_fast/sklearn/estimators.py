@@ -30,7 +30,7 @@ _SHARED_DOC = """{summary}
         kernel: that of the layers in `network_`. ``"auto"`` is ``"cauchy"``, and for the paper's
             network ``"fitted"``.
         epochs, batch_size, learning_rate: the settings of Adam, whose rate has cosine decay.
-            ``"auto"`` is 60 epochs, or fewer above 40,000 rows.
+            ``"auto"`` is 60 epochs, or fewer above 50,000 rows.
         sparsity: the weight of the inner curves' summed standard deviation, which flattens the
             curves of useless features.
         smoothness, weight_decay: the penalties on bent and on large curves. They fade with more
@@ -194,8 +194,8 @@ class KSTGPClassifier(ClassifierMixin, KSTGPEstimator):
 class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
     __doc__ = _SHARED_DOC.format(
         summary="Fits a KSTNetwork to one target or several, and gives intervals for new rows.",
-        own="""loss: ``"squared_error"``, ``"poisson"``, ``"gamma"`` or ``"quantile"``. Under
-            Poisson and gamma losses the network gives the logarithm of the prediction.
+        own="""loss: ``"squared_error"``, ``"poisson"``, ``"gamma"`` or ``"quantile"``. Poisson
+            and gamma take one target, and the network gives the logarithm of its prediction.
         quantile: the one to predict under the quantile loss, between 0 and 1.""",
         name="KSTGPRegressor",
         target="X[:, 1]",
@@ -208,6 +208,7 @@ class KSTGPRegressor(MultiOutputMixin, RegressorMixin, KSTGPEstimator):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma")
+        tags.target_tags.multi_output = not tags.target_tags.positive_only
         return tags
 
     def predict(self, X: Any, return_std: bool = False) -> Any:

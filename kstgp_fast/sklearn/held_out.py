@@ -19,7 +19,7 @@ from .settings import Settings
 from .table import Table
 
 _GROUPS, _GROUP_ROWS = 10, 10  # No group of the calibration stands for fewer rows.
-_COVERAGE, _OUT_OF_BAG = 0.9, 0.7
+_COVERAGE, _OUT_OF_BAG = 0.9, 0.632
 
 
 class HeldOut(NamedTuple):

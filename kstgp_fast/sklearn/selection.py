@@ -1,5 +1,6 @@
 """Finds the columns that held-out rows show to be useless."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -13,8 +14,9 @@ from ..nn.network import KSTNetwork
 from .folds import Folds
 
 _VALUES = 4  # over which a column is averaged out
+_SHUFFLES = 8
 _STANDARD_ERRORS = 2.0
-_LUCKY_ROWS = 8.0  # Luck can save about as much as the mean loss of this many rows.
+_LUCK = 4.0  # Luck can raise the log-likelihood of all rows by about this much.
 _NEGLIGIBLE = 0.01  # as a share of the loss that the model saves over a constant
 
 
@@ -33,10 +35,12 @@ def useless_columns(
     targets, shares = rows.targets[picks].double(), (held[folds, picks] / held.sum()).double()
     scores = targets.new_zeros(len(targets), task.outputs)
     parts = scores.new_zeros(features.shape[1], *scores.shape)
+    tested = []
     for fold in folds.unique():
         own, network = folds == fold, ColumnNetwork.of(network_of(int(fold)), scaling)
         encoded, counts = features[picks[own].numpy()], evidence * shares[own].numpy()
         scores[own] = network.scores(inputs := network.inputs(encoded))
+        tested.append((network, inputs))
         for column, part in feature_contributions(network, encoded, inputs, counts, _VALUES):
             parts[column, own] = torch.from_numpy(part)
     losses = task.losses(scores, targets)
@@ -49,7 +53,7 @@ def useless_columns(
     gain, error = map(torch.stack, zip(*(gain_and_error(scores - p) for p in parts), strict=True))
     margin = _STANDARD_ERRORS * error
     # A column that matters in a few rows has a wide error, but a gain that luck cannot give.
-    unproven = gain <= margin.clamp(max=_LUCKY_ROWS * float(losses @ shares) / evidence)
+    unproven = gain <= margin.clamp(max=_LUCK * task.dispersion(float(losses @ shares)) / evidence)
     joint_gain, joint_error = gain_and_error(scores - torch.tensordot(unproven.double(), parts, 1))
     whole = gain_and_error(task.constant(rows.targets, rows.weights).expand_as(scores))[0]
     useless = gain + margin <= 0
@@ -57,4 +61,24 @@ def useless_columns(
         useless |= gain + margin <= _NEGLIGIBLE * whole
     if joint_gain <= 0:
         useless |= gain <= 0
-    return (unproven & useless).nonzero()[:, 0].tolist()
+
+    # Of two columns that say the same, each is useless beside the other, but one must stay.
+    def loss_without(columns: list[int]) -> tuple[Tensor, Tensor]:
+        return gain_and_error(torch.cat([_shuffled_scores(*each, columns) for each in tested]))
+
+    found = [c for c in (unproven & useless).nonzero()[:, 0].tolist() if c not in scaling.ignored]
+    is_ranked = False
+    while found and (joint := loss_without(found))[0] > _STANDARD_ERRORS * joint[1]:
+        if not is_ranked:
+            is_ranked, found = True, sorted(found, key=lambda c: float(loss_without([c])[0]))
+        found.pop()
+    return found
+
+
+def _shuffled_scores(network: ColumnNetwork, inputs: Tensor, columns: list[int]) -> Tensor:
+    """Returns each row's mean score when it takes these columns together from other rows."""
+    own = functools.reduce(torch.add, (network.parts(inputs, [c])[0] for c in columns))
+    others = network.sums(inputs) - own
+    # The rows of a fold are in a random order.
+    shifts = (len(inputs) * turn // (_SHUFFLES + 1) for turn in range(1, _SHUFFLES + 1))
+    return torch.stack([network.rest(others + own.roll(shift, 0)) for shift in shifts]).mean(0)

@@ -9,7 +9,7 @@ import torch
 
 # The Rungs' factors and the linear fit's ridges were found at these settings.
 USUAL_SMOOTHNESS, USUAL_WEIGHT_DECAY, USUAL_POINTS, USUAL_EPOCHS = 600.0, 3.0, 6, 60
-_VISITS, _LEAST_EPOCHS = 2_400_000, 3  # Automatic epochs stop after about so many rows in all.
+_VISITS, _LEAST_EPOCHS = 3_000_000, 3  # Automatic epochs stop after about so many rows in all.
 _REFINED_EPOCHS = 40
 _SHORT_STEPS = 200  # A short run takes a third of the epochs, or more to reach this many steps.
 MANY_CLASSES = 32  # Any more share this many units, and get a short validation.

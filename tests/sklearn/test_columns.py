@@ -178,6 +178,13 @@ def test_useless_columns_do_not_move_the_predictions(kind, random):
     np.testing.assert_array_equal(outputs(X.assign(rain=5.0, shop="a")), outputs(X))
 
 
+def test_two_columns_that_say_the_same_are_not_both_dropped(random):
+    has, other = random.random(800) < 0.3, random.normal(size=800)
+    X = np.column_stack([has, has * 20, other])
+    y = 10 * other + has + 0.3 * random.normal(size=800)
+    assert regressor().fit(X, y).predict([[0, 0, 0], [1, 20, 0]]) == pytest.approx([0, 1], abs=0.1)
+
+
 def test_weak_columns_that_help_together_and_a_rare_one_are_kept(random):
     X = random.normal(size=(400, 30))
     y = 3 * X[:, 0] + 0.12 * X.sum(1) + random.normal(size=400)

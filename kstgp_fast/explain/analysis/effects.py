@@ -83,7 +83,7 @@ class Effect:
         table = [[feature_label(self.feature), "effect", "10%", "90%", "rows"]]
         table += [[line.label, *map(number, line[1:4]), f"{line.share:.1%}"] for line in lines]
         if self.sd is not None:
-            errors = ["standard error", *(f"{line.sd:.2g}" for line in lines)]
+            errors = ["standard error", *(number(float(f"{line.sd:.2g}")) for line in lines)]
             for row, error in zip(table, errors, strict=True):
                 row.insert(2, error)
         return table

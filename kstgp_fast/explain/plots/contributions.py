@@ -43,7 +43,12 @@ def draw_steps(figure: Figure, found: Contributions, texts: list[str], most: int
     for line, step in enumerate(steps):
         place = ends[line : line + 2].max(), line
         axes.annotate(
-            f"{step:+.3g}", place, (3, 0), textcoords="offset points", va="center", size=8
+            "+" * bool(step > 0) + number(float(f"{step:.3g}")),
+            place,
+            (3, 0),
+            textcoords="offset points",
+            va="center",
+            size=8,
         )
     axes.axvline(found.base, color=GREY, linewidth=0.8, linestyle="--")
     axes.axvline(score, color=GREY, linewidth=0.8)
@@ -71,6 +76,7 @@ def draw_dots(figure: Figure, found: Contributions, numbers: Array, most: int) -
     bar = figure.colorbar(ScalarMappable(cmap=_COLOURS), ax=axes, aspect=30)
     bar.set_ticks([0, 1], labels=["low", "high"], fontsize=8)
     bar.set_label("the feature's value; grey for none", fontsize=8)
+    set_ticks(axes.xaxis, 6, _WIDTH - 3.5)
     axes.set_xlabel(f"share of the {fit_label(found.output, 50)}", fontsize=9, **VERBATIM)
     title = f"Contributions in {len(numbers):,} rows"
     if len(shown) < len(found.feature_names):

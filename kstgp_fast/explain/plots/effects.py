@@ -158,7 +158,7 @@ def _draw_pair(figure: Figure, axes: Axes, effect: PairEffect) -> None:
     ]
     shown = np.ma.masked_where(~effect.possible, effect.mean).T
     reach = abs(effect.mean[effect.possible]).max(initial=0) or 1
-    mesh = axes.pcolormesh(*places, shown, cmap="RdBu_r", vmin=-reach, vmax=reach, rasterized=False)
+    mesh = axes.pcolormesh(*places, shown, cmap="RdBu_r", vmin=-reach, vmax=reach, edgecolor="face")
     axes.set_facecolor(PALE)
     bar = figure.colorbar(mesh, ax=axes, aspect=25, ticks=MaxNLocator(4, symmetric=True))
     bar.ax.tick_params(labelsize=8)
