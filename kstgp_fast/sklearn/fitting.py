@@ -81,11 +81,10 @@ def fit_network(
     )
 
     layout = straight if choice.kind == "linear" else curved
-    rows, picks = rows_of(layout, table), _sample(task, table, generator)
+    rows, picks = rows_of(layout, table), _sample(task, table)
     parts = {"train": _measured(rows, picks)}
     if held_out is not None:
-        fixed = Generator().manual_seed(0)  # These rows must not change the fit's draws.
-        parts["validation"] = _measured(rows_of(layout, held_out), _sample(task, held_out, fixed))
+        parts["validation"] = _measured(rows_of(layout, held_out), _sample(task, held_out))
     if choice.kind == "linear":
         network, history, best = _solve(task, layout, rows, choice.ridge, parts, plain)
     else:
@@ -130,9 +129,9 @@ def fit_network(
     return fitted._replace(bags=bags, held_out=found)
 
 
-def _sample(task: Task, table: Table, generator: Generator) -> Tensor:
+def _sample(task: Task, table: Table) -> Tensor:
     """Picks the rows that are measured. In all but large tables that is every row."""
-    order = torch.randperm(len(table.weights), generator=generator, device="cpu")
+    order = torch.randperm(len(table.weights), generator=Generator().manual_seed(0), device="cpu")
     return order[: min(MOST_ROWS, _MOST_SCORES // task.outputs + 1)].sort().values
 
 

@@ -60,7 +60,7 @@ def held_out_figures(
     unit = predicted.abs().amax(0) + 1e-300  # Squares can overflow.
     spread = unit * bags.mean(((each - predicted[:, None]) / unit).square()).sqrt()
     targets = table.targets
-    columns, errors = np.hstack([table.features, blend.numpy()]), targets - predicted.numpy()
+    columns, errors = np.hstack([table.features, fitted.numpy()]), targets - predicted.numpy()
     intervals, sizes = fit_intervals(
         columns, weights.numpy(), errors, spread.numpy(), encoding, ignored, settings, generator
     )

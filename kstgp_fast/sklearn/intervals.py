@@ -69,7 +69,7 @@ def fit_intervals(
     settings: Settings,
     generator: Generator,
 ) -> tuple[Intervals, Array]:
-    """Takes held-out rows with their scores as further columns, their errors and the bags' spread.
+    """Takes rows with the scores as further columns, their held-out errors and the bags' spread.
 
     A column that the model has `ignored` serves only if it clearly tells the errors' size.
     Returns the intervals, and their `sizes` for these rows as if they had not been seen.

@@ -178,11 +178,14 @@ def test_useless_columns_do_not_move_the_predictions(kind, random):
     np.testing.assert_array_equal(outputs(X.assign(rain=5.0, shop="a")), outputs(X))
 
 
-def test_two_columns_that_say_the_same_are_not_both_dropped(random):
-    has, other = random.random(800) < 0.3, random.normal(size=800)
-    X = np.column_stack([has, has * 20, other])
-    y = 10 * other + has + 0.3 * random.normal(size=800)
-    assert regressor().fit(X, y).predict([[0, 0, 0], [1, 20, 0]]) == pytest.approx([0, 1], abs=0.1)
+def test_columns_that_are_each_useless_are_not_dropped_if_they_are_needed_together(
+    random, monkeypatch
+):
+    # That is how two columns look that say the same: neither moves a score beside the other.
+    monkeypatch.setattr("kstgp_fast.sklearn.selection.feature_contributions", lambda *_: ())
+    has = random.random(800) < 0.3
+    X, y = np.column_stack([has, 20 * has, random.normal(size=800)]), has + random.normal(size=800)
+    assert regressor().fit(X, y).scaling_.ignored == {2}
 
 
 def test_weak_columns_that_help_together_and_a_rare_one_are_kept(random):

@@ -125,3 +125,10 @@ def test_a_constant_target_has_no_noise():
     X, _ = table(30)
     model = KSTGPRegressor(epochs=2).fit(X, np.full(30, 7.0))
     np.testing.assert_allclose(model.predict_interval(X), 7)
+
+
+@pytest.mark.filterwarnings("ignore:the fitted model predicts no better")
+def test_without_features_the_noise_is_the_targets_own_spread():
+    _, y = table(40)
+    _, sd = KSTGPRegressor(epochs=8, random_state=0).fit(np.ones((40, 1)), y).predict([[1]], True)
+    assert sd == pytest.approx(y.std(), rel=0.2)
