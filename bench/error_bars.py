@@ -3,6 +3,7 @@
 python -m bench.error_bars intervals FOLDER   90% intervals on the regression tables of a folder
 python -m bench.error_bars effects            95% bands of effects, on made-up tables
 python -m bench.error_bars posterior          95% bands of kg.posterior, on made-up functions
+python -m bench.error_bars counts             the Poisson loss, beside histogram boosting's
 python -m bench.error_bars cost               large tables, many categories, and contributions
 """
 
@@ -18,6 +19,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.ensemble import HistGradientBoostingRegressor as Boosting
+from sklearn.metrics import mean_poisson_deviance
 from sklearn.model_selection import train_test_split
 from threadpoolctl import threadpool_limits
 
@@ -90,6 +93,32 @@ def effects(seeds: int) -> None:
             )
 
 
+def counts(seeds: int) -> None:
+    """Counts have a mean of about 0.3, and each row has its own exposure."""
+    found = []
+    for seed in range(seeds):
+        generator = np.random.default_rng(seed)
+        X, exposure = generator.uniform(-1, 1, (20_000, 5)), generator.uniform(0.2, 1.8, 20_000)
+        rate = 0.17 * np.exp(TABLES["additive"](X.T) * 0.8)
+        y, kinds = generator.poisson(rate * exposure) / exposure, (KSTGPRegressor, Boosting)
+        models = (
+            k(loss="poisson", random_state=0).fit(X[:5000], y[:5000], exposure[:5000])
+            for k in kinds
+        )
+        predictions = [*(model.predict(X) for model in models), rate]
+        found.append(
+            [
+                mean_poisson_deviance(y[5000:], p[5000:], sample_weight=exposure[5000:])
+                for p in predictions
+            ]
+        )
+    print(
+        "held-out deviance: ours {:.4f}, boosting {:.4f}, the true rate {:.4f}".format(
+            *np.mean(found, 0)
+        )
+    )
+
+
 def _by_adam(model: torch.nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
     optimizer = torch.optim.Adam(kg.parameter_groups(model, lr=0.05))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 600)
@@ -158,9 +187,9 @@ def cost(cases: list[str]) -> None:
 def main() -> None:
     cases = ["300000 rows", "100 categories", "1000 categories", "1000 classes", "20 features"]
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("study", choices=("intervals", "effects", "posterior", "cost"))
+    parser.add_argument("study", choices=("intervals", "effects", "posterior", "counts", "cost"))
     parser.add_argument("folder", nargs="?", type=Path, default=Path())
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=6)
     parser.add_argument("--cases", nargs="+", default=cases, help="for `cost`")
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -170,7 +199,7 @@ def main() -> None:
         elif args.study == "cost":
             cost(args.cases)
         else:
-            (effects if args.study == "effects" else posterior)(args.seeds)
+            {"effects": effects, "posterior": posterior, "counts": counts}[args.study](args.seeds)
 
 
 if __name__ == "__main__":

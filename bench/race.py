@@ -162,6 +162,9 @@ def draw(errors: Errors, path: Path) -> None:
                 [*map(float, own)], means, style, color=colours[model], markersize=3
             )
         axis.set(title=name, xscale="log", yscale="linear" if name in tasks.TABLES else "log")
+        budgets = [*next(iter(models.values()))]
+        axis.set_xticks([*map(float, budgets)], budgets)
+        axis.set_xticks([], minor=True)
     figure.supxlabel("CPU seconds")
     figure.supylabel("test error")
     figure.legend(lines.values(), lines, loc="outside upper center", ncols=5, frameon=False)

@@ -202,4 +202,8 @@ def score_changes(
     means, levels = split_scores(scores, weights, shares if shares.any() else shares + 1)
     changes = np.where(weights == weights.max(1, keepdims=True), (scores - levels)[..., 0], np.nan)
     low, high = np.nanquantile(changes, _SPREAD, axis=1)
-    return means[:, 0], low, high, standard_error(means[:, 1:] - means[:, :1], 1) if bags else None
+    if bags is None:
+        return means[:, 0], low, high, None
+    # Where the effect differs between rows, its mean also depends on which rows were drawn.
+    of_rows = np.nanstd(changes, 1) / np.sqrt(np.isfinite(changes).sum(1))
+    return means[:, 0], low, high, np.hypot(standard_error(means[:, 1:] - means[:, :1], 1), of_rows)
