@@ -2,10 +2,11 @@
 
 python -m bench.formulas precision               kg.fit on two functions, seed by seed, beside pykan
 python -m bench.formulas equations PATH          find_formula on each equation of a file
-    [--noise 0.01] [--useless 2] [--time-limit 60] [--only NAME ...]
+    [--noise 0.01 [--relative]] [--useless 2] [--time-limit 60] [--only NAME ...]
     [--record FILE]                              keeps each outcome there, and resumes from it
 
-The file has the columns name, formula and variables, with each variable as name:low:high.
+The file has the columns name, formula and variables, with each variable as name:low:high,
+which FastSRB's file follows with :uni, :log or :int, and :pos or :pos_neg.
 bench/equations.csv is one. The docs' main figures are for the AI Feynman equations in this form.
 All times, and the search's time limit, are CPU time, so a busy machine changes no outcome.
 """
@@ -121,13 +122,43 @@ def with_true_constants(found: Any, truth: Any, symbols: list[Any], x: np.ndarra
     unknowns = [sympy.Dummy() for _ in constants]
     free = found.xreplace(dict(zip(constants, unknowns, strict=True)))
     function, want = sympy.lambdify([unknowns, symbols], free), evaluated(truth, symbols, x)
+    start, sizes = np.array(constants, float), np.maximum(abs(want), np.median(abs(want)))
     with np.errstate(all="ignore"):
-        values = optimize.leastsq(
-            lambda c: np.nan_to_num(function(c, x) - want),
-            np.array(constants, float),
-            full_output=True,
-        )[0]
+        values = (
+            start
+            * optimize.leastsq(
+                lambda c: np.nan_to_num((function(c * start, x) - want) / sizes),
+                np.ones_like(start),
+                full_output=True,
+            )[0]
+        )
     return free.xreplace(dict(zip(unknowns, map(sympy.Float, values), strict=True)))
+
+
+def drawn(
+    variables: list[list[str]],
+    generator: np.random.Generator,
+    truth: Any,
+    symbols: list[Any],
+    wider: int,
+) -> np.ndarray:
+    """Draws rows where the truth is defined. `wider` ones reach half a range beyond each end.
+
+    A positive variable stays positive, and a logarithmic one's range counts in its logarithm.
+    """
+    bounds = np.array([v[1:3] for v in variables], dtype=float)
+    draws, signs = np.array([(v[3:] or ["uni", "pos"]) for v in variables]).T
+    bounds[draws == "log"] = np.log(bounds[draws == "log"])
+    (low, high), found = bounds.T, np.empty((0, len(variables)))
+    reach = wider * (high - low) / 2
+    least = np.where((low >= 0) & (draws != "log"), low / (1 + wider), -np.inf)
+    while len(found) < ROWS:
+        x = generator.uniform(np.maximum(low - reach, least), high + reach, (ROWS, len(low)))
+        x[:, draws == "log"] = np.exp(x[:, draws == "log"])
+        x[:, draws == "int"] = x[:, draws == "int"].round()
+        x[:, signs != "pos"] *= generator.choice([-1, 1], (ROWS, (signs != "pos").sum()))
+        found = np.vstack([found, x[np.isfinite(evaluated(truth, symbols, x.T))]])
+    return found[:ROWS]
 
 
 def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
@@ -137,16 +168,13 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     names, symbols = [v[0] for v in variables], [column_symbol(v[0]) for v in variables]
     known = {"arcsin": sympy.asin, "ln": sympy.log, **dict(zip(names, symbols, strict=True))}
     truth = sympy.sympify(equation["formula"], known)
-    low, high = np.array([v[1:] for v in variables], dtype=float).T
     generator = np.random.default_rng(args.seed)
-    x, inside = generator.uniform(low, high, (2, ROWS, len(names)))
-    # These rows reach half the range beyond each end, but a positive variable stays positive.
-    reach = (high - low) / 2
-    start = np.where(low >= 0, np.maximum(low - reach, low / 2), low - reach)
-    new = np.vstack([inside, generator.uniform(start, high + reach, (ROWS, len(names)))]).T
-    y = evaluated(truth, symbols, x.T)
-    y += args.noise * y.std() * generator.normal(size=ROWS)
+    x, inside, outside = (drawn(variables, generator, truth, symbols, w) for w in (0, 0, 1))
+    new, y = np.vstack([inside, outside]).T, evaluated(truth, symbols, x.T)
+    y += args.noise * (y if args.relative else y.std()) * generator.normal(size=ROWS)
 
+    if not 1e-60 < abs(y).max() < 1e60:
+        return {"outcome": "refused", "exact": False, "seconds": 0.0, "result": "y is too extreme"}
     began = time.process_time()
     with mock.patch("time.monotonic", time.process_time):
         result = kg.explain.find_formula(
@@ -170,7 +198,9 @@ def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
 
 def recorded_or_judged(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     """Reuses an outcome of the record only if the equation and all the settings are the same."""
-    case = equation | {key: vars(args)[key] for key in ("noise", "useless", "seed", "time_limit")}
+    case = equation | {
+        key: vars(args)[key] for key in ("noise", "relative", "useless", "seed", "time_limit")
+    }
     if args.record is None:
         return judge(equation, args)
     with args.record.open("a+") as file:
@@ -210,6 +240,7 @@ def main() -> None:
         "path", nargs="?", type=Path, default=Path(__file__).parent / "equations.csv"
     )
     parser.add_argument("--noise", type=float, default=0.0, help="its sd, as a share of y's")
+    parser.add_argument("--relative", action="store_true", help="a share of each y instead")
     parser.add_argument("--useless", type=int, default=0, help="columns of random numbers to add")
     parser.add_argument("--only", nargs="+", help="the names of the equations to run")
     parser.add_argument("--record", type=Path, help="a file of outcomes, to resume a run")

@@ -17,7 +17,7 @@ from ..data.text import number, symbol_name, text_table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ..symbolic.outcome import Outcome
+    from ..symbolic.outcome import Outcome, Written
 
 _MOST_COLUMNS = 50
 _FEW_VALUES = 4  # Many formulas agree at so few values of a column.
@@ -38,7 +38,7 @@ def _numbers(table: Any, names: Sequence[str] | None = None) -> Array:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One formula with its error on the held-out rows."""
+    """One formula with its error on rows that were each left out of its fit."""
 
     expression: Any  # SymPy
     symbols: list[Any] = field(repr=False)  # one for each column, whether it is used or not
@@ -91,6 +91,9 @@ class FormulaResult:
     candidates: list[Candidate]  # the front of held-out error against length, shortest first
     timed_out: bool  # If so, another run may get further or less far.
     _held_out: tuple[Array, Array] = field(repr=False)  # the targets and the best's predictions
+    # Released pickles lack the following fields, and so read these defaults.
+    constants: Sequence[tuple[float, float]] = ()  # the best's fitted numbers, with standard errors
+    rival: Candidate | None = None  # a formula that the data cannot tell from the best
 
     @property
     def expression(self) -> Any:
@@ -165,7 +168,19 @@ def _front(best: Candidate, others: list[Candidate]) -> list[Candidate]:
     return kept
 
 
-def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> str:
+def _checked_sigma(sigma: Any, rows: int) -> Array:
+    if np.shape(sigma) not in ((), (rows,), (rows, 1)):
+        raise ValueError(f"sigma must be one number or {rows}; got shape {tuple(np.shape(sigma))}")
+    given = sigma if isinstance(sigma, Tensor) else np.asarray(sigma)
+    errors = np.broadcast_to(_numbers(given.reshape(-1), ["sigma"])[:, 0], rows)
+    if (errors <= 0).any():
+        raise ValueError(f"sigma must be positive; row {errors.argmin()} holds {errors.min():g}")
+    return errors
+
+
+def _message(
+    found: "Outcome", best: Candidate, rival: Candidate | None, x: Array, approximate: bool
+) -> str:
     from ..symbolic.symbols import as_text
 
     size = f"{number(best.error)} ({100 * best.relative_error:.3g}% of y's sd)"
@@ -181,6 +196,18 @@ def _message(found: "Outcome", best: Candidate, x: Array, approximate: bool) -> 
             f"Found {best}. {quality}: the held-out error is {size}. It holds only on the data's "
             "range, since other formulas may fit as well and differ beyond it."
         )
+    if rival is not None and found.rival is not None:
+        place, used = found.rival[1], best.expression.free_symbols | rival.expression.free_symbols
+        where = ", ".join(
+            f"{as_text(s)} = {number(v)}"
+            for s, v in zip(best.symbols, place, strict=True)
+            if s in used
+        )
+        first, second = (number(each.predict(place[None])[0]) for each in (best, rival))
+        message += f" At {where}, {best} gives {first}, and {rival} gives {second}."
+    elif found.doubt is None and found.constants and not found.is_close:
+        numbers = (f"{number(value, error)} ± {error:.2g}" for value, error in found.constants)
+        message += f" Its fitted numbers are {', '.join(numbers)}."
     for symbol, values in zip(best.symbols, map(np.unique, x.T), strict=True):
         is_used = found.doubt is None and symbol in best.expression.free_symbols
         if is_used and len(values) <= _FEW_VALUES and values.tolist() != [0, 1]:
@@ -193,9 +220,10 @@ def find_formula(
     X: Any,
     y: Any,
     *,
+    sigma: Any = None,
     feature_names: Sequence[str] | None = None,
     random_state: int | np.random.Generator | np.random.RandomState | None = None,
-    tolerance: float = 0.25,
+    tolerance: float | None = None,
     approximate: bool = False,
     time_limit: float | None = 60.0,
     max_steps: int = 32,
@@ -210,23 +238,26 @@ def find_formula(
     does not. Any other formula holds only on the data's range.
 
     Args:
-        X: an array, tensor or DataFrame of at least 8 different rows and at most 50 columns.
+        X: an array, tensor or DataFrame of at least 5 different rows and at most 50 columns.
         y: one number for each row.
+        sigma: the standard deviation of y's errors, as one number or one for each row. They weigh
+            the rows and judge the fit. By default the residuals show whether the noise is absolute
+            or relative.
         feature_names: the names of the symbols. By default they are the DataFrame's, or x0, x1, ...
         random_state: a seed or a NumPy generator. With a seed the result is repeatable, unless the
             time limit ends the search.
-        tolerance: the largest error of a found formula, as a share of y's sd. It holds on the
-            held-out rows and on the whole table.
+        tolerance: the largest error of a found formula, as a share of y's sd. By default any
+            noise is allowed, and with `approximate` an error of 0.25.
         approximate: whether a formula within `tolerance` counts as found, though it may not be the
             true one. The search then ends once it has a short one.
-        time_limit: in seconds, or None for no limit.
+        time_limit: in seconds of the wall clock, or None for no limit.
         max_steps: the most formulas to extend. Each takes about a second.
         progress: whether to show a progress bar, which needs tqdm.
 
     Returns:
-        A result with `found`, the SymPy `expression`, its held-out `error`, `predict`, `latex`,
-        `plot` and the other `candidates`. If nothing fits, `expression` is None and `message` says
-        why.
+        A result with `found`, the SymPy `expression`, its held-out `error`, its `constants` with
+        their standard errors, `predict`, `latex`, `plot` and the other `candidates`. If nothing
+        fits, `expression` is None and `message` says why.
 
     Example:
         >>> X = np.random.default_rng(0).uniform(1, 3, (200, 2))
@@ -239,7 +270,8 @@ def find_formula(
     from ..symbolic.symbols import column_symbol
 
     x, targets, names = _checked_table(X, y, feature_names)
-    tolerance = checks.real("tolerance", tolerance, least=0)
+    sigma = None if sigma is None else _checked_sigma(sigma, len(x))
+    tolerance = None if tolerance is None else checks.real("tolerance", tolerance, least=0)
     if time_limit is not None and checks.real("time_limit", time_limit) <= 0:
         raise ValueError(f"time_limit must be positive; got {time_limit}")
     max_steps = checks.integer("max_steps", max_steps, least=0)
@@ -252,6 +284,7 @@ def find_formula(
         found = outcome.recover(
             x,
             targets,
+            sigma,
             symbols,
             np.random.default_rng(random_state),
             tolerance=tolerance,
@@ -261,24 +294,27 @@ def find_formula(
             advance=advance,
         )
 
-    rows, wanted = x[found.held_out].T, targets[found.held_out]
+    wanted = targets[found.rows]
     sd = spread(targets) or abs(float(targets[0])) or 1.0
 
-    def candidate(expression: Any) -> Candidate:
+    def candidate(written: "Written") -> Candidate:
         with np.errstate(over="ignore"):
-            error = root_mean_square(expressions.evaluated(expression, symbols, rows) - wanted)
-        length = expressions.node_count(expression)
-        return Candidate(expression, symbols, error, error / sd, length, column_names(X))
+            error = root_mean_square(written.errors)
+        length = expressions.node_count(written.expression)
+        return Candidate(written.expression, symbols, error, error / sd, length, column_names(X))
 
     best, others = candidate(found.best), list(map(candidate, found.others))
+    rival = None if found.rival is None else candidate(found.rival[0])
     if found.exact:  # A longer formula can beat an exact one only by its rounding errors.
         others = [each for each in others if each.length < best.length]
     return FormulaResult(
         found=found.doubt is None,
         exact=found.exact,
-        message=_message(found, best, x, approximate),
+        message=_message(found, best, rival, x, approximate),
         best=best,
         candidates=_front(best, others),
         timed_out=found.timed_out,
-        _held_out=(wanted, expressions.evaluated(best.expression, symbols, rows)),
+        _held_out=(wanted, wanted + found.best.errors),
+        constants=found.constants,
+        rival=rival,
     )

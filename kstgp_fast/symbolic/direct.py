@@ -10,11 +10,12 @@ import numpy as np
 from ..data.columns import Array
 from .networks import inverted
 from .refit import Data
-from .tree import PLAIN, Sum, Term, all_terms, applied, evaluate, monomial
+from .tree import PLAIN, Sum, Term, all_terms, applied, evaluate, monomial, scaled
 
 _MOST_DEGREE, _MOST_CANDIDATES, _MOST_TERMS = 9, 210, 16
 _MOST_LOG_DEGREE = 3  # Beyond it, a column's powers and its logarithm's are too much alike.
 _POLYNOMIAL_OUTERS = ((PLAIN, 1), (PLAIN, 0.5), ("exp", 1))
+_MOST_PAIRED = 10
 _SIGNIFICANT = 4.0  # A polynomial keeps the terms that lie this many standard errors from zero.
 
 
@@ -135,8 +136,54 @@ def _corrected_power_laws(data: Data) -> Iterator[Sum]:
                 yield formula
 
 
+def simplest_laws(data: Data) -> Iterator[Sum]:
+    """Yields a power law, a line, a sum of logarithms and an exponential, in all the columns."""
+
+    def linear(bases: list[Term], rows: Data) -> Sum:
+        terms = [monomial(data.columns, {}), *bases]
+        design = np.array([evaluate((term,), rows.x) for term in terms]) * rows.weights
+        norms = np.linalg.norm(design, axis=1) + 1e-300
+        values = np.linalg.lstsq(design.T / norms, rows.y * rows.weights)[0] / norms
+        return _with_coefficients(terms, values)
+
+    columns = _columns(data)
+    yield power_law(data)
+    yield linear(columns, data)
+    positive = [term for term in columns if data.positive[term.exponents.index(1)]]
+    yield (logarithms := linear([applied("log", (term,)) for term in positive], data))
+    if len(logarithms) > max(2, len(positive)):  # The target may be the logarithm of a law.
+        slopes = np.array([t.coefficient for t in logarithms[1:]]) @ [t.exponents for t in positive]
+        for largest in (1, 2, 3):
+            exponents = np.round(largest * slopes / abs(slopes).max()) + 0.0
+            yield linear([applied("log", (Term(1.0, tuple(exponents.tolist())),))], data)
+    for outer, sign, inner in inverted(data):
+        if outer.function == "exp" and (exponent := linear(columns, inner)):
+            yield outer.around(exponent, sign)
+
+
+def _with_extreme(data: Data) -> Iterator[Sum]:
+    """Yields the best power law times the smaller or the larger of two columns.
+
+    Twice that is ``a + b -+ |a - b|``, whose constants the fit can move like any others.
+    """
+    found, rest = [], data.subset(slice(None))
+    for (a, b), sign in itertools.product(
+        itertools.combinations(_columns(data)[:_MOST_PAIRED], 2), (-1, 1)
+    ):
+        kink = applied("Abs", (a, *scaled((b,), -1)))
+        extreme = applied(PLAIN, (a, b, *scaled((kink,), sign)))
+        if (values := evaluate((extreme,), data.x)).all() and np.ptp(
+            np.sign(evaluate(kink.factors[0].argument, data.x))
+        ):
+            rest.y, rest.weights = data.y / values, data.weights * abs(values)
+            found.append((power_law(rest)[0].times(extreme),))
+    if found and data.error(best := min(found, key=data.error)) < data.error(power_law(data)) / 3:
+        yield best
+
+
 def direct_starts(data: Data) -> Iterator[Sum]:
     yield power_law(data)
+    yield from _with_extreme(data)
     for outer, sign, inner in inverted(data):
         if (outer.function, outer.power) in _POLYNOMIAL_OUTERS:
             for fit in (_polynomial, _ratio, _with_logarithms):

@@ -76,7 +76,7 @@ def is_exact(formula: Sum, data: Data) -> bool:
     free_constants = _span(Problem(formula, rows, Free.UNROUNDED))
     residuals = _beyond(free_constants, rows.residuals(formula))
     noise = max(root_mean_square(residuals), _ONE_ROUNDING)
-    if rows.rows < verdict.ROWS_WITH_NOISE and noise > _SEVERAL_ROUNDINGS:
+    if rows.rows < verdict.MANY_ROWS and noise > _SEVERAL_ROUNDINGS:
         return False
     # Equal residuals must stay equal, or the projection's smooth trace would decide their ranks.
     if noise > _ONE_ROUNDING and not verdict.is_random(residuals.round(1), formula, rows):

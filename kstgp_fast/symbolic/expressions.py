@@ -13,6 +13,7 @@ from .constants import as_simple, is_simple_exponent
 from .tree import PLAIN, Factor, Sum, Term
 
 _MOST_SPELLINGS, _LONGEST_REWRITTEN = 8, 60
+_HYPERBOLIC = sympy.sinh, sympy.cosh, sympy.tanh
 
 
 def _coefficient(value: float) -> Any:
@@ -48,7 +49,7 @@ def _spellings(factor: Factor, symbols: Sequence[Any]) -> list[Any]:
         whole = round(float(level))
         return [(sympy.exp(inner - level + whole) * sympy.exp(level - whole)) ** power]
     # SymPy can take seconds to decide whether an expression with a hyperbolic function is real.
-    is_quick = not inner.has(sympy.sinh, sympy.cosh, sympy.tanh)
+    is_quick = not inner.has(*_HYPERBOLIC)
     found = [getattr(sympy, factor.function)(inner, evaluate=is_quick) ** power]
     if is_quick and factor.function == "log" and factor.power == 1 and len(factor.argument) == 1:
         found.append((-1, sympy.log(1 / inner)))
@@ -80,7 +81,7 @@ def node_count(expression: Any) -> int:
 def node_values(expression: Any, values: dict[Any, Any]) -> Any:
     """Evaluates node by node, since lambdify is slow and would put the names into its code."""
     if not expression.args:
-        return values[expression] if expression.is_Symbol else np.float64(expression)
+        return values[expression] if expression in values else np.float64(expression)
     if expression.is_Piecewise:
         tests = [node_values(test, values) for _, test in expression.args[:-1]]
         *choices, otherwise = (node_values(choice, values) for choice, _ in expression.args)
@@ -106,14 +107,50 @@ def evaluated(expression: Any, symbols: Sequence[Any], x: Array) -> Array:
     return np.zeros(x.shape[1]) + np.asarray(values, dtype=np.float64)
 
 
+def fitted_numbers(expression: Any, symbols: Sequence[Any], x: Array) -> tuple[list[float], Array]:
+    """Returns the numbers that are not simple, and the expression's slopes by them for each row."""
+    nodes = sympy.preorder_traversal(expression, keys=True)
+    numbers = [n for n in dict.fromkeys(nodes) if n.is_Number and n and not as_simple(float(n))]
+    slopes = np.zeros((len(numbers), x.shape[1]))
+    for slope, number in zip(slopes, numbers, strict=True):
+        step = 1e-7 * float(number)
+        ahead, behind = (
+            node_values(
+                expression, dict(zip(symbols, x, strict=True)) | {number: float(number) + s}
+            )
+            for s in (step, -step)
+        )
+        slope[:] = np.nan_to_num((ahead - behind) / (2 * step))
+    return [*map(float, numbers)], slopes
+
+
 def shortest_form(expression: Any, symbols: Sequence[Any], x: Array) -> Any:
     """Returns the shortest of SymPy's rewritings that has the same values on the rows."""
     if node_count(expression) > _LONGEST_REWRITTEN:
         return expression
+    # A column's sign can undo a root of a square, and two terms beside a kink may be a Min or Max.
+    signs = {
+        s: int(np.sign(c[0]))
+        for s, c in zip(symbols, x, strict=True)
+        if c[0] and not np.ptp(np.sign(c))
+    }
+    signed = {symbol: sign * sympy.Dummy(positive=True) for symbol, sign in signs.items()}
+    back = {signs[symbol] * value: signs[symbol] * symbol for symbol, value in signed.items()}
     forms = [sympy.together(expression)]
+    for kink in sorted(expression.atoms(sympy.Abs), key=str):
+        first, *others = sympy.Add.make_args(kink.args[0])
+        a, b = first, -sympy.Add(*others)
+        for size in (
+            a + b - 2 * sympy.Min(a, b, evaluate=False),
+            2 * sympy.Max(a, b, evaluate=False) - a - b,
+        ):
+            forms.append(sympy.expand_mul(expression.xreplace({kink: size})))
     # Factoring takes each root or function for a variable, and each decimal for a fraction.
     if not expression.has(sympy.Float):
         forms.append(sympy.factor(expression, deep=True))
+    if not expression.has(*_HYPERBOLIC):
+        forms += [form.xreplace(signed).xreplace(back) for form in (expression, *forms)]
+        forms.append(sympy.logcombine(expression, force=True))
     # Factoring may split Euler's number off an exponential, and a column may have its name.
     forms = [form for form in forms if not form.has(sympy.E)]
     values = evaluated(expression, symbols, x)

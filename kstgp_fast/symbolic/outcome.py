@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import sympy
 import torch
 from numpy.typing import NDArray
 
 from ..data.columns import Array
-from . import exactness, expressions, selection, verdict
+from ..data.text import number
+from . import exactness, expressions, noise, selection, verdict
 from .length import readable
 from .naming import name_curve
 from .refit import Data, relative_weights, root_mean_square, spread
@@ -17,111 +19,160 @@ from .rounding import round_digits
 from .search import Search
 from .tree import Sum, constant
 
-_LEAST_ROWS, _MOST_TRAINING_ROWS = 8, 3000
-_HELD_OUT = 0.25
+_LEAST_ROWS, _MOST_ROWS = 5, 4000
 _SEARCH_TIME, _REFIT_TIME = 0.85, 0.95  # The two phases end at these shares of the time limit.
 _MOST_CANDIDATES = 12
 _CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
+_USUAL_TOLERANCE = 0.25  # of an approximation, as a share of y's sd
+
+
+class Written(NamedTuple):
+    expression: Any  # SymPy
+    errors: Array  # of the searched rows, each left out of the fit, in y's units
 
 
 class Outcome(NamedTuple):
-    best: Any  # a SymPy expression
-    others: list[Any]
-    doubt: str | None  # It says why the best is not found, if so.
-    exact: bool
-    is_close: bool  # whether only rounding errors are left, as they are by a series too
-    timed_out: bool
-    held_out: NDArray[np.intp]  # the numbers of these rows
+    best: Written
+    others: list[Written]
+    rows: NDArray[np.intp]  # the numbers of the searched rows
+    doubt: str | None = None  # It says why the best is not found, if so.
+    exact: bool = True
+    is_close: bool = True  # whether only rounding errors are left, as they are by a series too
+    timed_out: bool = False
+    constants: Sequence[tuple[float, float]] = ()
+    rival: tuple[Written, Array] | None = None  # with a row at which it differs from the best
 
 
-def _split(x: Array, y: Array, generator: np.random.Generator) -> tuple[Any, Any]:
-    """Shuffles the rows into two parts. Rows with equal x stay together, and copies go."""
-    rows = generator.permutation(np.unique(np.column_stack([x, y]), axis=0, return_index=True)[1])
-    distinct, groups = np.unique(x[rows], axis=0, return_inverse=True)
-    if len(distinct) < _LEAST_ROWS:
+def _searched_rows(x: Array, y: Array, generator: np.random.Generator) -> NDArray[np.intp]:
+    """Shuffles the rows, without their copies."""
+    if (distinct := len(np.unique(x, axis=0))) < _LEAST_ROWS:
         raise ValueError(
-            f"X must have at least {_LEAST_ROWS} different rows, to fit a formula on some and "
-            f"check it on others; got {len(distinct)}"
+            f"X must have at least {_LEAST_ROWS} different rows, to fit a formula and check it; "
+            f"got {distinct}"
         )
-    held = generator.permutation(len(distinct))[groups.ravel()] < max(3, _HELD_OUT * len(distinct))
-    return rows[~held][:_MOST_TRAINING_ROWS], rows[held]
+    rows = np.unique(np.column_stack([x, y]), axis=0, return_index=True)[1]
+    return generator.permutation(rows)[:_MOST_ROWS]
+
+
+def _with_standard_errors(
+    expression: Any, symbols: Sequence[Any], x: Array, data: Data
+) -> list[tuple[float, float]]:
+    values, slopes = expressions.fitted_numbers(expression, symbols, x)
+    if not 0 < len(values) <= data.rows:
+        return [(value, np.inf) for value in values]
+    residuals = (expressions.evaluated(expression, symbols, x) - data.y) * data.weights
+    sizes = np.linalg.norm(noise.covariance_root(slopes * data.weights), axis=1)
+    return [
+        *zip(
+            values, (noise.noise_level(residuals, len(values), data) * sizes).tolist(), strict=True
+        )
+    ]
 
 
 def recover(
     x: Array,
     y: Array,
+    sigma: Array | None,
     symbols: Sequence[Any],
     generator: np.random.Generator,
     *,
-    tolerance: float,
+    tolerance: float | None,
     approximate: bool,
     time_limit: float,
     max_steps: int,
     advance: Callable[[int], object],
 ) -> Outcome:
-    """Searches, refits the finalists on all the training rows, and judges the best of them."""
+    """Searches, refits the finalists on all the searched rows, and judges the best of them."""
     started = time.monotonic()
     deadline = started + _REFIT_TIME * time_limit
-    train, held_out = _split(x, y, generator)
+    rows = _searched_rows(x, y, generator)
     if (y == y[0]).all():
-        level = expressions.to_sympy((constant(y[0], 0),), [])
-        return Outcome(level, [], None, True, True, False, held_out)
+        return Outcome(
+            Written(expressions.to_sympy((constant(y[0], 0),), []), 0 * y[rows]), [], rows
+        )
+    tolerance = _USUAL_TOLERANCE if tolerance is None and approximate else tolerance
     # Only a positive column can take any power, so a negative one is searched as its opposite.
     signs = np.where(x.max(0) <= 0, -1, 1)
     x, given, signed = x * signs + 0.0, x, [int(s) * v for s, v in zip(signs, symbols, strict=True)]
-    rows, count = np.concatenate([train, held_out[:_MOST_TRAINING_ROWS]]), len(train)
     # Most trial formulas overflow or leave their domain somewhere, and are dropped for it.
     with np.errstate(all="ignore"), torch.inference_mode(False), torch.device("cpu"):
-        weights, sd = relative_weights(y), spread(y)
-        data = Data(x[rows].T, y[rows], weights[rows], exactness.error_floor(y, weights))
-        search = Search(data, count, generator, started + _SEARCH_TIME * time_limit, advance)
-        search.run(max_steps, tolerance * sd if approximate else 0.0)
+        first, sd = relative_weights(y), spread(y)
+        plain = Data(x[rows].T, y[rows], first[rows], exactness.error_floor(y, first))
+        data = plain.subset(slice(None))
+        if sigma is not None:
+            data.unit_error = 1 / root_mean_square(y[rows] / sigma[rows])
+            data.weights = data.unit_error / sigma[rows]
+        search = Search(data, generator, started + _SEARCH_TIME * time_limit, advance)
+        search.run(max_steps, (tolerance or 0) * sd if approximate else 0.0)
         ranked = [entry for entry in search.ranked() if verdict.is_supported(entry.formula, data)]
-        is_noisy = ranked[0].error > data.floor
-        weighted = selection.with_likeliest_noise(data, ranked[0].formula) if is_noisy else data
-        finalists = selection.finalists(ranked, weighted, count, deadline)
+        finalists = selection.finalists(ranked, data, deadline)
         best = finalists[0].formula
+        if is_noisy := data.error(best) > data.floor:
+            data = noise.weighted(data, best)
         if approximate and is_noisy:
-            best = selection.simplest_within(finalists + ranked, data, tolerance * sd) or best
+            best = (
+                selection.simplest_within(finalists + ranked, data, (tolerance or 0) * sd) or best
+            )
 
-        def written(formula: Sum, slack: float = 0.0) -> Sum:
-            formula = readable(formula, data.positive)
-            return round_digits(formula, weighted.subset(slice(count)), slack)
+        def written(formula: Sum, slack: float = 0.0) -> Written:
+            formula = round_digits(readable(formula, data.positive), data, slack)
+            return Written(
+                expressions.to_sympy(formula, signed), noise.left_out_errors(formula, data)
+            )
 
-        # Only a sample of a large table was searched, and rounding sees only the training rows. So
-        # a claim is checked on the whole table, for the expression as the user gets it.
-        expression = expressions.to_sympy(written(best), signed)
+        # Only a sample of a large table was searched. So a claim is checked on the whole table, for
+        # the expression as the user gets it.
+        expression, errors = written(best)
         misses = expressions.evaluated(expression, symbols, given.T) - y
-        errors = {"held-out rows": misses[held_out], "whole table": misses}
-        share, where = max((root_mean_square(e) / sd, name) for name, e in errors.items())
-        is_close = root_mean_square(misses * weights) <= 10 * data.floor
-        is_close = is_close and exactness.leaves_only_rounding(best, data)
-        exact = is_close and exactness.is_exact(best, data)
+        is_close = root_mean_square(misses * first) <= 10 * plain.floor
+        is_close = is_close and exactness.leaves_only_rounding(best, plain)
+        exact = is_close and exactness.is_exact(best, plain)
+        share = max(root_mean_square(each) for each in (misses, errors)) / sd
+        doubt, rival = None, None
         if exact:
-            doubt = None
-        elif share > tolerance:
+            pass
+        elif tolerance is not None and share > tolerance:
             doubt = (
-                f"the best candidate's error on the {where} is {share:.3g} times y's sd, "
+                f"the best candidate's error on the whole table is {share:.3g} times y's sd, "
                 f"which is over tolerance={tolerance:g}"
             )
-        elif approximate:
-            doubt = None
         elif is_close:
-            doubt = verdict.flexibility(finalists[0])
-        else:
-            doubt = verdict.doubt(finalists, weighted, search.network_beats(best), generator)
+            doubt = None if approximate else verdict.flexibility(finalists[0])
+        elif not approximate:
+            flat = selection.judged((constant(data.y.mean() or 1e-100, len(signs)),), data)
+            doubt = verdict.doubt(finalists[0], flat, data, search.network_beats(best))
+            if doubt is None and (found := verdict.rival(finalists, data, generator)):
+                rival = written(found.formula), found.place * signs
+                doubt = "two formulas fit within the noise, and they differ outside the data"
             if doubt is None and search.timed_out:
                 doubt = "the time limit came before the best candidate's rivals were tried"
+        if not root_mean_square(misses) < sd:
+            expression, errors = sympy.Float(y.mean()), (y.mean() - data.y) * len(y) / (len(y) - 1)
+            doubt, rival = (
+                doubt or "no candidate is better than a constant on the whole table",
+                None,
+            )
+        elif doubt is None or rival:
+            expression = expressions.shortest_form(expression, symbols, given[rows].T)
 
+        constants = _with_standard_errors(expression, symbols, given[rows].T, data)
+        if not is_close:  # Rewriting may have divided by a number whose digits were rounded.
+            short = {v: float(number(v, 10 * sd)) for v, sd in constants if len(repr(v)) > 12}
+            expression = expression.replace(
+                lambda n: n.is_Float and float(n) in short, lambda n: sympy.Float(short[float(n)])
+            )
+            constants = [(short.get(value, value), sd) for value, sd in constants]
         others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
         return Outcome(
-            expression if doubt else expressions.shortest_form(expression, symbols, given[rows].T),
-            [expressions.to_sympy(written(entry.formula, 0.01), signed) for entry in others],
+            Written(expression, errors),
+            [written(entry.formula, 0.01) for entry in others],
+            rows,
             doubt,
             exact,
             is_close,
             search.timed_out or time.monotonic() > deadline,
-            held_out,
+            constants,
+            rival,
         )
 
 

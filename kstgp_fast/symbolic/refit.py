@@ -44,6 +44,7 @@ class Data:
     def __init__(self, x: Array, y: Array, weights: Array, floor: float = EXACT) -> None:
         self.x, self.y, self.weights = np.ascontiguousarray(x), y, weights  # x is (columns, rows).
         self.floor = floor  # All errors under it count as equal.
+        self.unit_error: float | None = None  # a weighted row's sd, if the user gave the errors
         self.columns, self.rows = x.shape
         self.positive: list[bool] = [bool(column.min() > 0) for column in x]
         self.nonnegative = x.min(1) >= 0
@@ -55,6 +56,7 @@ class Data:
         """Returns some of the rows, with what is known of all of them."""
         part = Data(self.x[:, rows], self.y[rows], self.weights[rows], self.floor)
         part.positive, part.nonnegative, part.active = self.positive, self.nonnegative, self.active
+        part.unit_error = self.unit_error
         return part
 
     def residuals(self, formula: Sum) -> Array:

@@ -12,12 +12,13 @@ import numpy as np
 from ..data.columns import Array
 from .constants import FREE_COEFFICIENT, as_simple, clean_coefficient, simple_between
 from .length import NATS_PER_SYMBOL, length, score, shorten, term_length
+from .noise import covariance_root
 from .refit import Data, Fitted, Free, Problem
 from .tree import Sum, all_terms, mapped, tidy
 
 _MOST_REFITS = 16
 # A number is rounded only if one as simple would lie this close by chance less often than this.
-_COINCIDENCE = 0.1
+_COINCIDENCE = 0.03
 # These are the denominators of exponents, the symbols that each saves, and the largest sd for it.
 _DENOMINATORS, _SAVED, _WIDEST = np.array(
     [[1, 2, 3, 4], [3.5, 2.75, 1.5, 1.5], [np.inf, 0.1, 0.01, 0.01]]
@@ -61,10 +62,7 @@ def _plan(
     values, free, data = problem.values.copy(), problem.free, problem.data
     if not 0 < len(free) <= data.rows:
         return []
-    jacobian = problem.jacobian(values)
-    norms = np.linalg.norm(jacobian, axis=1) + 1e-150
-    _, sizes, axes = np.linalg.svd(np.linalg.qr(jacobian.T / norms, mode="r"))
-    root = axes.T / np.maximum(sizes, 1e-13) / norms[:, None]  # root @ root.T is the covariance.
+    root = covariance_root(problem.jacobian(values))
     total = data.rows * problem.error(values) ** 2
     moves: list[_Move] = []
     done, dropping = np.zeros(len(free), dtype=bool), False
@@ -131,12 +129,16 @@ def round_constants(fitted: Fitted, data: Data, rows: float) -> Fitted:
 def round_digits(formula: Sum, data: Data, slack: float = 0.0) -> Sum:
     """Gives each constant that is not simple the fewest digits that keep the error.
 
-    The error may grow by the share `slack`.
+    The error may grow by the share `slack`, and by what a fifth of a standard error adds. With
+    noise, a measured number never ends as a simple one, which would read as exact.
     """
-    enough = max(data.error(formula), data.floor / 10) * (1 + 0.5 / data.rows + slack)
+    error, cost = data.error(formula), length(formula)
+    enough = max(error, data.floor / 10) * (1 + 0.02 / data.rows + slack)
+    may_be_simple = slack > 0 or error <= 10 * data.floor
     for place in range(len(list(all_terms(formula)))):
         for digits in range(1, 16):
-            if data.error(trial := _with_digits(formula, place, digits)) <= enough:
+            trial = _with_digits(formula, place, digits)
+            if data.error(trial) <= enough and (may_be_simple or length(trial) == cost):
                 formula = trial
                 break
     return formula

@@ -8,16 +8,19 @@ from contextlib import suppress
 
 import numpy as np
 
-from . import direct, exactness, verdict
+from . import direct, exactness, noise, verdict
 from .growth import Grower, directions, promise
 from .length import length, score
 from .naming import renamed
 from .networks import Networks
 from .refit import Data, Entry, Fitted, Free, Problem, loosest_problem, refit
 from .rounding import round_constants
-from .tree import Sum, Term, all_terms, constant, tidy, used_columns
+from .tree import Sum, Term, all_terms, constant, evaluate, outline, tidy, used_columns
 
-_SEARCH_ROWS, _NETWORK_ROWS = 300, 1000
+_SEARCH_ROWS, _NETWORK_ROWS, _LEAST_NETWORK_ROWS = 300, 1333, 6
+_NEW_WEIGHTS = (
+    0.5  # Other weights must gain these nats for each row, since they change every error.
+)
 # What a formula misses is mostly structure and not noise, so while searching it counts as only this
 # many rows. Constants are then rounded boldly, and a later step can free them again.
 _EVIDENCE = 50
@@ -41,21 +44,8 @@ class _Done(Exception):
     """Ends the search from any depth, when the time is up or a formula is exact."""
 
 
-def _outline(formula: Sum) -> tuple[object, ...]:
-    """Returns what two formulas share if they differ only in the last digits of their constants."""
-    return tuple(
-        sorted(
-            (
-                tuple(round(e, 1) + 0.0 for e in term.exponents),
-                tuple(sorted((f.function, round(f.power, 1)) for f in term.factors)),
-            )
-            for term in all_terms(formula)
-        )
-    )
-
-
 class Search:
-    """Collects formulas for the first `train` rows of the data.
+    """Collects formulas for the data, whose weights it adapts to the noise that they show.
 
     Its steps depend on the data and the generator alone. The deadline can only cut them short.
     """
@@ -63,13 +53,12 @@ class Search:
     def __init__(
         self,
         data: Data,
-        train: int,
         generator: np.random.Generator,
         deadline: float,
         advance: Callable[[int], object],
     ) -> None:
-        self._all, self._train, self._generator = data, train, generator
-        self._data = data.subset(slice(min(train, _SEARCH_ROWS)))
+        self._all, self._generator = data, generator
+        self._data = data.subset(slice(_SEARCH_ROWS))
         self._deadline, self._advance = deadline, advance
         self._evidence = min(_EVIDENCE, self._data.rows)
         self._grown: set[tuple[object, ...]] = set()
@@ -87,6 +76,8 @@ class Search:
             self._stop_if_exact()
             self._start(direct.direct_starts(self._data))
             self._start(direct.power_laws_inside(self._data))
+            self._start(direct.simplest_laws(self._data))
+            self._weigh()
             self._start_from_networks()
             if self._data.active.sum() <= _SERIES_COLUMNS:
                 self._grow_from_constant(min(max_steps, _GREEDY_STEPS))
@@ -112,7 +103,7 @@ class Search:
         """Records a formula, unless a better one has the same outline."""
         entry = Entry(*fitted, length(fitted.formula))
         if entry.formula and math.isfinite(entry.error) and entry.length <= 2 * _LONGEST:
-            old = self.entries.setdefault(key := _outline(entry.formula), entry)
+            old = self.entries.setdefault(key := outline(entry.formula), entry)
             self.entries[key] = min(old, entry, key=lambda e: score(e.error, e.length, _EVIDENCE))
 
     def _keep_rounded(self, fitted: Fitted) -> Fitted:
@@ -120,6 +111,22 @@ class Search:
         for rows in (self._data.rows, self._evidence):
             self._keep(fitted := round_constants(fitted, self._data, rows))
         return fitted
+
+    def _weigh(self) -> None:
+        """Over many decades the first weights see only the largest rows, whatever the noise."""
+        best = self.ranked(self._evidence)[0].formula
+        weights, errors = (
+            noise.weighted(self._all, best).weights,
+            evaluate(best, self._all.x) - self._all.y,
+        )
+        gain = math.log(
+            noise.likely_size(self._all.weights, errors) / noise.likely_size(weights, errors)
+        )
+        if gain * min(self._all.rows / _EVIDENCE, 1) > _NEW_WEIGHTS:
+            self._all.weights, self._data.weights = weights, weights[: self._data.rows]
+            old, self.entries = self.entries, {}
+            for formula, *_ in old.values():
+                self._keep(Fitted(formula, max(self._data.error(formula), self._data.floor)))
 
     def _stop_if_exact(self) -> None:
         best = min(self.entries.values(), key=lambda entry: (entry.error, entry.length))
@@ -135,11 +142,12 @@ class Search:
             self._stop_if_exact()
 
     def _start_from_networks(self) -> None:
-        train, data = min(self._train, _NETWORK_ROWS), self._all
-        rows = np.r_[:train, self._train : min(data.rows, self._train + _NETWORK_ROWS)]
-        networks = Networks(data.subset(rows), train, self._generator, self._tick)
+        data = self._all.subset(slice(_NETWORK_ROWS))
+        if (train := data.rows * 3 // 4) < _LEAST_NETWORK_ROWS:
+            return
+        networks = Networks(data, train, self._generator, self._tick)
         if networks.units:
-            self._network = data.subset(rows[train:]), networks.error(networks.units[0])
+            self._network = data.subset(slice(train, None)), networks.error(networks.units[0])
             # The best formula so far may use a column whose effect the unit could not resolve.
             useful = networks.useful_columns(networks.units[0])
             if useful:
@@ -165,8 +173,9 @@ class Search:
     def _grow(self, max_steps: int, enough: float) -> None:
         """Extends one formula in each step, after trying new names, waves and monomials."""
         data, grower = self._data, Grower(self._data, self._tick)
-        lowest, idle = math.inf, 0
+        leader, idle = self._mean, 0
         for step in range(max_steps):
+            self._weigh()
             best = self.ranked()[0]
             active = data.active | np.isin(np.arange(data.columns), [*used_columns(best.formula)])
             if step == max_steps // 4 and data.columns <= _FEW_COLUMNS:
@@ -175,8 +184,13 @@ class Search:
                 data.active = active
                 grower = Grower(data, self._tick)
             found = score(best.error, best.length, data.rows)
-            lowest, idle = (found, 0) if found < lowest - 1 else (lowest, idle + 1)
-            if idle == _PATIENCE and verdict.looks_like_noise(best.formula, self._all):
+            before = score(max(data.error(leader), data.floor), length(leader), data.rows)
+            leader, idle = (
+                (best.formula, 0) if not step or found < before - 1 else (leader, idle + 1)
+            )
+            # A power law has no part that a better form could replace.
+            patience = _PATIENCE if len(list(all_terms(best.formula))) > 1 else _PATIENCE // 3
+            if idle >= patience and verdict.looks_like_noise(best.formula, self._all):
                 return
             if step >= 2 and data.error_in_units(best.formula) < enough:
                 return

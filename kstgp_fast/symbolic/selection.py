@@ -1,55 +1,60 @@
-"""Refits the search's best formulas on all the training rows, and ranks them on all the rows."""
+"""Refits the search's best formulas on all the rows, and ranks them by leave-one-out error."""
 
 import math
 import time
 from collections.abc import Sequence
 
-import numpy as np
-
-from .length import length, score
-from .refit import Data, Entry, Free, refit, root_mean_square
+from . import noise
+from .direct import simplest_laws
+from .length import NATS_PER_SYMBOL, length, score
+from .refit import Data, Entry, Free, refit
 from .rounding import round_constants
-from .tree import Sum, evaluate
+from .tree import Sum
+from .verdict import free_constants
 
-_FINALISTS, _LOOSENED = (
-    20,
-    3,
-)  # These many formulas are refitted, and these many with all exponents.
-
-
-def with_likeliest_noise(data: Data, formula: Sum) -> Data:
-    """Weights the rows for the noise that the residuals show: absolute, relative or in between."""
-    predicted = evaluate(formula, data.x)
-    if not (np.isfinite(predicted).all() and predicted.all()):
-        return data
-    levels = [*np.quantile(abs(predicted), [0.01, 0.2, 0.5, 0.9]), 1e3 * abs(predicted).max()]
-    choices = [1 / np.hypot(predicted, level) for level in levels]
-    weights = min(
-        choices, key=lambda w: np.log(root_mean_square(w * (predicted - data.y))) - np.log(w).mean()
-    )
-    weighted = data.subset(slice(None))
-    weighted.weights = weights / root_mean_square(weights * data.y)
-    return weighted
+_FINALISTS, _LOOSENED = 20, 3  # So many formulas are refitted, and so many with all exponents.
+# A simplest law is one of four, and not the luckiest of thousands, so it counts as so much shorter.
+_HEAD_START = 3.0
+_USUAL_PRECISION, _ROUGHEST = 2e-3, 20.0  # A constant's length is for the first, as a relative sd.
 
 
-def finalists(ranked: Sequence[Entry], data: Data, train: int, deadline: float) -> list[Entry]:
-    """Returns them with the best first. Their constants have not seen the held-out rows."""
-    rows, found = data.subset(slice(train)), []
-    usable = (entry for entry in ranked if math.isfinite(data.error(entry.formula)))
-    for place, entry in zip(range(_FINALISTS), usable, strict=False):
-        formulas = [entry.formula]
-        freedoms = [Free.COEFFICIENTS]
-        # Bold rounding may have fixed an exponent that all the rows together would move.
-        if place < _LOOSENED and entry.error > data.floor:
-            freedoms.append(Free.ALL)
-        for free in freedoms:
-            if time.monotonic() < deadline:
-                fitted = refit(entry.formula, rows, free, 30)
-                formulas.append(round_constants(fitted, rows, train).formula)
-        found += [Entry(f, max(data.error(f), data.floor), length(f)) for f in formulas if f]
-        if ranked[0].error <= data.floor < entry.error:
-            break
-    return sorted(found, key=lambda entry: score(entry.error, entry.length, data.rows))
+def judged(formula: Sum, data: Data) -> Entry:
+    """Measures a formula under its own likeliest noise."""
+    own = noise.weighted(data, formula)
+    error = noise.likely_size(own.weights, noise.left_out_errors(formula, own))
+    # A constant that the rows fix only roughly takes few digits to describe.
+    roughness = own.error(formula) / math.sqrt(data.rows) / _USUAL_PRECISION
+    saved = math.log(min(max(roughness, 1), _ROUGHEST)) / NATS_PER_SYMBOL
+    return Entry(formula, error, length(formula) - saved * free_constants(formula))
+
+
+def finalists(ranked: Sequence[Entry], data: Data, deadline: float) -> list[Entry]:
+    """Returns them with the best first. Unless one is exact, the simplest laws are among them."""
+    usable = [entry for entry in ranked if math.isfinite(data.error(entry.formula))][:_FINALISTS]
+
+    def refitted(formula: Sum, rows: Data, free: Free) -> Sum:
+        return round_constants(refit(formula, rows, free, 30), rows, rows.rows).formula
+
+    if exact := [entry.formula for entry in usable if entry.error <= data.floor]:
+        exact += [
+            refitted(f, data, Free.COEFFICIENTS) for f in exact if time.monotonic() < deadline
+        ]
+        found = [Entry(f, max(data.error(f), data.floor), length(f)) for f in exact if f]
+    else:
+        found, laws = [], [*simplest_laws(noise.weighted(data, usable[0].formula))]
+        for place, formula in enumerate(
+            [usable[0].formula, *laws, *(e.formula for e in usable[1:])]
+        ):
+            rows, is_law = noise.weighted(data, formula), 0 < place <= len(laws)
+            # Bold rounding may have fixed an exponent that all the rows together would move.
+            for free in (Free.COEFFICIENTS, Free.ALL)[: 1 + (place < len(laws) + _LOOSENED)]:
+                if (time.monotonic() < deadline or not found) and (
+                    new := refitted(formula, rows, free)
+                ):
+                    found.append(entry := judged(new, data))
+                    if is_law and (free == Free.COEFFICIENTS or len(new) == len(formula) == 1):
+                        found[-1] = entry._replace(length=entry.length - _HEAD_START)
+    return sorted(found or usable, key=lambda entry: score(entry.error, entry.length, data.rows))
 
 
 def front(entries: Sequence[Entry]) -> list[Entry]:

@@ -13,13 +13,13 @@ from ..data.text import latex_text, printable
 _TAKEN = frozenset(
     """
     pi exp log sqrt sin cos tan sinh cosh tanh sech asin acos atan asinh arcsin arccos arctan
-    arcsinh Abs abs Symbol
+    arcsinh Abs abs Min Max Symbol
     """.split()  # noqa: SIM905
 )
 # A formula with clipped or categorical columns has these too.
 _TAKEN_BY_CASES = frozenset(
     """
-    nan inf sign Max Min Piecewise Eq isnan maximum minimum amax amin max min reduce functools
+    nan inf sign Piecewise Eq isnan maximum minimum amax amin max min reduce functools
     numpy select equal less less_equal greater greater_equal logical_and logical_or logical_not
     array asarray
     """.split()  # noqa: SIM905

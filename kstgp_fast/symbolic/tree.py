@@ -102,6 +102,19 @@ def used_columns(terms: Sum) -> set[int]:
     return {index for term in all_terms(terms) for index, e in enumerate(term.exponents) if e}
 
 
+def outline(formula: Sum) -> tuple[object, ...]:
+    """Returns what two formulas share if they differ only in the last digits of their constants."""
+    return tuple(
+        sorted(
+            (
+                tuple(round(e, 1) + 0.0 for e in term.exponents),
+                tuple(sorted((f.function, round(f.power, 1)) for f in term.factors)),
+            )
+            for term in all_terms(formula)
+        )
+    )
+
+
 def evaluate(terms: Sum, x: Array) -> Array:
     """Computes a formula for x of ``(columns, rows)``."""
     total = np.zeros(x.shape[1:])

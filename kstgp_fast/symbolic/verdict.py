@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import spatial, stats
@@ -9,12 +10,17 @@ from scipy import spatial, stats
 from ..data.columns import Array
 from .constants import as_simple, is_simple_exponent
 from .length import score
-from .refit import Data, Entry, Free, Problem, relative_weights, spread, storage_type
-from .tree import Sum, all_terms, evaluate, used_columns
+from .noise import covariance_root, noise_level
+from .refit import Data, Entry, Free, Problem, root_mean_square, spread, storage_type
+from .tree import Sum, all_terms, evaluate, outline, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
-ROWS_WITH_NOISE, _LONGEST_WITH_NOISE = 40, 36
+MANY_ROWS, _LONGEST_WITH_NOISE = 40, 36
+_LEAD_OVER_CONSTANT = 4.0  # nats
+_ROWS_PER_CONSTANT = 2.5
+_HEAVY_NOISE, _LONGEST_IN_HEAVY_NOISE = 0.25, 13  # The first is a share of a constant's error.
+_UNLIKELY = 1e-3  # A formula misses the error bars if its errors are as large this seldom.
 _HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
@@ -112,22 +118,46 @@ def _functions(formula: Sum) -> list[str]:
     return [f.function.replace("cos", "sin") for t in all_terms(formula) for f in t.factors]
 
 
-def _has_rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator) -> bool:
-    """Returns whether a formula that is nearly as likely says something else outside the data."""
+class Rival(NamedTuple):
+    formula: Sum
+    place: Array  # a row at which it and the best formula differ most clearly
+
+
+def rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator) -> Rival | None:
+    """Returns a formula that is nearly as likely, and says something else outside the data.
+
+    It must differ by more than the noise there and the best formula's own uncertainty allow.
+    """
     best, outside = finalists[0], _rows_outside(data, generator)
     predicted = evaluate(best.formula, outside)
-    weights = relative_weights(np.nan_to_num(predicted, posinf=0, neginf=0))
+    problem = Problem(best.formula, data, Free.UNROUNDED, centred=False)
+    level = noise_level(data.residuals(best.formula), len(problem.free), data)
+    # The noise there is that of the rows of like size, and relative beyond the largest of them.
+    sizes = abs(evaluate(best.formula, data.x))
+    order, growth = sizes.argsort(), np.maximum(abs(predicted) / sizes.max(), 1)
+    spreads = level * growth * np.interp(abs(predicted), sizes[order], 1 / data.weights[order])
+    beyond = Problem(
+        best.formula,
+        Data(outside, predicted, np.ones(len(predicted))),
+        Free.UNROUNDED,
+        centred=False,
+    )
+    if 0 < len(problem.free) <= data.rows and np.array_equal(beyond.free, problem.free):
+        root = covariance_root(problem.jacobian(problem.values))
+        spreads = np.hypot(
+            spreads, level * np.linalg.norm(root.T @ beyond.jacobian(beyond.values), axis=0)
+        )
     lowest = score(best.error, best.length, data.rows)
-    for other in finalists[1:]:
+    # The same formula with its constants unrounded is no rival.
+    for other in (each for each in finalists if outline(each.formula) != outline(best.formula)):
         gap = score(other.error, other.length, data.rows) - lowest
-        differences = abs(evaluate(other.formula, outside) - predicted) * weights
-        differences = differences[np.isfinite(differences)]
-        if (
-            gap < _needed_lead(best.formula, other.formula)
-            and np.mean(differences > 2 * best.error) > 0.05
-        ):
-            return True
-    return False
+        differences = abs(evaluate(other.formula, outside) - predicted) / spreads
+        known = np.flatnonzero(np.isfinite(differences))
+        if gap < _needed_lead(best.formula, other.formula) and np.sum(
+            differences[known] > 2
+        ) > 0.05 * len(known):
+            return Rival(other.formula, outside[:, known[differences[known].argmax()]])
+    return None
 
 
 def flexibility(best: Entry) -> str | None:
@@ -140,19 +170,25 @@ def flexibility(best: Entry) -> str | None:
     return None
 
 
-def doubt(
-    finalists: Sequence[Entry], data: Data, network_wins: bool, generator: np.random.Generator
-) -> str | None:
-    """Says why an inexact best formula cannot count as found, or returns None if it can."""
-    best = finalists[0]
-    if data.rows < ROWS_WITH_NOISE:
-        return f"none is exact, and {data.rows} rows are too few to tell a formula from noise"
+def doubt(best: Entry, constant: Entry, data: Data, network_wins: bool) -> str | None:
+    """Says why an inexact formula cannot count as found, rivals aside, or returns None."""
+    lead = score(constant.error, constant.length, data.rows) - score(
+        best.error, best.length, data.rows
+    )
+    if lead < _LEAD_OVER_CONSTANT or not used_columns(best.formula):
+        return "no candidate is clearly better than a constant"
+    constants = free_constants(best.formula)
+    if data.rows < _ROWS_PER_CONSTANT * constants:
+        return f"{data.rows} rows are too few for the best candidate's {constants} constants"
+    if data.unit_error is not None:
+        squares = np.square(data.residuals(best.formula) / data.unit_error).sum()
+        if stats.chi2.sf(squares, data.rows - constants) < _UNLIKELY:
+            return f"the best candidate misses the error bars: chi-square is {squares:.3g}"
     if network_wins or not looks_like_noise(best.formula, data):
         return (
             "the best candidate leaves a pattern: it is only an approximation on the data's range"
         )
-    if reason := flexibility(best):
-        return reason
-    if _has_rival(finalists, data, generator):
-        return "several candidates fit within the noise, and they differ outside the data"
-    return None
+    flat = root_mean_square((data.y - np.average(data.y, weights=data.weights**2)) * data.weights)
+    if data.error(best.formula) > _HEAVY_NOISE * flat and best.length > _LONGEST_IN_HEAVY_NOISE:
+        return "the noise is too large to trust a formula as long as the best candidate"
+    return flexibility(best)
