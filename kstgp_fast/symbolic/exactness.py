@@ -6,6 +6,7 @@ a stand-in departs from its law. Otherwise it holds on the data's range alone.
 """
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -62,8 +63,11 @@ def leaves_only_rounding(formula: Sum, data: Data) -> bool:
 
 def is_exact(formula: Sum, data: Data) -> bool:
     """Returns whether the formula leaves only rounding errors, and the rows fix its form."""
-    if not leaves_only_rounding(formula, data):
-        return False
+    return leaves_only_rounding(formula, data) and weakness(formula, data) is None
+
+
+def weakness(formula: Sum, data: Data) -> Literal["errors", "series", "range"] | None:
+    """Says what keeps a formula that leaves only rounding errors from being exact."""
     # From here on, each row's unit is the error of rounding y and each term of the formula once.
     effects = _effects(formula, data) / data.weights
     sizes = np.hypot(np.linalg.norm(effects, axis=0), data.y)
@@ -76,20 +80,22 @@ def is_exact(formula: Sum, data: Data) -> bool:
     free_constants = _span(Problem(formula, rows, Free.UNROUNDED))
     residuals = _beyond(free_constants, rows.residuals(formula))
     noise = max(root_mean_square(residuals), _ONE_ROUNDING)
+
+    def all_show(departures: Iterator[Array], span: Array, margin: float) -> bool:
+        return all(root_mean_square(_beyond(span, each)) > margin * noise for each in departures)
+
+    if not all_show(_next_terms(formula, iter(effects), rows), free_constants, _VISIBLE):
+        return "series"
     if rows.rows < verdict.MANY_ROWS and noise > _SEVERAL_ROUNDINGS:
-        return False
+        return "errors"
     # Equal residuals must stay equal, or the projection's smooth trace would decide their ranks.
     if noise > _ONE_ROUNDING and not verdict.is_random(residuals.round(1), formula, rows):
-        return False
+        return "errors"
     all_constants = _span(Problem(mapped(formula, _unrounded), rows, Free.COEFFICIENTS))
-    return all(
-        root_mean_square(_beyond(span, departure)) > margin * noise
-        for departures, span, margin in (
-            (_next_terms(formula, iter(effects), rows), free_constants, _VISIBLE),
-            (_bends(formula, effects, rows), all_constants, precision**-_CONFIRMING_DIGITS),
-        )
-        for departure in departures
+    is_fixed = all_show(
+        _bends(formula, effects, rows), all_constants, precision**-_CONFIRMING_DIGITS
     )
+    return None if is_fixed else "range"
 
 
 def _effects(formula: Sum, data: Data) -> Array:

@@ -108,7 +108,7 @@ def evaluated(expression: Any, symbols: Sequence[Any], x: Array) -> Array:
 
 
 def fitted_numbers(expression: Any, symbols: Sequence[Any], x: Array) -> tuple[list[float], Array]:
-    """Returns the numbers that are not simple, and the expression's slopes by them for each row."""
+    """Returns the numbers that are not simple, and each row's slopes by their logarithms."""
     nodes = sympy.preorder_traversal(expression, keys=True)
     numbers = [n for n in dict.fromkeys(nodes) if n.is_Number and n and not as_simple(float(n))]
     slopes = np.zeros((len(numbers), x.shape[1]))
@@ -120,7 +120,7 @@ def fitted_numbers(expression: Any, symbols: Sequence[Any], x: Array) -> tuple[l
             )
             for s in (step, -step)
         )
-        slope[:] = np.nan_to_num((ahead - behind) / (2 * step))
+        slope[:] = (ahead - behind) / 2e-7
     return [*map(float, numbers)], slopes
 
 

@@ -47,7 +47,7 @@ FORMS = [
     Form("root", _of(PLAIN, 0.5), _NEAR_ZERO[2:]),
     Form("exponential", _of("exp"), [(-k, k) for k in (-4, -1.5, -0.5, 0.5, 1.5, 4)]),
     Form("logarithm", _of("log"), _NEAR_ZERO, [0.9, 3, 10]),
-    Form("sine", _of("sin"), _WAVES),
+    Form("sine", _of("sin"), _WAVES, [1.5, 3.1]),
     Form("tangent", _of("tan"), sizes=[1.0, 1.4]),
     Form("tanh", _of("tanh"), _CENTRAL[:4], [1.5, 3, 6, 12, 25]),
     Form("sinh", _of("sinh"), _CENTRAL[:1], [1.5, 4]),

@@ -14,7 +14,7 @@ from ..data.columns import Array
 from . import forms
 from .forms import Dictionary
 from .refit import Data, Free, Problem, loosest_problem
-from .tree import PLAIN, Sum, Term, affine, all_terms, applied, evaluate, scaled, tidy
+from .tree import PLAIN, Sum, Term, affine, all_terms, applied, constant, evaluate, scaled, tidy
 
 _MOST_MONOMIALS, _MOST_ARGUMENTS = 2000, 60
 _MOST_WAVE_ARGUMENTS = 200
@@ -69,7 +69,8 @@ class Grower:
 
     def _opened(self, formula: Sum) -> tuple[list[_Part], Array, Array]:
         """Refits a formula, and returns its parts with the residuals and the span of its moves."""
-        problem = loosest_problem(tidy(formula, self.data.positive), self.data, Free.OUTSIDE)
+        formula = tidy(formula, self.data.positive) or (constant(1e-100, self.data.columns),)
+        problem = loosest_problem(formula, self.data, Free.OUTSIDE)
         problem.descend(10)
         span, residuals = _linearised(problem)
         pulls = iter(np.nan_to_num(problem.pulls, posinf=0, neginf=0))
@@ -151,11 +152,13 @@ class Grower:
     def _with_factors(
         self, part: _Part, logarithms: Dictionary, count: int, residuals: Array, span: Array
     ) -> Iterator[Sum]:
-        """A factor adds its logarithm to the part's, with a coefficient near 1."""
+        """A factor adds its logarithm to the part's, times about 1, and a divisor's -1."""
         pull = part.pull * evaluate(part.terms, self.data.x)
-        gains, _ = logarithms.screen(pull, residuals, span, (0.45, 2.1))
-        for i in logarithms.best(gains, count):
-            yield self._times(part, logarithms.term(i))
+        for power, limits, most in ((1.0, (0.45, 2.1), count), (-1.0, (-2.1, -0.45), count // 2)):
+            gains, _ = logarithms.screen(pull, residuals, span, limits)
+            for term in map(logarithms.term, logarithms.best(gains, most)):
+                factors = tuple(f._replace(power=power * f.power) for f in term.factors)
+                yield self._times(part, term._replace(factors=factors))
 
     def _wrapped(self, part: _Part, values: Array, residuals: Array, span: Array) -> Iterator[Sum]:
         """Yields the part with a function around it."""

@@ -9,6 +9,7 @@ from .refit import Data, Free, Problem, root_mean_square
 from .tree import Sum, evaluate
 
 _LEVELS = (0, 0.01, 0.2, 0.5, 0.9)  # Below these quantiles of the predictions, noise is absolute.
+_WIDEST = 1e-15  # Smaller predictions, as in a Gaussian's tail, must not get all of the weight.
 _FEW_ROWS, _MIXED_NOISE = 100, 3.0  # On few rows, noise between the two kinds costs these nats.
 
 
@@ -25,7 +26,7 @@ def weighted(data: Data, formula: Sum) -> Data:
     predicted = evaluate(formula, data.x)
     if data.unit_error is not None or not (np.isfinite(predicted).all() and predicted.any()):
         return data
-    levels = [level for level in np.quantile(abs(predicted), _LEVELS) if level]
+    levels = np.quantile(abs(predicted), _LEVELS).clip(min=_WIDEST * abs(predicted).max())
     choices = [np.ones(data.rows), *(1 / np.hypot(predicted, level) for level in levels)]
     costs = np.log([likely_size(weights, predicted - data.y) for weights in choices])
     costs[2:] += (data.rows < _FEW_ROWS) * _MIXED_NOISE / data.rows

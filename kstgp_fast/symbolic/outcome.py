@@ -58,10 +58,11 @@ def _with_standard_errors(
     expression: Any, symbols: Sequence[Any], x: Array, data: Data
 ) -> list[tuple[float, float]]:
     values, slopes = expressions.fitted_numbers(expression, symbols, x)
-    if not 0 < len(values) <= data.rows:
+    slopes *= data.weights
+    if not 0 < len(values) <= data.rows or not np.isfinite(np.square(slopes).sum()):
         return [(value, np.inf) for value in values]
     residuals = (expressions.evaluated(expression, symbols, x) - data.y) * data.weights
-    sizes = np.linalg.norm(noise.covariance_root(slopes * data.weights), axis=1)
+    sizes = np.abs(values) * np.linalg.norm(noise.covariance_root(slopes), axis=1)
     return [
         *zip(
             values, (noise.noise_level(residuals, len(values), data) * sizes).tolist(), strict=True
@@ -126,7 +127,8 @@ def recover(
         misses = expressions.evaluated(expression, symbols, given.T) - y
         is_close = root_mean_square(misses * first) <= 10 * plain.floor
         is_close = is_close and exactness.leaves_only_rounding(best, plain)
-        exact = is_close and exactness.is_exact(best, plain)
+        weakness = exactness.weakness(best, plain) if is_close else "errors"
+        exact = weakness is None
         share = max(root_mean_square(each) for each in (misses, errors)) / sd
         doubt, rival = None, None
         if exact:
@@ -136,9 +138,13 @@ def recover(
                 f"the best candidate's error on the whole table is {share:.3g} times y's sd, "
                 f"which is over tolerance={tolerance:g}"
             )
+        elif approximate:
+            pass
+        elif weakness == "series":
+            doubt = "the best candidate may be a series that holds only on the data's range"
         elif is_close:
-            doubt = None if approximate else verdict.flexibility(finalists[0])
-        elif not approximate:
+            doubt = verdict.flexibility(finalists[0])
+        else:
             flat = selection.judged((constant(data.y.mean() or 1e-100, len(signs)),), data)
             doubt = verdict.doubt(finalists[0], flat, data, search.network_beats(best))
             if doubt is None and (found := verdict.rival(finalists, data, generator)):

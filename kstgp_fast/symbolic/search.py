@@ -36,6 +36,7 @@ _MOST_TIES = 8  # This many more extensions go on if they fit as well as the bes
 _NAMED_UNITS = 3  # The curves of this many of the best networks are named.
 _HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
 _PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
+_GOOD_FIT = 0.1
 _SERIES_COLUMNS, _GREEDY_STEPS, _GREEDY_EVIDENCE = 2, 3, 20  # See `_grow_from_constant`.
 _FEW_COLUMNS = 12  # With no more than these, the dropped columns get a second chance.
 
@@ -85,9 +86,9 @@ class Search:
 
     def network_beats(self, formula: Sum) -> bool:
         """Returns whether a network predicts the held-out rows clearly better than the formula."""
-        return (
-            self._network is not None and self._network[0].error(formula) > 1.3 * self._network[1]
-        )
+        if self._network is None or self._all.rows < verdict.MANY_ROWS:
+            return False
+        return self._network[0].error(formula) > 1.3 * self._network[1]
 
     def ranked(self, rows: float | None = None) -> list[Entry]:
         rows = rows or self._data.rows
@@ -188,8 +189,9 @@ class Search:
             leader, idle = (
                 (best.formula, 0) if not step or found < before - 1 else (leader, idle + 1)
             )
-            # A power law has no part that a better form could replace.
-            patience = _PATIENCE if len(list(all_terms(best.formula))) > 1 else _PATIENCE // 3
+            # A power law that fits well has no part that a better form could replace.
+            is_settled = len(list(all_terms(best.formula))) == 1 and best.error < _GOOD_FIT
+            patience = _PATIENCE // 3 if is_settled else _PATIENCE
             if idle >= patience and verdict.looks_like_noise(best.formula, self._all):
                 return
             if step >= 2 and data.error_in_units(best.formula) < enough:

@@ -23,8 +23,9 @@ def stored(name):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_result_gives_its_verdict_its_texts_and_its_predictions(name):
     result, want = stored(name), EXPECTED[name]
-    for each in (result, result.best):
-        assert set(vars(each)) == {field.name for field in dataclasses.fields(each)}
+    for each, later in ((result, {"constants", "rival"}), (result.best, set())):
+        assert set(vars(each)) == {field.name for field in dataclasses.fields(each)} - later
+    assert (result.constants, result.rival) == ((), None)
     for got in map(outputs, (result, pickle.loads(pickle.dumps(result)))):
         assert got["texts"] == want["texts"]
         np.testing.assert_allclose(got["numbers"], want["numbers"], rtol=1e-12)

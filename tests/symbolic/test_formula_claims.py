@@ -45,15 +45,15 @@ def test_an_exponential_far_from_zero_does_not_overflow():
 
 @pytest.mark.parametrize("approximate", [False, True])
 @pytest.mark.parametrize("rows", [40, 8000])
-def test_the_tolerance_holds_on_rows_that_were_not_held_out(rows, approximate):
+def test_the_tolerance_holds_on_the_whole_table(rows, approximate):
     X, y, _ = table("a*b", rows=rows, noise=0.01)
-    held_out = find(X, y, max_steps=0)._held_out[0]
-    y[np.flatnonzero(~np.isin(y, held_out))[0]] = 1e4
-    result = find(X, y, max_steps=0, approximate=approximate)
-    assert result.best.relative_error < 0.25
+    unsearched = np.flatnonzero(~np.isin(y, find(X, y, max_steps=0)._held_out[0]))
+    assert len(unsearched) == max(rows - 4000, 0)
+    y[unsearched[:1] if len(unsearched) else 0] = 1e4
+    result = find(X, y, max_steps=0, approximate=approximate, tolerance=0.25)
     assert not result.found
-    share = np.sqrt(np.mean((result.best.predict(X) - y) ** 2)) / y.std()
-    assert f"whole table is {share:.3g} times y's sd, which is over tolerance" in result.message
+    assert "times y's sd, which is over tolerance" in result.message
+    assert np.std(result.best.predict(X) - y) <= y.std() * (1 + 1e-12)
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,7 @@ def test_targets_in_float32_give_the_formula():
     ("text", "options", "reason"),
     [
         ("erf(a)", {"columns": 1, "low": 0, "high": 0.5}, "only an approximation"),
-        ("a", {"columns": 1, "noise": 1e9}, "over tolerance"),
-        ("a*b", {"rows": 10, "noise": 0.01}, "10 rows are too few"),
+        ("a", {"columns": 1, "noise": 1e9}, "than a constant"),
         ("sqrt((7 + a)/(7 - a))", {"columns": 1, "noise": 0.03}, "No formula was found"),
     ],
 )
@@ -120,7 +119,9 @@ def test_with_noise_a_huge_power_of_a_sum_is_doubted(power, doubted):
     formula = (tree.applied(tree.PLAIN, base, power),)
     data = refit.Data(x, tree.evaluate(formula, x) + 1e-4 * generator.normal(size=200), x[0] ** 0)
     entry = refit.Entry(formula, data.error(formula), length.length(formula))
-    assert ("so flexible" in str(verdict.doubt([entry], data, False, generator))) == doubted
+    assert (
+        "so flexible" in str(verdict.doubt(entry, entry._replace(error=1e9), data, False))
+    ) == doubted
 
 
 def test_an_approximation_can_be_asked_for():
@@ -221,9 +222,12 @@ def changed(values, place, value):
         (lambda X, y: find(X, changed(y, 7, np.nan)), r"column 'y' .*\(NaN\).* row 7"),
         (lambda X, y: find(X, changed(y, 7, np.inf)), "'y' holds infinity"),
         (lambda X, y: find(X, y[1:]), r"y must have shape \(400,\)"),
-        (lambda X, y: find(X[:7], y[:7]), "at least 8 different rows.*got 7"),
-        (lambda X, y: find(X[:0], y[:0]), "at least 8 different rows.*got 0"),
-        (lambda X, y: find(X.round() % 2, y), "at least 8 different rows.*got 4"),
+        (lambda X, y: find(X[:4], y[:4]), "at least 5 different rows.*got 4"),
+        (lambda X, y: find(X[:0], y[:0]), "at least 5 different rows.*got 0"),
+        (lambda X, y: find(X.round() % 2, y), "at least 5 different rows.*got 4"),
+        (lambda X, y: find(X, y, sigma=y[1:]), "sigma must be one number or 400"),
+        (lambda X, y: find(X, y, sigma=changed(y, 3, 0)), "sigma must be positive; row 3"),
+        (lambda X, y: find(X, y, sigma=np.nan), r"'sigma' .*\(NaN\)"),
         (lambda X, y: find(1e70 * X, y), "column 'a' reaches"),
         (lambda X, y: find_formula(np.tile(X, 26), y), "may have 50 columns"),
         (

@@ -1,0 +1,98 @@
+"""Formulas from few rows, with error bars and with noise."""
+
+import numpy as np
+import pytest
+import sympy
+
+from kstgp_fast.symbolic import noise, refit, tree
+
+from .test_formulas import SYMBOLS, find, table
+
+A = SYMBOLS[0]
+DISTANCES = np.array([0.387, 0.723, 1, 1.524, 5.203, 9.537, 19.19, 30.07])[:, None]
+DAYS = np.array([87.97, 224.7, 365.26, 686.98, 4332.6, 10759, 30687, 60190])
+
+
+@pytest.mark.parametrize("planets", [5, 8])
+def test_the_planets_give_keplers_law_and_the_length_of_a_year(planets):
+    result = find(DISTANCES[:planets], DAYS[:planets], max_steps=2)
+    ((year, error),) = result.constants
+    assert result.expression == year * A ** sympy.Rational(3, 2)
+    assert abs(year - 365.25) < 3 * error < 1
+    assert f"± {error:.2g}" in result.message
+
+
+def test_standard_errors_are_those_of_weighted_least_squares():
+    generator = np.random.default_rng(0)
+    x, sigma = generator.uniform(1, 10, 20), generator.uniform(0.02, 1, 20)
+    y = 3.37 + 1.283 * x + sigma * generator.normal(size=20)
+    values, covariance = np.polyfit(x, y, 1, w=1 / sigma, cov="unscaled")
+    found, errors = np.transpose(sorted(find(x[:, None], y, sigma=sigma, max_steps=1).constants))
+    np.testing.assert_allclose(errors, covariance.diagonal() ** 0.5, rtol=1e-4)
+    assert (abs(found - values) < errors / 2).all()
+    assert "misses the error bars" in find(x[:, None], y, sigma=sigma / 3, max_steps=0).message
+
+
+def test_a_left_out_error_is_that_of_a_fit_without_the_row():
+    X, y, _ = table("1.37*a + 0.713", columns=1, rows=7, noise=0.1)
+    slope, level = np.polyfit(X[:, 0], y, 1)
+    formula = tree.monomial(1, {0: 1}, slope), tree.constant(level, 1)
+    fits = (np.polyfit(np.delete(X, row), np.delete(y, row), 1) for row in range(7))
+    want = [np.polyval(fit, x) for fit, x in zip(fits, X[:, 0], strict=True)] - y
+    np.testing.assert_allclose(noise.left_out_errors(formula, refit.Data(X.T, y, np.ones(7))), want)
+
+
+def test_a_power_law_is_found_under_heavy_relative_noise():
+    generator = np.random.default_rng(1)
+    x = np.exp(generator.uniform(0, 7, (100, 1)))
+    result = find(x, 3.7e-34 * x[:, 0] ** 1.5 * generator.gamma(6, 1 / 6, 100), max_steps=1)
+    ((value, error),) = result.constants
+    assert result.expression == value * A ** sympy.Rational(3, 2)
+    assert error / value == pytest.approx(0.041, rel=0.25)
+    assert abs(value - 3.7e-34) < 3 * error
+
+
+def test_a_measured_constant_is_not_rounded_to_a_near_fraction():
+    X, y, _ = table("9.84*a*b", rows=30, noise=0.03)
+    result = find(X, y, max_steps=0)
+    assert len(result.constants) == 1
+    assert result.expression.has(sympy.Float)
+
+
+def test_the_logarithm_of_a_law_keeps_a_weak_column():
+    X, y, _ = table("log(8.314*a*b/c)", [1, 300, 1], [100, 400, 100], 3, rows=40, noise=0.04)
+    assert find(X, y, max_steps=0).expression.free_symbols == set(SYMBOLS[:3])
+
+
+def test_a_rival_is_named_with_a_place_where_it_differs():
+    X, y, _ = table("3.3 + 1.7*a", 1, 2, columns=1, rows=12, noise=0.15)
+    result = find(X, y, max_steps=0)
+    assert not result.found
+    assert f"{result.best} gives" in result.message
+    assert f"{result.rival} gives" in result.message
+    assert "At a = " in result.message
+
+
+@pytest.mark.parametrize("rows", [5, 10, 30])
+@pytest.mark.parametrize("seed", range(3))
+def test_pure_noise_gives_no_formula_and_no_best_under_the_constant(rows, seed):
+    generator = np.random.default_rng(seed)
+    X, y = generator.uniform(1, 5, (rows, 2)), generator.normal(seed, 1, rows)
+    result = find(X, y, max_steps=1)
+    assert not result.found
+    assert np.mean((result.best.predict(X) - y) ** 2) <= y.var() * (1 + 1e-5)
+
+
+@pytest.mark.parametrize(
+    "text", ["c*Min(a, b)", "Max(a, b)/c", "a**(3/2)/(b + 1)", "sin(a)/sin(b)"]
+)
+def test_extremes_divisors_and_signs_have_their_usual_spelling(text):
+    X, y, truth = table(text, 0.1, 1.5, columns=3, rows=100)
+    assert find(X, y, max_steps=2).expression == truth
+
+
+def test_a_series_that_leaves_only_rounding_errors_is_not_found():
+    X, y, _ = table("a*tanh(a/1000)", 0.01, 0.5, columns=1, rows=100)
+    result = find(X, y, max_steps=0)
+    assert not result.found
+    assert "may be a series" in result.message
