@@ -4,6 +4,8 @@ python -m bench.formulas precision               kg.fit on two functions, seed b
 python -m bench.formulas equations PATH          find_formula on each equation of a file
     [--noise 0.01 [--relative]] [--useless 2] [--time-limit 60] [--only NAME ...]
     [--record FILE]                              keeps each outcome there, and resumes from it
+python -m bench.formulas laws FOLDER             the same on CSV tables whose last column is y
+python -m bench.formulas calibration             pure noise, and how often standard errors hold
 
 The file has the columns name, formula and variables, with each variable as name:low:high,
 which FastSRB's file follows with :uni, :log or :int, and :pos or :pos_neg.
@@ -233,9 +235,44 @@ def equations(args: argparse.Namespace) -> None:
     print(f"CPU s: median {np.median(times):.1f}, most {max(times):.1f}, in all {sum(times):.0f}")
 
 
+def laws(folder: Path, time_limit: float) -> None:
+    for path in sorted(folder.glob("*.csv")):
+        table = np.genfromtxt(path, delimiter=",", skip_header=1)
+        result = kg.explain.find_formula(
+            table[:, :-1], table[:, -1], random_state=0, time_limit=time_limit
+        )
+        print(f"{path.stem}, {len(table)} rows: {result.message}", flush=True)
+
+
+def calibration(seeds: int) -> None:
+    """Counts the formulas that pure noise gives, and the standard errors that hold the truth."""
+    for rows in (5, 10, 30):
+        found, held = 0, []
+        for seed in range(seeds):
+            generator = np.random.default_rng(seed)
+            x, noise = generator.uniform(1, 5, (rows, 1 + seed % 2)), generator.normal(size=rows)
+            found += kg.explain.find_formula(x, noise + seed % 3, random_state=0).found
+            true, shape = np.exp(generator.uniform(0, 8)), x[:, 0] ** 1.5 / x[:, 1:].prod(1)
+            law = kg.explain.find_formula(
+                x, true * shape * (1 + 0.02 * noise), random_state=0, max_steps=1
+            )
+            if (
+                law.found
+                and len(law.constants) == 1
+                and np.ptp(law.predict(x) / shape) < 1e-9 * true
+            ):
+                held.append(abs(law.predict(x)[0] / shape[0] - true) <= 1.96 * law.constants[0][1])
+        print(
+            f"{rows} rows: pure noise gave {found} formulas in {seeds} seeds. A power law with 2% "
+            f"noise was found {len(held)} times, and 1.96 standard errors held its constant "
+            f"{sum(held)} times",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("study", choices=("precision", "equations"))
+    parser.add_argument("study", choices=("precision", "equations", "laws", "calibration"))
     parser.add_argument(
         "path", nargs="?", type=Path, default=Path(__file__).parent / "equations.csv"
     )
@@ -247,13 +284,17 @@ def main() -> None:
     parser.add_argument("--time-limit", type=float, default=60.0, help="seconds an equation")
     parser.add_argument("--seed", type=int, default=0, help="of the equations' rows and search")
     parser.add_argument("--rows", type=int, default=2 * ROWS, help="that kg.fit and pykan get")
-    parser.add_argument("--seeds", type=int, default=10, help="for kg.fit")
+    parser.add_argument("--seeds", type=int, default=10, help="for kg.fit and calibration")
     parser.add_argument("--peer-seeds", type=int, default=3, help="for pykan")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):
         if args.study == "precision":
             precision(args.rows, args.seeds, args.peer_seeds)
+        elif args.study == "laws":
+            laws(args.path, args.time_limit)
+        elif args.study == "calibration":
+            calibration(args.seeds)
         else:
             equations(args)
 

@@ -66,6 +66,12 @@ def test_find_formula(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"formula.png", "curves.png"}
 
 
+@pytest.mark.slow
+def test_kepler():
+    year, error = example("kepler")()
+    assert abs(year - 365.25) < 2 * error < 0.3
+
+
 def python_blocks(page):
     """Each block, after as many blank lines as make its line numbers the page's."""
     text = page.read_text()

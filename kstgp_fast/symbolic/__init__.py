@@ -2,8 +2,9 @@
 
 `search` is the outline. Its starts come from `direct` and from `networks`, whose curves `naming`
 matches with `forms`, and `growth` extends them. Every candidate is a `tree`, whose constants go
-through `refit` and `rounding`. `selection` ranks the best, `verdict` says if it is found, and
-`exactness` if it is exact. `outcome` runs all of that, and returns SymPy expressions.
+through `refit` and `rounding`. `noise` weighs the rows, `selection` ranks the best, `verdict` says
+if it is found, and `exactness` if it is exact. `outcome` runs all of that, and returns SymPy
+expressions.
 
 These words have one meaning throughout:
 

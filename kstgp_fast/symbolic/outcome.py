@@ -22,6 +22,7 @@ from .tree import Sum, constant
 _LEAST_ROWS, _MOST_ROWS = 5, 4000
 _SEARCH_TIME, _REFIT_TIME = 0.85, 0.95  # The two phases end at these shares of the time limit.
 _MOST_CANDIDATES = 12
+_NOISY = 1e-6  # A constant's relative standard error is over this if it is not rounding's alone.
 _CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
 _USUAL_TOLERANCE = 0.25  # of an approximation, as a share of y's sd
 
@@ -56,18 +57,23 @@ def _searched_rows(x: Array, y: Array, generator: np.random.Generator) -> NDArra
 
 def _with_standard_errors(
     expression: Any, symbols: Sequence[Any], x: Array, data: Data
-) -> list[tuple[float, float]]:
+) -> tuple[Any, list[tuple[float, float]]]:
+    """Returns the expression without digits that mean nothing, and its fitted numbers."""
     values, slopes = expressions.fitted_numbers(expression, symbols, x)
     slopes *= data.weights
     if not 0 < len(values) <= data.rows or not np.isfinite(np.square(slopes).sum()):
-        return [(value, np.inf) for value in values]
+        return expression, [(value, np.inf) for value in values]
     residuals = (expressions.evaluated(expression, symbols, x) - data.y) * data.weights
-    sizes = np.abs(values) * np.linalg.norm(noise.covariance_root(slopes), axis=1)
-    return [
-        *zip(
-            values, (noise.noise_level(residuals, len(values), data) * sizes).tolist(), strict=True
-        )
-    ]
+    sds = np.abs(values) * np.linalg.norm(noise.covariance_root(slopes), axis=1)
+    errors = dict(
+        zip(values, (sds * noise.noise_level(residuals, len(values), data)).tolist(), strict=True)
+    )
+    # Rewriting may have divided by a number whose digits were rounded.
+    short = {v: float(number(v, 10 * sd)) for v, sd in errors.items() if sd > _NOISY * abs(v)}
+    floats = {
+        n: sympy.Float(short[float(n)]) for n in expression.atoms(sympy.Float) if float(n) in short
+    }
+    return expression.xreplace(floats), [(short.get(v, v), sd) for v, sd in errors.items()]
 
 
 def recover(
@@ -91,7 +97,7 @@ def recover(
         return Outcome(
             Written(expressions.to_sympy((constant(y[0], 0),), []), 0 * y[rows]), [], rows
         )
-    tolerance = _USUAL_TOLERANCE if tolerance is None and approximate else tolerance
+    usual = _USUAL_TOLERANCE if tolerance is None else tolerance
     # Only a positive column can take any power, so a negative one is searched as its opposite.
     signs = np.where(x.max(0) <= 0, -1, 1)
     x, given, signed = x * signs + 0.0, x, [int(s) * v for s, v in zip(signs, symbols, strict=True)]
@@ -104,16 +110,14 @@ def recover(
             data.unit_error = 1 / root_mean_square(y[rows] / sigma[rows])
             data.weights = data.unit_error / sigma[rows]
         search = Search(data, generator, started + _SEARCH_TIME * time_limit, advance)
-        search.run(max_steps, (tolerance or 0) * sd if approximate else 0.0)
+        search.run(max_steps, usual * sd if approximate else 0.0)
         ranked = [entry for entry in search.ranked() if verdict.is_supported(entry.formula, data)]
         finalists = selection.finalists(ranked, data, deadline)
         best = finalists[0].formula
         if is_noisy := data.error(best) > data.floor:
             data = noise.weighted(data, best)
         if approximate and is_noisy:
-            best = (
-                selection.simplest_within(finalists + ranked, data, (tolerance or 0) * sd) or best
-            )
+            best = selection.simplest_within(finalists + ranked, data, usual * sd) or best
 
         def written(formula: Sum, slack: float = 0.0) -> Written:
             formula = round_digits(readable(formula, data.positive), data, slack)
@@ -130,13 +134,16 @@ def recover(
         weakness = exactness.weakness(best, plain) if is_close else "errors"
         exact = weakness is None
         share = max(root_mean_square(each) for each in (misses, errors)) / sd
+        # By default any noise will do, but the rows that were not searched must have no more of it.
+        is_free = tolerance is None and not approximate
+        allowed = max(usual, 2 * root_mean_square(errors) / sd) if is_free else usual
         doubt, rival = None, None
         if exact:
             pass
-        elif tolerance is not None and share > tolerance:
+        elif share > allowed:
             doubt = (
                 f"the best candidate's error on the whole table is {share:.3g} times y's sd, "
-                f"which is over tolerance={tolerance:g}"
+                f"which is over tolerance={allowed:.3g}"
             )
         elif approximate:
             pass
@@ -161,13 +168,7 @@ def recover(
         elif doubt is None or rival:
             expression = expressions.shortest_form(expression, symbols, given[rows].T)
 
-        constants = _with_standard_errors(expression, symbols, given[rows].T, data)
-        if not is_close:  # Rewriting may have divided by a number whose digits were rounded.
-            short = {v: float(number(v, 10 * sd)) for v, sd in constants if len(repr(v)) > 12}
-            expression = expression.replace(
-                lambda n: n.is_Float and float(n) in short, lambda n: sympy.Float(short[float(n)])
-            )
-            constants = [(short.get(value, value), sd) for value, sd in constants]
+        expression, constants = _with_standard_errors(expression, symbols, given[rows].T, data)
         others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
         return Outcome(
             Written(expression, errors),

@@ -77,7 +77,6 @@ class Search:
             self._stop_if_exact()
             self._start(direct.direct_starts(self._data))
             self._start(direct.power_laws_inside(self._data))
-            self._start(direct.simplest_laws(self._data))
             self._weigh()
             self._start_from_networks()
             if self._data.active.sum() <= _SERIES_COLUMNS:

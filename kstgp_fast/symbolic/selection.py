@@ -52,7 +52,15 @@ def finalists(ranked: Sequence[Entry], data: Data, deadline: float) -> list[Entr
                     new := refitted(formula, rows, free)
                 ):
                     found.append(entry := judged(new, data))
-                    if is_law and (free == Free.COEFFICIENTS or len(new) == len(formula) == 1):
+                    # A line with a slope of exactly 1 has had its luck already.
+                    is_lucky = len(new) > 1 and any(
+                        abs(t.coefficient) == 1 and not t.factors for t in new
+                    )
+                    if (
+                        is_law
+                        and not is_lucky
+                        and (free == Free.COEFFICIENTS or len(new) == len(formula) == 1)
+                    ):
                         found[-1] = entry._replace(length=entry.length - _HEAD_START)
     return sorted(found or usable, key=lambda entry: score(entry.error, entry.length, data.rows))
 

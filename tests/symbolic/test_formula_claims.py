@@ -52,6 +52,7 @@ def test_the_tolerance_holds_on_the_whole_table(rows, approximate):
     y[unsearched[:1] if len(unsearched) else 0] = 1e4
     result = find(X, y, max_steps=0, approximate=approximate, tolerance=0.25)
     assert not result.found
+    assert not find(X, y, max_steps=0, approximate=approximate).found
     assert "times y's sd, which is over tolerance" in result.message
     assert np.std(result.best.predict(X) - y) <= y.std() * (1 + 1e-12)
 

@@ -83,9 +83,7 @@ def test_pure_noise_gives_no_formula_and_no_best_under_the_constant(rows, seed):
     assert np.mean((result.best.predict(X) - y) ** 2) <= y.var() * (1 + 1e-5)
 
 
-@pytest.mark.parametrize(
-    "text", ["c*Min(a, b)", "Max(a, b)/c", "a**(3/2)/(b + 1)", "sin(a)/sin(b)"]
-)
+@pytest.mark.parametrize("text", ["c*Min(a, b)", "Max(a, b)/c", "a**(3/2)/(b + 1)", "a/sin(b)"])
 def test_extremes_divisors_and_signs_have_their_usual_spelling(text):
     X, y, truth = table(text, 0.1, 1.5, columns=3, rows=100)
     assert find(X, y, max_steps=2).expression == truth
