@@ -118,7 +118,7 @@ def mismatch(found: Any, truth: Any, symbols: list[Any], x: np.ndarray) -> float
 
 def with_true_constants(found: Any, truth: Any, symbols: list[Any], x: np.ndarray) -> Any:
     """Refits the constants that were left as decimals, on rows without noise."""
-    constants = sorted(found.atoms(sympy.Float))
+    constants = sorted(n for n in found.atoms(sympy.Number) if n.is_Float or abs(n) > 1000)
     if not constants:
         return found
     unknowns = [sympy.Dummy() for _ in constants]

@@ -13,6 +13,7 @@ from .constants import as_simple, is_simple_exponent
 from .tree import PLAIN, Factor, Sum, Term
 
 _MOST_SPELLINGS, _LONGEST_REWRITTEN = 8, 60
+_HIGHEST_EXACT_POWER = 100
 _HYPERBOLIC = sympy.sinh, sympy.cosh, sympy.tanh
 
 
@@ -29,9 +30,9 @@ def _coefficient(value: float) -> Any:
 
 
 def _exponent(value: float) -> Any:
-    return (
-        sympy.Rational(round(12 * value), 12) if is_simple_exponent(value) else sympy.Float(value)
-    )
+    # SymPy would work out a huge whole power of a number digit by digit, for hours.
+    is_exact = is_simple_exponent(value) and abs(value) <= _HIGHEST_EXACT_POWER
+    return sympy.Rational(round(12 * value), 12) if is_exact else sympy.Float(value)
 
 
 def _spellings(factor: Factor, symbols: Sequence[Any]) -> list[Any]:
@@ -150,7 +151,6 @@ def shortest_form(expression: Any, symbols: Sequence[Any], x: Array) -> Any:
         forms.append(sympy.factor(expression, deep=True))
     if not expression.has(*_HYPERBOLIC):
         forms += [form.xreplace(signed).xreplace(back) for form in (expression, *forms)]
-        forms.append(sympy.logcombine(expression, force=True))
     # Factoring may split Euler's number off an exponential, and a column may have its name.
     forms = [form for form in forms if not form.has(sympy.E)]
     values = evaluated(expression, symbols, x)

@@ -124,6 +124,11 @@ def test_with_noise_a_huge_power_of_a_sum_is_doubted(power, doubted):
     ) == doubted
 
 
+def test_a_huge_power_is_not_worked_out_exactly():
+    power = tree.applied(tree.PLAIN, (tree.monomial(1, {0: 1}, 0.5),), 1e5)
+    assert expressions.to_sympy((power,), SYMBOLS[:1]).has(sympy.Float)
+
+
 def test_an_approximation_can_be_asked_for():
     X, y, _ = table("erf(a)", -2, 2, columns=1)
     result = find(X, y, approximate=True, tolerance=0.02, max_steps=0)
