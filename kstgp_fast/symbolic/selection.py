@@ -29,15 +29,18 @@ def judged(formula: Sum, data: Data) -> Entry:
 
 
 def finalists(ranked: Sequence[Entry], data: Data, deadline: float) -> list[Entry]:
-    """Returns them with the best first. Unless one is exact, the simplest laws are among them."""
+    """Returns them with the best first. The simplest laws are always tried."""
     usable = [entry for entry in ranked if math.isfinite(data.error(entry.formula))][:_FINALISTS]
 
     def refitted(formula: Sum, rows: Data, free: Free) -> Sum:
         return round_constants(refit(formula, rows, free, 30), rows, rows.rows).formula
 
     if exact := [entry.formula for entry in usable if entry.error <= data.floor]:
+        tried = (f for f in (*exact, *simplest_laws(data)) if time.monotonic() < deadline)
         exact += [
-            refitted(f, data, Free.COEFFICIENTS) for f in exact if time.monotonic() < deadline
+            f
+            for f in [refitted(f, data, Free.COEFFICIENTS) for f in tried]
+            if data.error(f) <= 3 * data.floor
         ]
         found = [Entry(f, max(data.error(f), data.floor), length(f)) for f in exact if f]
     else:

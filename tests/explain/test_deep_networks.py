@@ -64,7 +64,13 @@ def test_it_is_drawn_and_reported(network, tmp_path):
     assert len(figure.axes) == (4 + 4 + 2 if deep else 2) + 1
     assert ("unit 1.2" in texts) == deep
     page = Page(explainer.report(tmp_path / "report.html"))
-    assert {"Named curves", "x2 to unit 1.1" if deep else "x2 to score 0"} <= set(page.texts)
+    errors = {f"{each.input} to {each.output}": each.error for each in explainer.named_curves()}
+    listed = errors.keys() & set(page.texts)
+    assert "Named curves" in page.texts
+    assert all(errors[name] <= 0.05 for name in listed)
+    drawn = "x2 to unit 1.1" if deep else "x2 to score 0"
+    assert (drawn in listed) == (errors[drawn] <= 0.05)
+    assert listed or not deep
 
 
 def test_a_fitted_models_curves_are_named_in_the_users_units():
