@@ -18,9 +18,8 @@ from .rounding import round_constants
 from .tree import Sum, Term, all_terms, constant, evaluate, outline, tidy, used_columns
 
 _SEARCH_ROWS, _NETWORK_ROWS, _LEAST_NETWORK_ROWS = 300, 1333, 6
-_NEW_WEIGHTS = (
-    0.5  # Other weights must gain these nats for each row, since they change every error.
-)
+# Other weights must gain these nats for each row, since they change every error.
+_NEW_WEIGHTS = 0.5
 # What a formula misses is mostly structure and not noise, so while searching it counts as only this
 # many rows. Constants are then rounded boldly, and a later step can free them again.
 _EVIDENCE = 50
@@ -36,7 +35,7 @@ _MOST_TIES = 8  # This many more extensions go on if they fit as well as the bes
 _NAMED_UNITS = 3  # The curves of this many of the best networks are named.
 _HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
 _PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
-_GOOD_FIT = 0.1
+_GOOD_FIT = 0.1  # A power law with a smaller error gets less patience.
 _SERIES_COLUMNS, _GREEDY_STEPS, _GREEDY_EVIDENCE = 2, 3, 20  # See `_grow_from_constant`.
 _FEW_COLUMNS = 12  # With no more than these, the dropped columns get a second chance.
 

@@ -28,43 +28,46 @@ def judged(formula: Sum, data: Data) -> Entry:
     return Entry(formula, error, length(formula) - saved * free_constants(formula))
 
 
+def _refitted(formula: Sum, data: Data, free: Free) -> Sum:
+    return round_constants(refit(formula, data, free, 30), data, data.rows).formula
+
+
+def _exact_finalists(exact: list[Sum], data: Data, deadline: float) -> list[Entry]:
+    tried = (f for f in (*exact, *simplest_laws(data)) if time.monotonic() < deadline)
+    refits = [_refitted(formula, data, Free.COEFFICIENTS) for formula in tried]
+    found = exact + [formula for formula in refits if data.error(formula) <= 3 * data.floor]
+    return [Entry(f, max(data.error(f), data.floor), length(f)) for f in found if f]
+
+
+def _is_still_simplest(law: Sum, fitted: Sum, free: Free) -> bool:
+    """Free exponents keep only a power law one, and a slope of exactly 1 has had its luck."""
+    is_lucky = len(fitted) > 1 and any(abs(t.coefficient) == 1 and not t.factors for t in fitted)
+    return not is_lucky and (free == Free.COEFFICIENTS or len(fitted) == len(law) == 1)
+
+
+def _noisy_finalists(formulas: list[Sum], data: Data, deadline: float) -> list[Entry]:
+    laws = [*simplest_laws(noise.weighted(data, formulas[0]))]
+    found: list[Entry] = []
+    for place, formula in enumerate([formulas[0], *laws, *formulas[1:]]):
+        rows, is_law = noise.weighted(data, formula), 0 < place <= len(laws)
+        # Bold rounding may have fixed an exponent that all the rows together would move.
+        for free in (Free.COEFFICIENTS, Free.ALL)[: 1 + (place < len(laws) + _LOOSENED)]:
+            if found and time.monotonic() >= deadline:
+                return found
+            if fitted := _refitted(formula, rows, free):
+                entry = judged(fitted, data)
+                is_ahead = is_law and _is_still_simplest(formula, fitted, free)
+                found.append(entry._replace(length=entry.length - is_ahead * _HEAD_START))
+    return found
+
+
 def finalists(ranked: Sequence[Entry], data: Data, deadline: float) -> list[Entry]:
     """Returns them with the best first. The simplest laws are always tried."""
     usable = [entry for entry in ranked if math.isfinite(data.error(entry.formula))][:_FINALISTS]
-
-    def refitted(formula: Sum, rows: Data, free: Free) -> Sum:
-        return round_constants(refit(formula, rows, free, 30), rows, rows.rows).formula
-
     if exact := [entry.formula for entry in usable if entry.error <= data.floor]:
-        tried = (f for f in (*exact, *simplest_laws(data)) if time.monotonic() < deadline)
-        exact += [
-            f
-            for f in [refitted(f, data, Free.COEFFICIENTS) for f in tried]
-            if data.error(f) <= 3 * data.floor
-        ]
-        found = [Entry(f, max(data.error(f), data.floor), length(f)) for f in exact if f]
+        found = _exact_finalists(exact, data, deadline)
     else:
-        found, laws = [], [*simplest_laws(noise.weighted(data, usable[0].formula))]
-        for place, formula in enumerate(
-            [usable[0].formula, *laws, *(e.formula for e in usable[1:])]
-        ):
-            rows, is_law = noise.weighted(data, formula), 0 < place <= len(laws)
-            # Bold rounding may have fixed an exponent that all the rows together would move.
-            for free in (Free.COEFFICIENTS, Free.ALL)[: 1 + (place < len(laws) + _LOOSENED)]:
-                if (time.monotonic() < deadline or not found) and (
-                    new := refitted(formula, rows, free)
-                ):
-                    found.append(entry := judged(new, data))
-                    # A line with a slope of exactly 1 has had its luck already.
-                    is_lucky = len(new) > 1 and any(
-                        abs(t.coefficient) == 1 and not t.factors for t in new
-                    )
-                    if (
-                        is_law
-                        and not is_lucky
-                        and (free == Free.COEFFICIENTS or len(new) == len(formula) == 1)
-                    ):
-                        found[-1] = entry._replace(length=entry.length - _HEAD_START)
+        found = _noisy_finalists([entry.formula for entry in usable], data, deadline)
     return sorted(found or usable, key=lambda entry: score(entry.error, entry.length, data.rows))
 
 
