@@ -3,14 +3,17 @@
 python -m bench.formulas precision               kg.fit on two functions, seed by seed, beside pykan
 python -m bench.formulas equations PATH          find_formula on each equation of a file
     [--noise 0.01 [--relative]] [--useless 2] [--time-limit 60] [--only NAME ...]
+    [--operon]                                   runs pyoperon instead, on the same rows
     [--record FILE]                              keeps each outcome there, and resumes from it
 python -m bench.formulas laws FOLDER             the same on CSV tables whose last column is y
+    [--operon]
 python -m bench.formulas calibration             pure noise, and how often standard errors hold
 
 The file has the columns name, formula and variables, with each variable as name:low:high,
 which FastSRB's file follows with :uni, :log or :int, and :pos or :pos_neg.
 bench/equations.csv is one. The docs' main figures are for the AI Feynman equations in this form.
 All times, and the search's time limit, are CPU time, so a busy machine changes no outcome.
+Only Operon's limit reads the wall clock.
 """
 
 import argparse
@@ -19,6 +22,7 @@ import csv
 import importlib.util
 import io
 import json
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -27,17 +31,18 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import sympy
 import torch
-from scipy import optimize
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 import kstgp_fast as kg
-from kstgp_fast.symbolic.expressions import evaluated, node_count
+from kstgp_fast.symbolic.expressions import node_count
 from kstgp_fast.symbolic.symbols import column_symbol
 
-ROWS, MATCH, GOAL = 1000, 1e-6, 1e-7
+from .formula_cases import ROWS, Case
+from .formula_peer import operon_front
+
+GOAL = 1e-7
 PEER_STARTS = 5  # Most of pykan's single starts end in a local minimum, with an error near 0.5.
 FUNCTIONS = {
     "exp(sin(pi a) + b^2)": (lambda a, b: torch.exp(torch.sin(torch.pi * a) + b**2), -1, 1),
@@ -108,101 +113,55 @@ def precision(rows: int, seeds: int, peer_seeds: int) -> None:
                 )
 
 
-def mismatch(found: Any, truth: Any, symbols: list[Any], x: np.ndarray) -> float:
-    """Returns the largest error where the truth is defined, relative to it or to its median."""
-    got, want = (evaluated(expression, symbols, x) for expression in (found, truth))
-    got, want = got[np.isfinite(want)], want[np.isfinite(want)]
-    errors = abs(got - want) / np.maximum(abs(want), np.median(abs(want)))
-    return float(np.nan_to_num(errors, nan=np.inf).max())
-
-
-def with_true_constants(found: Any, truth: Any, symbols: list[Any], x: np.ndarray) -> Any:
-    """Refits the constants that were left as decimals, on rows without noise."""
-    constants = sorted(n for n in found.atoms(sympy.Number) if n.is_Float or abs(n) > 1000)
-    if not constants:
-        return found
-    unknowns = [sympy.Dummy() for _ in constants]
-    free = found.xreplace(dict(zip(constants, unknowns, strict=True)))
-    function, want = sympy.lambdify([unknowns, symbols], free), evaluated(truth, symbols, x)
-    start, sizes = np.array(constants, float), np.maximum(abs(want), np.median(abs(want)))
-    with np.errstate(all="ignore"):
-        values = (
-            start
-            * optimize.leastsq(
-                lambda c: np.nan_to_num((function(c * start, x) - want) / sizes),
-                np.ones_like(start),
-                full_output=True,
-            )[0]
-        )
-    return free.xreplace(dict(zip(unknowns, map(sympy.Float, values), strict=True)))
-
-
-def drawn(
-    variables: list[list[str]],
-    generator: np.random.Generator,
-    truth: Any,
-    symbols: list[Any],
-    wider: int,
-) -> np.ndarray:
-    """Draws rows where the truth is defined. `wider` ones reach half a range beyond each end.
-
-    A positive variable stays positive, and a logarithmic one's range counts in its logarithm.
-    """
-    bounds = np.array([v[1:3] for v in variables], dtype=float)
-    draws, signs = np.array([(v[3:] or ["uni", "pos"]) for v in variables]).T
-    bounds[draws == "log"] = np.log(bounds[draws == "log"])
-    (low, high), found = bounds.T, np.empty((0, len(variables)))
-    reach = wider * (high - low) / 2
-    least = np.where((low >= 0) & (draws != "log"), low / (1 + wider), -np.inf)
-    while len(found) < ROWS:
-        x = generator.uniform(np.maximum(low - reach, least), high + reach, (ROWS, len(low)))
-        x[:, draws == "log"] = np.exp(x[:, draws == "log"])
-        x[:, draws == "int"] = x[:, draws == "int"].round()
-        x[:, signs != "pos"] *= generator.choice([-1, 1], (ROWS, (signs != "pos").sum()))
-        found = np.vstack([found, x[np.isfinite(evaluated(truth, symbols, x.T))]])
-    return found[:ROWS]
-
-
-def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
+def ours(case: Case, args: argparse.Namespace) -> dict[str, Any]:
     """Searches for one equation, and says whether the result is that equation."""
-    variables = [variable.split(":") for variable in equation["variables"].split()]
-    variables += [[f"useless{index}", "1", "5"] for index in range(args.useless)]
-    names, symbols = [v[0] for v in variables], [column_symbol(v[0]) for v in variables]
-    known = {"arcsin": sympy.asin, "ln": sympy.log, **dict(zip(names, symbols, strict=True))}
-    truth = sympy.sympify(equation["formula"], known)
-    generator = np.random.default_rng(args.seed)
-    x, inside, outside = (drawn(variables, generator, truth, symbols, w) for w in (0, 0, 1))
-    new, y = np.vstack([inside, outside]).T, evaluated(truth, symbols, x.T)
-    y += args.noise * (y if args.relative else y.std()) * generator.normal(size=ROWS)
-
-    if not 1e-60 < abs(y).max() < 1e60:
+    if not 1e-60 < abs(case.y).max() < 1e60:
         return {"outcome": "refused", "exact": False, "seconds": 0.0, "result": "y is too extreme"}
     began = time.process_time()
     with mock.patch("time.monotonic", time.process_time):
         result = kg.explain.find_formula(
-            x, y, feature_names=names, random_state=args.seed, time_limit=args.time_limit
+            case.x,
+            case.y,
+            feature_names=case.names,
+            random_state=args.seed,
+            time_limit=args.time_limit,
         )
     seconds, found = time.process_time() - began, result.expression
     if not result.found:
         outcome = "out of time" if result.timed_out else "not found"
-    elif mismatch(found, truth, symbols, new) < MATCH:
-        outcome = "recovered" if node_count(found) <= 2 * node_count(truth) else "right but long"
-    elif (
-        args.noise
-        and mismatch(with_true_constants(found, truth, symbols, x.T), truth, symbols, new) < MATCH
-    ):
+    elif case.matches(found):
+        is_short = node_count(found) <= 2 * node_count(case.truth)
+        outcome = "recovered" if is_short else "right but long"
+    elif args.noise and case.has_form(found):
         outcome = "right form"
     else:
-        outcome = "WRONG"
+        outcome = "WRONG, hidden" if case.hides(found) else "WRONG"
     shown = found if result.found else f"{result.message} Best: {result.best.expression}"
     return {"outcome": outcome, "exact": result.exact, "seconds": seconds, "result": str(shown)}
 
 
+def operon(case: Case, args: argparse.Namespace) -> dict[str, Any]:
+    """Operon gives no verdict, so any formula of its front counts, whatever its length.
+
+    It always uses up its time. A short first run spares the benchmark that on easy equations.
+    """
+    for seconds in (math.ceil(args.time_limit / 10), math.ceil(args.time_limit)):
+        front = operon_front(case.x, case.y, case.symbols, seconds, args.seed)
+        if (found := next(filter(case.has_form, front), None)) is not None:
+            break
+    outcome, shown = ("not found", front[0]) if found is None else ("right form", found)
+    return {"outcome": outcome, "exact": False, "seconds": seconds, "result": str(shown.n(4))}
+
+
+def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
+    case = Case(equation, args.noise, args.relative, args.useless, args.seed)
+    return (operon if args.operon else ours)(case, args)
+
+
 def recorded_or_judged(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     """Reuses an outcome of the record only if the equation and all the settings are the same."""
-    case = equation | {
-        key: vars(args)[key] for key in ("noise", "relative", "useless", "seed", "time_limit")
-    }
+    settings = "noise", "relative", "useless", "seed", "time_limit", "operon"
+    case = equation | {key: vars(args)[key] for key in settings}
     if args.record is None:
         return judge(equation, args)
     with args.record.open("a+") as file:
@@ -235,13 +194,19 @@ def equations(args: argparse.Namespace) -> None:
     print(f"CPU s: median {np.median(times):.1f}, most {max(times):.1f}, in all {sum(times):.0f}")
 
 
-def laws(folder: Path, time_limit: float) -> None:
-    for path in sorted(folder.glob("*.csv")):
+def laws(args: argparse.Namespace) -> None:
+    for path in sorted(args.path.glob("*.csv")):
         table = np.genfromtxt(path, delimiter=",", skip_header=1)
-        result = kg.explain.find_formula(
-            table[:, :-1], table[:, -1], random_state=0, time_limit=time_limit
-        )
-        print(f"{path.stem}, {len(table)} rows: {result.message}", flush=True)
+        x, y = table[:, :-1], table[:, -1]
+        if args.operon:
+            symbols = [column_symbol(f"x{index}") for index in range(x.shape[1])]
+            front = operon_front(x, y, symbols, math.ceil(args.time_limit), args.seed)
+            shortest = (str(each.n(4)) for each in sorted(front, key=node_count)[:6])
+            text = "\n    ".join([f"It chooses {front[0].n(4)}. The shortest are:", *shortest])
+        else:
+            limit = args.time_limit
+            text = kg.explain.find_formula(x, y, random_state=args.seed, time_limit=limit).message
+        print(f"{path.stem}, {len(table)} rows: {text}", flush=True)
 
 
 def calibration(seeds: int) -> None:
@@ -279,6 +244,7 @@ def main() -> None:
     parser.add_argument("--noise", type=float, default=0.0, help="its sd, as a share of y's")
     parser.add_argument("--relative", action="store_true", help="a share of each y instead")
     parser.add_argument("--useless", type=int, default=0, help="columns of random numbers to add")
+    parser.add_argument("--operon", action="store_true", help="run pyoperon in our place")
     parser.add_argument("--only", nargs="+", help="the names of the equations to run")
     parser.add_argument("--record", type=Path, help="a file of outcomes, to resume a run")
     parser.add_argument("--time-limit", type=float, default=60.0, help="seconds an equation")
@@ -292,7 +258,7 @@ def main() -> None:
         if args.study == "precision":
             precision(args.rows, args.seeds, args.peer_seeds)
         elif args.study == "laws":
-            laws(args.path, args.time_limit)
+            laws(args)
         elif args.study == "calibration":
             calibration(args.seeds)
         else:
