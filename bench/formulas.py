@@ -146,7 +146,10 @@ def operon(case: Case, args: argparse.Namespace) -> dict[str, Any]:
     It always uses up its time. A short first run spares the benchmark that on easy equations.
     """
     for seconds in (math.ceil(args.time_limit / 10), math.ceil(args.time_limit)):
-        front = operon_front(case.x, case.y, case.symbols, seconds, args.seed)
+        try:
+            front = operon_front(case.x, case.y, case.symbols, seconds, args.seed)
+        except ValueError as error:  # A target of hundreds of decades overflows its float32.
+            return {"outcome": "failed", "exact": False, "seconds": seconds, "result": str(error)}
         if (found := next(filter(case.has_form, front), None)) is not None:
             break
     outcome, shown = ("not found", front[0]) if found is None else ("right form", found)

@@ -3,35 +3,23 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
 from ..data.columns import Array
+from .forms import log_slopes, power_law
+from .length import length, score
 from .networks import inverted
 from .refit import Data
-from .tree import PLAIN, Sum, Term, all_terms, applied, evaluate, monomial, scaled
+from .tree import PLAIN, Sum, Term, affine, all_terms, applied, evaluate, monomial, scaled
 
 _MOST_DEGREE, _MOST_CANDIDATES, _MOST_TERMS = 9, 210, 16
 _MOST_LOG_DEGREE = 3  # Beyond it, a column's powers and its logarithm's are too much alike.
 _POLYNOMIAL_OUTERS = ((PLAIN, 1), (PLAIN, 0.5), ("exp", 1))
-_MOST_PAIRED = 10
+_CORRECTIONS = tuple((PLAIN, power) for power in (1, 0.5, -1, -0.5))
+_MOST_PAIRED, _CLEARLY_WHOLE = 10, (0.05, 0.1, 0.2)
 _SIGNIFICANT = 4.0  # A polynomial keeps the terms that lie this many standard errors from zero.
-
-
-def power_law(data: Data) -> Sum:
-    """Returns the unit whose inner curves are logarithms and whose outer curve is exp."""
-    rows = (data.y != 0) & (data.x != 0).all(0, where=data.active[:, None])
-    columns, exponents = np.flatnonzero(data.active), np.zeros(data.columns)
-    if rows.any():
-        # Noise swamps the logarithm of a small target, so such rows count for less.
-        trust = abs(data.y * data.weights)[rows]
-        design = np.vstack([np.ones(data.rows), data.logs[columns]]).T[rows] * trust[:, None]
-        exponents[columns] = np.linalg.lstsq(design, np.log(abs(data.y[rows])) * trust)[0][1:]
-    exponents = np.where(data.nonnegative, exponents, exponents.round())
-    term = Term(1.0, tuple(exponents.tolist()))
-    values = evaluate((term,), data.x) * data.weights
-    return (term._replace(coefficient=float(values @ (data.y * data.weights) / (values @ values))),)
 
 
 def _columns(data: Data) -> list[Term]:
@@ -121,21 +109,6 @@ def _ratio(data: Data) -> Sum:
     return ()
 
 
-def _corrected_power_laws(data: Data) -> Iterator[Sum]:
-    """Yields the nearest whole powers times a root or a reciprocal of a polynomial, if that fits.
-
-    Growth would follow the series of a small correction, such as the Lorentz factor at low speeds.
-    """
-    lead = Term(1.0, tuple(np.round(power_law(data)[0].exponents).tolist()))
-    values, rest = evaluate((lead,), data.x), data.subset(slice(None))
-    rest.y, rest.weights = data.y / values, data.weights * abs(values)
-    for outer, sign, inner in inverted(rest):
-        if outer.function == PLAIN and (terms := _polynomial(inner)):
-            formula = (lead.times(*outer.around(terms, sign)),)
-            if len(terms) <= _MOST_TERMS and data.error(formula) <= data.floor:
-                yield formula
-
-
 def simplest_laws(data: Data) -> Iterator[Sum]:
     """Yields a power law, a line, a sum of logarithms and an exponential, in all the columns."""
 
@@ -161,35 +134,67 @@ def simplest_laws(data: Data) -> Iterator[Sum]:
             yield outer.around(exponent, sign)
 
 
+def _divided(data: Data, term: Term) -> Data:
+    values = evaluate((term,), data.x)
+    return data.aimed(data.y / values, data.weights * abs(values))
+
+
 def _with_extreme(data: Data) -> Iterator[Sum]:
-    """Yields the best power law times the smaller or the larger of two columns.
+    """Yields power laws times the smaller or the larger of two columns.
 
     Twice that is ``a + b -+ |a - b|``, whose constants the fit can move like any others.
     """
-    found, rest = [], data.subset(slice(None))
-    for (a, b), sign in itertools.product(
-        itertools.combinations(_columns(data)[:_MOST_PAIRED], 2), (-1, 1)
-    ):
-        kink = applied("Abs", (a, *scaled((b,), -1)))
-        extreme = applied(PLAIN, (a, b, *scaled((kink,), sign)))
-        if (values := evaluate((extreme,), data.x)).all() and np.ptp(
-            np.sign(evaluate(kink.factors[0].argument, data.x))
-        ):
-            rest.y, rest.weights = data.y / values, data.weights * abs(values)
-            found.append((power_law(rest)[0].times(extreme),))
-    if found and data.error(best := min(found, key=data.error)) < data.error(power_law(data)) / 3:
-        yield best
+    for a, b in itertools.combinations(_columns(data)[:_MOST_PAIRED], 2):
+        difference = a, *scaled((b,), -1)
+        for sign in (-1, 1) if np.ptp(np.sign(evaluate(difference, data.x))) else ():
+            extreme = applied(PLAIN, (a, b, *scaled((applied("Abs", difference),), sign)))
+            if np.isfinite((rest := _divided(data, extreme)).y).all():
+                yield (power_law(rest)[0].times(extreme),)
 
 
-def direct_starts(data: Data) -> Iterator[Sum]:
-    yield power_law(data)
-    yield from _with_extreme(data)
+def _polynomials_inside(data: Data, outers: Container[tuple[str, float]]) -> Iterator[Sum]:
     for outer, sign, inner in inverted(data):
-        if (outer.function, outer.power) in _POLYNOMIAL_OUTERS:
+        if (outer.function, outer.power) in outers:
             for fit in (_polynomial, _ratio, _with_logarithms):
                 if 0 < len(list(all_terms(terms := fit(inner)))) <= _MOST_TERMS:
                     yield outer.around(terms, sign)
-    yield from _corrected_power_laws(data)
+
+
+def _corrected_power_laws(data: Data) -> Iterator[Sum]:
+    """Yields whole powers of the columns times a root or a reciprocal of a polynomial.
+
+    Growth would follow the series of a small correction, such as the Lorentz factor at low speeds.
+    A column whose power is clearly whole may need no more, which leaves room for higher degrees.
+    """
+    exponents = log_slopes(data)
+    whole = exponents.round() + 0.0
+    distances = np.where(whole, abs(exponents - whole), np.inf)
+    clear = dict.fromkeys(tuple(distances < limit) for limit in _CLEARLY_WHOLE)
+    choices = [(whole * mask, data.active & ~np.array(mask)) for mask in clear if any(mask)]
+    for powers, active in [(whole, data.active), *choices]:
+        rest = _divided(data, lead := Term(1.0, tuple((powers + 0.0).tolist())))
+        rest.active = active
+        if active.any():
+            yield from ((lead.times(*term),) for term in _polynomials_inside(rest, _CORRECTIONS))
+
+
+def _raised_power_laws(data: Data) -> Iterator[Sum]:
+    """Yields known curves around a constant plus a power law, if that fades in some of the rows."""
+    for outer, sign, inner in inverted(data):
+        for level in (inner.y.min(), inner.y.max()):
+            law = power_law(inner.aimed(inner.y - level, inner.weights))
+            yield outer.around(affine(law, 1, level), sign)
+
+
+def direct_starts(data: Data) -> Iterator[Sum]:
+    def worth(formula: Sum) -> float:
+        return score(max(data.error(formula), data.floor), length(formula), data.rows)
+
+    yield (law := power_law(data))
+    yield from _polynomials_inside(data, _POLYNOMIAL_OUTERS)
+    for kind in (_with_extreme, _corrected_power_laws, _raised_power_laws):
+        if data.error(best := min(kind(data), key=worth, default=law)) < data.error(law) / 2:
+            yield best
 
 
 def power_laws_inside(data: Data) -> Iterator[Sum]:

@@ -5,7 +5,7 @@ a few free constants. So a formula is exact only if the rows would have shown th
 a stand-in departs from its law. Otherwise it holds on the data's range alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -22,6 +22,7 @@ _LAST_BITS = 3e-15  # No approximation of a few constants has a relative error t
 _ONE_ROUNDING, _SEVERAL_ROUNDINGS = 1 / 3, 4.0  # in units of the last place
 # A next term must be this many times the rounding errors, since its size is only a rough guess.
 _VISIBLE = 12.0
+_ABOVE_NOISE = 3.0  # With noise, it must be this many standard errors of all rows together.
 # Of the many forms that the search tries, some follow a curve for a few more digits by chance. So
 # this share of y's digits must confirm what the constants could not have fitted.
 _CONFIRMING_DIGITS = 1 / 3
@@ -84,7 +85,9 @@ def weakness(formula: Sum, data: Data) -> Literal["errors", "series", "range"] |
     def all_show(departures: Iterator[Array], span: Array, margin: float) -> bool:
         return all(root_mean_square(_beyond(span, each)) > margin * noise for each in departures)
 
-    if not all_show(_next_terms(formula, iter(effects), rows), free_constants, _VISIBLE):
+    if not all_show(
+        _next_terms(formula, iter(effects), rows, _is_bounded), free_constants, _VISIBLE
+    ):
         return "series"
     if rows.rows < verdict.MANY_ROWS and noise > _SEVERAL_ROUNDINGS:
         return "errors"
@@ -96,6 +99,22 @@ def weakness(formula: Sum, data: Data) -> Literal["errors", "series", "range"] |
         _bends(formula, effects, rows), all_constants, precision**-_CONFIRMING_DIGITS
     )
     return None if is_fixed else "range"
+
+
+def noise_hides_series(formula: Sum, data: Data) -> bool:
+    """Returns whether a part is so slight a correction that the noise would hide its next term.
+
+    ``1 + z``, ``exp(z)`` and ``1 / (1 - z)`` then fit alike. A sum is a series in that way only
+    where a term has all the columns of the leading one, so a line or a power law never is.
+    """
+    if len(formula) == 1 and not formula[0].factors:
+        return False
+    lead = max(formula, key=lambda term: np.median(abs(evaluate((term,), data.x))))
+    columns, span = used_columns((lead,)), _span(Problem(formula, data, Free.UNROUNDED))
+    effects = iter(_effects(formula, data))
+    terms = _next_terms(formula, effects, data, lambda t: not set() < columns <= used_columns((t,)))
+    least = _ABOVE_NOISE * data.error(formula)
+    return any(np.linalg.norm(_beyond(span, term)) < least for term in terms)
 
 
 def _effects(formula: Sum, data: Data) -> Array:
@@ -122,17 +141,18 @@ def _beyond(span: Array, change: Array) -> Array:
 
 
 def _next_terms(
-    terms: Sum, effects: Iterator[Array], data: Data, is_outermost: bool = True
+    terms: Sum, effects: Iterator[Array], data: Data, is_apart: Callable[[Term], bool]
 ) -> Iterator[Array]:
     """Yields the effect of the term that would come next if a part were the start of a series.
 
-    After a term that is the share s of its sum comes one of about s squared.
+    After a term that is the share s of its sum comes one of about s squared, unless it stands
+    apart from the others.
     """
     values = np.array([evaluate((term,), data.x) for term in terms])
     shares = np.nan_to_num(abs(values) / np.linalg.norm(values, axis=0))
     for term, share in zip(terms, shares, strict=True):
         effect = next(effects)
-        if np.median(share) < _MINOR and not (is_outermost and _is_bounded(term)):
+        if np.median(share) < _MINOR and not is_apart(term):
             yield effect * share
         for exponent, logs in zip(term.exponents, data.logs, strict=True):
             # An exponent that is nearly whole imitates a small term beside the whole power.
@@ -141,7 +161,7 @@ def _next_terms(
         for function, argument, _ in term.factors:
             if function not in _POWER_LIKE:
                 yield effect * _next_share(FUNCTIONS[function], evaluate(argument, data.x))
-            yield from _next_terms(argument, effects, data, False)
+            yield from _next_terms(argument, effects, data, lambda term: False)
 
 
 def _next_share(function: Function, z: Array) -> Array:

@@ -55,7 +55,7 @@ FORMS = [
     Form("arctangent", _of("atan"), _CENTRAL[:2], [2, 10]),
     Form("arcsine", _of("asin"), sizes=[0.7, 0.97]),
     Form("absolute value", _of("Abs"), _ACROSS_ZERO),
-    Form("Gaussian", _around("exp", _SQUARE, -1, 0), _CENTRAL),
+    Form("Gaussian", _around("exp", _SQUARE, -1, 0), [(-1.0, 1.0), *_CENTRAL]),
     Form("Lorentzian", _around(PLAIN, _SQUARE, 1, 1, -1.0), _CENTRAL[:4]),
     Form("hyperbola", _around(PLAIN, _SQUARE, 1, 1, 0.5), _CENTRAL[1:4]),
     Form("hyperbolic secant", _of("cosh", -1.0), _CENTRAL[:4], [1.5, 3, 6, 12]),
@@ -183,6 +183,27 @@ def wave_arguments(data: Data) -> Iterator[Sum]:
             if column not in used_columns(argument) and product not in seen:
                 seen.add(product)
                 yield product
+
+
+def log_slopes(data: Data) -> Array:
+    """Returns the exponents of the monomial nearest y's size, from a fit of the logarithms."""
+    # Noise swamps the logarithm of a small target, so such rows count for less.
+    trust = abs(data.y * data.weights) * (data.x != 0).all(0, where=data.active[:, None])
+    rows = (trust > 0) & (trust < 1e100)
+    columns, exponents = np.flatnonzero(data.active), np.zeros(data.columns)
+    design = (np.vstack([np.ones(data.rows), data.logs[columns]]) * trust).T[rows]
+    exponents[columns] = np.linalg.lstsq(design, (np.log(abs(data.y)) * trust)[rows])[0][1:]
+    return exponents
+
+
+def power_law(data: Data) -> Sum:
+    exponents = log_slopes(data)
+    # A column of both signs takes a whole exponent, and an even one if y keeps its sign.
+    step = 1 if data.y.min() < 0 < data.y.max() else 2
+    whole = step * np.round(exponents / step) + 0.0
+    term = Term(1.0, tuple(np.where(data.nonnegative, exponents, whole).tolist()))
+    values = evaluate((term,), data.x) * data.weights
+    return (term._replace(coefficient=float(values @ (data.y * data.weights) / (values @ values))),)
 
 
 def _small_exponents(data: Data) -> Iterator[dict[int, float]]:

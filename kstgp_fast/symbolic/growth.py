@@ -12,6 +12,7 @@ import numpy as np
 
 from ..data.columns import Array
 from . import forms
+from .constants import is_simple_exponent
 from .forms import Dictionary
 from .refit import Data, Free, Problem, loosest_problem
 from .tree import PLAIN, Sum, Term, affine, all_terms, applied, constant, evaluate, scaled, tidy
@@ -83,6 +84,8 @@ class Grower:
         for part in parts:
             values = evaluate(part.terms, self.data.x)
             if part.is_whole:
+                wanted = self.data.aimed(np.nan_to_num(-residuals / part.pull), abs(part.pull))
+                yield part.replace(part.terms + forms.power_law(wanted))
                 for library, count in ((self._monomials, 3), (self._atoms, 4)):
                     yield from self._with_terms(part, library, count, residuals, span)
             yield from self._wrapped(part, values, residuals, span)
@@ -103,11 +106,26 @@ class Grower:
                     yield from self._with_factors(part, library.logarithms(), 6, residuals, span)
                     yield from self._with_terms(part, library, 2, residuals, span)
 
-    def along(self, formula: Sum, direction: Term) -> Iterator[Sum]:
-        """Yields the whole formula times every form of a monomial, and of its simplest powers."""
+    def reductions(self, formula: Sum) -> Iterator[Sum]:
+        """Yields the formula without one term, factor or function. A fit cannot undo a detour."""
+        for part in (part for part in self._opened(formula)[0] if len(part.terms) == 1):
+            if not part.is_whole:
+                yield part.replace(())
+            (term,), old = part.terms, part.pull * evaluate(part.terms, self.data.x)
+            for place, factor in enumerate(term.factors):
+                others = term.factors[:place] + term.factors[place + 1 :]
+                unwrapped = (*others, factor._replace(function=PLAIN))
+                for factors in (others, unwrapped)[: 1 + (factor.function != PLAIN)]:
+                    less = (term._replace(factors=factors),)
+                    new = part.pull * evaluate(less, self.data.x)
+                    yield part.replace(scaled(less, float(old @ new / (new @ new))))
+
+    def along(self, formula: Sum, direction: Sum) -> Iterator[Sum]:
+        """Yields the whole formula times every form of an argument, and of its simplest powers."""
         (whole, *_), residuals, span = self._opened(formula)
-        for exponent in (1, -1, 2, -2):
-            library = forms.atoms([(_power(direction, exponent),)], self.data)
+        for exponent in (1.0, -1.0, 2.0, -2.0):
+            argument = tidy((applied(PLAIN, direction, exponent),), self.data.positive)
+            library = forms.atoms([argument], self.data)
             count = 14 if abs(exponent) == 1 else 5
             yield from self._with_factors(whole, library.logarithms(), count, residuals, span)
             pull = whole.pull * evaluate(whole.terms, self.data.x)
@@ -152,13 +170,13 @@ class Grower:
     def _with_factors(
         self, part: _Part, logarithms: Dictionary, count: int, residuals: Array, span: Array
     ) -> Iterator[Sum]:
-        """A factor adds its logarithm to the part's, times about 1, and a divisor's -1."""
+        """A factor adds its logarithm to the part's, times its power. A divisor's is negative."""
         pull = part.pull * evaluate(part.terms, self.data.x)
-        for power, limits, most in ((1.0, (0.45, 2.1), count), (-1.0, (-2.1, -0.45), count // 2)):
-            gains, _ = logarithms.screen(pull, residuals, span, limits)
-            for term in map(logarithms.term, logarithms.best(gains, most)):
-                factors = tuple(f._replace(power=power * f.power) for f in term.factors)
-                yield self._times(part, term._replace(factors=factors))
+        for sign, limits, most in ((1, (0.45, 2.1), count), (-1, (-2.1, -0.45), count // 2)):
+            gains, sizes = logarithms.screen(pull, residuals, span, limits)
+            for i in logarithms.best(gains, most):
+                for power in (sign, 2 * sign)[: 1 + int(abs(sizes[i]) > 1.6)]:
+                    yield self._times(part, applied(PLAIN, (logarithms.term(i),), float(power)))
 
     def _wrapped(self, part: _Part, values: Array, residuals: Array, span: Array) -> Iterator[Sum]:
         """Yields the part with a function around it."""
@@ -208,6 +226,15 @@ def directions(formula: Sum) -> list[Term]:
                 rounded.append(Term(1.0, tuple((whole + 0.0).tolist())))
                 break
     return list(dict.fromkeys(rounded))
+
+
+def inner_sums(formula: Sum) -> Iterator[Sum]:
+    """Yields the sums of simple monomials inside its functions, without their constant terms."""
+    for factor in (factor for term in all_terms(formula) for factor in term.factors):
+        terms = tuple(term for term in factor.argument if not term.is_constant)
+        is_simple = all(not t.factors and all(map(is_simple_exponent, t.exponents)) for t in terms)
+        if len(terms) > 1 and is_simple and factor.function != PLAIN:
+            yield terms
 
 
 def _linearised(problem: Problem) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from .._core.neurons import least_squares
 from ..data.columns import Array
 from ..edit.fitting import stages, starts
 from ..edit.fitting.layers import KernelShape, even_curves
+from .forms import log_slopes
 from .naming import composed, in_column, name_curve
 from .refit import Data, root_mean_square
 from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scaled, tidy
@@ -22,6 +23,7 @@ from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scale
 _MOST_POINTS, _MOST_VALUES = 16, 400
 _SHAPE = KernelShape(2.5, 100.0, 1e-8)
 _SWEEPS = 12
+_CROWDED = 5  # This is a ratio of the largest sizes to the median. An even column has at most 2.
 _NEEDED = 1.03  # A column is useless if the held-out error grows by less than this without it.
 
 
@@ -60,9 +62,8 @@ def inverted(data: Data) -> Iterator[tuple[Outer, float, Data]]:
         sums, step = outer.inverse(sign * data.y), 1e-6 * data.y
         slopes = abs(step / (outer.inverse(sign * (data.y - step)) - sums))
         if np.isfinite(sums).all() and abs(sums).max() < 1e100:
-            inner = data.subset(slice(None))
-            inner.y, inner.weights = sums, data.weights * np.nan_to_num(slopes, nan=1, posinf=0)
-            yield outer, sign, inner
+            weights = data.weights * np.nan_to_num(slopes, nan=1, posinf=0)
+            yield outer, sign, data.aimed(sums, weights)
 
 
 class Unit(NamedTuple):
@@ -75,6 +76,12 @@ def _solve(design: Array, targets: Array) -> Array:
     return least_squares(torch.from_numpy(design), torch.from_numpy(targets)).numpy()
 
 
+def _spread_evenly(column: Array) -> Array:
+    """Takes a signed logarithm of a column that spans decades, whose small values would crowd."""
+    small, middle, large = np.quantile(abs(column), [0.02, 0.5, 0.98])
+    return np.arcsinh(column / small) if small and large > _CROWDED * middle else column
+
+
 class Networks:
     """Fits units to the first `train` rows of the data, and ranks them by the other rows."""
 
@@ -83,8 +90,9 @@ class Networks:
     ) -> None:
         self.data, self._train, self._tick = data, train, tick
         points = min(_MOST_POINTS, max(3, min(train // 4, _MOST_VALUES) // data.columns))
-        low, span = data.x.min(1, keepdims=True), np.ptp(data.x, axis=1, keepdims=True)
-        self._inputs = torch.from_numpy((data.x - low) / np.where(span > 0, span, 1))
+        x = np.array([_spread_evenly(column) for column in data.x])
+        low, span = x.min(1, keepdims=True), np.ptp(x, axis=1, keepdims=True)
+        self._inputs = torch.from_numpy((x - low) / np.where(span > 0, span, 1))
         curves = even_curves(self._inputs.T, points, _SHAPE)
         self._features = curves.design(self._inputs, "linear")[0].numpy()  # (columns, rows, points)
         units = [self._under(*known) for known in inverted(data)]
@@ -146,6 +154,8 @@ class Networks:
         columns, _, points = self._features.shape
         first = 1 + roughness * generator.normal(size=(columns, points, count))
         curves, size = self._features @ first, abs(data.y).max()  # (columns, rows, count)
+        if not roughness:  # From level curves, odd powers of signed columns would average out.
+            curves *= np.sign(data.x)[..., None] ** (log_slopes(data).round() % 2)[:, None, None]
         for column in list(range(columns)) * _SWEEPS * count**2:
             self._tick()
             others = (

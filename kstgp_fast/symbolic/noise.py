@@ -1,16 +1,16 @@
 """Weighs the rows by their noise, and says how far the noise leaves a formula undecided."""
 
-import copy
-
 import numpy as np
+from scipy import special
 
 from ..data.columns import Array
+from .forms import log_slopes
 from .refit import Data, Free, Problem, root_mean_square
 from .tree import Sum, evaluate
 
 _LEVELS = (0, 0.01, 0.2, 0.5, 0.9)  # Below these quantiles of the predictions, noise is absolute.
 _WIDEST = 1e-15  # Smaller predictions, as in a Gaussian's tail, must not get all of the weight.
-_FEW_ROWS, _MIXED_NOISE = 100, 3.0  # On few rows, noise between the two kinds costs these nats.
+_MIXED_NOISE = 3.0  # Noise between the two kinds costs these nats.
 
 
 def likely_size(weights: Array, errors: Array) -> float:
@@ -21,29 +21,53 @@ def likely_size(weights: Array, errors: Array) -> float:
     return root_mean_square(weights * errors) / float(np.exp(np.log(weights).mean())) + 1e-300
 
 
-def weighted(data: Data, formula: Sum) -> Data:
-    """Weighs the rows for the noise that the residuals show: absolute, relative or in between."""
+def envelope(data: Data) -> Array:
+    """Returns weights that follow y's size through many decades, but not through a wave's zeros."""
+    logs = log_slopes(data.aimed(data.y, 1 / (abs(data.y) + 1e-300))) @ data.logs
+    sizes = np.exp(logs - logs.mean())
+    sizes = np.hypot(data.y, sizes * np.quantile(abs(data.y) / sizes, 0.7))
+    weights: Array = 1 / np.maximum(sizes, _WIDEST * abs(data.y).max())
+    return weights
+
+
+def _slopes(formula: Sum, data: Data) -> Array:
+    problem = Problem(formula, data.aimed(data.y, np.ones(data.rows)), Free.UNROUNDED)
+    return problem.jacobian(problem.values)
+
+
+def _left_out(errors: Array, slopes: Array, weights: Array) -> tuple[Array, Array]:
+    """Returns each row's weight and error as a prediction from a linear refit to the other rows.
+
+    The weight is less where the other rows leave the prediction vague.
+    """
+    span = np.linalg.qr((slopes * weights).T)[0]
+    own = np.maximum(1 - np.square(span).sum(1), 1e-6)
+    refitted = errors - span @ (span.T @ (errors * weights)) / weights
+    return weights * np.sqrt(own), refitted / own
+
+
+def left_out_errors(formula: Sum, data: Data) -> tuple[Array, Array]:
+    """Returns each row's weight, and its error in y's units had the fit not seen it."""
+    return _left_out(evaluate(formula, data.x) - data.y, _slopes(formula, data), data.weights)
+
+
+def kinds(data: Data, formula: Sum) -> list[tuple[float, Array]]:
+    """Returns the chances and weights of absolute noise, relative noise, and some in between."""
     predicted = evaluate(formula, data.x)
     if data.unit_error is not None or not (np.isfinite(predicted).all() and predicted.any()):
-        return data
+        return [(1.0, data.weights)]
     levels = np.quantile(abs(predicted), _LEVELS).clip(min=_WIDEST * abs(predicted).max())
     choices = [np.ones(data.rows), *(1 / np.hypot(predicted, level) for level in levels)]
-    costs = np.log([likely_size(weights, predicted - data.y) for weights in choices])
-    costs[2:] += (data.rows < _FEW_ROWS) * _MIXED_NOISE / data.rows
-    found, weights = copy.copy(data), choices[costs.argmin()]
-    found.weights = weights / root_mean_square(weights * data.y)
-    return found
+    choices = [weights / root_mean_square(weights * data.y) for weights in choices]
+    errors, slopes = predicted - data.y, _slopes(formula, data)
+    costs = data.rows * np.log([likely_size(*_left_out(errors, slopes, w)) for w in choices])
+    costs[2:] += _MIXED_NOISE
+    return list(zip(special.softmax(-np.nan_to_num(costs)).tolist(), choices, strict=True))
 
 
-def left_out_errors(formula: Sum, data: Data) -> Array:
-    """Returns what each row's error would be had the constants been fitted without it.
-
-    It is in y's units, and exact as far as the formula is linear in its constants.
-    """
-    problem = Problem(formula, data, Free.UNROUNDED)
-    leverages = np.square(np.linalg.qr(problem.jacobian(problem.values).T)[0]).sum(1)
-    found: Array = (evaluate(formula, data.x) - data.y) / np.maximum(1 - leverages, 1e-6)
-    return found
+def weighted(data: Data, formula: Sum) -> Data:
+    """Weighs the rows for the likeliest kind of noise."""
+    return data.aimed(data.y, max(kinds(data, formula), key=lambda kind: kind[0])[1])
 
 
 def covariance_root(jacobian: Array) -> Array:
@@ -52,6 +76,20 @@ def covariance_root(jacobian: Array) -> Array:
     _, sizes, axes = np.linalg.svd(np.linalg.qr(jacobian.T / norms, mode="r"))
     root: Array = axes.T / np.maximum(sizes, 1e-13) / norms[:, None]
     return root
+
+
+def standard_errors(slopes: Array, errors: Array, formula: Sum, data: Data) -> Array:
+    """Returns those of the constants by which the rows have these slopes.
+
+    Few rows leave the kind of noise open, so each kind adds its own spread and its own estimate.
+    """
+    variances = np.zeros(len(slopes))
+    for chance, weights in kinds(data, formula):
+        root = covariance_root(jacobian := slopes * weights)
+        shifts = root @ (root.T @ (jacobian @ (errors * weights)))
+        level = noise_level(errors * weights - shifts @ jacobian, len(slopes), data)
+        variances += chance * (np.square(level * root).sum(1) + np.square(shifts))
+    return np.sqrt(variances)
 
 
 def noise_level(residuals: Array, constants: int, data: Data) -> float:

@@ -56,18 +56,15 @@ def _searched_rows(x: Array, y: Array, generator: np.random.Generator) -> NDArra
 
 
 def _with_standard_errors(
-    expression: Any, symbols: Sequence[Any], x: Array, data: Data
+    expression: Any, symbols: Sequence[Any], x: Array, formula: Sum, data: Data
 ) -> tuple[Any, list[tuple[float, float]]]:
     """Returns the expression without digits that mean nothing, and its fitted numbers."""
     values, slopes = expressions.fitted_numbers(expression, symbols, x)
-    slopes *= data.weights
-    if not 0 < len(values) <= data.rows or not np.isfinite(np.square(slopes).sum()):
+    if not 0 < len(values) <= data.rows or not np.isfinite(np.square(slopes * data.weights).sum()):
         return expression, [(value, np.inf) for value in values]
-    residuals = (expressions.evaluated(expression, symbols, x) - data.y) * data.weights
-    sds = np.abs(values) * np.linalg.norm(noise.covariance_root(slopes), axis=1)
-    errors = dict(
-        zip(values, (sds * noise.noise_level(residuals, len(values), data)).tolist(), strict=True)
-    )
+    misses = expressions.evaluated(expression, symbols, x) - data.y
+    sds = np.abs(values) * noise.standard_errors(slopes, misses, formula, data)
+    errors = dict(zip(values, sds.tolist(), strict=True))
     # Rewriting may have divided by a number whose digits were rounded.
     short = {v: float(number(v, 10 * sd)) for v, sd in errors.items() if sd > _NOISY * abs(v)}
     floats = {
@@ -122,7 +119,7 @@ def recover(
         def written(formula: Sum, slack: float = 0.0) -> Written:
             formula = round_digits(readable(formula, data.positive), data, slack)
             return Written(
-                expressions.to_sympy(formula, signed), noise.left_out_errors(formula, data)
+                expressions.to_sympy(formula, signed), noise.left_out_errors(formula, data)[1]
             )
 
         # Only a sample of a large table was searched. So a claim is checked on the whole table, for
@@ -157,6 +154,8 @@ def recover(
             if doubt is None and (found := verdict.rival(finalists, data, generator)):
                 rival = written(found.formula), found.place * signs
                 doubt = "two formulas fit within the noise, and they differ outside the data"
+            if doubt is None and exactness.noise_hides_series(best, data):
+                doubt = "the best candidate may be a series that holds only on the data's range"
             if doubt is None and search.timed_out:
                 doubt = "the time limit came before the best candidate's rivals were tried"
         if not root_mean_square(misses) < sd:
@@ -168,7 +167,9 @@ def recover(
         elif doubt is None or rival:
             expression = expressions.shortest_form(expression, symbols, given[rows].T)
 
-        expression, constants = _with_standard_errors(expression, symbols, given[rows].T, data)
+        expression, constants = _with_standard_errors(
+            expression, symbols, given[rows].T, best, data
+        )
         others = selection.front(ranked)[:_MOST_CANDIDATES] + ([] if exact else finalists[1:3])
         return Outcome(
             Written(expression, errors),

@@ -1,5 +1,6 @@
 """Fits all the constants of a formula together, with SciPy's Levenberg-Marquardt."""
 
+import copy
 import enum
 import math
 from collections.abc import Iterator
@@ -58,6 +59,12 @@ class Data:
         part.positive, part.nonnegative, part.active = self.positive, self.nonnegative, self.active
         part.unit_error = self.unit_error
         return part
+
+    def aimed(self, y: Array, weights: Array) -> "Data":
+        """Returns the same columns with other targets and weights."""
+        other = copy.copy(self)
+        other.y, other.weights = y, weights
+        return other
 
     def residuals(self, formula: Sum) -> Array:
         return (evaluate(formula, self.x) - self.y) * self.weights
@@ -283,8 +290,7 @@ class Problem:
 
 def loosest_problem(formula: Sum, data: Data, most: Free = Free.ALL) -> Problem:
     """Frees as many constants as the rows can determine."""
-    choices = [free for free in reversed(Free) if Free.COEFFICIENTS <= free <= most]
-    for free in choices:
+    for free in (f for f in reversed(Free) if min(Free.COEFFICIENTS, most) <= f <= most):
         problem = Problem(formula, data, free)
         if 2 * len(problem.free) <= data.rows:
             break

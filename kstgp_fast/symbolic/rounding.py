@@ -35,7 +35,7 @@ def _simple_coefficient(value: float, sd: float) -> tuple[float, float]:
     """Returns the simple number that most likely is the coefficient, and the symbols it saves."""
     size = abs(value)
     near = simple_between(size - 4 * sd, size + 4 * sd) if sd < size / 20 else []
-    near = [number for number in near if 8 * number.rarity * sd < _COINCIDENCE * size]
+    near = [n for n in near if 2 * n.rarity * max(abs(n.value - size), sd) < _COINCIDENCE * size]
     if not near:  # One rounding is always on offer, for a scale that the data does not fix.
         return math.copysign(1, value), FREE_COEFFICIENT
     best = min(near, key=lambda n: NATS_PER_SYMBOL * n.cost + ((n.value - size) / sd) ** 2 / 2)

@@ -8,18 +8,20 @@ from contextlib import suppress
 
 import numpy as np
 
+from ..data.columns import Array
 from . import direct, exactness, noise, verdict
-from .growth import Grower, directions, promise
+from .forms import power_law
+from .growth import Grower, directions, inner_sums, promise
 from .length import length, score
 from .naming import renamed
 from .networks import Networks
 from .refit import Data, Entry, Fitted, Free, Problem, loosest_problem, refit
 from .rounding import round_constants
-from .tree import Sum, Term, all_terms, constant, evaluate, outline, tidy, used_columns
+from .tree import Sum, constant, evaluate, outline, tidy, used_columns
 
 _SEARCH_ROWS, _NETWORK_ROWS, _LEAST_NETWORK_ROWS = 300, 1333, 6
 # Other weights must gain these nats for each row, since they change every error.
-_NEW_WEIGHTS = 0.5
+_FIRST_WEIGHTS, _NEW_WEIGHTS = 0.5, 0.1
 # What a formula misses is mostly structure and not noise, so while searching it counts as only this
 # many rows. Constants are then rounded boldly, and a later step can free them again.
 _EVIDENCE = 50
@@ -31,11 +33,11 @@ _ROUNDS = {Free.OUTSIDE: (36, 8, 3), Free.ALL: (14, 5, 2)}
 # The choice of a formula to extend takes turns with these weights of its length and its log error.
 _TURNS = ((0.3, 1.5), (0.5, 0.0), (0.5, 1.5))
 _WAVE_STEPS = 4  # The residuals are scanned for waves once in this many steps.
-_MOST_TIES = 8  # This many more extensions go on if they fit as well as the best.
+_MOST_TIES = 16  # This many more extensions go on if they fit as well as the best.
 _NAMED_UNITS = 3  # The curves of this many of the best networks are named.
 _HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
 _PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
-_GOOD_FIT = 0.1  # A power law with a smaller error gets less patience.
+_GOOD_FIT = 0.1  # A rigid formula with a smaller error gets less patience.
 _SERIES_COLUMNS, _GREEDY_STEPS, _GREEDY_EVIDENCE = 2, 3, 20  # See `_grow_from_constant`.
 _FEW_COLUMNS = 12  # With no more than these, the dropped columns get a second chance.
 
@@ -62,10 +64,11 @@ class Search:
         self._deadline, self._advance = deadline, advance
         self._evidence = min(_EVIDENCE, self._data.rows)
         self._grown: set[tuple[object, ...]] = set()
-        self._followed: set[Term] = set()
+        self._followed: set[tuple[object, ...]] = set()
         self.entries: dict[tuple[object, ...], Entry] = {}
         self.timed_out = False
         self._network: tuple[Data, float] | None = None  # held-out rows, and the best unit's error
+        self._weigh(noise.envelope(data), data.y, _FIRST_WEIGHTS)
         level = np.average(self._data.y, weights=(self._data.weights / data.weights.max()) ** 2)
         self._mean: Sum = (constant(level or 1e-100, data.columns),)
         self._keep(Fitted(self._mean, max(self._data.error(self._mean), data.floor)))
@@ -76,7 +79,7 @@ class Search:
             self._stop_if_exact()
             self._start(direct.direct_starts(self._data))
             self._start(direct.power_laws_inside(self._data))
-            self._weigh()
+            self._weigh_for_best()
             self._start_from_networks()
             if self._data.active.sum() <= _SERIES_COLUMNS:
                 self._grow_from_constant(min(max_steps, _GREEDY_STEPS))
@@ -107,25 +110,26 @@ class Search:
 
     def _keep_rounded(self, fitted: Fitted) -> Fitted:
         """Keeps a careful rounding and a bold one, since either may be the way to the answer."""
-        for rows in (self._data.rows, self._evidence):
-            self._keep(fitted := round_constants(fitted, self._data, rows))
-        return fitted
+        self._keep(careful := round_constants(fitted, self._data, self._data.rows))
+        self._keep(bold := round_constants(careful, self._data, self._evidence))
+        if not used_columns(careful.formula):  # A poor start is still better to grow than none.
+            self._keep(fitted)
+        return bold
 
-    def _weigh(self) -> None:
-        """Over many decades the first weights see only the largest rows, whatever the noise."""
-        best = self.ranked(self._evidence)[0].formula
-        weights, errors = (
-            noise.weighted(self._all, best).weights,
-            evaluate(best, self._all.x) - self._all.y,
-        )
-        gain = math.log(
-            noise.likely_size(self._all.weights, errors) / noise.likely_size(weights, errors)
-        )
-        if gain * min(self._all.rows / _EVIDENCE, 1) > _NEW_WEIGHTS:
+    def _weigh(self, weights: Array, errors: Array, least: float) -> None:
+        """Takes other weights if they suit these errors far better, as over many decades."""
+        before, after = (noise.likely_size(each, errors) for each in (self._all.weights, weights))
+        if math.log(before / after) * min(self._all.rows / _EVIDENCE, 1) > least:
             self._all.weights, self._data.weights = weights, weights[: self._data.rows]
             old, self.entries = self.entries, {}
             for formula, *_ in old.values():
                 self._keep(Fitted(formula, max(self._data.error(formula), self._data.floor)))
+
+    def _weigh_for_best(self) -> None:
+        data, best = self._all, self.ranked(self._evidence)[0].formula
+        self._weigh(
+            noise.weighted(data, best).weights, evaluate(best, data.x) - data.y, _NEW_WEIGHTS
+        )
 
     def _stop_if_exact(self) -> None:
         best = min(self.entries.values(), key=lambda entry: (entry.error, entry.length))
@@ -174,10 +178,10 @@ class Search:
         data, grower = self._data, Grower(self._data, self._tick)
         leader, idle = self._mean, 0
         for step in range(max_steps):
-            self._weigh()
+            self._weigh_for_best()
             best = self.ranked()[0]
             active = data.active | np.isin(np.arange(data.columns), [*used_columns(best.formula)])
-            if step == max_steps // 4 and data.columns <= _FEW_COLUMNS:
+            if (idle == 2 or step == max_steps // 4) and data.columns <= _FEW_COLUMNS:
                 active = self._all.active  # The networks may have dropped a column that matters.
             if (active != data.active).any():
                 data.active = active
@@ -187,8 +191,8 @@ class Search:
             leader, idle = (
                 (best.formula, 0) if not step or found < before - 1 else (leader, idle + 1)
             )
-            # A power law that fits well has no part that a better form could replace.
-            is_settled = len(list(all_terms(best.formula))) == 1 and best.error < _GOOD_FIT
+            # A formula that fits well with one free constant is no imitation of a better one.
+            is_settled = verdict.free_constants(best.formula) <= 1 and best.error < _GOOD_FIT
             patience = _PATIENCE // 3 if is_settled else _PATIENCE
             if idle >= patience and verdict.looks_like_noise(best.formula, self._all):
                 return
@@ -196,10 +200,12 @@ class Search:
                 return
             if idle == 0 and data.columns > 1:
                 self._start(itertools.islice(renamed(best.formula, data), 3))
+            if idle == 0:
+                self._try(grower.reductions(best.formula), [Free.ALL])
             if step % _WAVE_STEPS == 0:
                 self._try(grower.waves(best.formula), [Free.OUTSIDE])
             if (direction := self._new_direction()) is not None:
-                self._try(grower.along(direct.power_law(data), direction), [Free.OUTSIDE])
+                self._try(grower.along(power_law(data), direction), [Free.OUTSIDE])
             if (parent := self._next_parent()) is None:
                 return
             self._try(grower.extensions(parent), _ROUNDS)
@@ -219,12 +225,13 @@ class Search:
                 return entries[index].formula
         return None
 
-    def _new_direction(self) -> Term | None:
-        """Returns a monomial inside the best formulas that has not been tried with every form."""
+    def _new_direction(self) -> Sum | None:
+        """Returns a monomial or a sum inside the best formulas, to try with every form."""
         for entry in self.ranked(self._evidence)[:_HINTING]:
-            for direction in directions(entry.formula):
-                if direction not in self._followed:
-                    self._followed.add(direction)
+            monomials = ((term,) for term in directions(entry.formula))
+            for direction in (*inner_sums(entry.formula), *monomials):
+                if outline(direction) not in self._followed:
+                    self._followed.add(outline(direction))
                     return direction
         return None
 

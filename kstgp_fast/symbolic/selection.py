@@ -5,11 +5,12 @@ import time
 from collections.abc import Sequence
 
 from . import noise
+from .constants import as_simple
 from .direct import simplest_laws
-from .length import NATS_PER_SYMBOL, length, score
-from .refit import Data, Entry, Free, refit
+from .length import NATS_PER_SYMBOL, length, score, shorten
+from .refit import Data, Entry, Fitted, Free, Problem, refit
 from .rounding import round_constants
-from .tree import Sum
+from .tree import Sum, scaled, tidy
 from .verdict import free_constants
 
 _FINALISTS, _LOOSENED = 20, 3  # So many formulas are refitted, and so many with all exponents.
@@ -21,7 +22,7 @@ _USUAL_PRECISION, _ROUGHEST = 2e-3, 20.0  # A constant's length is for the first
 def judged(formula: Sum, data: Data) -> Entry:
     """Measures a formula under its own likeliest noise."""
     own = noise.weighted(data, formula)
-    error = noise.likely_size(own.weights, noise.left_out_errors(formula, own))
+    error = noise.likely_size(*noise.left_out_errors(formula, own))
     # A constant that the rows fix only roughly takes few digits to describe.
     roughness = own.error(formula) / math.sqrt(data.rows) / _USUAL_PRECISION
     saved = math.log(min(max(roughness, 1), _ROUGHEST)) / NATS_PER_SYMBOL
@@ -29,7 +30,16 @@ def judged(formula: Sum, data: Data) -> Entry:
 
 
 def _refitted(formula: Sum, data: Data, free: Free) -> Sum:
-    return round_constants(refit(formula, data, free, 30), data, data.rows).formula
+    fitted = round_constants(refit(formula, data, free, 30), data, data.rows)
+    terms = tidy(fitted.formula, data.positive)
+    if len(terms) < 2 or as_simple(scale := terms[0].coefficient):
+        return fitted.formula
+    # The terms may share a physical constant, so their ratios get a chance to be rounded too.
+    rest = data.aimed(data.y / scale, data.weights * abs(scale))
+    ratios = round_constants(Fitted(scaled(terms, 1 / scale), fitted.error), rest, data.rows)
+    shared = Problem(shorten(scaled(ratios.formula, scale), data.positive), data, Free.UNROUNDED)
+    shared.descend(5)
+    return min(fitted.formula, shared.formula(shared.values), key=length)
 
 
 def _exact_finalists(exact: list[Sum], data: Data, deadline: float) -> list[Entry]:
@@ -49,7 +59,9 @@ def _noisy_finalists(formulas: list[Sum], data: Data, deadline: float) -> list[E
     laws = [*simplest_laws(noise.weighted(data, formulas[0]))]
     found: list[Entry] = []
     for place, formula in enumerate([formulas[0], *laws, *formulas[1:]]):
-        rows, is_law = noise.weighted(data, formula), 0 < place <= len(laws)
+        # Near a zero of the formula, relative weights are right only once the fit is.
+        rough = refit(formula, noise.weighted(data, formula), Free.UNROUNDED, 5).formula
+        rows, is_law = noise.weighted(data, rough or formula), 0 < place <= len(laws)
         # Bold rounding may have fixed an exponent that all the rows together would move.
         for free in (Free.COEFFICIENTS, Free.ALL)[: 1 + (place < len(laws) + _LOOSENED)]:
             if found and time.monotonic() >= deadline:

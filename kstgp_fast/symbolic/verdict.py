@@ -12,7 +12,7 @@ from .constants import as_simple, is_simple_exponent
 from .length import score
 from .noise import covariance_root, noise_level
 from .refit import Data, Entry, Free, Problem, root_mean_square, spread, storage_type
-from .tree import Sum, all_terms, evaluate, outline, used_columns
+from .tree import PLAIN, Sum, all_terms, evaluate, outline, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
@@ -98,7 +98,8 @@ def _rows_outside(data: Data, generator: np.random.Generator) -> Array:
     low, high = data.x.min(1), data.x.max(1)
     span = high - low
     start = np.where(data.nonnegative, np.maximum(low - span, low / 2), low - span)
-    return generator.uniform(start, high + span, (500, data.columns)).T
+    x = generator.uniform(start, high + span, (500, data.columns)).T
+    return np.where((data.x % 1).any(1, keepdims=True), x, np.ceil(x))  # Counts stay whole.
 
 
 def _needed_lead(best: Sum, other: Sum) -> float:
@@ -108,14 +109,17 @@ def _needed_lead(best: Sum, other: Sum) -> float:
     lead by more. That does not hold against a formula that merely adds to it.
     """
     kinds = [Counter(_functions(formula)) for formula in (best, other)]
-    if kinds[0] <= kinds[1] and len(list(all_terms(best))) < len(list(all_terms(other))):
+    sizes = [len(list(all_terms(formula))) + _free_exponents(formula) for formula in (best, other)]
+    if kinds[0] <= kinds[1] and sizes[0] < sizes[1]:
         return _CLEAR_LEAD
-    inside = sum(free_constants(factor.argument) for term in best for factor in term.factors)
+    bent = (f for term in best for f in term.factors if (f.function, f.power) != (PLAIN, 1))
+    inside = sum(free_constants(factor.argument) for factor in bent)
     return _CLEAR_LEAD + _LEAD_PER_CONSTANT * inside
 
 
-def _functions(formula: Sum) -> list[str]:
-    return [f.function.replace("cos", "sin") for t in all_terms(formula) for f in t.factors]
+def _functions(formula: Sum) -> list[tuple[str, float]]:
+    factors = (factor for term in all_terms(formula) for factor in term.factors)
+    return [(factor.function.replace("cos", "sin"), factor.power) for factor in factors]
 
 
 class Rival(NamedTuple):
