@@ -26,10 +26,15 @@ def _columns(data: Data) -> list[Term]:
     return [monomial(data.columns, {index: 1}) for index in np.flatnonzero(data.active).tolist()]
 
 
+def _logarithms(data: Data) -> list[Term]:
+    return [applied("log", (t,)) for t in _columns(data) if data.positive[t.exponents.index(1)]]
+
+
 def _monomials(
-    data: Data, bases: list[Term], most: int, most_degree: int = _MOST_DEGREE
+    data: Data, bases: list[Term], most_degree: int, copies: int = 1
 ) -> Iterator[tuple[list[Term], Array]]:
-    """Yields the bases' products up to each degree with their values, while at most `most`."""
+    """Yields the bases' products up to each degree with their values, while few enough."""
+    most = min(_MOST_CANDIDATES, int(0.7 * data.rows)) // copies
     terms = [monomial(data.columns, {})]
     for degree in range(1, most_degree + 1):
         if math.comb(len(bases) + degree, degree) > most:
@@ -59,42 +64,24 @@ def _with_coefficients(terms: list[Term], values: Array) -> Sum:
     )
 
 
-def _most_candidates(data: Data) -> int:
-    return min(_MOST_CANDIDATES, int(0.7 * data.rows))
-
-
-def _polynomial(data: Data) -> Sum:
+def _polynomial(data: Data, logarithms: bool = False) -> Sum:
     """Returns the significant terms at the lowest degree that no higher one clearly beats."""
+    bases = _columns(data) + (_logarithms(data) if logarithms else [])
     best: Sum = ()
     lowest = math.inf
-    for terms, values in _monomials(data, _columns(data), _most_candidates(data)):
+    for terms, values in _monomials(data, bases, _MOST_LOG_DEGREE if logarithms else _MOST_DEGREE):
         found, error = _sparse_fit(values * data.weights, data.y * data.weights, data.floor)
         if error < lowest / 1.3:
             best, lowest = _with_coefficients(terms, found), error
         if error <= data.floor:
-            break
-    return best
-
-
-def _with_logarithms(data: Data) -> Sum:
-    """Returns the polynomial in the columns and their logarithms that fits exactly, if one does.
-
-    Growth imitates a logarithm by powers near zero, and seldom comes back from them.
-    """
-    columns = _columns(data)
-    bases = columns + [
-        applied("log", (term,)) for term in columns if data.positive[term.exponents.index(1)]
-    ]
-    for terms, values in _monomials(data, bases, _most_candidates(data), _MOST_LOG_DEGREE):
-        found, error = _sparse_fit(values * data.weights, data.y * data.weights, data.floor)
-        if error <= data.floor:
-            return _with_coefficients(terms, found)
-    return ()
+            return best
+    # Growth imitates a logarithm by powers near zero. Only an exact fit is worth its many terms.
+    return () if logarithms else best
 
 
 def _ratio(data: Data) -> Sum:
     """Returns the ratio P / Q of lowest degree that fits exactly. P = y Q is linear in both."""
-    for terms, values in _monomials(data, _columns(data), _most_candidates(data) // 2):
+    for terms, values in _monomials(data, _columns(data), _MOST_DEGREE, copies=2):
         design = np.vstack([values, -data.y * values]) * data.weights
         norms = np.linalg.norm(design, axis=1) + 1e-300
         axes, sizes, _ = np.linalg.svd(design / norms[:, None], full_matrices=False)
@@ -122,10 +109,10 @@ def simplest_laws(data: Data) -> Iterator[Sum]:
     columns = _columns(data)
     yield power_law(data)
     yield linear(columns, data)
-    positive = [term for term in columns if data.positive[term.exponents.index(1)]]
-    yield (logarithms := linear([applied("log", (term,)) for term in positive], data))
-    if len(logarithms) > max(2, len(positive)):  # The target may be the logarithm of a law.
-        slopes = np.array([t.coefficient for t in logarithms[1:]]) @ [t.exponents for t in positive]
+    yield (logarithms := linear(_logarithms(data), data))
+    if len(logarithms) > 2:  # The target may be the logarithm of a law.
+        inside = [t.factors[0].argument[0].exponents for t in logarithms if t.factors]
+        slopes = np.array([t.coefficient for t in logarithms if t.factors]) @ inside
         for largest in (1, 2, 3):
             exponents = np.round(largest * slopes / abs(slopes).max()) + 0.0
             yield linear([applied("log", (Term(1.0, tuple(exponents.tolist())),))], data)
@@ -155,8 +142,8 @@ def _with_extreme(data: Data) -> Iterator[Sum]:
 def _polynomials_inside(data: Data, outers: Container[tuple[str, float]]) -> Iterator[Sum]:
     for outer, sign, inner in inverted(data):
         if (outer.function, outer.power) in outers:
-            for fit in (_polynomial, _ratio, _with_logarithms):
-                if 0 < len(list(all_terms(terms := fit(inner)))) <= _MOST_TERMS:
+            for terms in (_polynomial(inner), _ratio(inner), _polynomial(inner, logarithms=True)):
+                if 0 < len(list(all_terms(terms))) <= _MOST_TERMS:
                     yield outer.around(terms, sign)
 
 
@@ -179,9 +166,9 @@ def _corrected_power_laws(data: Data) -> Iterator[Sum]:
 
 
 def _raised_power_laws(data: Data) -> Iterator[Sum]:
-    """Yields known curves around a constant plus a power law, if that fades in some of the rows."""
+    """Yields known curves around a power law, alone or on a level to which it fades."""
     for outer, sign, inner in inverted(data):
-        for level in (inner.y.min(), inner.y.max()):
+        for level in (0, inner.y.min(), inner.y.max()):
             law = power_law(inner.aimed(inner.y - level, inner.weights))
             yield outer.around(affine(law, 1, level), sign)
 
@@ -195,10 +182,3 @@ def direct_starts(data: Data) -> Iterator[Sum]:
     for kind in (_with_extreme, _corrected_power_laws, _raised_power_laws):
         if data.error(best := min(kind(data), key=worth, default=law)) < data.error(law) / 2:
             yield best
-
-
-def power_laws_inside(data: Data) -> Iterator[Sum]:
-    """Yields each known outer curve around a power law."""
-    for outer, sign, inner in inverted(data):
-        if outer.function != PLAIN:
-            yield outer.around(power_law(inner), sign)

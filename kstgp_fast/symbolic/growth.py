@@ -20,6 +20,7 @@ from .tree import PLAIN, Sum, Term, affine, all_terms, applied, constant, evalua
 _MOST_MONOMIALS, _MOST_ARGUMENTS = 2000, 60
 _MOST_WAVE_ARGUMENTS = 200
 _WAVE_PHASES = np.arange(3.0, 100.0, 1.5)  # A wave runs through this many radians over the data.
+_FEW_COLUMNS = 2  # With no more, a scan for waves is quick enough for every formula.
 _CLOSER_LOOKS = 2  # This many parts get every form of their best monomials as a factor.
 
 
@@ -81,6 +82,8 @@ class Grower:
         """Yields formulas with one more term, factor or function, whose constants are rough."""
         parts, residuals, span = self._opened(formula)
         scalings = []
+        if self.data.active.sum() <= _FEW_COLUMNS:
+            yield from self.waves(formula)
         for part in parts:
             values = evaluate(part.terms, self.data.x)
             if part.is_whole:

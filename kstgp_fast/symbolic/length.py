@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from .constants import coefficient_cost, exponent_cost
-from .tree import PLAIN, Factor, Sum, Term, applied, cleaned, monomial, moved_out, scaled
+from .tree import PLAIN, Factor, Sum, Term, applied, cleaned, monomial, moved_out
 
 # A symbol must gain this much log likelihood. It is about the logarithm of the number of symbols
 # that could have stood in its place.
@@ -58,22 +58,12 @@ def _shortest_term(
     return term
 
 
-def _without_scale_in_logarithm(term: Term) -> Iterator[Sum]:
-    """Yields ``c log(a u)`` as ``c log(u) + c log(a)``, for each coefficient a of the argument."""
-    if [(factor.function, factor.power) for factor in term.factors] == [("log", 1)]:
-        argument, front = term.factors[0].argument, term._replace(factors=())
-        for size in (abs(inner.coefficient) for inner in argument if inner.coefficient):
-            rest = front.times(applied("log", tuple(map(cleaned, scaled(argument, 1 / size)))))
-            yield rest, cleaned(scaled((front,), math.log(size))[0])
-
-
 def shorten(terms: Sum, positive: Sequence[bool]) -> Sum:
     """Moves common parts in and out of sums for as long as that shortens the formula."""
     parts: Sum = ()
     for term in terms:
         factors = (f._replace(argument=shorten(f.argument, positive)) for f in term.factors)
-        term = _shortest_term(term._replace(factors=tuple(factors)), positive)
-        parts += min([(term,), *_without_scale_in_logarithm(term)], key=length)
+        parts += (_shortest_term(term._replace(factors=tuple(factors)), positive),)
     if len(parts) < 2:
         return parts
     shared = tuple(f for f in parts[0].factors if all(f in term.factors for term in parts))

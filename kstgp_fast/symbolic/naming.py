@@ -7,7 +7,6 @@ import numpy as np
 
 from ..data.columns import Array
 from .forms import FORMS, atoms, simple_arguments
-from .growth import directions
 from .length import length, score
 from .refit import Data, Fitted, Free, refit
 from .rounding import round_constants
@@ -16,7 +15,6 @@ from .tree import (
     Sum,
     Term,
     affine,
-    all_terms,
     applied,
     constant,
     evaluate,
@@ -107,17 +105,6 @@ def in_column(formula: Sum, column: int, columns: int) -> Sum:
     )
 
 
-def composed(outer: Sum, argument: Sum) -> Sum:
-    """Puts a formula in the place of the one column of `outer`."""
-
-    def placed(term: Term) -> Term:
-        factors = tuple(f._replace(argument=composed(f.argument, argument)) for f in term.factors)
-        power = applied(PLAIN, argument, term.exponents[0])
-        return Term(term.coefficient, power.exponents, power.factors + factors)
-
-    return tuple(map(placed, outer))
-
-
 def _separated(term: Term, column: int) -> tuple[Term, Term]:
     """Splits a term into the part that depends on the column alone, and the rest."""
     own = tuple(f for f in term.factors if used_columns(f.argument) == {column})
@@ -127,15 +114,8 @@ def _separated(term: Term, column: int) -> tuple[Term, Term]:
     return curve._replace(factors=own), Term(1.0, tuple(rest), others)
 
 
-def _depends_only_on(direction: Term, term: Term) -> bool:
-    """Returns whether every monomial in the term is close to a power of the direction."""
-    exponents = np.array([each.exponents for each in all_terms((term,))])
-    along = np.array(direction.exponents) / np.linalg.norm(direction.exponents)
-    return bool(abs(exponents - np.outer(exponents @ along, along)).max() < 0.1)
-
-
 def renamed(formula: Sum, data: Data) -> Iterator[Sum]:
-    """Yields the formula with a name in place of a long curve of one column or one monomial.
+    """Yields the formula with a name in place of a long curve of one column.
 
     Growth can imitate a function that it missed by a series, which is then an accurate curve.
     """
@@ -147,21 +127,3 @@ def renamed(formula: Sum, data: Data) -> Iterator[Sum]:
                 name = name_curve(data.x[column], values, 1e-3).formula or (constant(0, 1),)
                 kept = (t for t, (_, other) in zip(formula, pairs, strict=True) if other != rest)
                 yield (*kept, rest.times(applied(PLAIN, in_column(name, column, data.columns))))
-    for direction in directions(formula):
-        curve = tuple(term for term in formula if _depends_only_on(direction, term))
-        x, values = evaluate((direction,), data.x), evaluate(curve, data.x)
-        if (
-            len(used_columns(curve)) > 1
-            and length(curve) > _LONG_CURVE
-            and np.isfinite(x + values).all()
-        ):
-            others = tuple(term for term in formula if term not in curve)
-            yield others + composed(name_curve(x, values, 1e-3).formula, (direction,))
-    for place, term in enumerate(formula):
-        for index, factor in enumerate(term.factors):
-            if len(used_columns(factor.argument)) > 1:
-                for argument in renamed(factor.argument, data):
-                    factors = list(term.factors)
-                    factors[index] = factor._replace(argument=argument)
-                    changed = term._replace(factors=tuple(factors))
-                    yield (*formula[:place], changed, *formula[place + 1 :])

@@ -1,6 +1,6 @@
 """Fits networks of one unit, and turns their named curves into starts for the search.
 
-A unit is a curve of a sum of curves, or a product of curves. The product is the unit
+A unit is a known curve of a sum of curves, or a product of curves. The product is the unit
 ``exp(sum of logarithms)``, in a form that lets its factors change sign.
 """
 
@@ -13,12 +13,11 @@ import torch
 
 from .._core.neurons import least_squares
 from ..data.columns import Array
-from ..edit.fitting import stages, starts
 from ..edit.fitting.layers import KernelShape, even_curves
 from .forms import log_slopes
-from .naming import composed, in_column, name_curve
+from .naming import in_column, name_curve
 from .refit import Data, root_mean_square
-from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scaled, tidy
+from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scaled
 
 _MOST_POINTS, _MOST_VALUES = 16, 400
 _SHAPE = KernelShape(2.5, 100.0, 1e-8)
@@ -69,7 +68,7 @@ def inverted(data: Data) -> Iterator[tuple[Outer, float, Data]]:
 class Unit(NamedTuple):
     curves: Array  # The curves at every row, (columns, rows, curves of a column).
     combine: Callable[[Array], Array]  # It maps the curves to predictions.
-    assemble: Callable[[list[Sum]], Iterator[Sum]]  # It maps the named curves to formulas.
+    assemble: Callable[[list[Sum]], Sum]  # It maps the named curves to a formula.
 
 
 def _solve(design: Array, targets: Array) -> Array:
@@ -92,15 +91,13 @@ class Networks:
         points = min(_MOST_POINTS, max(3, min(train // 4, _MOST_VALUES) // data.columns))
         x = np.array([_spread_evenly(column) for column in data.x])
         low, span = x.min(1, keepdims=True), np.ptp(x, axis=1, keepdims=True)
-        self._inputs = torch.from_numpy((x - low) / np.where(span > 0, span, 1))
-        curves = even_curves(self._inputs.T, points, _SHAPE)
-        self._features = curves.design(self._inputs, "linear")[0].numpy()  # (columns, rows, points)
+        inputs = torch.from_numpy((x - low) / np.where(span > 0, span, 1))
+        curves = even_curves(inputs.T, points, _SHAPE)
+        self._features = curves.design(inputs, "linear")[0].numpy()  # (columns, rows, points)
         units = [self._under(*known) for known in inverted(data)]
         units.append(min((self._products(generator, 1, n) for n in (0, 3)), key=self.error))
         if data.columns > 2:  # A sum of two products of two curves has many equal forms.
             units.append(self._products(generator, 2, 0.3))
-        if 4 * stages.COARSE_POINTS * (data.columns + 1) <= train:
-            units.append(self._learned())
         self.units = sorted((unit for unit in units if self.error(unit) < np.inf), key=self.error)
 
     def error(self, unit: Unit, curves: Array | None = None) -> float:
@@ -118,7 +115,7 @@ class Networks:
                 useful.append(column)
         return useful
 
-    def formulas(self, unit: Unit) -> Iterator[Sum]:
+    def formula(self, unit: Unit) -> Sum:
         """Names the unit's curves, and puts the names together."""
         data, useful = self.data, self.useful_columns(unit)
         precision = np.clip(self.error(unit) / np.std(data.y * data.weights) / 5, 1e-4, 0.03)
@@ -131,8 +128,7 @@ class Networks:
                     named.append(in_column(found, column, data.columns))
                 else:
                     named.append((constant(np.median(curve), data.columns),))
-        if useful:
-            yield from unit.assemble(named)
+        return unit.assemble(named)
 
     def _under(self, outer: Outer, sign: float, inner: Data) -> Unit:
         """With a known outer curve, the inner ones are a linear fit."""
@@ -145,7 +141,7 @@ class Networks:
         return Unit(
             curves[..., None],
             lambda curves: sign * outer(level + curves.sum((0, 2))),
-            lambda named: iter([outer.around(sum(named, (constant(level, inner.columns),)), sign)]),
+            lambda named: outer.around(sum(named, (constant(level, inner.columns),)), sign),
         )
 
     def _products(self, generator: np.random.Generator, count: int, roughness: float) -> Unit:
@@ -165,50 +161,11 @@ class Networks:
             values = _solve(design, (data.y * data.weights)[:train])
             curves[column] = self._features[column] @ values.reshape(points, count)
 
-        def assemble(named: list[Sum]) -> Iterator[Sum]:
+        def assemble(named: list[Sum]) -> Sum:
             factors = [applied(PLAIN, terms) if terms else constant(0, columns) for terms in named]
             start = constant(size, columns)
-            yield tuple(
+            return tuple(
                 functools.reduce(Term.times, factors[k::count], start) for k in range(count)
             )
 
         return Unit(curves, lambda curves: size * curves.prod(0).sum(-1), assemble)
-
-    def _learned(self) -> Unit:
-        """Fits the outer curve too, as `kg.fit` does."""
-        data, level, scale = self.data, self.data.y.mean(), self.data.y.std()
-        x, y = self._inputs.T.contiguous(), torch.from_numpy((data.y - level) / scale)[:, None]
-        train, held_out = (
-            stages.Rows(x[part], y[part]) for part in np.s_[: self._train, self._train :]
-        )
-        task = stages.Task(train, held_out, tolerance=1e-4, max_steps=20, on_step=self._tick)
-        most = min(self._train // 4, _MOST_VALUES) // (data.columns + 1)
-        schedule = [stages.COARSE_POINTS, *(points for points in (12, 24) if points <= most)]
-        start = starts.additive_unit(task, ["linear"] * 2)
-        inner, outer = stages.best_stage(stages.run_stages(task, start, schedule)).layers
-
-        def combine(curves: Array) -> Array:
-            found: Array = level + scale * outer(torch.from_numpy(curves.sum(0))).numpy()
-            return found[:, 0]
-
-        curves = inner.at(self._inputs).permute(1, 2, 0).numpy()
-        return Unit(curves, combine, lambda named: self._with_outer(named, combine(curves)))
-
-    def _with_outer(self, named: list[Sum], predicted: Array) -> Iterator[Sum]:
-        """Names the outer curve of the inner sum, and of the monomial that it may be the log of."""
-        data = self.data
-        total = tidy(sum(named, ()), data.positive)
-        arguments = [tuple(term for term in total if not term.is_constant)]
-        scalable = np.flatnonzero(np.array(data.positive) & data.active)
-        if arguments[0] and len(scalable) > 1:
-            design = np.vstack([np.ones(data.rows), data.logs[scalable]]).T
-            slopes = np.linalg.lstsq(design, np.nan_to_num(evaluate(total, data.x)))[0][1:]
-            for top in (1, -1):
-                exponents = (top * slopes / max(slopes, key=abs)).tolist()
-                arguments.append(
-                    (monomial(data.columns, dict(zip(scalable, exponents, strict=True))),)
-                )
-        for argument in filter(None, arguments):
-            if np.isfinite(values := evaluate(argument, data.x)).all():
-                self._tick()
-                yield composed(name_curve(values, predicted, 1e-3).formula, argument)

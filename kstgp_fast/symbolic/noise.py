@@ -78,12 +78,12 @@ def covariance_root(jacobian: Array) -> Array:
     return root
 
 
-def standard_errors(slopes: Array, errors: Array, formula: Sum, data: Data) -> Array:
+def standard_errors(slopes: Array, formula: Sum, data: Data) -> Array:
     """Returns those of the constants by which the rows have these slopes.
 
     Few rows leave the kind of noise open, so each kind adds its own spread and its own estimate.
     """
-    variances = np.zeros(len(slopes))
+    variances, errors = np.zeros(len(slopes)), evaluate(formula, data.x) - data.y
     for chance, weights in kinds(data, formula):
         root = covariance_root(jacobian := slopes * weights)
         shifts = root @ (root.T @ (jacobian @ (errors * weights)))

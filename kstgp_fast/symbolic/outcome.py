@@ -14,7 +14,7 @@ from ..data.text import number
 from . import exactness, expressions, noise, selection, verdict
 from .length import readable
 from .naming import name_curve
-from .refit import Data, relative_weights, root_mean_square, spread
+from .refit import Data, Entry, relative_weights, root_mean_square, spread
 from .rounding import round_digits
 from .search import Search
 from .tree import Sum, constant
@@ -25,6 +25,7 @@ _MOST_CANDIDATES = 12
 _NOISY = 1e-6  # A constant's relative standard error is over this if it is not rounding's alone.
 _CURVE_PRECISION = 1e-3  # A curve's name need not fit closer than this share of its sd.
 _USUAL_TOLERANCE = 0.25  # of an approximation, as a share of y's sd
+_SERIES = "the best candidate may be a series that holds only on the data's range"
 
 
 class Written(NamedTuple):
@@ -62,8 +63,7 @@ def _with_standard_errors(
     values, slopes = expressions.fitted_numbers(expression, symbols, x)
     if not 0 < len(values) <= data.rows or not np.isfinite(np.square(slopes * data.weights).sum()):
         return expression, [(value, np.inf) for value in values]
-    misses = expressions.evaluated(expression, symbols, x) - data.y
-    sds = np.abs(values) * noise.standard_errors(slopes, misses, formula, data)
+    sds = np.abs(values) * noise.standard_errors(slopes, formula, data)
     errors = dict(zip(values, sds.tolist(), strict=True))
     # Rewriting may have divided by a number whose digits were rounded.
     short = {v: float(number(v, 10 * sd)) for v, sd in errors.items() if sd > _NOISY * abs(v)}
@@ -71,6 +71,18 @@ def _with_standard_errors(
         n: sympy.Float(short[float(n)]) for n in expression.atoms(sympy.Float) if float(n) in short
     }
     return expression.xreplace(floats), [(short.get(v, v), sd) for v, sd in errors.items()]
+
+
+def _noisy_verdict(
+    finalists: list[Entry], data: Data, generator: np.random.Generator
+) -> tuple[str | None, verdict.Rival | None]:
+    """Says why the best formula is not found though its errors are allowed, and names any rival."""
+    flat = selection.judged((constant(data.y.mean() or 1e-100, data.columns),), data)
+    if doubt := verdict.doubt(finalists[0], flat, data):
+        return doubt, None
+    if rival := verdict.rival(finalists, data, generator):
+        return "two formulas fit within the noise, and they differ outside the data", rival
+    return _SERIES if exactness.noise_hides_series(finalists[0].formula, data) else None, None
 
 
 def recover(
@@ -135,35 +147,21 @@ def recover(
         is_free = tolerance is None and not approximate
         allowed = max(usual, 2 * root_mean_square(errors) / sd) if is_free else usual
         doubt, rival = None, None
-        if exact:
-            pass
-        elif share > allowed:
+        if not exact and share > allowed:
             doubt = (
                 f"the best candidate's error on the whole table is {share:.3g} times y's sd, "
                 f"which is over tolerance={allowed:.3g}"
             )
-        elif approximate:
-            pass
-        elif weakness == "series":
-            doubt = "the best candidate may be a series that holds only on the data's range"
-        elif is_close:
-            doubt = verdict.flexibility(finalists[0])
-        else:
-            flat = selection.judged((constant(data.y.mean() or 1e-100, len(signs)),), data)
-            doubt = verdict.doubt(finalists[0], flat, data, search.network_beats(best))
-            if doubt is None and (found := verdict.rival(finalists, data, generator)):
-                rival = written(found.formula), found.place * signs
-                doubt = "two formulas fit within the noise, and they differ outside the data"
-            if doubt is None and exactness.noise_hides_series(best, data):
-                doubt = "the best candidate may be a series that holds only on the data's range"
+        elif is_close and not (exact or approximate):
+            doubt = _SERIES if weakness == "series" else verdict.flexibility(finalists[0])
+        elif not (exact or approximate):
+            doubt, other = _noisy_verdict(finalists, data, generator)
+            rival = (written(other.formula), other.place * signs) if other else None
             if doubt is None and search.timed_out:
                 doubt = "the time limit came before the best candidate's rivals were tried"
         if not root_mean_square(misses) < sd:
             expression, errors = sympy.Float(y.mean()), (y.mean() - data.y) * len(y) / (len(y) - 1)
-            doubt, rival = (
-                doubt or "no candidate is better than a constant on the whole table",
-                None,
-            )
+            doubt, rival = doubt or "no candidate beats a constant on the whole table", None
         elif doubt is None or rival:
             expression = expressions.shortest_form(expression, symbols, given[rows].T)
 

@@ -122,6 +122,9 @@ def round_constants(fitted: Fitted, data: Data, rows: float) -> Fitted:
                 if len(moves) == 1:
                     refused.add(moves[0][:2])
                 moves = moves[: len(moves) // 2]
+    if fitted.error <= data.floor:  # A fit that stopped early would leave smooth residuals.
+        (problem := Problem(fitted.formula, data, Free.UNROUNDED)).descend(3)
+        fitted = problem.fitted()
     shortest = shorten(fitted.formula, data.positive)
     return fitted._replace(formula=shortest) if data.error(shortest) < math.inf else fitted
 

@@ -38,7 +38,6 @@ _NAMED_UNITS = 3  # The curves of this many of the best networks are named.
 _HINTING = 6  # The monomials inside this many of the best formulas are tried with every form.
 _PATIENCE = 6  # Once only noise is left, the search ends after this many steps without a gain.
 _GOOD_FIT = 0.1  # A rigid formula with a smaller error gets less patience.
-_SERIES_COLUMNS, _GREEDY_STEPS, _GREEDY_EVIDENCE = 2, 3, 20  # See `_grow_from_constant`.
 _FEW_COLUMNS = 12  # With no more than these, the dropped columns get a second chance.
 
 
@@ -67,7 +66,6 @@ class Search:
         self._followed: set[tuple[object, ...]] = set()
         self.entries: dict[tuple[object, ...], Entry] = {}
         self.timed_out = False
-        self._network: tuple[Data, float] | None = None  # held-out rows, and the best unit's error
         self._weigh(noise.envelope(data), data.y, _FIRST_WEIGHTS)
         level = np.average(self._data.y, weights=(self._data.weights / data.weights.max()) ** 2)
         self._mean: Sum = (constant(level or 1e-100, data.columns),)
@@ -78,18 +76,9 @@ class Search:
         with suppress(_Done):
             self._stop_if_exact()
             self._start(direct.direct_starts(self._data))
-            self._start(direct.power_laws_inside(self._data))
             self._weigh_for_best()
             self._start_from_networks()
-            if self._data.active.sum() <= _SERIES_COLUMNS:
-                self._grow_from_constant(min(max_steps, _GREEDY_STEPS))
             self._grow(max_steps, enough)
-
-    def network_beats(self, formula: Sum) -> bool:
-        """Returns whether a network predicts the held-out rows clearly better than the formula."""
-        if self._network is None or self._all.rows < verdict.MANY_ROWS:
-            return False
-        return self._network[0].error(formula) > 1.3 * self._network[1]
 
     def ranked(self, rows: float | None = None) -> list[Entry]:
         rows = rows or self._data.rows
@@ -108,13 +97,12 @@ class Search:
             old = self.entries.setdefault(key := outline(entry.formula), entry)
             self.entries[key] = min(old, entry, key=lambda e: score(e.error, e.length, _EVIDENCE))
 
-    def _keep_rounded(self, fitted: Fitted) -> Fitted:
+    def _keep_rounded(self, fitted: Fitted) -> None:
         """Keeps a careful rounding and a bold one, since either may be the way to the answer."""
         self._keep(careful := round_constants(fitted, self._data, self._data.rows))
-        self._keep(bold := round_constants(careful, self._data, self._evidence))
+        self._keep(round_constants(careful, self._data, self._evidence))
         if not used_columns(careful.formula):  # A poor start is still better to grow than none.
             self._keep(fitted)
-        return bold
 
     def _weigh(self, weights: Array, errors: Array, least: float) -> None:
         """Takes other weights if they suit these errors far better, as over many decades."""
@@ -149,29 +137,11 @@ class Search:
         if (train := data.rows * 3 // 4) < _LEAST_NETWORK_ROWS:
             return
         networks = Networks(data, train, self._generator, self._tick)
-        if networks.units:
-            self._network = data.subset(slice(train, None)), networks.error(networks.units[0])
+        if networks.units and (useful := networks.useful_columns(networks.units[0])):
             # The best formula so far may use a column whose effect the unit could not resolve.
-            useful = networks.useful_columns(networks.units[0])
-            if useful:
-                useful += used_columns(self.ranked(self._evidence)[0].formula)
-                self._data.active = np.isin(np.arange(data.columns), useful)
-        for unit in networks.units[:_NAMED_UNITS]:
-            self._start(networks.formulas(unit))
-
-    def _grow_from_constant(self, steps: int) -> None:
-        """Takes the best short extension a few times over, whatever else has been found.
-
-        In few columns a long series fits any curve closely, and the main growth would follow it.
-        """
-        formula, grower = self._mean, Grower(self._data, self._tick)
-        for _ in range(steps):
-            extensions = itertools.chain(grower.extensions(formula), grower.waves(formula))
-            if not (found := self._try(extensions, [Free.OUTSIDE])):
-                return
-            formula = min(
-                found, key=lambda f: score(f.error, length(f.formula), _GREEDY_EVIDENCE)
-            ).formula
+            useful += used_columns(self.ranked(self._evidence)[0].formula)
+            self._data.active = np.isin(np.arange(data.columns), useful)
+        self._start(map(networks.formula, networks.units[:_NAMED_UNITS]))
 
     def _grow(self, max_steps: int, enough: float) -> None:
         """Extends one formula in each step, after trying new names, waves and monomials."""
@@ -198,9 +168,8 @@ class Search:
                 return
             if step >= 2 and data.error_in_units(best.formula) < enough:
                 return
-            if idle == 0 and data.columns > 1:
-                self._start(itertools.islice(renamed(best.formula, data), 3))
             if idle == 0:
+                self._start(itertools.islice(renamed(best.formula, data), 3))
                 self._try(grower.reductions(best.formula), [Free.ALL])
             if step % _WAVE_STEPS == 0:
                 self._try(grower.waves(best.formula), [Free.OUTSIDE])
@@ -235,18 +204,17 @@ class Search:
                     return direction
         return None
 
-    def _try(self, extensions: Iterable[Sum], freedoms: Iterable[Free]) -> list[Fitted]:
-        """Fits the extensions with each choice of free constants. It keeps and returns the best."""
-        formulas, kept = [], []
+    def _try(self, extensions: Iterable[Sum], freedoms: Iterable[Free]) -> None:
+        """Fits the extensions with each choice of free constants, and keeps the best."""
+        formulas = []
         for extension in extensions:
             self._tick()
             formulas.append(tidy(extension, self._data.positive))
         for free in freedoms:
             for problem in self._best_fits(filter(None, formulas), free):
                 self._tick()
-                kept.append(self._keep_rounded(problem.fitted()))
+                self._keep_rounded(problem.fitted())
             self._stop_if_exact()
-        return [fitted for fitted in kept if fitted.formula and math.isfinite(fitted.error)]
 
     def _best_fits(self, formulas: Iterable[Sum], free: Free) -> list[Problem]:
         """Gives the formulas more and more work, each time keeping only the best of them."""

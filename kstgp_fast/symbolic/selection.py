@@ -20,8 +20,10 @@ _USUAL_PRECISION, _ROUGHEST = 2e-3, 20.0  # A constant's length is for the first
 
 
 def judged(formula: Sum, data: Data) -> Entry:
-    """Measures a formula under its own likeliest noise."""
-    own = noise.weighted(data, formula)
+    """Refits and measures a formula under its own likeliest noise."""
+    problem = Problem(formula, own := noise.weighted(data, formula), Free.UNROUNDED)
+    problem.descend(5)
+    formula = problem.formula(problem.values)
     error = noise.likely_size(*noise.left_out_errors(formula, own))
     # A constant that the rows fix only roughly takes few digits to describe.
     roughness = own.error(formula) / math.sqrt(data.rows) / _USUAL_PRECISION
@@ -37,9 +39,7 @@ def _refitted(formula: Sum, data: Data, free: Free) -> Sum:
     # The terms may share a physical constant, so their ratios get a chance to be rounded too.
     rest = data.aimed(data.y / scale, data.weights * abs(scale))
     ratios = round_constants(Fitted(scaled(terms, 1 / scale), fitted.error), rest, data.rows)
-    shared = Problem(shorten(scaled(ratios.formula, scale), data.positive), data, Free.UNROUNDED)
-    shared.descend(5)
-    return min(fitted.formula, shared.formula(shared.values), key=length)
+    return min(fitted.formula, shorten(scaled(ratios.formula, scale), data.positive), key=length)
 
 
 def _exact_finalists(exact: list[Sum], data: Data, deadline: float) -> list[Entry]:

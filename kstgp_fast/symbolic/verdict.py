@@ -174,7 +174,7 @@ def flexibility(best: Entry) -> str | None:
     return None
 
 
-def doubt(best: Entry, constant: Entry, data: Data, network_wins: bool) -> str | None:
+def doubt(best: Entry, constant: Entry, data: Data) -> str | None:
     """Says why an inexact formula cannot count as found, rivals aside, or returns None."""
     lead = score(constant.error, constant.length, data.rows) - score(
         best.error, best.length, data.rows
@@ -188,7 +188,7 @@ def doubt(best: Entry, constant: Entry, data: Data, network_wins: bool) -> str |
         squares = np.square(data.residuals(best.formula) / data.unit_error).sum()
         if stats.chi2.sf(squares, data.rows - constants) < _UNLIKELY:
             return f"the best candidate misses the error bars: chi-square is {squares:.3g}"
-    if network_wins or not looks_like_noise(best.formula, data):
+    if not looks_like_noise(best.formula, data):
         return (
             "the best candidate leaves a pattern: it is only an approximation on the data's range"
         )

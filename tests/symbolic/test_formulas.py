@@ -60,7 +60,7 @@ def test_a_formula_is_recovered_without_its_useless_columns(text, low, high, col
     np.testing.assert_allclose(result.predict(outside), want, rtol=1e-12, atol=1e-13)
 
 
-@pytest.mark.parametrize("text", ["a/sqrt(1 - a**2/b**2)", "pi*b*(1 - cos(a))"])
+@pytest.mark.parametrize("text", ["a/sqrt(1 - a**2/b**2)", "pi*b*(3 - cos(a))"])
 def test_a_formula_has_its_usual_spelling(text):
     X, y, truth = table(text, [1, 4], [3, 9])
     assert find(X, y, max_steps=1).expression == truth
@@ -119,9 +119,7 @@ def test_with_noise_a_huge_power_of_a_sum_is_doubted(power, doubted):
     formula = (tree.applied(tree.PLAIN, base, power),)
     data = refit.Data(x, tree.evaluate(formula, x) + 1e-4 * generator.normal(size=200), x[0] ** 0)
     entry = refit.Entry(formula, data.error(formula), length.length(formula))
-    assert (
-        "so flexible" in str(verdict.doubt(entry, entry._replace(error=1e9), data, False))
-    ) == doubted
+    assert ("so flexible" in str(verdict.doubt(entry, entry._replace(error=1e9), data))) == doubted
 
 
 def test_a_huge_power_is_not_worked_out_exactly():

@@ -39,7 +39,8 @@ def test_a_left_out_error_is_that_of_a_fit_without_the_row():
     formula = tree.monomial(1, {0: 1}, slope), tree.constant(level, 1)
     fits = (np.polyfit(np.delete(X, row), np.delete(y, row), 1) for row in range(7))
     want = [np.polyval(fit, x) for fit, x in zip(fits, X[:, 0], strict=True)] - y
-    np.testing.assert_allclose(noise.left_out_errors(formula, refit.Data(X.T, y, np.ones(7))), want)
+    _, errors = noise.left_out_errors(formula, refit.Data(X.T, y, np.ones(7)))
+    np.testing.assert_allclose(errors, want)
 
 
 def test_a_power_law_is_found_under_heavy_relative_noise():
