@@ -71,7 +71,13 @@ class Case:
     """Holds one equation's table, and new rows of which half lie beyond its ranges."""
 
     def __init__(
-        self, equation: dict[str, str], noise: float, relative: bool, useless: int, seed: int
+        self,
+        equation: dict[str, str],
+        rows: int,
+        noise: float,
+        relative: bool,
+        useless: int,
+        seed: int,
     ) -> None:
         variables = [variable.split(":") for variable in equation["variables"].split()]
         variables += [[f"useless{index}", "1", "5"] for index in range(useless)]
@@ -83,10 +89,11 @@ class Case:
         self.x, inside, outside = (
             _drawn(variables, generator, self.truth, self.symbols, wider) for wider in (0, 0, 1)
         )
+        self.x = self.x[:rows]
         self._new = np.vstack([inside, outside]).T
         self._clean = evaluated(self.truth, self.symbols, self.x.T)
         self._sds = noise * (self._clean if relative else self._clean.std())
-        self.y = self._clean + self._sds * generator.normal(size=ROWS)
+        self.y = self._clean + self._sds * generator.normal(size=len(self.x))
 
     def matches(self, found: Any) -> bool:
         return _mismatch(found, self.truth, self.symbols, self._new) < MATCH

@@ -2,7 +2,7 @@
 
 python -m bench.formulas precision               kg.fit on two functions, seed by seed, beside pykan
 python -m bench.formulas equations PATH          find_formula on each equation of a file
-    [--noise 0.01 [--relative]] [--useless 2] [--time-limit 60] [--only NAME ...]
+    [--rows 20] [--noise 0.01 [--relative]] [--useless 2] [--time-limit 60] [--only NAME ...]
     [--operon]                                   runs pyoperon instead, on the same rows
     [--record FILE]                              keeps each outcome there, and resumes from it
 python -m bench.formulas laws FOLDER             the same on CSV tables whose last column is y
@@ -157,13 +157,13 @@ def operon(case: Case, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def judge(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
-    case = Case(equation, args.noise, args.relative, args.useless, args.seed)
+    case = Case(equation, args.rows or ROWS, args.noise, args.relative, args.useless, args.seed)
     return (operon if args.operon else ours)(case, args)
 
 
 def recorded_or_judged(equation: dict[str, str], args: argparse.Namespace) -> dict[str, Any]:
     """Reuses an outcome of the record only if the equation and all the settings are the same."""
-    settings = "noise", "relative", "useless", "seed", "time_limit", "operon"
+    settings = "rows", "noise", "relative", "useless", "seed", "time_limit", "operon"
     case = equation | {key: vars(args)[key] for key in settings}
     if args.record is None:
         return judge(equation, args)
@@ -252,14 +252,14 @@ def main() -> None:
     parser.add_argument("--record", type=Path, help="a file of outcomes, to resume a run")
     parser.add_argument("--time-limit", type=float, default=60.0, help="seconds an equation")
     parser.add_argument("--seed", type=int, default=0, help="of the equations' rows and search")
-    parser.add_argument("--rows", type=int, default=2 * ROWS, help="that kg.fit and pykan get")
+    parser.add_argument("--rows", type=int, help="at most 1,000 of an equation, or any for kg.fit")
     parser.add_argument("--seeds", type=int, default=10, help="for kg.fit and calibration")
     parser.add_argument("--peer-seeds", type=int, default=3, help="for pykan")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with threadpool_limits(1):
         if args.study == "precision":
-            precision(args.rows, args.seeds, args.peer_seeds)
+            precision(args.rows or 2 * ROWS, args.seeds, args.peer_seeds)
         elif args.study == "laws":
             laws(args)
         elif args.study == "calibration":

@@ -78,5 +78,6 @@ def exponent_cost(value: float) -> float:
     if abs(value) in (0.5, 2):
         return 0.75
     if (2 * value).is_integer():
-        return 1.25 if value.is_integer() else 1.75
+        # A high power is whole by chance, and takes more digits to write.
+        return (1.25 if value.is_integer() else 1.75) + math.log2(max(abs(value) / 5, 1))
     return 2.5 if is_simple_exponent(value) else FREE_EXPONENT

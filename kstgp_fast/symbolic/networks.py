@@ -22,7 +22,6 @@ from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scale
 _MOST_POINTS, _MOST_VALUES = 16, 400
 _SHAPE = KernelShape(2.5, 100.0, 1e-8)
 _SWEEPS = 12
-_CROWDED = 5  # This is a ratio of the largest sizes to the median. An even column has at most 2.
 _NEEDED = 1.03  # A column is useless if the held-out error grows by less than this without it.
 
 
@@ -75,12 +74,6 @@ def _solve(design: Array, targets: Array) -> Array:
     return least_squares(torch.from_numpy(design), torch.from_numpy(targets)).numpy()
 
 
-def _spread_evenly(column: Array) -> Array:
-    """Takes a signed logarithm of a column that spans decades, whose small values would crowd."""
-    small, middle, large = np.quantile(abs(column), [0.02, 0.5, 0.98])
-    return np.arcsinh(column / small) if small and large > _CROWDED * middle else column
-
-
 class Networks:
     """Fits units to the first `train` rows of the data, and ranks them by the other rows."""
 
@@ -89,7 +82,8 @@ class Networks:
     ) -> None:
         self.data, self._train, self._tick = data, train, tick
         points = min(_MOST_POINTS, max(3, min(train // 4, _MOST_VALUES) // data.columns))
-        x = np.array([_spread_evenly(column) for column in data.x])
+        signed_logs = np.arcsinh(data.x / abs(data.x).min(1, keepdims=True))
+        x = np.where(data.spans_decades[:, None], signed_logs, data.x)
         low, span = x.min(1, keepdims=True), np.ptp(x, axis=1, keepdims=True)
         inputs = torch.from_numpy((x - low) / np.where(span > 0, span, 1))
         curves = even_curves(inputs.T, points, _SHAPE)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import optimize
 
 from ..data.columns import Array
@@ -52,6 +53,12 @@ class Data:
         self.active = np.ptp(x, axis=1) > 0  # The search concentrates on these columns.
         self.logs = np.log(np.maximum(abs(self.x), 1e-300))
         self.log_centres = np.where(self.positive, self.logs.mean(1), 0)
+
+    @property
+    def spans_decades(self) -> NDArray[np.bool_]:
+        """Marks the columns whose sizes crowd near zero. An even one's ratio here is at most 2."""
+        middle, large = np.quantile(abs(self.x), [0.5, 0.98], axis=1)
+        return np.asarray((large > 5 * middle) & self.x.all(1))
 
     def subset(self, rows: Any) -> "Data":
         """Returns some of the rows, with what is known of all of them."""

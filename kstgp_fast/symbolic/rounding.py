@@ -10,15 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.columns import Array
-from .constants import FREE_COEFFICIENT, as_simple, clean_coefficient, simple_between
+from .constants import FREE_COEFFICIENT, Simple, as_simple, clean_coefficient, simple_between
 from .length import NATS_PER_SYMBOL, length, score, shorten, term_length
 from .noise import covariance_root
 from .refit import Data, Fitted, Free, Problem
 from .tree import Sum, all_terms, mapped, tidy
 
 _MOST_REFITS = 16
-# A number is rounded only if one as simple would lie this close by chance less often than this.
-_COINCIDENCE = 0.03
+_LUCK = 0.03  # A constant is not rounded to a number that luck brings as near more often.
 # These are the denominators of exponents, the symbols that each saves, and the largest sd for it.
 _DENOMINATORS, _SAVED, _WIDEST = np.array(
     [[1, 2, 3, 4], [3.5, 2.75, 1.5, 1.5], [np.inf, 0.1, 0.01, 0.01]]
@@ -31,11 +30,19 @@ class _Move(NamedTuple):
     values: Array  # These are all the constants after this move, as the linearisation expects them.
 
 
+def _luck(number: Simple, distance: float) -> float:
+    """Returns how often a measured constant would lie this near a number as simple, or more.
+
+    Even 2 must be met closely, since 2.006 is a measurement, and laws seldom hold numbers like 4/7.
+    """
+    return 2 * distance * max(10, number.rarity, number.rarity**2 / 16)
+
+
 def _simple_coefficient(value: float, sd: float) -> tuple[float, float]:
     """Returns the simple number that most likely is the coefficient, and the symbols it saves."""
     size = abs(value)
     near = simple_between(size - 4 * sd, size + 4 * sd) if sd < size / 20 else []
-    near = [n for n in near if 2 * n.rarity * max(abs(n.value - size), sd) < _COINCIDENCE * size]
+    near = [n for n in near if _luck(n, max(abs(n.value - size), sd) / size) < _LUCK]
     if not near:  # One rounding is always on offer, for a scale that the data does not fix.
         return math.copysign(1, value), FREE_COEFFICIENT
     best = min(near, key=lambda n: NATS_PER_SYMBOL * n.cost + ((n.value - size) / sd) ** 2 / 2)

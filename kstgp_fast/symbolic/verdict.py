@@ -1,6 +1,5 @@
 """Decides whether the best formula counts as found."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from .constants import as_simple, is_simple_exponent
 from .length import score
 from .noise import covariance_root, noise_level
 from .refit import Data, Entry, Free, Problem, root_mean_square, spread, storage_type
-from .tree import PLAIN, Sum, all_terms, evaluate, outline, used_columns
+from .tree import Sum, all_terms, evaluate, outline, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
@@ -23,7 +22,7 @@ _HEAVY_NOISE, _LONGEST_IN_HEAVY_NOISE = 0.25, 13  # The first is a share of a co
 _UNLIKELY = 1e-3  # A formula misses the error bars if its errors are as large this seldom.
 _HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
-_CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 6.0  # nats of description length
+_CLEAR_LEAD = 6.0  # nats of description length
 
 
 def _agreement(places: Array, residuals: Array) -> float:
@@ -99,27 +98,10 @@ def _rows_outside(data: Data, generator: np.random.Generator) -> Array:
     span = high - low
     start = np.where(data.nonnegative, np.maximum(low - span, low / 2), low - span)
     x = generator.uniform(start, high + span, (500, data.columns)).T
+    for index in np.flatnonzero(data.positive & data.spans_decades):
+        reach = np.ptp(logs := data.logs[index]) / 2
+        x[index] = np.exp(generator.uniform(logs.min() - reach, logs.max() + reach, x.shape[1]))
     return np.where((data.x % 1).any(1, keepdims=True), x, np.ceil(x))  # Counts stay whole.
-
-
-def _needed_lead(best: Sum, other: Sum) -> float:
-    """Returns by how many nats the best formula must be more likely than the other.
-
-    Each free constant inside a function helps it to imitate another function, so the best must then
-    lead by more. That does not hold against a formula that merely adds to it.
-    """
-    kinds = [Counter(_functions(formula)) for formula in (best, other)]
-    sizes = [len(list(all_terms(formula))) + _free_exponents(formula) for formula in (best, other)]
-    if kinds[0] <= kinds[1] and sizes[0] < sizes[1]:
-        return _CLEAR_LEAD
-    bent = (f for term in best for f in term.factors if (f.function, f.power) != (PLAIN, 1))
-    inside = sum(free_constants(factor.argument) for factor in bent)
-    return _CLEAR_LEAD + _LEAD_PER_CONSTANT * inside
-
-
-def _functions(formula: Sum) -> list[tuple[str, float]]:
-    factors = (factor for term in all_terms(formula) for factor in term.factors)
-    return [(factor.function.replace("cos", "sin"), factor.power) for factor in factors]
 
 
 class Rival(NamedTuple):
@@ -157,9 +139,7 @@ def rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator
         gap = score(other.error, other.length, data.rows) - lowest
         differences = abs(evaluate(other.formula, outside) - predicted) / spreads
         known = np.flatnonzero(np.isfinite(differences))
-        if gap < _needed_lead(best.formula, other.formula) and np.sum(
-            differences[known] > 2
-        ) > 0.05 * len(known):
+        if gap < _CLEAR_LEAD and np.sum(differences[known] > 2) > 0.05 * len(known):
             return Rival(other.formula, outside[:, known[differences[known].argmax()]])
     return None
 
