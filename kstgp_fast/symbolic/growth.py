@@ -103,7 +103,7 @@ class Grower:
                 if library is self._monomials and best:
                     scalings.append((gains[best[0]], part, library.term(best[0])))
         for _, part, term in sorted(scalings, key=lambda entry: -entry[0])[:_CLOSER_LOOKS]:
-            for argument in dict.fromkeys([term, _power(term, -1), *directions(formula)[:1]]):
+            for argument in dict.fromkeys([term, term.power(-1), *directions(formula)[:1]]):
                 if not argument.is_constant:
                     library = forms.atoms([(argument,)], self.data)
                     yield from self._with_factors(part, library.logarithms(), 6, residuals, span)
@@ -204,10 +204,6 @@ class Grower:
         correction = Term(float(old @ new / (new @ new)), tuple(exponents.tolist()))
         whole = part.terms[0] if len(part.terms) == 1 else applied(PLAIN, part.terms)
         return part.replace((whole.times(factor).times(correction),))
-
-
-def _power(term: Term, exponent: float) -> Term:
-    return Term(1.0, tuple(e * exponent + 0.0 for e in term.exponents))
 
 
 def directions(formula: Sum) -> list[Term]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..data.columns import Array
 from .forms import FORMS, atoms, simple_arguments
+from .growth import directions
 from .length import length, score
 from .refit import Data, Fitted, Free, refit
 from .rounding import round_constants
@@ -15,6 +16,7 @@ from .tree import (
     Sum,
     Term,
     affine,
+    all_terms,
     applied,
     constant,
     evaluate,
@@ -62,8 +64,7 @@ def name_curve(x: Array, y: Array, precision: float) -> Named:
     gains, _ = library.screen(np.ones(len(y)), y.mean() - y, level)
     best = library.best(gains, 2 * len(FORMS))
     # The commonest forms are always fitted, since the grid of starts can be unlucky for them.
-    firsts = {library.name(index): index for index in reversed(best)}
-    common = [firsts[name] for name in _COMMON_FORMS if name in firsts]
+    common = [index for index in best if library.name(index) in _COMMON_FORMS]
     for index in dict.fromkeys(common + best[:_FITTED_FORMS]):
         starts.append((library.name(index), start(library.term(index), library.values[index])))
 
@@ -97,33 +98,36 @@ def _label(start: str, formula: Sum) -> str:
     return "power" if powers.get(start, factors[0].power) != factors[0].power else start
 
 
-def in_column(formula: Sum, column: int, columns: int) -> Sum:
-    """Rewrites a formula of one column for a table of several."""
-    return mapped(
-        formula,
-        lambda t: t._replace(exponents=monomial(columns, {column: t.exponents[0]}).exponents),
-    )
+def in_terms_of(curve: Sum, direction: Term) -> Sum:
+    """Puts a monomial in the place of a named curve's one column."""
+    return mapped(curve, lambda t: t._replace(exponents=direction.power(t.exponents[0]).exponents))
 
 
-def _separated(term: Term, column: int) -> tuple[Term, Term]:
-    """Splits a term into the part that depends on the column alone, and the rest."""
-    own = tuple(f for f in term.factors if used_columns(f.argument) == {column})
-    curve = monomial(len(term.exponents), {column: term.exponents[column]}, term.coefficient)
-    rest = (0.0 if i == column else round(e, 1) + 0.0 for i, e in enumerate(term.exponents))
-    others = tuple(factor for factor in term.factors if factor not in own)
-    return curve._replace(factors=own), Term(1.0, tuple(rest), others)
+def _separated(term: Term, direction: Term) -> tuple[Term, Term]:
+    """Splits a term into the part that depends on the monomial alone, and the rest."""
+    axis = np.array(direction.exponents)
+
+    def across(term: Term) -> tuple[float, ...]:
+        rest = term.exponents - axis * (term.exponents @ axis) / (axis @ axis)
+        return tuple((rest.round(1) + 0.0).tolist())
+
+    own = tuple(f for f in term.factors if not any(any(across(t)) for t in all_terms(f.argument)))
+    rest = Term(1.0, across(term), tuple(factor for factor in term.factors if factor not in own))
+    return term._replace(factors=own).times(rest.power(-1)), rest
 
 
 def renamed(formula: Sum, data: Data) -> Iterator[Sum]:
-    """Yields the formula with a name in place of a long curve of one column.
+    """Yields the formula with a name in place of a long curve of one column or one monomial.
 
     Growth can imitate a function that it missed by a series, which is then an accurate curve.
     """
-    for column in sorted(used_columns(formula)):
-        pairs = [_separated(term, column) for term in formula]
+    columns = [monomial(data.columns, {index: 1}) for index in sorted(used_columns(formula))]
+    for direction in dict.fromkeys(directions(formula) + columns):
+        pairs = [_separated(term, direction) for term in formula]
         for rest in dict.fromkeys(rest for _, rest in pairs):
             curve = tuple(own for own, other in pairs if other == rest)
-            if length(curve) > _LONG_CURVE and np.isfinite(values := evaluate(curve, data.x)).all():
-                name = name_curve(data.x[column], values, 1e-3).formula or (constant(0, 1),)
+            x, values = evaluate((direction,), data.x), evaluate(curve, data.x)
+            if length(curve) > _LONG_CURVE and np.isfinite(x + values).all():
+                name = name_curve(x, values, 1e-3).formula or (constant(0, 1),)
                 kept = (t for t, (_, other) in zip(formula, pairs, strict=True) if other != rest)
-                yield (*kept, rest.times(applied(PLAIN, in_column(name, column, data.columns))))
+                yield (*kept, rest.times(applied(PLAIN, in_terms_of(name, direction))))

@@ -15,7 +15,7 @@ from .._core.neurons import least_squares
 from ..data.columns import Array
 from ..edit.fitting.layers import KernelShape, even_curves
 from .forms import log_slopes
-from .naming import in_column, name_curve
+from .naming import in_terms_of, name_curve
 from .refit import Data, root_mean_square
 from .tree import PLAIN, Sum, Term, applied, constant, evaluate, monomial, scaled
 
@@ -119,7 +119,7 @@ class Networks:
                 self._tick()
                 if column in useful and curve.std() > precision * abs(curve.mean()):
                     found = name_curve(data.x[column], curve, precision).formula
-                    named.append(in_column(found, column, data.columns))
+                    named.append(in_terms_of(found, monomial(data.columns, {column: 1})))
                 else:
                     named.append((constant(np.median(curve), data.columns),))
         return unit.assemble(named)

@@ -174,7 +174,7 @@ class Search:
             if step % _WAVE_STEPS == 0:
                 self._try(grower.waves(best.formula), [Free.OUTSIDE])
             if (direction := self._new_direction()) is not None:
-                self._try(grower.along(power_law(data), direction), [Free.OUTSIDE])
+                self._try(grower.along(power_law(data), direction), _ROUNDS)
             if (parent := self._next_parent()) is None:
                 return
             self._try(grower.extensions(parent), _ROUNDS)

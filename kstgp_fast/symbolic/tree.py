@@ -55,6 +55,10 @@ class Term(NamedTuple):
         exponents = tuple(a + b for a, b in zip(self.exponents, other.exponents, strict=True))
         return Term(self.coefficient * other.coefficient, exponents, self.factors + other.factors)
 
+    def power(self, exponent: float) -> "Term":
+        """Returns a power of the term's monomial, without its coefficient and its factors."""
+        return Term(1.0, tuple(e * exponent + 0.0 for e in self.exponents))
+
 
 Sum = tuple[Term, ...]
 

@@ -20,7 +20,7 @@ _LEAD_OVER_CONSTANT = 4.0  # nats
 _ROWS_PER_CONSTANT = 2.5
 _HEAVY_NOISE, _LONGEST_IN_HEAVY_NOISE = 0.25, 13  # The first is a share of a constant's error.
 _UNLIKELY = 1e-3  # A formula misses the error bars if its errors are as large this seldom.
-_HIGHEST_POWER = 12  # A higher power of a sum stands for an exponential, and is whole by chance.
+_HIGHEST_POWER = 12  # A higher power stands for an exponential, and is whole by chance.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
 _CLEAR_LEAD = 6.0  # nats of description length
 
@@ -70,11 +70,12 @@ def free_constants(formula: Sum) -> int:
     return coefficients + _free_exponents(formula)
 
 
+def _exponents(formula: Sum) -> list[float]:
+    return [e for t in all_terms(formula) for e in (*t.exponents, *(f.power for f in t.factors))]
+
+
 def _free_exponents(formula: Sum) -> int:
-    exponents = (
-        e for t in all_terms(formula) for e in (*t.exponents, *(f.power for f in t.factors))
-    )
-    return sum(not is_simple_exponent(exponent) for exponent in exponents)
+    return sum(not is_simple_exponent(exponent) for exponent in _exponents(formula))
 
 
 def is_supported(formula: Sum, data: Data) -> bool:
@@ -147,9 +148,10 @@ def rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator
 def flexibility(best: Entry) -> str | None:
     """Doubts a formula that is long, or whose exponents can bend it into many shapes."""
     is_power_law = len(best.formula) == 1 and not best.formula[0].factors
-    powers = (factor.power for term in all_terms(best.formula) for factor in term.factors)
-    is_bent = _free_exponents(best.formula) or max(map(abs, powers), default=0) > _HIGHEST_POWER
-    if best.length > _LONGEST_WITH_NOISE or (is_bent and not is_power_law):
+    powers = _exponents(best.formula)
+    is_steep = max(map(abs, powers)) > _HIGHEST_POWER
+    is_bent = _free_exponents(best.formula) and not is_power_law
+    if best.length > _LONGEST_WITH_NOISE or is_bent or is_steep:
         return "the best candidate is so flexible that it may hold only on the data's range"
     return None
 
