@@ -212,28 +212,36 @@ def laws(args: argparse.Namespace) -> None:
         print(f"{path.stem}, {len(table)} rows: {text}", flush=True)
 
 
+def _noise_gives_formula(rows: int, seed: int) -> bool:
+    generator = np.random.default_rng(seed)
+    x, noise = generator.uniform(1, 5, (rows, 1 + seed % 2)), generator.normal(size=rows)
+    return kg.explain.find_formula(x, noise + seed % 3, random_state=0).found
+
+
+def _standard_error_holds(rows: int, seed: int) -> bool | None:
+    """Returns None unless a power law is found in its true form. One in four has absolute noise."""
+    generator = np.random.default_rng(seed)
+    x, noise = generator.uniform(1, 5, (rows, 1 + seed % 2)), generator.normal(size=rows)
+    true, shape = np.exp(generator.uniform(0, 8)), x[:, 0] ** 1.5 / x[:, 1:].prod(1)
+    y = true * (shape + 0.02 * noise * (shape.mean() if seed % 8 < 2 else shape))
+    law = kg.explain.find_formula(x, y, random_state=0, max_steps=0)
+    if not law.found or len(law.constants) != 1 or np.ptp(law.predict(x) / shape) > 1e-9 * true:
+        return None
+    return bool(abs(law.predict(x)[0] / shape[0] - true) <= 1.96 * law.constants[0][1])
+
+
 def calibration(seeds: int) -> None:
-    """Counts the formulas that pure noise gives, and the standard errors that hold the truth."""
+    """Counts the formulas that pure noise gives, and the standard errors that hold the truth.
+
+    The second count gets four times the seeds, since a share of 100 is itself off by 4 points.
+    """
     for rows in (5, 10, 30):
-        found, held = 0, []
-        for seed in range(seeds):
-            generator = np.random.default_rng(seed)
-            x, noise = generator.uniform(1, 5, (rows, 1 + seed % 2)), generator.normal(size=rows)
-            found += kg.explain.find_formula(x, noise + seed % 3, random_state=0).found
-            true, shape = np.exp(generator.uniform(0, 8)), x[:, 0] ** 1.5 / x[:, 1:].prod(1)
-            law = kg.explain.find_formula(
-                x, true * shape * (1 + 0.02 * noise), random_state=0, max_steps=1
-            )
-            if (
-                law.found
-                and len(law.constants) == 1
-                and np.ptp(law.predict(x) / shape) < 1e-9 * true
-            ):
-                held.append(abs(law.predict(x)[0] / shape[0] - true) <= 1.96 * law.constants[0][1])
+        found = sum(_noise_gives_formula(rows, seed) for seed in range(seeds))
+        held = Counter(_standard_error_holds(rows, seed) for seed in range(4 * seeds))
         print(
-            f"{rows} rows: pure noise gave {found} formulas in {seeds} seeds. A power law with 2% "
-            f"noise was found {len(held)} times, and 1.96 standard errors held its constant "
-            f"{sum(held)} times",
+            f"{rows} rows: pure noise gave {found} formulas in {seeds} seeds. In {4 * seeds} "
+            f"seeds, a power law with 2% noise was found {held[True] + held[False]} times, and "
+            f"1.96 standard errors held its constant {held[True]} times",
             flush=True,
         )
 

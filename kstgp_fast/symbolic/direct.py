@@ -156,7 +156,9 @@ def _corrected_power_laws(data: Data) -> Iterator[Sum]:
     exponents = log_slopes(data)
     whole = exponents.round() + 0.0
     distances = np.where(whole, abs(exponents - whole), np.inf)
-    clear = dict.fromkeys(tuple(distances < limit) for limit in _CLEARLY_WHOLE)
+    masks = [distances < limit for limit in _CLEARLY_WHOLE]
+    # The columns of a denominator's sum can seem to have whole powers too.
+    clear = dict.fromkeys(map(tuple, [*masks, masks[-1] & (whole > 0)]))
     choices = [(whole * mask, data.active & ~np.array(mask)) for mask in clear if any(mask)]
     for powers, active in [(whole, data.active), *choices]:
         rest = _divided(data, lead := Term(1.0, tuple((powers + 0.0).tolist())))

@@ -110,8 +110,9 @@ def noise_hides_series(formula: Sum, data: Data) -> bool:
     if len(formula) == 1 and not formula[0].factors:
         return False
     lead = max(formula, key=lambda term: np.median(abs(evaluate((term,), data.x))))
-    # With noise a whole power may be whole by chance, so every constant may make up for the term.
-    columns, span = used_columns((lead,)), _span(Problem(formula, data, Free.COEFFICIENTS))
+    # Beside a free constant a power may be whole by chance, and so helps to make up for the term.
+    free = Free.COEFFICIENTS if verdict.inner_constants(formula) else Free.UNROUNDED
+    columns, span = used_columns((lead,)), _span(Problem(formula, data, free))
     effects = iter(_effects(formula, data))
     terms = _next_terms(formula, effects, data, lambda t: not set() < columns <= used_columns((t,)))
     least = _ABOVE_NOISE * data.error(formula)

@@ -59,8 +59,8 @@ def inverted(data: Data) -> Iterator[tuple[Outer, float, Data]]:
     for outer in OUTERS:
         sums, step = outer.inverse(sign * data.y), 1e-6 * data.y
         slopes = abs(step / (outer.inverse(sign * (data.y - step)) - sums))
-        if np.isfinite(sums).all() and abs(sums).max() < 1e100:
-            weights = data.weights * np.nan_to_num(slopes, nan=1, posinf=0)
+        weights = data.weights * np.nan_to_num(slopes, nan=1, posinf=0)
+        if abs(sums).max() < 1e100 and 0 < weights.max() < 1e100:
             yield outer, sign, data.aimed(sums, weights)
 
 

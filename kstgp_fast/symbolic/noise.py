@@ -10,6 +10,7 @@ from .tree import Sum, evaluate
 
 _LEVELS = (0, 0.01, 0.2, 0.5, 0.9)  # Below these quantiles of the predictions, noise is absolute.
 _WIDEST = 1e-15  # Smaller predictions, as in a Gaussian's tail, must not get all of the weight.
+_PLAUSIBLE = 0.02  # A kind of noise with a greater chance counts in the standard errors.
 _MIXED_NOISE = 3.0  # Noise between the two kinds costs these nats.
 
 
@@ -24,10 +25,9 @@ def likely_size(weights: Array, errors: Array) -> float:
 def envelope(data: Data) -> Array:
     """Returns weights that follow y's size through many decades, but not through a wave's zeros."""
     logs = log_slopes(data.aimed(data.y, 1 / (abs(data.y) + 1e-300))) @ data.logs
-    sizes = np.exp(logs - logs.mean())
-    sizes = np.hypot(data.y, sizes * np.quantile(abs(data.y) / sizes, 0.7))
-    weights: Array = 1 / np.maximum(sizes, _WIDEST * abs(data.y).max())
-    return weights
+    sizes, largest = np.exp((logs - np.median(logs)).clip(-200, 200)), abs(data.y).max()
+    sizes = np.hypot(data.y, sizes * np.quantile((abs(data.y) / sizes)[data.y != 0], 0.7))
+    return np.asarray(1 / sizes.clip(_WIDEST * largest, 2 * largest))
 
 
 def _slopes(formula: Sum, data: Data) -> Array:
@@ -62,7 +62,9 @@ def kinds(data: Data, formula: Sum) -> list[tuple[float, Array]]:
     errors, slopes = predicted - data.y, _slopes(formula, data)
     costs = data.rows * np.log([likely_size(*_left_out(errors, slopes, w)) for w in choices])
     costs[2:] += _MIXED_NOISE
-    return list(zip(special.softmax(-np.nan_to_num(costs)).tolist(), choices, strict=True))
+    return list(
+        zip(special.softmax(-np.nan_to_num(costs, nan=1e300)).tolist(), choices, strict=True)
+    )
 
 
 def weighted(data: Data, formula: Sum) -> Data:
@@ -81,15 +83,15 @@ def covariance_root(jacobian: Array) -> Array:
 def standard_errors(slopes: Array, formula: Sum, data: Data) -> Array:
     """Returns those of the constants by which the rows have these slopes.
 
-    Few rows leave the kind of noise open, so each kind adds its own spread and its own estimate.
+    Few rows leave the kind of noise open, so each plausible kind adds its spread and its estimate.
     """
-    variances, errors = np.zeros(len(slopes)), evaluate(formula, data.x) - data.y
-    for chance, weights in kinds(data, formula):
+    variances, errors = [], evaluate(formula, data.x) - data.y
+    for weights in (weights for chance, weights in kinds(data, formula) if chance > _PLAUSIBLE):
         root = covariance_root(jacobian := slopes * weights)
         shifts = root @ (root.T @ (jacobian @ (errors * weights)))
         level = noise_level(errors * weights - shifts @ jacobian, len(slopes), data)
-        variances += chance * (np.square(level * root).sum(1) + np.square(shifts))
-    return np.sqrt(variances)
+        variances.append(np.square(level * root).sum(1) + np.square(shifts))
+    return np.sqrt(np.nan_to_num(np.mean(variances, 0), nan=np.inf, posinf=np.inf))
 
 
 def noise_level(residuals: Array, constants: int, data: Data) -> float:

@@ -169,7 +169,7 @@ class Search:
             if step >= 2 and data.error_in_units(best.formula) < enough:
                 return
             if idle == 0:
-                self._start(itertools.islice(renamed(best.formula, data), 3))
+                self._start(itertools.islice(renamed(tidy(best.formula, data.positive), data), 3))
                 self._try(grower.reductions(best.formula), [Free.ALL])
             if step % _WAVE_STEPS == 0:
                 self._try(grower.waves(best.formula), [Free.OUTSIDE])

@@ -11,7 +11,7 @@ from .constants import as_simple, is_simple_exponent
 from .length import score
 from .noise import covariance_root, noise_level
 from .refit import Data, Entry, Free, Problem, root_mean_square, spread, storage_type
-from .tree import Sum, all_terms, evaluate, outline, used_columns
+from .tree import PLAIN, Sum, all_terms, evaluate, outline, used_columns
 
 _NEIGHBOURS, _PATTERN = 8, 4.0  # Residuals have a pattern if neighbours agree by this many sds.
 _TESTED_ROWS = 4000
@@ -22,7 +22,7 @@ _HEAVY_NOISE, _LONGEST_IN_HEAVY_NOISE = 0.25, 13  # The first is a share of a co
 _UNLIKELY = 1e-3  # A formula misses the error bars if its errors are as large this seldom.
 _HIGHEST_POWER = 12  # A higher power stands for an exponential, and is whole by chance.
 _WITNESSES = 8  # A constant must have an effect on this many rows, or on half of a smaller table.
-_CLEAR_LEAD = 6.0  # nats of description length
+_CLEAR_LEAD, _LEAD_PER_CONSTANT = 6.0, 4.0  # nats of description length
 
 
 def _agreement(places: Array, residuals: Array) -> float:
@@ -68,6 +68,12 @@ def free_constants(formula: Sum) -> int:
     """Counts the coefficients and exponents that are not simple numbers."""
     coefficients = sum(not as_simple(term.coefficient) for term in all_terms(formula))
     return coefficients + _free_exponents(formula)
+
+
+def inner_constants(formula: Sum) -> int:
+    """Counts the free constants inside functions and powers, which help to imitate other forms."""
+    bent = (f for term in formula for f in term.factors if (f.function, f.power) != (PLAIN, 1))
+    return sum(free_constants(factor.argument) for factor in bent)
 
 
 def _exponents(formula: Sum) -> list[float]:
@@ -135,12 +141,13 @@ def rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator
             spreads, level * np.linalg.norm(root.T @ beyond.jacobian(beyond.values), axis=0)
         )
     lowest = score(best.error, best.length, data.rows)
+    lead = _CLEAR_LEAD + _LEAD_PER_CONSTANT * inner_constants(best.formula)
     # The same formula with its constants unrounded is no rival.
     for other in (each for each in finalists if outline(each.formula) != outline(best.formula)):
         gap = score(other.error, other.length, data.rows) - lowest
         differences = abs(evaluate(other.formula, outside) - predicted) / spreads
         known = np.flatnonzero(np.isfinite(differences))
-        if gap < _CLEAR_LEAD and np.sum(differences[known] > 2) > 0.05 * len(known):
+        if gap < lead and np.sum(differences[known] > 2) > 0.05 * len(known):
             return Rival(other.formula, outside[:, known[differences[known].argmax()]])
     return None
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import sympy
 
-from kstgp_fast.symbolic import noise, refit, tree
+from kstgp_fast.symbolic import naming, noise, refit, tree
 
 from .test_formulas import SYMBOLS, find, table
 
@@ -95,3 +95,84 @@ def test_a_series_that_leaves_only_rounding_errors_is_not_found():
     result = find(X, y, max_steps=0)
     assert not result.found
     assert "may be a series" in result.message
+
+
+def decades(text, columns, signed=(), noise=0.0):
+    generator = np.random.default_rng(0)
+    X, truth = 10 ** generator.uniform(-1, 1, (400, columns)), sympy.sympify(text)
+    X[:, signed] *= generator.choice([-1, 1], (400, len(signed)))
+    y = sympy.lambdify(SYMBOLS[:columns], truth)(*X.T)
+    return X, y * (1 + noise * generator.normal(size=400)), truth
+
+
+@pytest.mark.parametrize(
+    ("text", "signed"),
+    [
+        ("a/(b**2 - c**2)", [0, 1, 2]),
+        ("sqrt(1 + a**2*b/c**4)", [0, 2]),
+        ("a*sqrt(b**2 + c**2)", [0, 1, 2]),
+    ],
+)
+def test_a_noisy_target_of_many_decades_gives_its_law(text, signed):
+    X, y, truth = decades(text, 3, signed, noise=0.01)
+    assert sympy.simplify(find(X, y, max_steps=1).expression - truth) == 0
+
+
+def test_terms_share_their_physical_constant_though_the_law_crosses_zero():
+    X, y, truth = decades("6.674e-11*a*(1/b - 1/c)", 3, noise=0.01)
+    result = find(X, y, max_steps=2)
+    ((value, error),) = result.constants
+    assert abs(abs(value) - 6.674e-11) < 3 * error
+    assert sympy.simplify(result.expression / truth).is_number
+
+
+def test_a_slight_correction_under_noise_is_not_found_in_a_wrong_form():
+    X, y, _ = decades("a/(1 - b/317)", 2, noise=0.005)
+    result = find(X, y, max_steps=1)
+    assert result.best.expression.free_symbols == set(SYMBOLS[:2])
+    assert not result.found
+
+
+def test_a_measured_constant_near_a_whole_number_keeps_its_digits():
+    X, y, _ = table("2.006*sqrt(a)", 0.1, 2, columns=1, rows=20, noise=0.05)
+    ((value, error),) = find(X, y, max_steps=0).constants
+    assert abs(value - 2.006) < 3 * error
+
+
+def test_a_logarithm_and_a_low_power_are_told_apart_or_both_named():
+    generator = np.random.default_rng(0)
+    x = 10 ** generator.uniform(-4, 0, (20, 1))
+    y = (0.337 + 0.0128 * np.log(x[:, 0])) * (1 + 0.02 * generator.normal(size=20))
+    result = find(x, y, max_steps=0)
+    assert any(each.expression.has(sympy.log) for each in (result.best, result.rival) if each)
+
+
+def test_standard_errors_hold_the_truth_where_few_rows_leave_the_kind_of_noise_open():
+    generator, held = np.random.default_rng(0), []
+    for _ in range(400):
+        x = generator.uniform(1, 5, (1, 8))
+        y = 3.7 * x[0] ** 1.5 * (1 + 0.02 * generator.normal(size=8))
+        start = (tree.monomial(1, {0: 1.5}, 3.71),)
+        data = noise.weighted(refit.Data(x, y, np.ones(8)), start)
+        formula = refit.refit(start, data, refit.Free.UNROUNDED).formula
+        (error,) = noise.standard_errors(x**1.5, formula, data)
+        held.append(abs(formula[0].coefficient - 3.7) < 1.96 * error)
+    assert 0.9 < np.mean(held) < 0.98
+
+
+def test_a_cosine_that_crosses_zero_once_is_named():
+    x = np.linspace(1, 3, 200)
+    with np.errstate(all="ignore"):
+        (term,) = naming.name_curve(x, np.cos(x), 1e-3).formula
+    assert term == tree.applied("cos", (tree.monomial(1, {0: 1}),))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_zeros_and_extreme_sizes_give_a_result_with_usable_numbers(seed):
+    generator = np.random.default_rng(seed)
+    counts, sizes = generator.integers(0, 3, 20), 10 ** generator.uniform(-25, 25, 20)
+    X = np.column_stack([sizes, counts, generator.normal(size=20), np.zeros(20)])
+    y = [sizes * counts, sizes * (counts == 2), np.sin(sizes) * X[:, 2], counts / sizes][seed % 4]
+    result = find(X, y * (1 + 0.01 * generator.normal(size=20)), max_steps=0)
+    assert np.isfinite(result.best.predict(X)).all()
+    assert all(error >= 0 for _, error in result.constants)
