@@ -27,7 +27,7 @@ def envelope(data: Data) -> Array:
     logs = log_slopes(data.aimed(data.y, 1 / (abs(data.y) + 1e-300))) @ data.logs
     sizes, largest = np.exp((logs - np.median(logs)).clip(-200, 200)), abs(data.y).max()
     sizes = np.hypot(data.y, sizes * np.quantile((abs(data.y) / sizes)[data.y != 0], 0.7))
-    return np.asarray(1 / sizes.clip(_WIDEST * largest, 2 * largest))
+    return np.asarray(1 / sizes.clip(_WIDEST * largest, largest / _WIDEST))
 
 
 def _slopes(formula: Sum, data: Data) -> Array:

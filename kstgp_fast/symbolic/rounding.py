@@ -14,7 +14,7 @@ from .constants import FREE_COEFFICIENT, Simple, as_simple, clean_coefficient, s
 from .length import NATS_PER_SYMBOL, length, score, shorten, term_length
 from .noise import covariance_root
 from .refit import Data, Fitted, Free, Problem
-from .tree import Sum, all_terms, mapped, tidy
+from .tree import Sum, Term, all_terms, mapped, tidy
 
 _MOST_REFITS = 16
 _LUCK = 0.03  # A constant is not rounded to a number that luck brings as near more often.
@@ -30,19 +30,20 @@ class _Move(NamedTuple):
     values: Array  # These are all the constants after this move, as the linearisation expects them.
 
 
-def _luck(number: Simple, distance: float) -> float:
+def _luck(number: Simple, distance: float, is_exponent: bool) -> float:
     """Returns how often a measured constant would lie this near a number as simple, or more.
 
-    Even 2 must be met closely, since 2.006 is a measurement, and laws seldom hold numbers like 4/7.
+    Laws seldom hold numbers like 4/7. Even 2 must be met closely, since 2.006 is a measurement,
+    unless it stands before a logarithm and so is an exponent.
     """
-    return 2 * distance * max(10, number.rarity, number.rarity**2 / 16)
+    return 2 * distance * max(1 if is_exponent else 10, number.rarity, number.rarity**2 / 16)
 
 
-def _simple_coefficient(value: float, sd: float) -> tuple[float, float]:
+def _simple_coefficient(term: Term, value: float, sd: float) -> tuple[float, float]:
     """Returns the simple number that most likely is the coefficient, and the symbols it saves."""
-    size = abs(value)
+    size, is_log = abs(value), any(factor.function == "log" for factor in term.factors)
     near = simple_between(size - 4 * sd, size + 4 * sd) if sd < size / 20 else []
-    near = [n for n in near if _luck(n, max(abs(n.value - size), sd) / size) < _LUCK]
+    near = [n for n in near if _luck(n, max(abs(n.value - size), sd) / size, is_log) < _LUCK]
     if not near:  # One rounding is always on offer, for a scale that the data does not fix.
         return math.copysign(1, value), FREE_COEFFICIENT
     best = min(near, key=lambda n: NATS_PER_SYMBOL * n.cost + ((n.value - size) / sd) ** 2 / 2)
@@ -56,9 +57,9 @@ def _options(problem: Problem, now: Array, sds: Array, coefficients: bool) -> tu
     saved = np.where(sds < _WIDEST, _SAVED + 1.5 * (targets == 0) - abs(targets - now), -np.inf)
     targets[:, :count], saved[:, :count] = 0, -np.inf
     for place in range(count):
-        saved[0, place] = term_length(problem.terms[problem.free[place]])
+        saved[0, place] = term_length(term := problem.terms[problem.free[place]])
         if coefficients and sds[place] > 0 and math.isfinite(now[place]):
-            targets[1, place], saved[1, place] = _simple_coefficient(now[place], sds[place])
+            targets[1, place], saved[1, place] = _simple_coefficient(term, now[place], sds[place])
     return targets, saved
 
 

@@ -176,3 +176,10 @@ def test_zeros_and_extreme_sizes_give_a_result_with_usable_numbers(seed):
     result = find(X, y * (1 + 0.01 * generator.normal(size=20)), max_steps=0)
     assert np.isfinite(result.best.predict(X)).all()
     assert all(error >= 0 for _, error in result.constants)
+
+
+def test_the_logarithm_of_a_law_has_whole_exponents_and_one_constant():
+    X, y, _ = table("log(6.674e-11*a*b/c**2)", 1, 30, columns=3, rows=30, noise=0.015)
+    result = find(X, y, max_steps=0)
+    assert result.found
+    assert len(result.constants) == 1
