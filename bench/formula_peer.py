@@ -15,7 +15,7 @@ def operon_front(
     from pyoperon.sklearn import SymbolicRegressor
 
     # Operon computes in float32, which physical units would overflow.
-    x_scales, y_scale = (np.quantile(abs(each), 0.75, axis=0) for each in (x, y))
+    *x_scales, y_scale = (np.quantile(abs(each[each != 0]), 0.75) for each in (*x.T, y))
     model = SymbolicRegressor(
         allowed_symbols=_OPERATIONS,
         objectives=["r2", "length"],

@@ -11,7 +11,7 @@ python -m bench.formulas calibration             pure noise, and how often stand
 
 The file has the columns name, formula and variables, with each variable as name:low:high,
 which FastSRB's file follows with :uni, :log or :int, and :pos or :pos_neg.
-bench/equations.csv is one. The docs' main figures are for the AI Feynman equations in this form.
+bench/equations.csv and bench/laboratory.csv are two.
 All times, and the search's time limit, are CPU time, so a busy machine changes no outcome.
 Only Operon's limit reads the wall clock.
 """

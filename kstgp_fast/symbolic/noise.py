@@ -19,7 +19,7 @@ def likely_size(weights: Array, errors: Array) -> float:
 
     It is in y's units, so it compares formulas whose rows have other weights.
     """
-    return root_mean_square(weights * errors) / float(np.exp(np.log(weights).mean())) + 1e-300
+    return root_mean_square(weights / np.exp(np.log(weights).mean()) * errors) + 1e-300
 
 
 def envelope(data: Data) -> Array:
@@ -89,7 +89,8 @@ def standard_errors(slopes: Array, formula: Sum, data: Data) -> Array:
     for weights in (weights for chance, weights in kinds(data, formula) if chance > _PLAUSIBLE):
         root = covariance_root(jacobian := slopes * weights)
         shifts = root @ (root.T @ (jacobian @ (errors * weights)))
-        level = noise_level(errors * weights - shifts @ jacobian, len(slopes), data)
+        # The form was chosen for its small errors too, so it counts as one more constant.
+        level = noise_level(errors * weights - shifts @ jacobian, len(slopes) + 1, data)
         variances.append(np.square(level * root).sum(1) + np.square(shifts))
     return np.sqrt(np.nan_to_num(np.mean(variances, 0), nan=np.inf, posinf=np.inf))
 

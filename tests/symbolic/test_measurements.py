@@ -183,3 +183,10 @@ def test_the_logarithm_of_a_law_has_whole_exponents_and_one_constant():
     result = find(X, y, max_steps=0)
     assert result.found
     assert len(result.constants) == 1
+
+
+def test_a_formula_that_all_but_vanishes_gets_absolute_weights():
+    X, y, _ = table("a", columns=1, rows=10)
+    with np.errstate(all="ignore"):
+        data = noise.weighted(refit.Data(X.T, y, np.ones(10)), (tree.monomial(1, {0: 1}, 1e-200),))
+    assert np.ptp(data.weights) == 0 < data.weights[0]
