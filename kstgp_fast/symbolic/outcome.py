@@ -114,7 +114,7 @@ def recover(
     with np.errstate(all="ignore"), torch.inference_mode(False), torch.device("cpu"):
         first, sd = relative_weights(y), spread(y)
         plain = Data(x[rows].T, y[rows], first[rows], exactness.error_floor(y, first))
-        data = plain.subset(slice(None))
+        data = plain.aimed(plain.y, plain.weights)
         if sigma is not None:
             data.unit_error = 1 / root_mean_square(y[rows] / sigma[rows])
             data.weights = data.unit_error / sigma[rows]

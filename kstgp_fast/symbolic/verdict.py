@@ -142,12 +142,12 @@ def rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator
         )
     lowest = score(best.error, best.length, data.rows)
     lead = _CLEAR_LEAD + _LEAD_PER_CONSTANT * inner_constants(best.formula)
+    close = (e for e in finalists if score(e.error, e.length, data.rows) - lowest < lead)
     # The same formula with its constants unrounded is no rival.
-    for other in (each for each in finalists if outline(each.formula) != outline(best.formula)):
-        gap = score(other.error, other.length, data.rows) - lowest
+    for other in (each for each in close if outline(each.formula) != outline(best.formula)):
         differences = abs(evaluate(other.formula, outside) - predicted) / spreads
         known = np.flatnonzero(np.isfinite(differences))
-        if gap < lead and np.sum(differences[known] > 2) > 0.05 * len(known):
+        if np.sum(differences[known] > 2) > 0.05 * len(known):
             return Rival(other.formula, outside[:, known[differences[known].argmax()]])
     return None
 
@@ -155,8 +155,7 @@ def rival(finalists: Sequence[Entry], data: Data, generator: np.random.Generator
 def flexibility(best: Entry) -> str | None:
     """Doubts a formula that is long, or whose exponents can bend it into many shapes."""
     is_power_law = len(best.formula) == 1 and not best.formula[0].factors
-    powers = _exponents(best.formula)
-    is_steep = max(map(abs, powers)) > _HIGHEST_POWER
+    is_steep = max(map(abs, _exponents(best.formula))) > _HIGHEST_POWER
     is_bent = _free_exponents(best.formula) and not is_power_law
     if best.length > _LONGEST_WITH_NOISE or is_bent or is_steep:
         return "the best candidate is so flexible that it may hold only on the data's range"
